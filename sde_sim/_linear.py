@@ -1,0 +1,65 @@
+"""Algebra on operators stored as a vector (a diagonal) or as a matrix."""
+
+import numpy as np
+
+from ._checks import EPSILON, Array
+
+
+def as_matrix(operator: Array) -> Array:
+    return np.diag(operator) if operator.ndim == 1 else operator
+
+
+def diagonal_of(operator: Array) -> Array:
+    return operator if operator.ndim == 1 else np.diagonal(operator)
+
+
+def apply(operator: Array, points: Array) -> Array:
+    """The operator applied to a point, or to each row of points."""
+    return points * operator if operator.ndim == 1 else points @ operator.T
+
+
+def product(left: Array, right: Array) -> Array:
+    if left.ndim == 1:
+        return left * right if right.ndim == 1 else left[:, None] * right
+    return left * right if right.ndim == 1 else left @ right
+
+
+def total(left: Array, right: Array) -> Array:
+    return left + right if left.ndim == right.ndim else as_matrix(left) + as_matrix(right)
+
+
+def symmetrised(operator: Array) -> Array:
+    return (operator + operator.T) / 2
+
+
+def from_eigen(values: Array, basis: Array | None) -> Array:
+    return values if basis is None else symmetrised((basis * values) @ basis.T)
+
+
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    values, basis = np.linalg.eigh(matrix)
+    return values, basis
+
+
+def covariance_eigh(matrix: Array) -> tuple[Array, Array]:
+    """The decomposition of a covariance, with variances at rounding size set to exactly zero."""
+    values, basis = eigh(matrix)
+    return np.where(values > 16 * len(values) * EPSILON * values[-1], values, 0.0), basis
+
+
+def root(covariance: Array) -> Array:
+    """The symmetric square root of a covariance."""
+    if covariance.ndim == 1:
+        return np.sqrt(covariance)
+    values, basis = covariance_eigh(covariance)
+    return from_eigen(np.sqrt(values), basis)
+
+
+def is_diagonal(covariance: Array, tolerance: float) -> bool:
+    """Whether every correlation is below the tolerance."""
+    if covariance.ndim == 1:
+        return True
+    variances = np.abs(np.diagonal(covariance))
+    scale = np.sqrt(variances)
+    limit = tolerance * np.outer(scale, scale) + 16 * len(scale) * EPSILON * variances.max()
+    return bool((np.abs(covariance - np.diag(np.diagonal(covariance))) <= limit).all())

@@ -1,0 +1,23 @@
+"""How results print, in a terminal and in a notebook."""
+
+from typing import Any
+
+import numpy as np
+
+
+def summary(title: str, rows: dict[str, Any]) -> str:
+    """A title over aligned rows. Rows that are None or empty are left out."""
+    shown = {label: brief(value) for label, value in rows.items() if value is not None}
+    shown = {label: text for label, text in shown.items() if text}
+    width = max(map(len, shown), default=0)
+    return "\n".join([title, *(f"  {label:<{width}}  {text}" for label, text in shown.items())])
+
+
+def brief(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        if value.ndim == 1 and value.size <= 6:
+            return "[" + ", ".join(map(brief, value.tolist())) + "]"
+        return f"{' x '.join(f'{n:,}' for n in value.shape)} values from {value.min():.4g} to {value.max():.4g}"
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return f"{value:,}" if type(value) is int else str(value)

@@ -1,0 +1,158 @@
+"""PAC-Bayes bounds for a loss in [0, 1]."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import scipy
+from numpy.typing import ArrayLike
+
+from .. import _checks as check
+from .._text import summary
+from ..gaussian import Gaussian, sum_over_modes
+from .divergence import PINNED_NOTE, Statistics, statistics
+
+_GRID_STEP = 0.01  # in ln ρ
+_GRID_REACH = 10_000  # steps to either side of ρ = 1
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Bound:
+    """A bound and the KL behind it. A certificate, which is given its KL, has no parts or prior."""
+
+    name: str
+    value: float
+    kl: float
+    kl_mean: float | None = None
+    kl_covariance: float | None = None
+    prior_variance: float | None = None
+    union_penalty: float = 0.0  # nats paid for choosing the prior variance
+    samples: int
+    failure_probability: float
+
+    @property
+    def vacuous(self) -> bool:
+        """Whether it says nothing about a loss in [0, 1]."""
+        return self.value >= 1
+
+    @property
+    def note(self) -> str | None:
+        return PINNED_NOTE if math.isinf(self.kl) else None
+
+    def __repr__(self) -> str:
+        return summary(
+            f"{self.name}: {self.value:.6g}{' (vacuous)' if self.vacuous else ''}",
+            {
+                "KL": self.kl,
+                "  from the mean": self.kl_mean,
+                "  from the covariance": self.kl_covariance,
+                "prior variance": self.prior_variance,
+                "union penalty": self.union_penalty or None,
+                "samples": self.samples,
+                "failure probability": self.failure_probability,
+                "note": self.note,
+            },
+        )
+
+
+def gap_bound(
+    law: Gaussian,
+    *,
+    prior_variance: float | Literal["best"] = 0.1,
+    samples: int = 50_000,
+    failure_probability: float = 0.05,
+    prior_mean: ArrayLike | None = None,
+) -> Bound:
+    """Test risk − training risk ≤ 4 √((KL + ln(2n/τ)) / n), for n samples and failure probability τ.
+
+    `prior_variance="best"` searches ρ = exp(j/100) over the integers j, and pays the union bound:
+    τ is multiplied by 2 / (3 (|j| + 1)(|j| + 2)), which sums to 1. A `prior_mean` must not depend on the data.
+
+    >>> round(gap_bound(Gaussian([0.0], [0.1]), samples=50_000).value, 4)
+    0.0681
+    """
+    samples, failure = _confidence(samples, failure_probability)
+    parts, penalty = statistics(law, prior_mean), 0.0
+    if isinstance(prior_variance, str):
+        check.choice("prior_variance, if not a number,", prior_variance, ("best",))
+        rho, penalty = _best_prior(parts)
+    else:
+        rho = check.number("prior_variance", prior_variance, above=0)
+    return _gap(
+        "Gap bound", float(parts.mean_part(rho)), float(parts.covariance_part(rho)), rho, samples, failure, penalty
+    )
+
+
+def printed_bound(
+    law: Gaussian,
+    *,
+    minimum: ArrayLike,
+    prior_variance: float = 0.1,
+    samples: int = 50_000,
+    failure_probability: float = 0.05,
+) -> Bound:
+    """Theorems 5 and 6 as printed: √(8/n) √(err term + ‖x*‖² / (2ρ) − d/2 + 2 ln(2n/τ)).
+
+    It is for matching the paper: it centres the law on `minimum`, x*, and halves two terms twice.
+    The result's KL is the one that the paper's algebra implies.
+
+    >>> round(printed_bound(Gaussian([0.0], [0.1]), minimum=[0.0]).value, 4)
+    0.0687
+    """
+    samples, failure = _confidence(samples, failure_probability)
+    parts, rho = statistics(law), check.number("prior_variance", prior_variance, above=0)
+    mean_part = sum_over_modes(check.vector("minimum", minimum, law.mean.size) ** 2, law.multiplicities) / (4 * rho)
+    covariance_part = float(parts.err_term(rho) - parts.dim / 2) / 2
+    return _gap("Printed bound", mean_part, covariance_part, rho, samples, failure, 0.0)
+
+
+def certificate(*, empirical_risk: float, kl: float, samples: int, failure_probability: float = 0.05) -> Bound:
+    """The largest test risk p with kl(empirical_risk ‖ p) ≤ (KL + ln(2√n/τ)) / n (Seeger, Maurer).
+
+    >>> round(certificate(empirical_risk=0.028, kl=5144, samples=55_000, failure_probability=0.025).value, 2)
+    0.16
+    """
+    samples, failure = _confidence(samples, failure_probability)
+    risk = check.number("empirical_risk", empirical_risk, least=0, most=1)
+    divergence = math.inf if kl == math.inf else check.number("kl", kl, least=0)
+    value = kl_inverse(risk, (divergence + math.log(2 * math.sqrt(samples) / failure)) / samples)
+    return Bound(name="Risk certificate", value=value, kl=divergence, samples=samples, failure_probability=failure)
+
+
+def kl_inverse(risk: float, budget: float) -> float:
+    """max {p: kl(risk ‖ p) ≤ budget} for Bernoulli laws."""
+
+    def overspent(p: float) -> float:
+        return float(scipy.special.rel_entr(risk, p) + scipy.special.rel_entr(1 - risk, 1 - p)) - budget
+
+    top = math.nextafter(1.0, 0.0)
+    if risk >= top or overspent(top) <= 0:
+        return 1.0
+    return float(scipy.optimize.brentq(overspent, risk, top, xtol=1e-16))
+
+
+def _confidence(samples: int, failure_probability: float) -> tuple[int, float]:
+    return check.count("samples", samples), check.number("failure_probability", failure_probability, above=0, below=1)
+
+
+def _best_prior(parts: Statistics) -> tuple[float, float]:
+    index = np.arange(-_GRID_REACH, _GRID_REACH + 1)
+    grid, penalties = np.exp(_GRID_STEP * index), np.log(1.5 * (np.abs(index) + 1.0) * (np.abs(index) + 2))
+    costs = parts.kl(grid) + penalties
+    best = int(costs.argmin()) if np.isfinite(costs).any() else _GRID_REACH
+    return float(grid[best]), float(penalties[best])
+
+
+def _gap(name: str, mean: float, covariance: float, rho: float, samples: int, failure: float, penalty: float) -> Bound:
+    return Bound(
+        name=name,
+        value=4 * math.sqrt((mean + covariance + penalty + math.log(2 * samples / failure)) / samples),
+        kl=mean + covariance,
+        kl_mean=mean,
+        kl_covariance=covariance,
+        prior_variance=rho,
+        union_penalty=penalty,
+        samples=samples,
+        failure_probability=failure,
+    )

@@ -1,0 +1,47 @@
+"""The `sde-sim` command."""
+
+import io
+import os
+import sys
+import warnings
+from typing import Any
+
+import typer
+
+from ..errors import InputError
+from .bound import bound
+from .validate import validate
+
+BAD_INPUT, OUR_FAULT = 2, 4
+
+app = typer.Typer(
+    help="Where AdamW and Adam+L2 settle near a minimum, and what that means for generalization.",
+    epilog="Exit status: 0 agree or done, 1 disagree, 2 bad input, 3 inconclusive, 4 a fault of ours.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (validate, bound):
+    app.command()(command)
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            app(prog_name="sde-sim")
+    except (InputError, OSError, MemoryError) as error:
+        print(f"Error: {str(error) or 'out of memory.'}", file=sys.stderr)
+        sys.exit(BAD_INPUT)
+    except Exception as error:
+        if os.environ.get("SDE_SIM_DEBUG"):
+            raise
+        print(f"A fault in sde-sim: {error!r}. Set SDE_SIM_DEBUG=1 for the traceback.", file=sys.stderr)
+        sys.exit(OUR_FAULT)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"Warning: {message}", file=sys.stderr)

@@ -1,0 +1,101 @@
+"""The options that several commands take."""
+
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from .. import _checks as check
+from ..errors import InputError
+from ..models import MODELS
+from ..optimizers import OPTIMIZERS, Optimizer
+from ..problems import Quadratic, load_quadratic
+from ..problems.loading import EXAMPLE
+from ..problems.readers import READERS
+from ..simulation.arguments import fresh_seed
+
+_FILE_HELP = f"A Hessian or its spectrum: {', '.join(READERS)}."
+RequiredFile = Annotated[Path, Argument(help=_FILE_HELP)]
+OptionalFile = Annotated[Path | None, Argument(help=f"{_FILE_HELP} By default a small real Hessian (diabetes).")]
+
+
+@dataclass
+class Reading:
+    values: Annotated[str | None, Option(metavar="KEY", help="The key of the Hessian or eigenvalues.")] = None
+    weights: Annotated[str | None, Option(metavar="KEY", help="The key of the Lanczos weights.")] = None
+    dim: Annotated[int | None, Option(help="The number of parameters; Lanczos weights need it.")] = None
+    floor: Annotated[float | None, Option(help="Raise smaller curvatures to this.")] = None
+    negative: Annotated[str, Option(metavar="abs|clip|error", help="What to do with negative curvature.")] = "abs"
+
+    def load(self, file: Path | None) -> tuple[str, Quadratic]:
+        """A name for the problem, and the problem."""
+        return file.name if file else "diabetes (built-in example)", load_quadratic(file or EXAMPLE, **asdict(self))
+
+
+@dataclass
+class Training:
+    optimizer: Annotated[str, Option(metavar="|".join(["both", *OPTIMIZERS]), help="both: AdamW and Adam+L2.")] = "both"
+    lr: Annotated[float, Option(help="The learning rate.")] = 1e-3
+    weight_decay: Annotated[float, Option(help="The weight decay, lambda.")] = 0.1
+    batch_size: Annotated[int, Option(help="Examples in a minibatch.")] = 64
+
+    def optimizers(self) -> list[Optimizer]:
+        check.choice("--optimizer", self.optimizer, ("both", *OPTIMIZERS))
+        return [
+            OPTIMIZERS[name](lr=self.lr, weight_decay=self.weight_decay, batch_size=self.batch_size)
+            for name in (("adamw", "adam-l2") if self.optimizer == "both" else (self.optimizer,))
+        ]
+
+
+@dataclass
+class Theory:
+    model: Annotated[str, Option(metavar="|".join(MODELS), help="The SDE's preconditioner.")] = "paper"
+    noise: Annotated[str, Option(metavar="hessian|problem", help="Gradient noise: C = H, or the file's.")] = "hessian"
+    prior_variance: Annotated[str, Option(metavar="FLOAT|best", help="The PAC-Bayes prior's variance.")] = "0.1"
+    samples: Annotated[int, Option(help="Examples in the training set.")] = 50_000
+    failure_probability: Annotated[float, Option(help="The chance that a bound may fail.")] = 0.05
+    empirical_risk: Annotated[float | None, Option(help="Training risk in [0, 1]; adds a bound on test risk.")] = None
+
+    def arguments(self) -> dict[str, Any]:
+        check.choice("--noise", self.noise, ("hessian", "problem"))
+        try:
+            return asdict(self) | {
+                "prior_variance": "best" if self.prior_variance == "best" else float(self.prior_variance)
+            }
+        except ValueError as error:
+            raise InputError(f"--prior-variance must be a number or 'best', got {self.prior_variance!r}.") from error
+
+
+@dataclass
+class Running:
+    paths: Annotated[int | None, Option(help="Independent paths. By default enough for a firm verdict.")] = None
+    steps: Annotated[int | None, Option(help="Steps after the burn-in. By default likewise.")] = None
+    burn_in: Annotated[int | None, Option(help="Steps before sampling begins.")] = None
+    threads: Annotated[int | None, Option(help="By default all cores.")] = None
+
+
+@dataclass
+class Output:
+    seed: Annotated[int | None, Option(help="Repeats a run. By default a fresh one, which is reported.")] = None
+    json: Annotated[bool, Option("--json", help="Print JSON alone.")] = False
+    out: Annotated[Path | None, Option(metavar="DIR", help="Also write the JSON, and any figure, here.")] = None
+
+    def prepare(self) -> None:
+        """Make the folder first, so that a bad one does not cost a run."""
+        if self.out is not None:
+            try:
+                self.out.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise InputError(f"--out {self.out} cannot be used as a folder: {error.strerror}.") from error
+
+    def chosen_seed(self) -> int:
+        return fresh_seed() if self.seed is None else check.count("--seed", self.seed, least=0)
+
+    def save(self, name: str, document: str, figure: Any = None) -> None:
+        if self.out is not None:
+            (self.out / f"{name}.json").write_text(document + "\n", encoding="utf-8")
+            if figure is not None:
+                figure.savefig(self.out / f"{name}.png", dpi=150)
+            print(f"Wrote {self.out / name}.json" + (" and .png" if figure is not None else ""), file=sys.stderr)

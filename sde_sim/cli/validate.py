@@ -1,0 +1,61 @@
+"""`sde-sim validate`."""
+
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any
+
+from typer import Exit, Option
+
+from .. import _checks as check
+from ..analysis.findings import AGREE, DISAGREE, INCONCLUSIVE, worst
+from ..report.records import document, finding_record
+from ..studies.validation import study
+from .groups import with_groups
+from .options import OptionalFile, Output, Reading, Running, Theory, Training
+
+_STATUS = {AGREE: 0, DISAGREE: 1, INCONCLUSIVE: 3}
+
+
+@dataclass
+class Solving:
+    tolerance: Annotated[float, Option(help="On variance ratios, and on the mean in standard deviations.")] = 0.05
+    dt: Annotated[float | None, Option(help="The step size. By default one that biases a variance by 1%.")] = None
+    method: Annotated[str, Option(metavar="euler|exact", help="Euler-Maruyama, or the exact transition.")] = "euler"
+    shortcut: Annotated[bool, Option(help="Let a stiff or large problem take a shortcut, which is named.")] = True
+    dtype: Annotated[str, Option(metavar="float64|float32", help="The working precision.")] = "float64"
+
+
+@with_groups
+def validate(
+    *,
+    file: OptionalFile = None,
+    training: Training,
+    theory: Theory,
+    reading: Reading,
+    running: Running,
+    solving: Solving,
+    output: Output,
+) -> None:
+    """Simulate the SDEs and test them against Lemma 4."""
+    from ..report.tables import print_findings
+
+    optimizers, assumptions, seed = training.optimizers(), theory.arguments(), output.chosen_seed()
+    check.number("--tolerance", solving.tolerance, above=0, below=1)
+    source, problem = reading.load(file)
+    output.prepare()
+    options: dict[str, Any] = asdict(running) | asdict(solving) | {"shortcut": "auto" if solving.shortcut else None}
+    run_options = {name: value for name, value in options.items() if name != "tolerance"} | {"rng": seed}
+    findings = [
+        study(problem, optimizer, **assumptions, tolerance=solving.tolerance, run_options=run_options)
+        for optimizer in optimizers
+    ]
+    settings = {"file": file, **asdict(training), **assumptions, **asdict(reading), **options, "seed": seed}
+    record = document("validate", problem, settings, [finding_record(finding) for finding in findings])
+    if output.json:
+        print(record)
+    else:
+        print_findings(source, problem, findings, seed)
+    if output.out is not None:
+        from ..report.figures import variance_figure
+
+        output.save("validate", record, variance_figure(source, findings))
+    raise Exit(_STATUS[worst(*(finding.comparison.verdict for finding in findings if finding.comparison))])

@@ -1,0 +1,192 @@
+"""The quadratic loss ½ (x − x*)ᵀ H (x − x*) and its gradient noise."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .. import _checks as check
+from .. import _linear as linear
+from .._checks import Array, frozen
+from .._memory import require_memory
+from .._text import summary
+from ..errors import InputError
+from ..gaussian import Gaussian, dimension, sum_over_modes
+from ..process import DENSE_COPIES
+from .curvature import CurvaturePolicy, apply_policy
+from .spectrum import nodes_and_counts, per_node
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Quadratic:
+    """A loss near its minimum. Build one with a `from_` method, or with `load_quadratic`.
+
+    Every constructor takes these keywords:
+
+    - `noise`: the covariance C of one example's gradient, a matrix or its diagonal. By default C = H.
+    - `minimum`: x*, the unregularised minimum, by default zero. Weight decay pulls the mean from it.
+    - `center`: instead of `minimum`, the mean itself, used as given. Trained weights are a center.
+    - `negative`: "abs", "clip" or "error", for negative curvature.
+    - `floor`: smaller curvatures are raised to it.
+
+    >>> Quadratic.from_matrix([[2, 1], [1, 2]], minimum=[1, 0]).curvatures
+    array([1., 3.])
+    """
+
+    kind: str  # "matrix", "diagonal" or "spectrum"
+    curvatures: Array  # the eigenvalues of H, after the policy
+    multiplicities: Array | None
+    noise: Array | None
+    minimum: Array | None  # None if a center was given
+    center: Array | None
+    policy: CurvaturePolicy
+    _basis: Array | None = None
+    _given: Array = field(repr=False)  # the matrix or values before the policy
+
+    @classmethod
+    def from_matrix(
+        cls,
+        hessian: ArrayLike,
+        *,
+        noise: ArrayLike | None = None,
+        minimum: ArrayLike | None = None,
+        center: ArrayLike | None = None,
+        negative: str = "abs",
+        floor: float | None = None,
+    ) -> Self:
+        """From a symmetric matrix, dense or sparse. A sparse diagonal one is never made dense."""
+        source: Any = hessian
+        shape: tuple[int, ...] = getattr(source, "shape", ())
+        if len(shape) == 2 and shape[0] == shape[1] > 0:
+            if hasattr(source, "tocoo") and np.array_equal(source.tocoo().row, source.tocoo().col):
+                require_memory(64 * shape[0], f"A diagonal Hessian with d = {shape[0]:,}")
+                values = check.vector("hessian", source.diagonal())
+                return cls._build("diagonal", values, None, noise, minimum, center, negative, floor)
+            require_dense(shape[0])
+        matrix = check.symmetric_matrix("hessian", hessian)
+        return cls._build("matrix", matrix, None, noise, minimum, center, negative, floor)
+
+    @classmethod
+    def from_diagonal(
+        cls,
+        values: ArrayLike,
+        *,
+        noise: ArrayLike | None = None,
+        minimum: ArrayLike | None = None,
+        center: ArrayLike | None = None,
+        negative: str = "abs",
+        floor: float | None = None,
+    ) -> Self:
+        """From H = diag(values), in the optimizer's own coordinates."""
+        return cls._build("diagonal", check.vector("values", values), None, noise, minimum, center, negative, floor)
+
+    @classmethod
+    def from_spectrum(
+        cls,
+        values: ArrayLike,
+        *,
+        multiplicities: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        dim: int | None = None,
+        noise: ArrayLike | None = None,
+        minimum: ArrayLike | None = None,
+        center: ArrayLike | None = None,
+        negative: str = "abs",
+        floor: float | None = None,
+    ) -> Self:
+        """From eigenvalues, with their `multiplicities` (counts), or Lanczos `weights` and `dim`.
+
+        Vectors have one entry for each value, which all its copies share. With multiplicities,
+        `minimum` and `center` may also list every coordinate, in the order of the values.
+        """
+        nodes, counts, kept = nodes_and_counts(values, multiplicities, weights, dim)
+        if noise is not None:
+            noise = check.vector("noise (for a spectrum, one variance for each value)", noise, kept.size)[kept]
+        whole = None if multiplicities is None else counts
+        minimum, center = per_node("minimum", minimum, whole, kept), per_node("center", center, whole, kept)
+        return cls._build("spectrum", nodes, counts, noise, minimum, center, negative, floor)
+
+    @classmethod
+    def _build(
+        cls,
+        kind: str,
+        given: Array,
+        counts: Array | None,
+        noise: ArrayLike | None,
+        minimum: ArrayLike | None,
+        center: ArrayLike | None,
+        negative: str,
+        floor: float | None,
+    ) -> Self:
+        if minimum is not None and center is not None:
+            raise InputError("Give minimum (x*, before weight decay) or center (the mean itself), not both.")
+        size = len(given)
+        noise = None if noise is None else check.covariance_like("noise", noise, size)
+        location = check.vector("minimum", 0.0 if minimum is None else minimum, size) if center is None else None
+        center = None if center is None else check.vector("center", center, size)
+        values, basis = (given, None) if given.ndim == 1 else linear.eigh(given)
+        curvatures, policy = apply_policy(values, counts, negative, floor)
+        return cls(
+            kind=kind,
+            curvatures=curvatures,
+            multiplicities=counts,
+            noise=noise,
+            minimum=location,
+            center=center,
+            policy=policy,
+            _basis=basis,
+            _given=curvatures if np.array_equal(curvatures, given) else given,
+        )
+
+    @property
+    def dim(self) -> int:
+        """The number of coordinates, multiplicities counted."""
+        return dimension(self.curvatures.size, self.multiplicities)
+
+    @cached_property
+    def hessian(self) -> Array:
+        """H after the curvature policy: a matrix, or its diagonal where the problem has no matrix."""
+        if self._basis is not None and not (self.policy.negative_share or self.policy.floored_share):
+            return self._given
+        return frozen(linear.from_eigen(self.curvatures, self._basis))
+
+    @property
+    def _location(self) -> Array:
+        """x*, or the center that stands in for it."""
+        location = self.minimum if self.center is None else self.center
+        assert location is not None
+        return location
+
+    def excess_loss(self, law: Gaussian) -> float:
+        """E F(x) − F(x*) under the law: ½ tr(H M) + ½ (μ − x*)ᵀ H (μ − x*). A center stands in for x*."""
+        if law.mean.size != self.curvatures.size:
+            raise InputError(f"The law has {law.mean.size} entries and the problem {self.curvatures.size}.")
+        shift = law.mean - self._location
+        if self.hessian.ndim == 1:
+            return sum_over_modes(self.hessian * (law.variances + shift**2), self.multiplicities) / 2
+        return float(np.vdot(self.hessian, law.covariance) + shift @ self.hessian @ shift) / 2
+
+    def _require_basis(self, purpose: str) -> None:
+        if self.kind == "spectrum":
+            raise InputError(
+                f"{purpose} depends on the coordinates, and a spectrum has no eigenvectors. "
+                "If the Hessian really is diagonal, use Quadratic.from_diagonal."
+            )
+
+    def __repr__(self) -> str:
+        return summary(
+            f"Quadratic from a {self.kind}, d = {self.dim:,}",
+            {
+                "curvatures": self.curvatures,
+                "policy": str(self.policy),
+                "minimum": self.minimum,
+                "center": self.center,
+                "noise": "C = H" if self.noise is None else self.noise,
+            },
+        )
+
+
+def require_dense(size: int) -> None:
+    require_memory(8 * DENSE_COPIES * size**2, f"A dense Hessian with d = {size:,}", "Pass its spectrum")

@@ -1,0 +1,58 @@
+"""Figures, drawn without pyplot so that no global state is touched."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib import ticker
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+
+from ..studies.validation import Finding
+
+# Okabe and Ito's colour-blind-safe colours, each with a marker that tells it apart in greyscale.
+STYLES = {"adamw": ("#0072B2", "o"), "adam-l2": ("#D55E00", "s"), "sgd": ("#009E73", "^")}
+_MOST_POINTS = 60
+
+
+def variance_figure(source: str, findings: Sequence[Finding]) -> Figure:
+    """Simulated against closed-form variance along the closed form's principal axes."""
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    values, ratios = figure.subplots(1, 2)
+    thinned, tolerance = False, 0.0
+    for finding in findings:
+        assert finding.comparison is not None
+        axes, tolerance = finding.comparison._directions, finding.comparison.tolerance
+        ranks = np.unique(np.linspace(0, axes.reference.size - 1, _MOST_POINTS).astype(int))
+        shown, thinned = np.argsort(axes.reference)[ranks], thinned or ranks.size < axes.reference.size
+        reference, simulated = axes.reference[shown], axes.simulated[shown]
+        upper = np.minimum(axes.upper[shown], 3 * np.maximum(simulated, reference))  # it may be infinite
+        bars = np.maximum([simulated - axes.lower[shown], upper - simulated], 0)
+        colour, marker = STYLES[finding.optimizer.name]
+        style = {"fmt": marker, "color": colour, "markersize": 4, "elinewidth": 1}
+        label = f"{finding.optimizer.label}: {finding.comparison.verdict}"
+        values.errorbar(reference, simulated, bars, label=label, **style)
+        ratios.errorbar(reference, simulated / reference, bars / reference, **style)
+    name = "Lemma 4" if findings[0].is_lemma4 else "closed form"
+    values.set(xscale="log", yscale="log", xlabel=f"variance, {name}", ylabel="variance, simulated")
+    ends = values.get_xlim()
+    values.plot(ends, ends, color="0.6", linewidth=0.8, zorder=0)
+    values.legend(frameon=False)
+    ratios.axhspan(1 - tolerance, 1 + tolerance, color="0.92", zorder=0, label=f"tolerance, ±{100 * tolerance:g}%")
+    ratios.axhline(1, color="0.6", linewidth=0.8, zorder=0)
+    ratios.set(xscale="log", xlabel=f"variance, {name}", ylabel=f"simulated / {name}")
+    ratios.margins(y=0.25)
+    for axis in (values.xaxis, values.yaxis, ratios.xaxis):
+        label_log_axis(axis)
+    ratios.legend(frameon=False, loc="upper right")
+    detail = f"{_MOST_POINTS} principal axes, evenly spaced by rank" if thinned else "One point for each principal axis"
+    figure.suptitle(f"{source}\n{detail}; bars are 99% limits over all directions", fontsize=10, parse_math=False)
+    return figure
+
+
+def label_log_axis(axis: Axis) -> None:
+    """Matplotlib's own labels overlap on an axis of about one decade."""
+    low, high = axis.get_view_interval()
+    if high / low < 100:
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)) if high / low > 5 else ticker.MaxNLocator(4))
+        axis.set_major_formatter(ticker.StrMethodFormatter("{x:.3g}"))
+    axis.set_minor_formatter(ticker.NullFormatter())

@@ -1,0 +1,77 @@
+"""Results as strict JSON."""
+
+import json
+import math
+from dataclasses import asdict, fields
+from typing import Any
+
+import numpy as np
+
+from .._version import __version__
+from ..problems import Quadratic
+from ..studies.validation import Finding
+
+SCHEMA = 1
+
+
+def document(command: str, problem: Quadratic, settings: dict[str, Any], results: list[dict[str, Any]]) -> str:
+    record = {
+        "schema": SCHEMA,
+        "command": command,
+        "version": __version__,
+        "dim": problem.dim,
+        "seed": settings.get("seed"),
+        "settings": settings,
+        "curvature": {"kind": problem.kind, **asdict(problem.policy)},
+        "results": results,
+    }
+    return json.dumps(_plain(record), indent=2, allow_nan=False)
+
+
+def finding_record(finding: Finding) -> dict[str, Any]:
+    bound = finding.bound
+    record = {
+        "optimizer": finding.optimizer.name,
+        "reference": "lemma4" if finding.is_lemma4 else "lyapunov",
+        "kl_closed_form": bound.kl,
+        "kl_mean": bound.kl_mean,
+        "kl_covariance": bound.kl_covariance,
+        "prior_variance": bound.prior_variance,
+        "union_penalty": bound.union_penalty,
+        "gap_bound": bound.value,
+        "vacuous": bound.vacuous,
+        "printed_bound": finding.printed.value,
+        "certificate": finding.certificate and finding.certificate.value,
+        "err_term": finding.err_term,
+        "excess_loss": finding.excess_loss,
+        "mean_distance": finding.mean_distance,
+        "mean_distance_sd": finding.mean_distance_sd,
+        "notes": notes(finding),
+    }
+    if (comparison := finding.comparison) is None:
+        return record
+    estimate = finding.kl_simulated
+    return {
+        **record,
+        **{field.name: getattr(comparison, field.name) for field in fields(comparison) if field.name[0] != "_"},
+        "kl_simulated": estimate and estimate.value,
+        "kl_standard_error": estimate and estimate.standard_error,
+        "kl_step_bias": estimate and estimate.step_bias,
+        "run": finding.run,
+    }
+
+
+def notes(finding: Finding) -> list[str]:
+    return [note for note in (finding.bound.note, finding.kl_refusal) if note]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and math.isinf(value):
+        return str(value)
+    return value if isinstance(value, bool | int | float | None) else str(value)

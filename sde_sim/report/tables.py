@@ -1,0 +1,110 @@
+"""Results as text for a terminal. Our own words are ASCII, so that any console shows them."""
+
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ..analysis.bounds import Bound
+from ..analysis.findings import AGREE, DISAGREE, INCONCLUSIVE
+from ..problems import Quadratic
+from ..studies.validation import Finding
+from .records import notes
+
+_STYLES = {AGREE: "bold green", DISAGREE: "bold red", INCONCLUSIVE: "bold yellow"}
+
+
+def print_table(
+    lines: Sequence[str], header: Sequence[str], rows: Sequence[Sequence[str]], after: Sequence[str]
+) -> None:
+    """Lines, a table whose first column holds labels, and more lines. Nothing is read as markup."""
+    table = Table(box=None, pad_edge=False)
+    for index, title in enumerate(header):
+        table.add_column(Text(title), justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(cell, style=_STYLES.get(cell, "")) for cell in row))
+    console = Console(highlight=False)
+    for part in (*map(Text, lines), "", table, *([""] if after else []), *map(Text, after)):
+        console.print(part)
+
+
+def describe(source: str, problem: Quadratic) -> list[str]:
+    policy = str(problem.policy)
+    return [f"Hessian: {source}, d = {problem.dim:,}", *([f"Curvatures: {policy}"] if policy else [])]
+
+
+def print_findings(source: str, problem: Quadratic, findings: Sequence[Finding], seed: int | None) -> None:
+    first = findings[0]
+    optimizer = first.optimizer
+    reference = "Lemma 4" if first.is_lemma4 else f'the stationary law of the "{first.model}" model'
+    settings = f"lr {optimizer.lr:g}, weight decay {optimizer.weight_decay:g}, batch size {optimizer.batch_size}"
+    lines = [
+        f"Does the simulated SDE settle where {reference} says?" if first.run else f"PAC-Bayes bounds from {reference}",
+        *describe(source, problem),
+        f"Settings: {settings}" + (f", seed {seed}" if first.run else ""),
+    ]
+    columns = [_simulation_rows(finding) + _closed_form_rows(finding, problem) for finding in findings]
+    rows = [[cells[0][0], *(value for _, value in cells)] for cells in zip(*columns, strict=True)]
+    after = [f"{finding.optimizer.label}: {remark}" for finding in findings for remark in _remarks(finding)]
+    print_table(lines, ["", *(finding.optimizer.label for finding in findings)], rows, after)
+
+
+def _simulation_rows(finding: Finding) -> list[tuple[str, str]]:
+    if (check := finding.comparison) is None:
+        return []
+    return [
+        ("Verdict (99% confidence)", check.verdict),
+        (f"Covariance (tolerance {100 * check.tolerance:g}%)", check.covariance_verdict),
+        ("  largest error in any direction", f"{check.max_relative_error:.1%}"),
+        ("  sampling error", f"+/- {check.sampling_error:.1%}"),
+        ("  step-size bias", f"{check.step_bias:.1%}"),
+        (f"Mean (tolerance {check.tolerance:g} sd)", check.mean_verdict),
+        ("  largest error in any direction", f"{check.mean_error:.3f} sd"),
+        ("  at most", f"{check.mean_interval[1]:.3f} sd" if check.mean_interval else ""),
+    ]
+
+
+def _closed_form_rows(finding: Finding, problem: Quadratic) -> list[tuple[str, str]]:
+    bound, estimate = finding.bound, finding.kl_simulated
+    distance = f"{finding.mean_distance:.3g} ({finding.mean_distance_sd:.3g} sd)"
+    rows = [
+        ("Mean's distance from the paper's x*", distance if problem.center is None else "center given"),
+        (f"PAC-Bayes (n = {bound.samples:,}, {100 * (1 - bound.failure_probability):g}% confidence)", ""),
+        ("  prior variance", f"{bound.prior_variance:.4g}"),
+        ("  KL, closed form", f"{bound.kl:.6g}"),
+    ]
+    if finding.run:
+        rows += [
+            ("  KL, simulated", f"{estimate.value:.6g} +/- {estimate.standard_error:.2g}" if estimate else "see below"),
+            ("    of which step-size bias", f"{estimate.step_bias:.2g}" if estimate else ""),
+        ]
+    else:
+        rows += [
+            ("    from the mean", f"{bound.kl_mean:.6g}"),
+            ("    from the covariance", f"{bound.kl_covariance:.6g}"),
+            ("  err term", f"{finding.err_term:.6g}"),
+            ("  bound as the paper prints it", _bound_text(finding.printed)),
+        ]
+    if bound.union_penalty:
+        rows.append(("  price of choosing the prior", f"{bound.union_penalty:.3g}"))
+    rows.append(("  bound on test minus training risk", _bound_text(bound)))
+    return rows + ([("  bound on test risk", _bound_text(finding.certificate))] if finding.certificate else [])
+
+
+def _bound_text(bound: Bound) -> str:
+    return f"{bound.value:.4g}" + (" (vacuous)" if bound.vacuous else "")
+
+
+def _remarks(finding: Finding) -> list[str]:
+    run, check = finding.run, finding.comparison
+    if run is None or check is None:
+        return notes(finding)
+    plain = "plain Euler steps" if run["method"] == "euler" else "exact steps"
+    steps = f"steps, shortcut: {run['shortcut']}" if run["shortcut"] else plain
+    return [
+        f"{run['paths']:,} paths x {run['steps']:,} {steps} ({run['backend']} on {run['device']}, {run['seconds']:.1f} s).",
+        *([check.reason] if check.verdict != AGREE else []),
+        *([f"{check.pinned:,} modes are pinned (zero variance) and were left out."] if check.pinned else []),
+        *notes(finding),
+    ]

@@ -1,0 +1,45 @@
+"""The arguments that every kind of run takes."""
+
+import numbers
+import secrets
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .. import _checks as check
+from .._checks import Array
+from ..errors import InputError
+
+
+def optional_count(name: str, value: Any, least: int = 1) -> int | None:
+    return None if value is None else check.count(name, value, least=least)
+
+
+def precision(dtype: Any) -> str:
+    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+    return str(check.choice("dtype", name, ("float64", "float32")))
+
+
+def seed_and_key(rng: Any) -> tuple[int | None, int]:
+    """The seed to record, and the 64-bit key of all the run's noise."""
+    rng = fresh_seed() if rng is None else rng
+    key = int(check.generator(rng).integers(2**64, dtype=np.uint64))
+    return int(rng) if isinstance(rng, numbers.Integral) else None, key
+
+
+def fresh_seed() -> int:
+    return secrets.randbits(48)  # exact in any JSON reader
+
+
+def starting_points(x0: ArrayLike | None, default: Array, paths: int | None) -> tuple[Array, int | None]:
+    """One point or one for each path, and the number of paths that this implies."""
+    if x0 is None:
+        return default, paths
+    start = check.real_array("x0", x0)
+    if start.ndim < 2:
+        return check.vector("x0", start, default.size), paths
+    if start.shape != (paths or len(start), default.size):
+        expected = f"({default.size},) or ({paths or 'paths'}, {default.size})"
+        raise InputError(f"x0 has shape {start.shape}, but must have shape {expected}.")
+    return start, len(start)

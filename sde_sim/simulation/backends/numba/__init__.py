@@ -1,0 +1,54 @@
+"""The CPU back end: nogil Numba kernels, one block to a thread."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+import numba
+import numpy as np
+
+from ...._checks import Array
+from ....errors import InputError
+from ..protocol import Block, Capacity, Ensemble, Step
+from .blas import single_threaded_blas
+from .compiler import announcing_compilation
+from .dense import DenseEnsemble
+from .diagonal import DiagonalEnsemble
+from .noise import WIDTH
+
+
+@dataclass
+class NumbaBackend:
+    dtype: str
+    threads: int
+    name: str = "numba"
+    device: str = "cpu"
+
+    def capacity(self, size: int, dense: bool) -> Capacity:
+        if not dense:
+            return Capacity(self.threads, WIDTH, 2**16)
+        # Small blocks stay in cache, but a product needs some hundred rows to repay packing the matrix.
+        return Capacity(self.threads, max(WIDTH, 8 * size), max(2**13, 256 * size))
+
+    @contextmanager
+    def session(self, dense: bool, announce: Callable[[str], None]) -> Iterator[None]:
+        # Compile here rather than in a worker, where Ctrl-C cannot reach.
+        zero = np.zeros(1)
+        step = Step(np.zeros((1, 1)) if dense else zero, zero, zero, 1)
+        with announcing_compilation(announce):
+            trial = self.launch(step, np.zeros((2, 1)), Block(slice(0, 1), np.array([0, 2])), 0)
+            trial.begin_observing()
+            trial.advance(1)
+            trial.moments()
+        with single_threaded_blas() if dense else nullcontext():
+            yield
+
+    def launch(self, step: Step, start: Array, block: Block, key: int) -> Ensemble:
+        kind = DiagonalEnsemble if step.change.ndim == 1 else DenseEnsemble
+        return kind(step, start, block, key, self.dtype)
+
+
+def create(device: str | None, dtype: str, threads: int | None) -> NumbaBackend:
+    if device is not None and str(device) != "cpu":
+        raise InputError(f"The numba back end runs on the CPU, not on {device!r}.")
+    return NumbaBackend(dtype, threads or int(vars(numba.config)["NUMBA_NUM_THREADS"]))

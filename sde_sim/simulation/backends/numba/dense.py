@@ -1,0 +1,103 @@
+"""Coupled coordinates: all of a block's paths share one matrix product a step."""
+
+from typing import Any
+
+import numpy as np
+
+from ...._checks import Array
+from ..protocol import BURN_IN_PERIOD, SAMPLING_PERIOD, Block, Step
+from .compiler import inlined, kernel
+from .cross_moments import cross_sums, finish, observe
+from .layout import PairLayout
+from .noise import LANES, WIDTH, draw_flat, draw_tile
+
+
+@inlined
+def _fold(exact_change: Any, offset: Any, anchor: Any, shifts: Any, pushes: Any) -> None:
+    """Move the anchor to the first path, and work out the drift there in float64."""
+    first = shifts[0].copy()
+    for j in range(anchor.size):
+        anchor[j] += first[j]
+    push = np.dot(exact_change, anchor)
+    for row in range(len(shifts)):
+        for j in range(anchor.size):
+            shifts[row, j] -= first[j]
+    for row in range(len(pushes)):
+        for j in range(anchor.size):
+            pushes[row, j] = push[j] + offset[j]
+
+
+@inlined
+def _move_with_own_noise(
+    streams: Any, halves: Any, normals: Any, shifts: Any, pulls: Any, push: Any, scale: Any
+) -> None:
+    """Each coordinate has noise of its own, so it is drawn and used while in L1."""
+    half = push.size
+    for tile in range(len(streams)):
+        draw_tile(streams[tile], halves, normals)
+        begin = np.uint64(tile * LANES)
+        lanes = np.uint64(min(LANES, half - tile * LANES))
+        for parity in range(2):
+            place, source = np.uint64(parity * half) + begin, np.uint64(parity * LANES)
+            for i in range(lanes):
+                shifts[place + i] += pulls[place + i] + (scale[begin + i] * normals[source + i] + push[begin + i])
+
+
+@kernel
+def _advance(streams: Any, state: Any, sums: Any, steps: int, clock: int, period: int, stride: int) -> None:
+    exact_change, offset, anchor, change, mixing, scale, shifts, pushes, pulls, draws, kicks = state
+    halves, normals = np.empty(WIDTH, np.uint32), np.empty(WIDTH, shifts.dtype)
+    flat_shifts, flat_pulls, flat_kicks, push = shifts.ravel(), pulls.ravel(), kicks.ravel(), pushes.ravel()
+    for now in range(clock, clock + steps):
+        if now % period == 0:
+            _fold(exact_change, offset, anchor, shifts, pushes)
+        np.dot(shifts, change.T, pulls)
+        if mixing.size == 0:
+            _move_with_own_noise(streams, halves, normals, flat_shifts, flat_pulls, push, scale)
+        else:
+            draw_flat(streams, halves, normals, draws.reshape(2, -1))
+            np.dot(draws, mixing.T, kicks)
+            for parity in range(2):
+                place = np.uint64(parity * push.size)
+                for i in range(np.uint64(push.size)):
+                    flat_shifts[place + i] += flat_pulls[place + i] + (flat_kicks[place + i] + push[i])
+        if stride > 0 and (now + 1) % stride == 0:
+            observe(sums, anchor, shifts)
+
+
+class DenseEnsemble:
+    def __init__(self, step: Step, start: Array, block: Block, key: int, dtype: str) -> None:
+        self._layout = layout = PairLayout(block)
+        mixed, sources, rows = step.spread.ndim == 2, step.spread.shape[-1], 2 * layout.pairs
+        self._streams = layout.streams(key, sources)
+        self._anchor = start[0].copy()
+        self._shifts = layout.to_rows(start - self._anchor).astype(dtype, order="C")
+        self._state = (
+            np.require(step.change, np.float64, ["C", "W"]),
+            np.require(step.offset, np.float64, ["C", "W"]),
+            self._anchor,
+            np.require(step.change, dtype, ["C", "W"]),
+            np.require(step.spread if mixed else np.empty((0, 0)), dtype, ["C", "W"]),
+            np.tile(np.empty(0) if mixed else step.spread, layout.pairs).astype(dtype),
+            self._shifts,
+            np.empty((layout.pairs, layout.size), dtype),
+            np.empty((rows, layout.size), dtype),
+            np.empty((rows * mixed, sources), dtype),
+            np.empty((rows * mixed, layout.size), dtype),
+        )
+        self._sums, self._sampling_stride = cross_sums(layout), step.stride
+        self._clock, self._period, self._stride = 0, BURN_IN_PERIOD, 0
+
+    def advance(self, steps: int) -> None:
+        _advance(self._streams, self._state, self._sums, steps, self._clock, self._period, self._stride)
+        self._clock += steps
+
+    def begin_observing(self) -> None:
+        self._sums.origin[:] = self._anchor + self._shifts[0]
+        self._clock, self._period, self._stride = 0, SAMPLING_PERIOD, self._sampling_stride
+
+    def positions(self) -> Array:
+        return self._layout.from_rows(self._anchor + self._shifts)
+
+    def moments(self) -> tuple[Array, Array]:
+        return finish(self._sums)

@@ -1,0 +1,45 @@
+"""Between (paths, coordinates) arrays and the order in which the noise is drawn."""
+
+from typing import Any
+
+import numpy as np
+
+from ...._checks import Array
+from ..protocol import Block
+from .noise import LANES, seed_streams
+
+
+class PairLayout:
+    """A block widened to whole pairs of paths, with all even paths before all odd ones."""
+
+    def __init__(self, block: Block) -> None:
+        self.block = block
+        self.paths, self.size = block.shape
+        self.first_pair, self.skipped = divmod(block.paths.start, 2)
+        self.pairs = (self.skipped + self.paths + 1) // 2
+        self.tiles = -(-self.pairs * self.size // LANES)
+
+    def streams(self, key: int, width: int | None = None) -> Array:
+        first = self.block.coordinates.start
+        streams: Array = seed_streams(np.uint64(key), self.first_pair, self.pairs, first, width or self.size)
+        return streams
+
+    def to_rows(self, values: Array) -> Array:
+        """(2 pairs, coordinates), from one row or from a row for each path."""
+        rows = np.broadcast_to(values, (self.paths, self.size))
+        order = np.arange(2 * self.pairs).reshape(-1, 2).T.ravel()
+        return rows[np.clip(order - self.skipped, 0, self.paths - 1)]
+
+    def from_rows(self, rows: Array) -> Array:
+        paths = rows.reshape(2, self.pairs, self.size).transpose(1, 0, 2).reshape(-1, self.size)
+        return paths[self.skipped : self.skipped + self.paths]
+
+    def to_tiles(self, values: Array, dtype: Any = np.float64) -> Array:
+        """(tiles, WIDTH), padded with zeros."""
+        flat = np.zeros((2, self.tiles * LANES), dtype)
+        flat[:, : self.pairs * self.size] = self.to_rows(values).reshape(2, -1)
+        return flat.reshape(2, self.tiles, LANES).transpose(1, 0, 2).reshape(self.tiles, 2 * LANES)
+
+    def from_tiles(self, tiles: Array) -> Array:
+        flat = tiles.reshape(self.tiles, 2, LANES).transpose(1, 0, 2).reshape(2, -1)
+        return self.from_rows(flat[:, : self.pairs * self.size])

@@ -1,0 +1,191 @@
+"""Choosing the step, the lengths and any shortcut, from the rates."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .. import _linear as linear
+from .._checks import Array
+from .._memory import slices
+from ..errors import InputError
+from ..process import OrnsteinUhlenbeck
+from ..transition import Transition, euler_step
+from .backends.protocol import Step
+from .moments import POOLED_ABOVE, group_count
+from .sample_size import observations_needed
+
+_PLAIN_STEP = 0.02  # rate × dt of the fastest mode: a variance bias of 1%
+_JUMP = 0.5  # rate × time of the slowest mode in one jump; a longer one would only sample a Lyapunov solution
+_STEP_IN_JUMP = 0.002  # Euler steps inside a jump are free, so they are short: a bias of 0.1%
+_LONGEST_STRIDE = 16
+# Work is counted in diagonal updates, about a nanosecond each, so a plan is the same on every machine.
+_PLAIN_WORK = 4e9
+_DENSE_WORK = 3e10
+_WORK_LIMIT = 1e12
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What the caller fixed. None is ours to choose."""
+
+    paths: int | None
+    steps: int | None
+    dt: float | None
+    burn_in: int | None
+    method: str
+    shortcuts: bool
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Plan:
+    """A chain, and how long to run it."""
+
+    process: OrnsteinUhlenbeck  # in the simulated coordinates
+    start: Array  # one point, or one for each path
+    method: str
+    step_size: float  # dt; with per_mode, rate × dt
+    per_mode: bool = False
+    squarings: int = 0  # one solver step is 2^squarings Euler steps
+    basis: Array | None = None  # from the simulated coordinates to the original ones
+    paths: int = 0
+    steps: int = 0
+    burn_in: int = 0
+    stride: int = 1
+
+    @property
+    def shortcut(self) -> str | None:
+        taken = {"eigenbasis": self.basis is not None, "per-mode steps": self.per_mode, "jumps": self.squarings}
+        return " + ".join(name for name, used in taken.items() if used) or None
+
+    def dt(self, modes: slice = slice(None)) -> float | Array:
+        return self.step_size / self.process.drift[modes] if self.per_mode else self.step_size
+
+    def transition(self, modes: slice = slice(None)) -> Transition:
+        process = self.process._modes(modes)
+        if self.method == "exact":
+            return process.transition(self.step_size)
+        return euler_step(*process._coefficients(), self.dt(modes))._squared(self.squarings)
+
+    def step(self, modes: slice = slice(None)) -> Step:
+        transition, diffusion = self.transition(modes), self.process.diffusion
+        if linear.is_diagonal(transition.covariance, 1e-10):
+            spread = np.sqrt(np.abs(linear.diagonal_of(transition.covariance)))
+        elif self.method == "euler" and not self.squarings and diffusion.shape[1] <= len(diffusion):
+            spread = math.sqrt(self.step_size) * diffusion
+        else:
+            spread = linear.root(transition.covariance)
+        return Step(transition.change, transition.offset, spread, self.stride)
+
+    def scaled_rates(self) -> Array:
+        """Eigenvalue × dt for each mode; of very many, only the extremes."""
+        values = self.process._eigenvalues
+        if values.size > POOLED_ABOVE and self.process.is_diagonal:
+            values = np.array([values.min(), values.max()])
+        return np.full(values.size, self.step_size) if self.per_mode else values * self.step_size
+
+    def decays(self) -> Array:
+        """−ln |Φ| for one solver step of each mode."""
+        scaled = self.scaled_rates()
+        if self.method == "exact":
+            return np.minimum(scaled.real, 5.0)
+        shrinkage = np.maximum(np.abs(scaled) ** 2 - 2 * scaled.real, -0.9999)
+        return np.minimum(np.ldexp(-np.log1p(shrinkage) / 2, self.squarings), 5.0)
+
+
+def make_plan(process: OrnsteinUhlenbeck, start: Array, request: Request) -> Plan:
+    if process.rates.min() < 0 or None in (request.dt, request.steps, request.burn_in):
+        process._require_stationary()
+    dt = request.dt
+    if request.method == "exact":
+        dt = dt or _JUMP / process.rates.min()
+    else:
+        dt = process._stable_step(dt or _PLAIN_STEP / 2 * process.max_stable_dt)
+    plan = Plan(process=process, start=start, method=request.method, step_size=float(dt))
+    if request.shortcuts and request.method == "euler" and _work(plan) > _PLAIN_WORK:
+        plan = _with_shortcut(plan)
+    elif request.steps is None and (work := _work(plan)) > _WORK_LIMIT:
+        raise InputError(
+            f"With dt = {dt:.3g} and rates from {process.rates.min():.3g} to {process.rates.max():.3g}, a decisive "
+            f"run needs about {work:.1e} updates, over the limit of {_WORK_LIMIT:.0e} for a length that you did "
+            'not choose. Give steps, or allow a shortcut (no dt, no record_every, shortcut="auto").'
+        )
+    return _with_lengths(plan, request)
+
+
+def _with_shortcut(plan: Plan) -> Plan:
+    """The mildest shortcut that brings the work within reach."""
+    process = plan.process
+    if process.is_diagonal:
+        per_mode = replace(plan, per_mode=True, step_size=_PLAIN_STEP)
+        if _work(per_mode) <= _PLAIN_WORK:
+            return per_mode
+        return _with_jumps(per_mode, _JUMP, _STEP_IN_JUMP)
+    jumps = _with_jumps(plan, _JUMP / process.rates.min(), _STEP_IN_JUMP / 2 * process.max_stable_dt)
+    if _work(jumps) <= _DENSE_WORK or process._symmetric_axes is None:
+        return jumps
+    rates, basis = process._symmetric_axes
+    noise = basis.T @ process._coefficients()[2] @ basis
+    if not linear.is_diagonal(noise, 1e-6):
+        return jumps
+    variances = np.diagonal(noise)
+    spreads = np.sqrt(np.where(variances > 1e-14 * len(rates) * variances.max(), variances, 0.0))
+    modes = OrnsteinUhlenbeck(rates, spreads, process.forcing @ basis)
+    return _with_shortcut(replace(plan, process=modes, start=plan.start @ basis, basis=basis))
+
+
+def _with_jumps(plan: Plan, length: float, longest_step: float) -> Plan:
+    squarings = math.ceil(math.log2(length / longest_step))
+    return replace(plan, squarings=squarings, step_size=math.ldexp(length, -squarings))
+
+
+def _stride(plan: Plan) -> int:
+    """Neighbouring steps are nearly equal, so observing a few in each relaxation time loses little."""
+    return int(np.clip(0.25 / max(plan.decays().min(), 1e-9), 1, _LONGEST_STRIDE))
+
+
+def _path_steps(plan: Plan, paths: int) -> float:
+    size, dense, stride = len(plan.process.drift), not plan.process.is_diagonal, _stride(plan)
+    scaled = plan.scaled_rates()
+    biases = np.abs(scaled) ** 2 / (2 * scaled.real) * (plan.method == "euler")
+    return stride * observations_needed(stride * plan.decays(), biases, size, dense, group_count(paths, size, dense))
+
+
+def _work(plan: Plan) -> float:
+    size = len(plan.process.drift)
+    weight = 1 if plan.process.is_diagonal else 1 + size / (16 if plan.squarings else 40)
+    return _path_steps(plan, default_paths(size, not plan.process.is_diagonal)) * size * weight
+
+
+def default_paths(size: int, dense: bool) -> int:
+    return 4 if size > POOLED_ABOVE and not dense else 512 if dense or size < 8 else 256
+
+
+def _with_lengths(plan: Plan, request: Request) -> Plan:
+    paths = request.paths or default_paths(len(plan.process.drift), not plan.process.is_diagonal)
+    steps = request.steps or math.ceil(_path_steps(plan, paths) / paths)
+    burn_in = request.burn_in
+    if burn_in is None:
+        burn_in = math.ceil(math.log(1e3 * (1 + _distance(plan))) / plan.decays().min())
+        if (work := float(burn_in) * paths * len(plan.process.drift)) > _WORK_LIMIT:
+            raise InputError(
+                f"The slowest mode needs a burn-in of {burn_in:.1e} steps, or {work:.1e} updates, over the limit of "
+                f"{_WORK_LIMIT:.0e} for a length that you did not choose. Give burn_in, or a larger dt."
+            )
+    return replace(plan, paths=paths, steps=steps, burn_in=burn_in, stride=min(_stride(plan), max(steps // 8, 1)))
+
+
+def _distance(plan: Plan) -> float:
+    """A bound on how many noise scales the paths must travel, from the drift where they start."""
+    if plan.process.is_diagonal:
+        squared = 0.0
+        for modes in slices(len(plan.process.drift)):
+            rates, forcing, noise = plan.process._modes(modes)._coefficients()
+            pull = np.atleast_2d(np.abs(forcing - rates * plan.start[..., modes])).max(axis=0)
+            squared += 2 * np.divide(pull**2, rates * noise, out=np.zeros(rates.size), where=noise > 0).sum()
+        return math.sqrt(squared)
+    drift, forcing, noise = plan.process._coefficients()
+    strengths = linear.covariance_eigh(noise)[0]
+    weakest = strengths[strengths > 0].min(initial=np.inf) / (2 * np.abs(plan.process._eigenvalues).max())
+    pull = np.linalg.norm(forcing - plan.start @ drift.T, axis=-1).max()
+    return float(pull / plan.process.rates.min() / math.sqrt(weakest))

@@ -1,0 +1,53 @@
+"""The result of a simulation."""
+
+from dataclasses import dataclass
+
+from .._checks import Array
+from .._text import summary
+from ..gaussian import Gaussian
+from .moments import Moments
+from .plan import Plan
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Run:
+    """What an ensemble of paths did, and the settings, given or chosen, that it ran with."""
+
+    estimate: Gaussian  # the mean and covariance over all paths, after the burn-in
+    final: Array | None  # the end states, (paths, d), if kept
+    times: Array | None  # with record_every: the end of the burn-in, then every record_every-th step
+    trajectories: Array | None  # (times, paths, d)
+    paths: int
+    steps: int
+    burn_in: int
+    method: str
+    shortcut: str | None  # None for plain steps
+    jump: int  # Euler steps in one solver step
+    backend: str
+    device: str
+    dtype: str
+    seed: int | None  # as `rng`, it repeats the run; None if a Generator was passed
+    seconds: float
+    _moments: Moments  # in the plan's coordinates
+    _plan: Plan
+
+    @property
+    def dt(self) -> float | Array:
+        """The step size; with per-mode steps, one for each mode."""
+        return self._plan.dt()
+
+    def __repr__(self) -> str:
+        return summary(
+            f"Run of {self.paths:,} paths, d = {self.estimate.dim:,}",
+            {
+                "steps": f"{self.steps:,} after a burn-in of {self.burn_in:,}",
+                "method": self.method,
+                "dt": self.dt,
+                "shortcut": self.shortcut,
+                "jump": f"{self.jump:,} Euler steps in each step" if self.jump > 1 else None,
+                "back end": f"{self.backend} on {self.device}, {self.dtype}, {self.seconds:.3g} s",
+                "seed": None if self.seed is None else str(self.seed),
+                "mean": self.estimate.mean,
+                "variances": self.estimate.variances,
+            },
+        )

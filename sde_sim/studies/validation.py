@@ -1,0 +1,96 @@
+"""The main job for one optimizer: the closed form and its bounds, then the simulation that tests it."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from ..analysis.bounds import Bound, certificate, gap_bound, printed_bound
+from ..analysis.comparison import Comparison, compare
+from ..analysis.divergence import err_term
+from ..analysis.kl_estimation import KLEstimate, kl_estimate
+from ..errors import TooFewSamplesError
+from ..gaussian import Gaussian, sum_over_modes
+from ..models import lemma4, sde
+from ..optimizers import Optimizer
+from ..problems import Quadratic
+from ..simulation import simulate
+
+_RECORDED = ("paths", "steps", "burn_in", "method", "shortcut", "jump", "backend", "device", "dtype", "seconds")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """Numbers only, so that a large problem's arrays can go. The last four fields come from a simulation."""
+
+    optimizer: Optimizer
+    model: str
+    is_lemma4: bool
+    bound: Bound
+    printed: Bound
+    certificate: Bound | None
+    err_term: float
+    excess_loss: float
+    mean_distance: float  # from x*
+    mean_distance_sd: float
+    run: dict[str, Any] | None = None  # its settings
+    comparison: Comparison | None = None
+    kl_simulated: KLEstimate | None = None
+    kl_refusal: str | None = None
+
+
+def study(
+    problem: Quadratic,
+    optimizer: Optimizer,
+    *,
+    model: str,
+    noise: str,
+    prior_variance: float | Literal["best"],
+    samples: int,
+    failure_probability: float,
+    empirical_risk: float | None,
+    tolerance: float = 0.05,
+    run_options: dict[str, Any] | None = None,
+) -> Finding:
+    """The closed forms and, given `run_options`, a simulation."""
+    is_lemma4 = model == "paper" and optimizer.adaptive and (noise == "hessian" or problem.noise is None)
+    law = lemma4(problem, optimizer) if is_lemma4 else sde(problem, optimizer, model=model, noise=noise).stationary()
+    confidence: dict[str, Any] = {"samples": samples, "failure_probability": failure_probability}
+    bound = gap_bound(law, prior_variance=prior_variance, **confidence)
+    rho = bound.prior_variance
+    assert rho is not None
+    risk = None
+    if empirical_risk is not None:
+        risk = certificate(empirical_risk=empirical_risk, kl=bound.kl + bound.union_penalty, **confidence)
+    distance, distance_sd = _distances(law, law.mean - problem._location)
+    finding = Finding(
+        optimizer=optimizer,
+        model=model,
+        is_lemma4=is_lemma4,
+        bound=bound,
+        printed=printed_bound(law, minimum=problem._location, prior_variance=rho, **confidence),
+        certificate=risk,
+        err_term=err_term(law, prior_variance=rho),
+        excess_loss=problem.excess_loss(law),
+        mean_distance=distance,
+        mean_distance_sd=distance_sd,
+    )
+    if run_options is None:
+        return finding
+    run = simulate(sde(problem, optimizer, model=model, noise=noise), keep_final=False, **run_options)
+    settings = {name: getattr(run, name) for name in _RECORDED} | {"dt_min": np.min(run.dt), "dt_max": np.max(run.dt)}
+    finding = replace(finding, run=settings, comparison=compare(run, law, tolerance=tolerance))
+    try:
+        return replace(finding, kl_simulated=kl_estimate(run, prior_variance=rho))
+    except TooFewSamplesError as error:
+        return replace(finding, kl_refusal=str(error))
+
+
+def _distances(law: Gaussian, shift: Any) -> tuple[float, float]:
+    """The shift's length, and its length in the law's standard deviations, pinned directions aside."""
+    values, basis = law._axes
+    squares = np.square(shift if basis is None else shift @ basis)
+    length = sum_over_modes(squares, law.multiplicities) ** 0.5
+    squares[values == 0] = 0
+    np.divide(squares, values, out=squares, where=values > 0)
+    return length, sum_over_modes(squares, law.multiplicities) ** 0.5
