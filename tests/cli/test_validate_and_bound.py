@@ -1,0 +1,102 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import sde_sim as ss
+from sde_sim.studies import validation
+
+REFERENCE = ["--lr", 0.01, "--weight-decay", 0.5, "--batch-size", 32]
+
+
+@pytest.fixture
+def hessian(tmp_path):
+    np.savez(tmp_path / "[red]$x^$.npz", hessian=[[4, 1], [1, 1]], minimum=[1, -2], noise=[[1, 0], [0, 3]])
+    return tmp_path / "[red]$x^$.npz"
+
+
+def test_the_default_run_agrees(cli):
+    outcome = cli("validate", "--json", "--seed", 0)
+    record = outcome.json
+    assert (outcome.status, record["schema"], record["dim"], record["seed"]) == (0, 1, 10, 0)
+    assert [result["optimizer"] for result in record["results"]] == ["adamw", "adam-l2"]
+    for result in record["results"]:
+        assert (result["verdict"], result["reference"], result["run"]["shortcut"]) == ("agree", "lemma4", None)
+        unbiased = result["kl_simulated"] - result["kl_step_bias"]
+        assert unbiased == pytest.approx(result["kl_closed_form"], abs=4 * result["kl_standard_error"])
+
+
+def test_the_table_and_the_files(cli, hessian):
+    outcome = cli("validate", hessian, *REFERENCE, "--seed", 1, "--out", "a/b")
+    assert outcome.status == 0
+    assert all(text in outcome.out for text in (hessian.name, "Covariance", "Mean", "x*", "16.0438"))
+    assert json.loads(Path("a/b/validate.json").read_text())["settings"]["lr"] == 0.01
+    assert Path("a/b/validate.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("options", [["--model", "diagonal"], ["--noise", "problem"], ["--optimizer", "sgd"]])
+def test_other_models_are_checked_against_their_own_law(cli, hessian, options):
+    outcome = cli("validate", hessian, *REFERENCE, *options, "--seed", 0, "--json")
+    assert (outcome.status, outcome.json["results"][0]["reference"]) == (0, "lyapunov")
+
+
+def test_bound_gives_the_reference_values(cli, hessian):
+    results = cli("bound", hessian, *REFERENCE, "--json", "--empirical-risk", 0.1).json["results"]
+    assert [result["gap_bound"] for result in results] == pytest.approx([0.09887758592, 0.096961895683], rel=1e-9)
+    assert 0.1 < results[0]["certificate"] < 0.12
+    assert "price of choosing" in cli("bound", hessian, "--prior-variance", "best").out
+
+
+@pytest.mark.filterwarnings("default")
+def test_an_infinite_kl_is_strict_json_and_warnings_go_to_standard_error(cli):
+    np.save("s.npy", [-0.5, 0.0, 1.0])
+    outcome = cli("validate", "s.npy", "--json", "--seed", 0)
+    result = outcome.json["results"][1]
+    assert (outcome.status, result["kl_closed_form"], result["kl_simulated"], result["pinned"]) == (0, "inf", "inf", 1)
+    assert "floor" in result["notes"][0] and "Warning: Curvatures" in outcome.err
+
+
+def test_exit_statuses(cli, hessian, monkeypatch):
+    short = cli("validate", hessian, "--steps", 1, "--paths", 4, "--seed", 0, "--out", ".")
+    assert short.status == 3 and "Raise steps" in short.out and "Too few samples" in short.out
+    monkeypatch.setattr(validation, "lemma4", lambda *_: ss.Gaussian([0, 0], [1, 1]))
+    assert cli("validate", hessian, "--seed", 0).status == 1
+    monkeypatch.setattr(validation, "lemma4", lambda *_: 1 / 0)
+    assert cli("validate", hessian).status == 4
+
+
+@pytest.mark.parametrize(
+    ("array", "options", "cause"),
+    [
+        (np.ones((2, 3)), [], "square"),
+        (np.array([[1, 2], [0, 1]]), [], "symmetric"),
+        (np.empty((0, 0)), [], "empty"),
+        (np.array([1, np.nan]), [], "finite"),
+        (np.array([{}]), [], "pickled"),
+        (np.array([0, 1]), ["--weight-decay", 0], "floor"),
+        (np.eye(2), ["--lr", 0], "lr"),
+        (np.eye(2), ["--weight-decay", -1], "weight_decay"),
+        (np.eye(2), ["--dt", 5], "stability limit of 1.81818"),
+        (np.eye(2), ["--paths", 10**12, "--burn-in", 0], "memory limit"),
+        (np.eye(2), ["--optimizer", "lion"], "adamw"),
+        (np.eye(2), ["--prior-variance", "wide"], "prior-variance"),
+        (np.eye(2), ["--out", "h.npy"], "folder"),
+        (np.eye(2), ["--lr", "fast"], "lr"),
+    ],
+)
+def test_bad_input_names_the_cause(cli, array, options, cause):
+    np.save("h.npy", array)
+    outcome = cli("validate", "h.npy", "--json", *options)
+    assert (outcome.status, outcome.out) == (2, "")
+    assert cause in outcome.err
+
+
+def test_as_a_module_on_a_cp1252_console(tmp_path):
+    np.save(tmp_path / "λ.npy", [1.0, 2.0])
+    command = [sys.executable, "-m", "sde_sim", "validate", tmp_path / "λ.npy", "--seed", "0"]
+    done = subprocess.run(command, capture_output=True, env={**os.environ, "PYTHONIOENCODING": "cp1252"})
+    assert done.returncode == 0 and b"agree" in done.stdout

@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+import scipy.io
+import scipy.sparse
+
+import sde_sim as ss
+
+HESSIAN = np.array([[4.0, 1.0], [1.0, 1.0]])
+
+
+def test_every_format_gives_the_matrix(tmp_path):
+    np.save(tmp_path / "h.npy", HESSIAN)
+    np.savez(tmp_path / "h.npz", hessian=HESSIAN, unused=np.array([{}]))
+    scipy.io.mmwrite(tmp_path / "dense.mtx", HESSIAN)
+    scipy.io.mmwrite(tmp_path / "sparse.mtx", scipy.sparse.coo_array(HESSIAN), symmetry="symmetric")
+    for path in tmp_path.iterdir():
+        np.testing.assert_array_equal(ss.load_quadratic(path).hessian, HESSIAN)
+
+
+def test_npz_keys(tmp_path):
+    np.savez(tmp_path / "s.npz", eigenvalues=[1, 2], minimum=[3, 4], noise=[5, 6], other=[7, 8])
+    problem = ss.load_quadratic(tmp_path / "s.npz")
+    assert (problem.kind, list(problem.minimum), list(problem.noise)) == ("spectrum", [3, 4], [5, 6])
+    assert list(ss.load_quadratic(tmp_path / "s.npz", values="other").curvatures) == [7, 8]
+    assert ss.load_quadratic(tmp_path / "s.npz", center=[1, 1]).minimum is None
+
+
+def test_unknown_keys_are_listed(tmp_path):
+    np.savez(tmp_path / "s.npz", alpha=[1, 2], beta=[3, 4])
+    with pytest.raises(ValueError, match=r"alpha.*beta.*--values"):
+        ss.load_quadratic(tmp_path / "s.npz")
+
+
+class Trap:
+    def __reduce__(self):
+        return pytest.fail, ("the pickle was run",)
+
+
+def test_pickles_are_never_run(tmp_path):
+    np.save(tmp_path / "p.npy", np.array([Trap()]))
+    np.savez(tmp_path / "p.npz", hessian=np.array([Trap()]))
+    for path in tmp_path.iterdir():
+        with pytest.raises(ValueError, match="pickled"):
+            ss.load_quadratic(path)
+
+
+def test_a_small_file_that_declares_a_huge_matrix(tmp_path):
+    with (tmp_path / "huge.npy").open("wb") as stream:
+        np.lib.format.write_array_header_1_0(stream, {"descr": "<f8", "fortran_order": False, "shape": (10**6, 10**6)})
+    (tmp_path / "array.mtx").write_text("%%MatrixMarket matrix array real general\n1000000 1000000\n1\n")
+    (tmp_path / "coo.mtx").write_text("%%MatrixMarket matrix coordinate real symmetric\n1000000 1000000 1\n2 1 1\n")
+    for path in tmp_path.iterdir():
+        with pytest.raises(ValueError, match="memory limit of 8 GB"):
+            ss.load_quadratic(path)
+
+
+@pytest.mark.parametrize("kept", [0, 0.1, 0.5, 0.9])
+def test_truncated_files(tmp_path, kept):
+    hessian = np.eye(10) + 0.5
+    np.save(tmp_path / "h.npy", hessian)
+    np.savez_compressed(tmp_path / "h.npz", hessian=hessian)
+    scipy.io.mmwrite(tmp_path / "h.mtx", scipy.sparse.coo_array(hessian))
+    for path in tmp_path.iterdir():
+        path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+        with pytest.raises(ss.InputError, match=path.name):
+            ss.load_quadratic(path)
+
+
+def test_a_sparse_diagonal_matrix_stays_diagonal(tmp_path):
+    scipy.io.mmwrite(tmp_path / "d.mtx", scipy.sparse.diags(np.arange(1.0, 100_001)))
+    problem = ss.load_quadratic(tmp_path / "d.mtx")
+    assert problem.kind == "diagonal" and problem.hessian.shape == (100_000,)

@@ -1,0 +1,29 @@
+"""The validation scripts in their quick mode, and the Python blocks of the manual."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+SCRIPTS = sorted(path for path in (ROOT / "validation").glob("*.py") if "__main__" in path.read_text("utf-8"))
+BLOCKS = {
+    page.name: blocks
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+}
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
+def test_validation_script(script, tmp_path):
+    done = subprocess.run([sys.executable, script, "--quick", "--out", tmp_path], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert (tmp_path / f"{script.stem}.png").stat().st_size > 0
+
+
+@pytest.mark.parametrize("page", BLOCKS)
+def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile("\n".join(BLOCKS[page]), page, "exec"), {})
