@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: validate test lint bench
+.PHONY: validate test lint bench gpu
 
 validate: .venv/core
 	$(BIN)/sde-sim validate --out results
@@ -15,6 +15,19 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+bench: .venv/bench
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/growth.py
+
+# Everything that needs a GPU. With RUN=python3 it uses that interpreter's packages and installs nothing.
+RUN ?= $(BIN)/python
+gpu: export PYTHONPATH := $(CURDIR):$(PYTHONPATH)
+gpu: $(if $(filter $(BIN)/python,$(RUN)),.venv/bench)
+	$(RUN) -m pytest -k cuda
+	$(RUN) benchmarks/speed.py --device cuda
+	$(RUN) benchmarks/growth.py --device cuda
+	$(RUN) validation/large_d.py --device cuda
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -23,5 +36,9 @@ $(BIN)/python:
 	touch $@
 
 .venv/dev: setup.cfg constraints.txt | $(BIN)/python
-	$(INSTALL) ".[dev]"
+	$(INSTALL) ".[dev,torch]"
+	touch $@
+
+.venv/bench: .venv/dev
+	$(INSTALL) ".[bench]"
 	touch $@

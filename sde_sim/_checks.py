@@ -130,6 +130,12 @@ def choice(name: str, value: Any, options: Collection[Any]) -> Any:
     return value
 
 
+def precision(dtype: Any) -> str:
+    """The name of a float type given as a string, or as NumPy's or torch's type."""
+    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+    return str(choice("dtype", name, ("float64", "float32")))
+
+
 def generator(rng: Any) -> np.random.Generator:
     try:
         return np.random.default_rng(rng)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ._checks import EPSILON, Array
+from ._decomposition import eigh
 
 
 def as_matrix(operator: Array) -> Array:
@@ -34,11 +35,6 @@ def symmetrised(operator: Array) -> Array:
 
 def from_eigen(values: Array, basis: Array | None) -> Array:
     return values if basis is None else symmetrised((basis * values) @ basis.T)
-
-
-def eigh(matrix: Array) -> tuple[Array, Array]:
-    values, basis = np.linalg.eigh(matrix)
-    return values, basis
 
 
 def covariance_eigh(matrix: Array) -> tuple[Array, Array]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import scipy
@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike
 from . import _checks as check
 from . import _linear as linear
 from ._checks import EPSILON, Array, frozen
+from ._decomposition import eigh
+from ._devices import require_extra, torch_device
 from ._memory import require_memory
 from ._text import summary
 from .errors import InputError
@@ -120,6 +122,14 @@ class OrnsteinUhlenbeck:
         mean = origin + linear.apply(step.change, origin) + step.offset
         return Gaussian._of(mean, step.covariance, counts=self.multiplicities)
 
+    def to_torchsde(self, *, device: Any = "cpu", dtype: Any = "float64") -> Any:
+        """This process as an ordinary Itô SDE, a `torch.nn.Module` with `f` and `g`, for `torchsde.sdeint`."""
+        torch, precision = require_extra("torch", "to_torchsde"), check.precision(dtype)
+        from ._torch_sde import LinearSDE
+
+        options = {"device": torch_device(device, precision), "dtype": getattr(torch, precision)}
+        return LinearSDE(*(torch.tensor(part, **options) for part in (self.drift, self.diffusion, self.forcing)))
+
     def _coefficients(self) -> tuple[Array, Array, Array]:
         """A, the forcing and B Bᵀ: all vectors, or the first and last as matrices."""
         noise = linear.product(self.diffusion, self.diffusion.T)
@@ -144,7 +154,7 @@ class OrnsteinUhlenbeck:
         asymmetry = np.abs(drift - drift.T).max()
         if asymmetry > 1e-10 * np.abs(drift).max():
             return None
-        values, basis = linear.eigh(linear.symmetrised(drift))
+        values, basis = eigh(linear.symmetrised(drift))
         return (values, basis) if asymmetry <= 1e-7 * np.abs(values).min() else None
 
     @cached_property

@@ -1,4 +1,6 @@
 import os
+from importlib import import_module
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -9,6 +11,16 @@ import sde_sim as ss
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
 os.environ["MPLBACKEND"] = "Agg"
+HAS_GPU = find_spec("torch") is not None and import_module("torch").cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+
+
+@pytest.fixture
+def cuda():
+    if not HAS_GPU:
+        pytest.skip("needs a CUDA GPU")
+    return "cuda"
 
 
 @pytest.fixture(scope="session")

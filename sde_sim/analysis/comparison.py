@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass
 
 from .. import _checks as check
+from .._decomposition import decomposing_on
 from .._text import summary
 from ..errors import InputError
 from ..gaussian import Gaussian
 from ..simulation import Run
-from . import every_direction
+from ..simulation.moments import POOLED_ABOVE
+from . import every_direction, pooled
 from .findings import AGREE, DISAGREE, INCONCLUSIVE, Directions, Findings, worst
 from .intervals import FEWEST_GROUPS
 from .systematic import transient
@@ -25,6 +27,7 @@ class Comparison:
     mean_verdict: str
     reason: str  # one sentence; for an inconclusive verdict, what to raise
     tolerance: float
+    pooled: bool  # over 10,000 modes: errors are pooled, `mean_error` is an RMS and `sampling_error` one mode's
     max_relative_error: float  # the largest |variance ratio − 1| in any direction
     rms_relative_error: float
     ratio_interval: tuple[float, float] | None  # holds every direction's true ratio
@@ -40,11 +43,15 @@ class Comparison:
         def within(interval: tuple[float, float] | None, words: str) -> str:
             return "" if interval is None else f", {words} {interval[0]:.3f} to {interval[1]:.3f}"
 
+        error = (
+            f"RMS error {self.rms_relative_error:.2%}"
+            if self.pooled
+            else f"largest error {self.max_relative_error:.2%}"
+        )
         return summary(
-            f"{self.verdict}: {self.reason}",
+            f"{self.verdict}{' (pooled)' * self.pooled}: {self.reason}",
             {
-                "covariance": f"{self.covariance_verdict}: largest error {self.max_relative_error:.2%}"
-                + within(self.ratio_interval, "all ratios in"),
+                "covariance": f"{self.covariance_verdict}: {error}" + within(self.ratio_interval, "all ratios in"),
                 "mean": f"{self.mean_verdict}: off by {self.mean_error:.3g} sd" + within(self.mean_interval, "truly"),
                 "sampling error": f"{self.sampling_error:.2%}",
                 "step-size bias": f"{self.step_bias:.2%}",
@@ -59,6 +66,7 @@ def compare(run: Run, law: Gaussian, *, tolerance: float = 0.05) -> Comparison:
     "agree": every variance ratio is within `tolerance` of 1, and the mean within `tolerance`
     standard deviations. "disagree": one of them is surely not. Otherwise "inconclusive", and
     `reason` says what to raise. Step-size bias and an unfinished burn-in never refute a law.
+    Above 10,000 modes the verdict is `pooled`: "agree" then says that at least 99% of the modes are within.
 
     >>> from sde_sim import OrnsteinUhlenbeck, simulate
     >>> run = simulate(OrnsteinUhlenbeck([2.0], [1.0]), rng=0)
@@ -72,21 +80,24 @@ def compare(run: Run, law: Gaussian, *, tolerance: float = 0.05) -> Comparison:
         raise InputError(f"The run has {run.estimate.mean.size} coordinates and the law {law.mean.size}.")
     if law.eigenvalues.max() == 0:
         raise InputError("The law has zero variance in every direction, so there is nothing to compare. Set a floor.")
-    leftover = transient(run._plan)
-    found = every_direction.examine(run, law, tolerance, leftover)
+    is_pooled = law.mean.size > POOLED_ABOVE and law.is_diagonal and run.estimate.is_diagonal
+    with decomposing_on(run.device):
+        leftover = transient(run._plan)
+        found = (pooled if is_pooled else every_direction).examine(run, law, tolerance, leftover)
     covariance_verdict, mean_verdict = DISAGREE if found.strays else found.covariance_verdict, found.mean_verdict
     if leftover.size > _UNSETTLED * tolerance:
         covariance_verdict = mean_verdict = INCONCLUSIVE
         needed = leftover.burn_in_for(tolerance / 100, run._plan)
         reason = f"The paths have not forgotten their start. Raise burn_in from {run.burn_in:,} to about {needed:,}."
     else:
-        reason = _reason(run, found, covariance_verdict, tolerance)
+        reason = _reason(run, found, covariance_verdict, tolerance, is_pooled)
     return Comparison(
         verdict=worst(covariance_verdict, mean_verdict),
         covariance_verdict=covariance_verdict,
         mean_verdict=mean_verdict,
         reason=reason,
         tolerance=tolerance,
+        pooled=is_pooled,
         max_relative_error=found.max_relative_error,
         rms_relative_error=found.rms_relative_error,
         ratio_interval=found.ratio_interval,
@@ -100,16 +111,18 @@ def compare(run: Run, law: Gaussian, *, tolerance: float = 0.05) -> Comparison:
     )
 
 
-def _reason(run: Run, found: Findings, covariance_verdict: str, tolerance: float) -> str:
+def _reason(run: Run, found: Findings, covariance_verdict: str, tolerance: float, is_pooled: bool) -> str:
     percent = f"{100 * tolerance:g}%"
     if covariance_verdict == found.mean_verdict == AGREE:
+        if is_pooled:
+            return f"Pooled over the modes, at least 99% are within {percent} in variance and {tolerance:g} sd in mean."
         return f"Every variance is within {percent} of the law's, and the mean within {tolerance:g} sd."
     if found.strays:
         return "The paths move in a direction where the law has no variance."
     faults = {f"a variance is more than {percent} off": covariance_verdict}
     faults[f"the mean is more than {tolerance:g} sd off"] = found.mean_verdict
     if sure := [words for words, verdict in faults.items() if verdict == DISAGREE]:
-        return f"With 99% confidence, {' and '.join(sure)}."
+        return f"With 99% confidence{', pooled over the modes' * is_pooled}, {' and '.join(sure)}."
     if run._moments.groups < FEWEST_GROUPS:
         return f"Error bars need independent paths. Raise paths from {run.paths} to 32 or more."
     if found.step_limited:

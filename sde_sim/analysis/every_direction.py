@@ -6,6 +6,7 @@ import numpy as np
 
 from .. import _linear as linear
 from .._checks import Array
+from .._decomposition import eigvalsh
 from ..gaussian import Gaussian
 from ..simulation import Run
 from .findings import INCONCLUSIVE, STRAY_VARIANCE, Directions, Findings, targets_chain, verdict
@@ -39,7 +40,7 @@ class _Frame:
 
 
 def _spectrum(operator: Array) -> Array:
-    return operator if operator.ndim == 1 else np.linalg.eigvalsh(operator)
+    return operator if operator.ndim == 1 else eigvalsh(operator)
 
 
 def examine(run: Run, reference: Gaussian, tolerance: float, leftover: Transient) -> Findings:

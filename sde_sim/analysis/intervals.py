@@ -7,6 +7,7 @@ import scipy
 
 from .. import _linear as linear
 from .._checks import Array
+from .._decomposition import eigh, eigvalsh
 
 RISK = 0.005
 FEWEST_GROUPS = 4
@@ -36,16 +37,16 @@ def covariance_limits(covariance: Array, errors: Array) -> tuple[Array, Array]:
     of R^−½ E R^−½ is a supremum of Gaussians: it exceeds its median, found by flipping the groups'
     signs, by more than z deviations of one direction no more often than a normal exceeds z (Borell).
     """
-    values, basis = linear.eigh(covariance)
+    values, basis = eigh(covariance)
     values = np.maximum(values, max(values[-1], 1.0) / UNBOUNDED)
     whitened = _congruent(errors, basis / np.sqrt(values))
     stacked = whitened.reshape(-1, len(values))
-    shape, axes = linear.eigh(stacked.T @ stacked)
+    shape, axes = eigh(stacked.T @ stacked)
     shape = np.sqrt(np.maximum(shape, max(shape[-1], 1 / UNBOUNDED) / UNBOUNDED))
     scaled = _congruent(whitened, axes / np.sqrt(shape))
     # The signs are part of the method, not of the experiment, so a verdict depends on the run alone.
     signs = np.random.default_rng(0).choice([-1.0, 1.0], (63 if len(values) <= 128 else 7, len(errors)))
-    median = np.median([np.abs(np.linalg.eigvalsh(np.tensordot(flip, scaled, 1))).max() for flip in signs])
+    median = np.median([np.abs(eigvalsh(np.tensordot(flip, scaled, 1))).max() for flip in signs])
     deviation = np.linalg.norm(np.diagonal(scaled, axis1=1, axis2=2), axis=0).max()
     reach = (median + student(len(errors), RISK) * deviation) * shape
     # With so few samples that some direction is unknown, one never visited would look certain.

@@ -10,6 +10,7 @@ import typer
 
 from ..errors import InputError
 from .bound import bound
+from .info import info
 from .validate import validate
 
 BAD_INPUT, OUR_FAULT = 2, 4
@@ -22,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (validate, bound):
+for command in (validate, bound, info):
     app.command()(command)
 
 

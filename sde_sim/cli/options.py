@@ -29,9 +29,10 @@ class Reading:
     floor: Annotated[float | None, Option(help="Raise smaller curvatures to this.")] = None
     negative: Annotated[str, Option(metavar="abs|clip|error", help="What to do with negative curvature.")] = "abs"
 
-    def load(self, file: Path | None) -> tuple[str, Quadratic]:
+    def load(self, file: Path | None, device: str | None = None) -> tuple[str, Quadratic]:
         """A name for the problem, and the problem."""
-        return file.name if file else "diabetes (built-in example)", load_quadratic(file or EXAMPLE, **asdict(self))
+        problem = load_quadratic(file or EXAMPLE, device=device, **asdict(self))
+        return file.name if file else "diabetes (built-in example)", problem
 
 
 @dataclass

@@ -8,6 +8,7 @@ from typer import Exit, Option
 from .. import _checks as check
 from ..analysis.findings import AGREE, DISAGREE, INCONCLUSIVE, worst
 from ..report.records import document, finding_record
+from ..simulation.backends import BACKENDS
 from ..studies.validation import study
 from .groups import with_groups
 from .options import OptionalFile, Output, Reading, Running, Theory, Training
@@ -21,6 +22,8 @@ class Solving:
     dt: Annotated[float | None, Option(help="The step size. By default one that biases a variance by 1%.")] = None
     method: Annotated[str, Option(metavar="euler|exact", help="Euler-Maruyama, or the exact transition.")] = "euler"
     shortcut: Annotated[bool, Option(help="Let a stiff or large problem take a shortcut, which is named.")] = True
+    backend: Annotated[str, Option(metavar="|".join([*BACKENDS, "auto"]), help="auto: the fastest present.")] = "numba"
+    device: Annotated[str | None, Option(help="A torch device, such as cuda, for torchsde, triton or auto.")] = None
     dtype: Annotated[str, Option(metavar="float64|float32", help="The working precision.")] = "float64"
 
 
@@ -40,7 +43,7 @@ def validate(
 
     optimizers, assumptions, seed = training.optimizers(), theory.arguments(), output.chosen_seed()
     check.number("--tolerance", solving.tolerance, above=0, below=1)
-    source, problem = reading.load(file)
+    source, problem = reading.load(file, solving.device)
     output.prepare()
     options: dict[str, Any] = asdict(running) | asdict(solving) | {"shortcut": "auto" if solving.shortcut else None}
     run_options = {name: value for name, value in options.items() if name != "tolerance"} | {"rng": seed}

@@ -30,6 +30,7 @@ def load_quadratic(
     center: ArrayLike | None = None,
     negative: str = "abs",
     floor: float | None = None,
+    device: Any = None,
 ) -> Quadratic:
     """Read a Hessian or its spectrum from a .npy, .npz or .mtx file.
 
@@ -59,7 +60,7 @@ def load_quadratic(
         options |= {key: loaders[key]() for key in wanted if key in loaders}
     if name == "hessian" or (main.ndim > 1 and masses is None and name != "eigenvalues"):
         options.pop("multiplicities", None)
-        problem = Quadratic.from_matrix(main, **options)
+        problem = Quadratic.from_matrix(main, device=device, **options)
         if dim not in (None, problem.dim):
             raise InputError(f"dim = {dim}, but {file} holds a matrix with d = {problem.dim}. Leave dim out.")
         return problem

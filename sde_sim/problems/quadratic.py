@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike
 from .. import _checks as check
 from .. import _linear as linear
 from .._checks import Array, frozen
+from .._decomposition import decomposing_on, eigh
+from .._devices import torch_device
 from .._memory import require_memory
 from .._text import summary
 from ..errors import InputError
@@ -55,9 +57,14 @@ class Quadratic:
         center: ArrayLike | None = None,
         negative: str = "abs",
         floor: float | None = None,
+        device: Any = None,
     ) -> Self:
-        """From a symmetric matrix, dense or sparse. A sparse diagonal one is never made dense."""
+        """From a symmetric matrix, dense or sparse. A sparse diagonal one is never made dense.
+
+        A large matrix is decomposed on `device` if that is a CUDA GPU; for a tensor, on its own device.
+        """
         source: Any = hessian
+        device = getattr(source, "device", None) if device in (None, "cpu") else torch_device(device, "float32")
         shape: tuple[int, ...] = getattr(source, "shape", ())
         if len(shape) == 2 and shape[0] == shape[1] > 0:
             if hasattr(source, "tocoo") and np.array_equal(source.tocoo().row, source.tocoo().col):
@@ -66,7 +73,8 @@ class Quadratic:
                 return cls._build("diagonal", values, None, noise, minimum, center, negative, floor)
             require_dense(shape[0])
         matrix = check.symmetric_matrix("hessian", hessian)
-        return cls._build("matrix", matrix, None, noise, minimum, center, negative, floor)
+        with decomposing_on(device):
+            return cls._build("matrix", matrix, None, noise, minimum, center, negative, floor)
 
     @classmethod
     def from_diagonal(
@@ -126,7 +134,7 @@ class Quadratic:
         noise = None if noise is None else check.covariance_like("noise", noise, size)
         location = check.vector("minimum", 0.0 if minimum is None else minimum, size) if center is None else None
         center = None if center is None else check.vector("center", center, size)
-        values, basis = (given, None) if given.ndim == 1 else linear.eigh(given)
+        values, basis = (given, None) if given.ndim == 1 else eigh(given)
         curvatures, policy = apply_policy(values, counts, negative, floor)
         return cls(
             kind=kind,

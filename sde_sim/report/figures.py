@@ -18,10 +18,11 @@ def variance_figure(source: str, findings: Sequence[Finding]) -> Figure:
     """Simulated against closed-form variance along the closed form's principal axes."""
     figure = Figure(figsize=(9, 4), layout="constrained")
     values, ratios = figure.subplots(1, 2)
-    thinned, tolerance = False, 0.0
+    thinned, pooled, tolerance = False, False, 0.0
     for finding in findings:
         assert finding.comparison is not None
         axes, tolerance = finding.comparison._directions, finding.comparison.tolerance
+        pooled = finding.comparison.pooled
         ranks = np.unique(np.linspace(0, axes.reference.size - 1, _MOST_POINTS).astype(int))
         shown, thinned = np.argsort(axes.reference)[ranks], thinned or ranks.size < axes.reference.size
         reference, simulated = axes.reference[shown], axes.simulated[shown]
@@ -45,7 +46,8 @@ def variance_figure(source: str, findings: Sequence[Finding]) -> Figure:
         label_log_axis(axis)
     ratios.legend(frameon=False, loc="upper right")
     detail = f"{_MOST_POINTS} principal axes, evenly spaced by rank" if thinned else "One point for each principal axis"
-    figure.suptitle(f"{source}\n{detail}; bars are 99% limits over all directions", fontsize=10, parse_math=False)
+    scope = "for one mode (the verdict is pooled)" if pooled else "over all directions"
+    figure.suptitle(f"{source}\n{detail}; bars are 99% limits {scope}", fontsize=10, parse_math=False)
     return figure
 
 

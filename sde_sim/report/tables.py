@@ -53,15 +53,16 @@ def print_findings(source: str, problem: Quadratic, findings: Sequence[Finding],
 def _simulation_rows(finding: Finding) -> list[tuple[str, str]]:
     if (check := finding.comparison) is None:
         return []
+    measure = "  RMS error, less noise" if check.pooled else "  largest error in any direction"
     return [
-        ("Verdict (99% confidence)", check.verdict),
+        (f"Verdict ({'pooled, ' * check.pooled}99% confidence)", check.verdict),
         (f"Covariance (tolerance {100 * check.tolerance:g}%)", check.covariance_verdict),
-        ("  largest error in any direction", f"{check.max_relative_error:.1%}"),
-        ("  sampling error", f"+/- {check.sampling_error:.1%}"),
+        (measure, f"{check.rms_relative_error if check.pooled else check.max_relative_error:.1%}"),
+        ("  sampling error" + " of one mode" * check.pooled, f"+/- {check.sampling_error:.1%}"),
         ("  step-size bias", f"{check.step_bias:.1%}"),
         (f"Mean (tolerance {check.tolerance:g} sd)", check.mean_verdict),
-        ("  largest error in any direction", f"{check.mean_error:.3f} sd"),
-        ("  at most", f"{check.mean_interval[1]:.3f} sd" if check.mean_interval else ""),
+        (measure, f"{check.mean_error:.3f} sd"),
+        *([("  at most", f"{check.mean_interval[1]:.3f} sd")] if check.mean_interval else []),
     ]
 
 
@@ -103,8 +104,8 @@ def _remarks(finding: Finding) -> list[str]:
     plain = "plain Euler steps" if run["method"] == "euler" else "exact steps"
     steps = f"steps, shortcut: {run['shortcut']}" if run["shortcut"] else plain
     return [
-        f"{run['paths']:,} paths x {run['steps']:,} {steps} ({run['backend']} on {run['device']}, {run['seconds']:.1f} s).",
-        *([check.reason] if check.verdict != AGREE else []),
+        "{paths:,} paths x {steps:,} {0} ({backend} on {device}, {seconds:.1f} s).".format(steps, **run),
+        *([check.reason] if check.verdict != AGREE or check.pooled else []),
         *([f"{check.pinned:,} modes are pinned (zero variance) and were left out."] if check.pinned else []),
         *notes(finding),
     ]

@@ -16,11 +16,6 @@ def optional_count(name: str, value: Any, least: int = 1) -> int | None:
     return None if value is None else check.count(name, value, least=least)
 
 
-def precision(dtype: Any) -> str:
-    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
-    return str(check.choice("dtype", name, ("float64", "float32")))
-
-
 def seed_and_key(rng: Any) -> tuple[int | None, int]:
     """The seed to record, and the 64-bit key of all the run's noise."""
     rng = fresh_seed() if rng is None else rng

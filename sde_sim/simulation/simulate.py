@@ -7,11 +7,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import _checks as check
+from .._decomposition import decomposing_on
+from .._devices import torch_device
 from ..errors import InputError
 from ..gaussian import Gaussian
 from ..process import OrnsteinUhlenbeck
-from .arguments import optional_count, precision, seed_and_key, starting_points
-from .backends import open_backend
+from .arguments import optional_count, seed_and_key, starting_points
+from .backends import BACKENDS, fastest_backend, open_backend
 from .backends.protocol import Block, Ensemble
 from .driver import Driver, Schedule
 from .plan import Request, make_plan
@@ -33,7 +35,7 @@ def simulate(
     keep_final: bool | None = None,
     threads: int | None = None,
     backend: str = "numba",
-    device: str | None = None,
+    device: Any = None,
     dtype: Any = "float64",
     progress: bool | None = None,
     rng: Any = None,
@@ -49,6 +51,9 @@ def simulate(
     - `record_every`: keep the states at the end of the burn-in and every so many steps after it.
     - `keep_final`: keep the end states. By default they are kept up to 2²⁴ values.
     - `threads`: by default all cores. The paths do not depend on it.
+    - `backend`: "numba" (CPU), "torchsde" (any torch `device`), "triton" (CUDA, diagonal processes),
+      or "auto" for the fastest one present. Each has noise of its own for a given seed.
+    - `dtype`: "float64" or "float32", for the steps. Moments are summed in float64.
     - `progress`: by default shown on standard error after two seconds.
     - `rng`: a seed, a NumPy Generator or None.
 
@@ -69,10 +74,21 @@ def simulate(
         method=check.choice("method", method, ("euler", "exact")),
         shortcuts=check.choice("shortcut", shortcut, ("auto", None)) == "auto" and dt is None and record_every is None,
     )
-    engine = open_backend(backend, device=device, dtype=precision(dtype), threads=optional_count("threads", threads))
+    dtype, threads = check.precision(dtype), optional_count("threads", threads)
     seed, key = seed_and_key(rng)
-    plan = make_plan(process, start, request)
-    size, dense = len(process.drift), not plan.process.is_diagonal
+    size = len(process.drift)
+    # "auto" needs the plan, but a named device is checked first, and helps to make it.
+    automatic = check.choice("backend", backend, (*BACKENDS, "auto")) == "auto"
+    engine = None if automatic else open_backend(backend, device=device, dtype=dtype, threads=threads)
+    if automatic and device not in (None, "cpu"):
+        device = torch_device(device, dtype)
+    with decomposing_on(engine.device if engine else device):
+        plan = make_plan(process, start, request)
+        dense = not plan.process.is_diagonal
+        shared_step = plan.step() if dense else None
+    if engine is None:
+        backend = fastest_backend(device, size=size, dense=dense, paths=plan.paths, steps=plan.burn_in + plan.steps)
+        engine = open_backend(backend, device=device, dtype=dtype, threads=threads)
     schedule = Schedule(
         size=size,
         dense=dense,
@@ -83,7 +99,6 @@ def simulate(
         keep_final=keep_final,
     )
     driver = Driver(schedule, engine.capacity(size, dense))
-    shared_step = plan.step() if dense else None
 
     def launch(block: Block) -> Ensemble:
         points = np.broadcast_to(plan.start, (plan.paths, size))[block.paths, block.coordinates]

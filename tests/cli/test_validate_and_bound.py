@@ -100,3 +100,27 @@ def test_as_a_module_on_a_cp1252_console(tmp_path):
     command = [sys.executable, "-m", "sde_sim", "validate", tmp_path / "λ.npy", "--seed", "0"]
     done = subprocess.run(command, capture_output=True, env={**os.environ, "PYTHONIOENCODING": "cp1252"})
     assert done.returncode == 0 and b"agree" in done.stdout
+
+
+def test_a_large_spectrum_gets_a_pooled_verdict_and_small_files(cli):
+    np.save("large.npy", np.geomspace(1e-4, 1, 60_000))
+    outcome = cli("validate", "large.npy", "--seed", 0, "--backend", "auto", "--dtype", "float32", "--out", ".")
+    assert outcome.status == 0 and "pooled" in outcome.out
+    assert Path("validate.json").stat().st_size < 10_000
+    result = json.loads(Path("validate.json").read_text())["results"][0]
+    assert (result["pooled"], result["run"]["backend"], result["run"]["dtype"]) == (True, "numba", "float32")
+
+
+def test_the_torchsde_back_end_and_a_missing_device(cli, hessian):
+    pytest.importorskip("torchsde")
+    options = ["--backend", "torchsde", "--method", "exact", "--seed", 0, "--json"]
+    outcome = cli("validate", hessian, *options, "--device", "cpu")
+    assert (outcome.status, outcome.json["results"][0]["run"]["backend"]) == (0, "torchsde")
+    missing = cli("validate", hessian, *options, "--device", "cuda:99")
+    assert missing.status == 2 and "not available" in missing.err
+
+
+def test_info(cli):
+    facts = cli("info", "--json").json
+    assert facts["numpy"] == np.__version__ and facts["cores"] >= 1 and facts["devices"].startswith("cpu")
+    assert "back end numba" in cli("info").out

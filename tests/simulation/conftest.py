@@ -1,4 +1,5 @@
 import functools
+import os
 from dataclasses import dataclass
 
 import pytest
@@ -16,9 +17,19 @@ class Engine:
         return functools.partial(ss.simulate, backend=self.backend, device=self.device, progress=False)
 
 
-@pytest.fixture(params=["numba-cpu"])
+@pytest.fixture(params=["numba-cpu", "torchsde-cpu", "torchsde-cuda", "triton-cpu", "triton-cuda"])
 def engine(request):
-    return Engine(*request.param.split("-"))
+    backend, device = request.param.split("-")
+    if device == "cuda":
+        request.getfixturevalue("cuda")
+    if backend != "numba":
+        pytest.importorskip(backend)
+    if backend == "triton":
+        if device == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+            pytest.skip("with a GPU present, Triton's interpreter is off")
+        if "process" in request.fixturenames and not request.getfixturevalue("process").is_diagonal:
+            pytest.skip("the triton back end takes only diagonal processes")
+    return Engine(backend, device)
 
 
 @pytest.fixture(params=["diagonal", "dense", "mixed noise"])

@@ -1,14 +1,34 @@
-"""The back ends. Each is imported when first used."""
+"""The back ends, each imported when first used, and the choice between them."""
 
 from importlib import import_module
+from typing import Any
 
 from ... import _checks as check
+from ..._devices import installed, require_extra
 from .protocol import Backend
 
-BACKENDS = {"numba": ".numba"}
+# Each name is a subpackage with a `create` function; the values are the optional libraries that it needs.
+BACKENDS: dict[str, tuple[str, ...]] = {"numba": (), "torchsde": ("torch", "torchsde"), "triton": ("torch", "triton")}
+
+# Below these the Numba kernels finish before a GPU has started, or before sdeint has queued a step.
+_GPU_UPDATES = 1e10
+_SDEINT_STATES = 2**20
 
 
-def open_backend(name: str, *, device: str | None, dtype: str, threads: int | None) -> Backend:
-    check.choice("backend", name, BACKENDS)
-    backend: Backend = import_module(BACKENDS[name], __name__).create(device, dtype, threads)
+def open_backend(name: str, *, device: Any, dtype: str, threads: int | None) -> Backend:
+    for module in BACKENDS[check.choice("backend", name, BACKENDS)]:
+        require_extra(module, f"The {name} back end")
+    backend: Backend = import_module(f".{name}", __name__).create(device, dtype, threads)
     return backend
+
+
+def fastest_backend(device: Any, *, size: int, dense: bool, paths: int, steps: int) -> str:
+    """What `backend="auto"` stands for. A device that was named is always used."""
+    fused = not dense and installed("triton")
+    if device is not None:
+        kind = str(device).partition(":")[0]
+        return "numba" if kind == "cpu" else "triton" if fused and kind == "cuda" else "torchsde"
+    states = paths * size * (1 + size / 40 if dense else 1)
+    if states * steps < _GPU_UPDATES or not installed("torch") or not import_module("torch").cuda.is_available():
+        return "numba"
+    return "triton" if fused else "torchsde" if states >= _SDEINT_STATES and installed("torchsde") else "numba"

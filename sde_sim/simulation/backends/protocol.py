@@ -63,8 +63,10 @@ class Capacity:
 
 class Backend(Protocol):
     name: str
-    device: str
     dtype: str
+
+    @property
+    def device(self) -> str: ...
 
     def capacity(self, size: int, dense: bool) -> Capacity: ...
 

@@ -50,5 +50,7 @@ class NumbaBackend:
 
 def create(device: str | None, dtype: str, threads: int | None) -> NumbaBackend:
     if device is not None and str(device) != "cpu":
-        raise InputError(f"The numba back end runs on the CPU, not on {device!r}.")
+        raise InputError(
+            f'The numba back end runs on the CPU, not on {str(device)!r}. Add backend="auto" (--backend auto).'
+        )
     return NumbaBackend(dtype, threads or int(vars(numba.config)["NUMBA_NUM_THREADS"]))

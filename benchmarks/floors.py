@@ -1,0 +1,40 @@
+"""What a step cannot go below: its noise alone, and its matrix product alone, on all cores."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numba
+import numpy as np
+from timing import Contender
+from workloads import Workload
+
+from sde_sim.simulation.backends.numba import noise
+
+
+@numba.njit(nogil=True)
+def _draw(streams, normals, steps):
+    halves = np.empty(noise.WIDTH, np.uint32)
+    for tile in streams:
+        for _ in range(steps):
+            noise.draw_tile(tile, halves, normals)
+
+
+def noise_alone(workload: Workload, dtype: str) -> Contender:
+    streams = noise.seed_streams(np.uint64(0), 0, workload.paths // 2, 0, workload.size)
+    parts = [part.copy() for part in np.array_split(streams, os.cpu_count() or 1)]
+
+    def run(steps: int) -> None:
+        with ThreadPoolExecutor(len(parts)) as pool:
+            list(pool.map(lambda part: _draw(part, np.empty(noise.WIDTH, dtype), steps), parts))
+
+    return run
+
+
+def product_alone(workload: Workload, dtype: str) -> Contender:
+    drift, (x, out) = workload.drift.astype(dtype), np.ones((2, workload.paths, workload.size), dtype)
+
+    def run(steps: int) -> None:
+        for _ in range(steps):
+            np.matmul(x, drift, out=out)
+
+    return run

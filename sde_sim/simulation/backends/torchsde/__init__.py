@@ -1,0 +1,18 @@
+"""The back end that steps through `torchsde.sdeint`, on any torch device."""
+
+from ...._checks import Array
+from ...._devices import torch_device
+from ..protocol import Block, Ensemble, Step
+from ..torch_common import TorchBackend
+from .ensemble import SdeintEnsemble
+
+
+class TorchsdeBackend(TorchBackend):
+    name = "torchsde"
+
+    def launch(self, step: Step, start: Array, block: Block, key: int) -> Ensemble:
+        return SdeintEnsemble(step, start, block, key, self.target, self.dtype)
+
+
+def create(device: str | None, dtype: str, threads: int | None) -> TorchsdeBackend:
+    return TorchsdeBackend(torch_device(device, dtype), dtype, threads)

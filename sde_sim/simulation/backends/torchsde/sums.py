@@ -1,0 +1,49 @@
+"""Streamed moments of states held in torch tensors."""
+
+import numpy as np
+import torch
+
+from ...._checks import Array
+from ...moments import centre_sums
+from ..torch_common import pool_on_device
+
+
+class ModeSums:
+    """Each path's sums of its deviations from an origin, and of their squares."""
+
+    def __init__(self, origin: torch.Tensor, edges: Array) -> None:
+        self._origin, self._edges, self._count = origin, edges, 0
+        self._totals, self._squares = origin.new_zeros((2, int(edges[-1] - edges[0]), len(origin)))
+
+    def add(self, anchor: torch.Tensor, shifts: torch.Tensor) -> None:
+        deviations = shifts + (anchor - self._origin)
+        self._totals += deviations
+        self._squares.addcmul_(deviations, deviations)
+        self._count += 1
+
+    def moments(self) -> tuple[Array, Array]:
+        shifts = self._totals / self._count
+        return pool_on_device(self._origin + shifts, self._squares / self._count - shifts**2, self._edges)
+
+
+class CrossSums:
+    """Each group's sums of deviations and of their products. Groups are padded to one size for one batched product."""
+
+    def __init__(self, origin: torch.Tensor, edges: Array) -> None:
+        self._origin, self._sizes, self._count = origin, np.diff(edges), 0
+        places = np.arange(self._sizes.max())
+        present = places < self._sizes[:, None]
+        self._rows = torch.tensor((edges[:-1, None] - edges[0] + places) * present, device=origin.device)
+        self._present = torch.tensor(present[..., None], device=origin.device)
+        self._totals = origin.new_zeros((len(self._sizes), len(origin)))
+        self._products = origin.new_zeros((len(self._sizes), len(origin), len(origin)))
+
+    def add(self, anchor: torch.Tensor, shifts: torch.Tensor) -> None:
+        deviations = (shifts[self._rows] + (anchor - self._origin)).mul_(self._present)
+        self._totals += deviations.sum(1)
+        self._products.baddbmm_(deviations.mT, deviations)
+        self._count += 1
+
+    def moments(self) -> tuple[Array, Array]:
+        origin, totals, products = (part.cpu().numpy() for part in (self._origin, self._totals, self._products))
+        return centre_sums(origin, totals, products, self._count * self._sizes)

@@ -1,0 +1,71 @@
+"""The state that the fused kernel works on."""
+
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+import triton
+
+from ...._checks import Array
+from ..protocol import BURN_IN_PERIOD, SAMPLING_PERIOD, Block, Step
+from ..torch_common import pool_on_device, to_device, wait_for
+from . import kernel
+
+_SAMPLING_QUADS = 2**62  # where the counter restarts after the burn-in, beyond any burn-in's reach
+_LONGEST_CALL = 2**30  # steps; the kernel counts them in 32 bits
+
+
+class FusedEnsemble:
+    def __init__(self, step: Step, start: Array, block: Block, key: int, device: torch.device, dtype: str) -> None:
+        self._block, self._device, self._key = block, device, int(np.uint64(key).view(np.int64))
+        self._coefficients = torch.stack([to_device(part, device) for part in (step.change, step.offset, step.spread)])
+        self._exact = torch.zeros((4, *block.shape), dtype=torch.float64, device=device)
+        self._working = torch.zeros((3, *block.shape), dtype=getattr(torch, dtype), device=device)
+        self._exact[0] = to_device(start, device)
+        self._first_quad, self._clock, self._period = 0, 0, BURN_IN_PERIOD
+
+    def advance(self, steps: int) -> None:
+        block, on_gpu = self._block, self._device.type == "cuda"
+        paths, size = block.shape
+        # The interpreter pays for each block, where a GPU wants many.
+        width = 256 if on_gpu else min(triton.next_power_of_2(paths * size), 2**16)
+        for begin in range(0, steps, _LONGEST_CALL):
+            taken = min(steps - begin, _LONGEST_CALL)
+            quad, skip = divmod(self._clock, 4)
+            with torch.cuda.device(self._device) if on_gpu else nullcontext():
+                kernel.advance[(triton.cdiv(paths * size, width),)](
+                    self._coefficients,
+                    self._exact,
+                    self._working,
+                    torch.tensor([self._key, self._first_quad + quad], device=self._device),
+                    paths * size,
+                    size,
+                    block.paths.start,
+                    block.coordinates.start,
+                    skip,
+                    skip + taken,
+                    quad % (self._period // 4),
+                    self._period // 4,
+                    BLOCK=width,
+                    FAST=on_gpu and torch.version.cuda is not None and self._working.dtype == torch.float32,
+                    num_warps=4,
+                )
+            self._clock += taken
+        wait_for(self._device)
+
+    def begin_observing(self) -> None:
+        self._exact[0] += self._working[0]
+        self._exact[1] = self._exact[0]
+        self._exact[2:] = 0
+        self._working.zero_()
+        self._first_quad, self._clock, self._period = _SAMPLING_QUADS, 0, SAMPLING_PERIOD
+
+    def positions(self) -> Array:
+        return (self._exact[0] + self._working[0]).cpu().numpy()
+
+    def moments(self) -> tuple[Array, Array]:
+        (anchor, origin, total, squares), unfolded = self._exact, self._clock % self._period
+        gap = anchor - origin
+        shift = (total + unfolded * gap + self._working[1]) / self._clock
+        second = (squares + gap * (unfolded * gap + 2 * self._working[1]) + self._working[2]) / self._clock
+        return pool_on_device(origin + shift, second - shift**2, self._block.edges)

@@ -1,0 +1,94 @@
+"""The fused kernel. A thread keeps one coordinate of one path in registers for all the steps of a call."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+# Triton compiles these functions, and reads any annotation as a cast or a signature.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
+
+@triton.jit
+def _normal_pair(high, low, DTYPE: tl.constexpr, FAST: tl.constexpr):
+    """Box-Muller. The radius comes from 32 bits, so no draw exceeds 6.77."""
+    uniform = (high.to(DTYPE) + 0.5) * 2.0**-32
+    angle = (low.to(tl.int32, bitcast=True).to(DTYPE) + 0.5) * tl.full((), 3.141592653589793 * 2.0**-31, DTYPE)
+    if FAST:
+        log, cosine, sine = libdevice.fast_logf(uniform), libdevice.fast_cosf(angle), libdevice.fast_sinf(angle)
+    else:
+        log, cosine, sine = tl.log(uniform), tl.cos(angle), tl.sin(angle)
+    radius = tl.sqrt(tl.abs(2 * log))
+    return radius * cosine, radius * sine
+
+
+@triton.jit
+def _step(shift, total, squares, change, spread, push, normal):
+    shift += tl.fma(change, shift, tl.fma(spread, normal, push))
+    return shift, total + shift, tl.fma(shift, shift, squares)
+
+
+@triton.jit(do_not_specialize=["lanes", "size", "first_path", "first_coordinate", "skip", "end", "phase", "period"])
+def advance(
+    coefficients,  # float64 (3, size): change, offset, spread
+    exact,  # float64 (4, lanes): anchor, origin, total, squares
+    working,  # (3, lanes): shift, and its total and squares since the last fold
+    counters,  # int64: the key, and the index of the first quad
+    lanes,
+    size,
+    first_path,
+    first_coordinate,
+    skip,  # steps of the first quad that an earlier call took
+    end,  # skip plus the steps to take
+    phase,  # quads since the last fold
+    period,  # quads between folds
+    BLOCK: tl.constexpr,
+    FAST: tl.constexpr,
+):
+    """A quad is four steps, which share one Philox call on (quad low, quad high, path, coordinate)."""
+    DTYPE: tl.constexpr = working.dtype.element_ty
+    lane = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    live = lane < lanes
+    column = lane % size
+    path, coordinate = (lane // size + first_path).to(tl.uint32), (column + first_coordinate).to(tl.uint32)
+    exact_change, offset = tl.load(coefficients + column), tl.load(coefficients + size + column)
+    change, spread = exact_change.to(DTYPE), tl.load(coefficients + 2 * size + column).to(DTYPE)
+    wide, narrow, row = exact + lane, working + lane, lanes.to(tl.int64)
+    anchor, origin = tl.load(wide, live, 0.0), tl.load(wide + row, live, 0.0)
+    exact_total, exact_squares = tl.load(wide + 2 * row, live, 0.0), tl.load(wide + 3 * row, live, 0.0)
+    shift = tl.load(narrow, live, 0.0)
+    total, squares = tl.load(narrow + row, live, 0.0), tl.load(narrow + 2 * row, live, 0.0)
+    push = tl.fma(exact_change, anchor, offset).to(DTYPE)
+    key, quad = tl.load(counters), tl.load(counters + 1)
+    zero = tl.zeros((BLOCK,), tl.uint32)
+
+    now = 0
+    while now < end:
+        a, b, c, d = tl.philox(key, zero + quad.to(tl.uint32), zero + (quad >> 32).to(tl.uint32), path, coordinate)
+        z0, z1 = _normal_pair(a, b, DTYPE, FAST)
+        z2, z3 = _normal_pair(c, d, DTYPE, FAST)
+        if now >= skip:
+            shift, total, squares = _step(shift, total, squares, change, spread, push, z0)
+        if (now + 1 >= skip) & (now + 1 < end):
+            shift, total, squares = _step(shift, total, squares, change, spread, push, z1)
+        if (now + 2 >= skip) & (now + 2 < end):
+            shift, total, squares = _step(shift, total, squares, change, spread, push, z2)
+        if now + 3 < end:
+            shift, total, squares = _step(shift, total, squares, change, spread, push, z3)
+            phase += 1
+        if phase == period:
+            gap, partial = anchor - origin, total.to(tl.float64)
+            exact_total += 4 * period * gap + partial
+            exact_squares += gap * (4 * period * gap + 2 * partial) + squares.to(tl.float64)
+            anchor += shift.to(tl.float64)
+            push = tl.fma(exact_change, anchor, offset).to(DTYPE)
+            shift, total, squares = tl.zeros_like(shift), tl.zeros_like(shift), tl.zeros_like(shift)
+            phase -= period
+        now += 4
+        quad += 1
+
+    tl.store(wide, anchor, live)
+    tl.store(wide + 2 * row, exact_total, live)
+    tl.store(wide + 3 * row, exact_squares, live)
+    tl.store(narrow, shift, live)
+    tl.store(narrow + row, total, live)
+    tl.store(narrow + 2 * row, squares, live)
