@@ -11,21 +11,23 @@ from workloads import Workload
 from sde_sim.simulation.backends.numba import noise
 
 
-@numba.njit(nogil=True)
-def _draw(streams, normals, steps):
-    halves = np.empty(noise.WIDTH, np.uint32)
-    for tile in streams:
+@numba.njit(nogil=True, error_model="numpy", fastmath={"contract", "nsz"})
+def _draw(streams, dtype, steps):
+    halves, normals = np.empty(noise.WIDTH, np.uint32), np.empty(noise.WIDTH, dtype)
+    for index in range(len(streams)):
+        tile = streams[index].copy()
         for _ in range(steps):
             noise.draw_tile(tile, halves, normals)
+    return normals
 
 
 def noise_alone(workload: Workload, dtype: str) -> Contender:
     streams = noise.seed_streams(np.uint64(0), 0, workload.paths // 2, 0, workload.size)
-    parts = [part.copy() for part in np.array_split(streams, os.cpu_count() or 1)]
+    parts = np.array_split(streams, os.cpu_count() or 1)
 
     def run(steps: int) -> None:
         with ThreadPoolExecutor(len(parts)) as pool:
-            list(pool.map(lambda part: _draw(part, np.empty(noise.WIDTH, dtype), steps), parts))
+            list(pool.map(lambda part: _draw(part, np.dtype(dtype), steps), parts))
 
     return run
 

@@ -4,6 +4,7 @@ Each function takes a workload, a dtype and a device, and returns a call from st
 """
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numba
 import numpy as np
@@ -67,6 +68,32 @@ def numba_loop(workload: Workload, dtype: str, device: str) -> Contender:
                 _dense_loop(x, keep, steps, numba.get_num_threads())
         else:
             _diagonal_loop(x, keep, steps)
+        return x
+
+    return run
+
+
+@numba.njit(nogil=True, fastmath=True)
+def _generator_loop(x, keep, steps, rng):
+    for row in x:
+        for _ in range(steps):
+            for i in range(row.size):
+                row[i] = keep[i] * row[i] + NOISE * rng.standard_normal()
+
+
+def numba_generators(workload: Workload, dtype: str, device: str) -> Contender:
+    """Beyond the plain loop: threads by hand, each with a NumPy Generator of its own. Diagonal workloads only."""
+    keep, threads = _step_matrix(workload, dtype), numba.get_num_threads()
+    generators = [np.random.Generator(np.random.SFC64(seed)) for seed in range(threads)]
+
+    def run(steps: int) -> np.ndarray:
+        x = np.zeros((workload.paths, workload.size), dtype)
+        with ThreadPoolExecutor(threads) as pool:
+            list(
+                pool.map(
+                    lambda rows, rng: _generator_loop(rows, keep, steps, rng), np.array_split(x, threads), generators
+                )
+            )
         return x
 
     return run

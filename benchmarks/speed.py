@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 from floors import noise_alone, product_alone
-from peers import PEERS
+from peers import PEERS, numba_generators
 from timing import Contender, hardware, race, report_targets
 from workloads import DT, WORKLOADS, Workload
 
@@ -40,6 +40,8 @@ def measure(case: str, options: argparse.Namespace) -> dict[str, float]:
     peers = {who: make for who, make in PEERS.items() if device == "cpu" or "loop" not in who}
     contenders = {f"sde_sim {backend}": ours(workload, backend, dtype, device, False) for backend in backends}
     contenders |= {who: make(workload, dtype, device) for who, make in peers.items()}
+    if device == "cpu" and not workload.dense:
+        contenders["hand-threaded Numba"] = numba_generators(workload, dtype, device)
     checked = contenders | {f"sde_sim {backend}": ours(workload, backend, dtype, device, True) for backend in backends}
     for who, contender in checked.items():
         final = contender(100)
@@ -59,8 +61,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help="such as diagonal:float32; by default all for the device")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--seconds", type=float, default=1.0, help="the least length of a timed run")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=0.5, help="the least length of a timed run")
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     print(hardware(options.device, "numpy", "numba", "torch", "torchsde", "jax", "diffrax"))

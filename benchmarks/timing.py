@@ -9,6 +9,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+# Two relaxation times of the slowest mode. torchsde's cost for a step is still growing below this.
+FEWEST_STEPS = 1000
 Contender = Callable[[int], Any]  # takes so many steps, and waits for them to finish
 
 
@@ -21,7 +23,8 @@ def seconds(call: Callable[[], Any]) -> float:
 
 def steps_lasting(contender: Contender, duration: float) -> int:
     """Compile, then lengthen the run until it takes that long."""
-    contender(steps := 4)
+    contender(4)
+    steps = FEWEST_STEPS
     while (taken := seconds(lambda: contender(steps))) < duration:  # noqa: B023
         steps = int(steps * min(1.25 * duration / taken, 30))
     return steps

@@ -18,7 +18,7 @@ from .sample_size import observations_needed
 _PLAIN_STEP = 0.02  # rate × dt of the fastest mode: a variance bias of 1%
 _JUMP = 0.5  # rate × time of the slowest mode in one jump; a longer one would only sample a Lyapunov solution
 _STEP_IN_JUMP = 0.002  # Euler steps inside a jump are free, so they are short: a bias of 0.1%
-_LONGEST_STRIDE = 16
+_LONGEST_STRIDE = 32
 # Work is counted in diagonal updates, about a nanosecond each, so a plan is the same on every machine.
 _PLAIN_WORK = 4e9
 _DENSE_WORK = 3e10

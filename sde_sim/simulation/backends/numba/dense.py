@@ -8,7 +8,7 @@ from ...._checks import Array
 from ..protocol import BURN_IN_PERIOD, SAMPLING_PERIOD, Block, Step
 from .compiler import inlined, kernel
 from .cross_moments import cross_sums, finish, observe
-from .layout import PairLayout
+from .layout import PairLayout, aligned_zeros
 from .noise import LANES, WIDTH, draw_flat, draw_tile
 
 
@@ -71,7 +71,8 @@ class DenseEnsemble:
         mixed, sources, rows = step.spread.ndim == 2, step.spread.shape[-1], 2 * layout.pairs
         self._streams = layout.streams(key, sources)
         self._anchor = start[0].copy()
-        self._shifts = layout.to_rows(start - self._anchor).astype(dtype, order="C")
+        self._shifts = aligned_zeros((rows, layout.size), dtype)
+        self._shifts[:] = layout.to_rows(start - self._anchor)
         self._state = (
             np.require(step.change, np.float64, ["C", "W"]),
             np.require(step.offset, np.float64, ["C", "W"]),
@@ -80,10 +81,10 @@ class DenseEnsemble:
             np.require(step.spread if mixed else np.empty((0, 0)), dtype, ["C", "W"]),
             np.tile(np.empty(0) if mixed else step.spread, layout.pairs).astype(dtype),
             self._shifts,
-            np.empty((layout.pairs, layout.size), dtype),
-            np.empty((rows, layout.size), dtype),
-            np.empty((rows * mixed, sources), dtype),
-            np.empty((rows * mixed, layout.size), dtype),
+            aligned_zeros((layout.pairs, layout.size), dtype),
+            aligned_zeros((rows, layout.size), dtype),
+            aligned_zeros((rows * mixed, sources), dtype),
+            aligned_zeros((rows * mixed, layout.size), dtype),
         )
         self._sums, self._sampling_stride = cross_sums(layout), step.stride
         self._clock, self._period, self._stride = 0, BURN_IN_PERIOD, 0

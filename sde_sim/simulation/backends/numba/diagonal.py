@@ -8,7 +8,7 @@ from ...._checks import Array
 from ...moments import pool_paths
 from ..protocol import BURN_IN_PERIOD, SAMPLING_PERIOD, Block, Step
 from .compiler import inlined, kernel
-from .layout import PairLayout
+from .layout import PairLayout, aligned_zeros
 from .noise import WIDTH, draw_tile
 
 # Rows of a tile. Their constant offsets let LLVM prove that they do not overlap.
@@ -61,8 +61,8 @@ class DiagonalEnsemble:
     def __init__(self, step: Step, start: Array, block: Block, key: int, dtype: str) -> None:
         self._layout = layout = PairLayout(block)
         self._streams = layout.streams(key)
-        self._working = np.zeros((layout.tiles, _WORKING), dtype)
-        self._exact = np.zeros((layout.tiles, _EXACT))
+        self._working = aligned_zeros((layout.tiles, _WORKING), dtype)
+        self._exact = aligned_zeros((layout.tiles, _EXACT))
         _row(self._working, _CHANGE)[:] = _row(self._exact, _EXACT_CHANGE)[:] = layout.to_tiles(step.change)
         _row(self._working, _SPREAD)[:] = layout.to_tiles(step.spread)
         _row(self._exact, _OFFSET)[:] = layout.to_tiles(step.offset)

@@ -1,5 +1,6 @@
 """Between (paths, coordinates) arrays and the order in which the noise is drawn."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,14 @@ import numpy as np
 from ...._checks import Array
 from ..protocol import Block
 from .noise import LANES, seed_streams
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float64) -> Array:
+    """Starting on a cache line. NumPy promises 16 bytes, and split loads cost a kernel a quarter of its speed."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + 64, np.uint8)
+    skipped = -raw.ctypes.data % 64
+    return raw[skipped : skipped + size].view(dtype).reshape(shape)
 
 
 class PairLayout:

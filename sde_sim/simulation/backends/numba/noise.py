@@ -186,3 +186,9 @@ def seed_streams(key: Any, first_pair: int, pairs: int, first_coordinate: int, c
             streams[tile, 2 * half * LANES + lane] = (a << u64(32)) | b
             streams[tile, (2 * half + 1) * LANES + lane] = (c << u64(32)) | d
     return streams
+
+
+@kernel
+def fill_normals(streams: Any, out: Any) -> None:
+    """`draw_flat` for callers outside a kernel."""
+    draw_flat(streams, np.empty(WIDTH, np.uint32), np.empty(WIDTH, out.dtype), out)

@@ -1,9 +1,28 @@
 """Brownian increments for a solver that asks once for each unit step, in order."""
 
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import torchsde
+
+Source = tuple[torch.Tensor, Callable[[], object]]  # a buffer, and the call that fills it with fresh normals
+
+
+def _on_device(like: torch.Tensor, shape: tuple[int, int], seed: int) -> Source:
+    draws, generator = like.new_empty(shape), torch.Generator(like.device).manual_seed(seed)
+    return draws, lambda: draws.normal_(generator=generator)
+
+
+def _on_cpu(like: torch.Tensor, shape: tuple[int, int], seed: int) -> Source:
+    """torch's CPU generator would take most of a step's time, and keeps only 32 bits of a seed."""
+    from ..numba.noise import fill_normals, seed_streams
+
+    size = shape[0] * shape[1]
+    halves = like.new_empty((2, (size + 1) // 2))
+    streams, target = seed_streams(np.uint64(seed), 0, 1, 0, halves.shape[1]), halves.numpy()
+    return halves.view(-1)[:size].view(shape), lambda: fill_normals(streams, target)
 
 
 class FreshIncrements(torchsde.BaseBrownian):
@@ -16,12 +35,12 @@ class FreshIncrements(torchsde.BaseBrownian):
 
     def __init__(self, like: torch.Tensor, mixing: torch.Tensor | None, seed: int) -> None:
         self._mixing, self._shape = mixing, tuple(like.shape)
-        self._draws = like.new_empty((len(like), like.shape[1] if mixing is None else mixing.shape[1]))
-        self._generator = torch.Generator(like.device).manual_seed(seed)
+        shape = (len(like), like.shape[1] if mixing is None else mixing.shape[1])
+        self._draws, self._refill = (_on_cpu if like.device.type == "cpu" else _on_device)(like, shape, seed)
 
     def __call__(self, ta: Any, tb: Any = None, return_U: bool = False, return_A: bool = False) -> torch.Tensor:
-        draws = self._draws.normal_(generator=self._generator)
-        return draws if self._mixing is None else draws @ self._mixing.T
+        self._refill()
+        return self._draws if self._mixing is None else self._draws @ self._mixing.T
 
     @property
     def dtype(self) -> torch.dtype:
