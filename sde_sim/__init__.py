@@ -6,24 +6,37 @@ The public interface is the names below. The subpackages are private.
 from . import pac_bayes
 from ._version import __version__
 from .analysis.comparison import Comparison, compare
-from .errors import CurvatureWarning, InputError, TooFewSamplesError
+from .errors import (
+    ConventionWarning,
+    CurvatureWarning,
+    DivergenceError,
+    InputError,
+    OutOfRangeError,
+    TooFewSamplesError,
+)
 from .gaussian import Gaussian
-from .models import lemma4, sde
-from .optimizers import SGD, AdamL2, AdamW
+from .models import lemma4, predict, sde
+from .optimizers import SGD, Adagrad, AdamL2, AdamW, Optimizer, RMSprop
 from .problems import Quadratic, example_quadratic, load_quadratic
 from .process import OrnsteinUhlenbeck
-from .simulation import Run, simulate
+from .simulation import Run, run_optimizer, simulate
 
 __all__ = [
     "SGD",
+    "Adagrad",
     "AdamL2",
     "AdamW",
     "Comparison",
+    "ConventionWarning",
     "CurvatureWarning",
+    "DivergenceError",
     "Gaussian",
     "InputError",
+    "Optimizer",
     "OrnsteinUhlenbeck",
+    "OutOfRangeError",
     "Quadratic",
+    "RMSprop",
     "Run",
     "TooFewSamplesError",
     "__version__",
@@ -32,6 +45,8 @@ __all__ = [
     "lemma4",
     "load_quadratic",
     "pac_bayes",
+    "predict",
+    "run_optimizer",
     "sde",
     "simulate",
 ]

@@ -11,3 +11,15 @@ class TooFewSamplesError(InputError):
 
 class CurvatureWarning(UserWarning):
     """Negative curvature was changed by the policy that `negative=` selects."""
+
+
+class ConventionWarning(UserWarning):
+    """A setting looks as if it were written in another convention than PyTorch's."""
+
+
+class OutOfRangeError(InputError):
+    """`predict` cannot be trusted for these settings. `run_optimizer` still measures them."""
+
+
+class DivergenceError(InputError):
+    """A path ran away. The message gives the step and the cause."""

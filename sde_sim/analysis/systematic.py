@@ -4,12 +4,13 @@ Both are worked out from the simulated process. They only ever widen an interval
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from .._checks import Array
 from .._memory import slices
+from ..errors import InputError
 from ..gaussian import Gaussian
 from ..simulation.moments import POOLED_ABOVE
 from ..simulation.plan import Plan
@@ -18,9 +19,11 @@ from ..transition import decay_integral
 
 def settled_laws(plan: Plan, modes: slice = slice(None)) -> tuple[Gaussian, Gaussian]:
     """Where the SDE settles and where the simulated chain does, in the plan's coordinates."""
-    process = plan.process._modes(modes)
+    if plan.never_settles:
+        raise InputError(f"{plan.never_settles} Read this run from its trajectories or its end states.")
+    process, dt = plan.process._modes(modes), plan.biasing_dt(modes)
     continuous = process.stationary()
-    return continuous, continuous if plan.method == "exact" else process._settled(plan.dt(modes))
+    return continuous, process._settled(dt) if np.any(dt) else continuous
 
 
 def whitener(law: Gaussian) -> tuple[Array, Array]:
@@ -45,10 +48,20 @@ class Transient:
     def burn_in_for(self, target: float, plan: Plan) -> int:
         """About the burn-in that would bring this down to the target."""
         slowest = plan.decays().min()
-        return plan.burn_in + math.ceil((1 + math.log(max(self.size / target, 1.0))) / slowest)
+        return max(plan.burn_in, plan.delay) + math.ceil((1 + math.log(max(self.size / target, 1.0))) / slowest)
 
 
 def transient(plan: Plan) -> Transient:
+    linear = _linear_transient(replace(plan, burn_in=max(plan.burn_in - plan.delay, 0)))
+    if plan.burn_in >= plan.delay:
+        return linear
+    # Until the delay is over, the paths may as well be where they started.
+    early = min((plan.delay - plan.burn_in) / plan.steps, 1)
+    first = _linear_transient(replace(plan, burn_in=0, steps=1))
+    return Transient(linear.shift + early * first.shift, linear.excess + early * first.excess, linear.deficit + early)
+
+
+def _linear_transient(plan: Plan) -> Transient:
     if not plan.process.is_diagonal:
         return _dense_transient(plan)
     size = len(plan.process.drift)

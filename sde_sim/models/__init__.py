@@ -1,37 +1,65 @@
-"""From a problem and an optimizer to a process."""
+"""From a problem and an optimizer to a process or a prediction."""
 
-import numpy as np
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, overload
 
 from .. import _checks as check
 from ..optimizers import Optimizer, require_optimizer
 from ..problems import Quadratic
 from ..process import OrnsteinUhlenbeck
-from .assembly import Preconditioner, assemble, require_confinement
-from .diagonal import diagonal_preconditioner
-from .paper import lemma4, paper_preconditioner
+from .assembly import require_confinement
+from .diagonal import diagonal_sde
+from .nonlinear import NonlinearSDE, nonlinear_sde
+from .paper import lemma4, paper_sde
+from .prediction import predict
+from .self_consistent import self_consistent_sde
 
-MODELS = {"paper": paper_preconditioner, "diagonal": diagonal_preconditioner}
 
-__all__ = ["MODELS", "lemma4", "sde"]
+@dataclass(frozen=True)
+class Model:
+    build: Callable[[Quadratic, Optimizer], OrnsteinUhlenbeck | NonlinearSDE]
+    noise: str  # the default
+    linear: bool = True
 
 
-def sde(problem: Quadratic, optimizer: Optimizer, *, model: str = "paper", noise: str = "hessian") -> OrnsteinUhlenbeck:
+MODELS = {
+    "paper": Model(paper_sde, "hessian"),
+    "diagonal": Model(diagonal_sde, "hessian"),
+    "self-consistent": Model(self_consistent_sde, "problem"),
+    "nonlinear": Model(nonlinear_sde, "problem", linear=False),
+}
+
+__all__ = ["MODELS", "NonlinearSDE", "lemma4", "predict", "sde"]
+
+
+@overload
+def sde(
+    problem: Quadratic,
+    optimizer: Optimizer,
+    *,
+    model: Literal["paper", "diagonal", "self-consistent"] = ...,
+    noise: str | None = ...,
+) -> OrnsteinUhlenbeck: ...
+@overload
+def sde(problem: Quadratic, optimizer: Optimizer, *, model: str, noise: str | None = ...) -> Any: ...
+def sde(problem: Quadratic, optimizer: Optimizer, *, model: str = "paper", noise: str | None = None) -> Any:
     """The SDE dx = −[Q H (x − x*) + λ D x] dt + √(η/b) Q C^½ dW. One optimizer step is time η.
 
-    D is I for AdamW and Q otherwise. `model="paper"` takes Q = H^−½, and `"diagonal"` takes
-    Q = diag(H)^−½; for SGD, Q = I / (1 − momentum) in both. C = H, as in the paper, unless
-    `noise="problem"`.
+    D is I for AdamW and Q otherwise. For SGD, Q = I / (1 − momentum) in every model.
+
+    - "paper": Q = H^−½, and C = H unless `noise="problem"`.
+    - "diagonal": Q = diag(H)^−½, and C likewise.
+    - "self-consistent": Q = 1 / (√v + eps) with `predict`'s v, and the problem's C unless `noise="hessian"`.
+    - "nonlinear": Adam's SDE in (x, m, u), for `simulate` only. C is as for "self-consistent".
 
     >>> from sde_sim import AdamW
     >>> sde(Quadratic.from_diagonal([4.0, 9.0]), AdamW(weight_decay=0.5, batch_size=1)).rates
     array([2.5, 3.5])
     """
     require_optimizer(optimizer)
-    check.choice("model", model, MODELS)
-    check.choice("noise", noise, ("hessian", "problem"))
+    chosen = MODELS[check.choice("model", model, MODELS)]
+    if check.choice("noise", chosen.noise if noise is None else noise, ("hessian", "problem")) == "hessian":
+        problem = problem if problem.noise is None else replace(problem, noise=None, _examples=None)
     require_confinement(problem, optimizer)
-    if optimizer.adaptive:
-        preconditioner = MODELS[model](problem, optimizer)
-    else:
-        preconditioner = Preconditioner(np.full(problem.curvatures.size, optimizer._gain))
-    return assemble(problem, optimizer, preconditioner, problem.noise if noise == "problem" else None)
+    return chosen.build(problem, optimizer) if chosen.linear or optimizer.adaptive else paper_sde(problem, optimizer)

@@ -1,6 +1,7 @@
 """dx = −[Q H (x − x*) + λ D x] dt + √(η/b) Q C^½ dW, assembled from a model's preconditioner Q."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,11 +37,11 @@ def require_confinement(problem: Quadratic, optimizer: Optimizer) -> None:
         )
 
 
-def assemble(
-    problem: Quadratic, optimizer: Optimizer, preconditioner: Preconditioner, noise: Array | None
-) -> OrnsteinUhlenbeck:
-    """The process for gradient covariance `noise`; None stands for C = H."""
-    q, flat = preconditioner.operator, preconditioner.flat
+def assemble(problem: Quadratic, optimizer: Optimizer, adaptive: Callable[[], Preconditioner]) -> OrnsteinUhlenbeck:
+    """`adaptive` gives the model's Q, which SGD does not use."""
+    fixed = np.broadcast_to(optimizer._gain, problem.curvatures.shape)
+    preconditioner = adaptive() if optimizer.adaptive else Preconditioner(fixed)
+    q, flat, noise = preconditioner.operator, preconditioner.flat, problem.noise
     pull = linear.product(q, problem.hessian)
     drift = linear.total(pull, optimizer.weight_decay * (np.ones(len(q)) if optimizer.decoupled else q))
     root = linear.from_eigen(np.sqrt(problem.curvatures), problem._basis) if noise is None else linear.root(noise)

@@ -6,11 +6,12 @@ from ..errors import InputError
 from ..gaussian import Gaussian
 from ..optimizers import Optimizer, require_optimizer
 from ..problems import Quadratic
-from .assembly import Preconditioner, inverse_root, require_confinement
+from ..process import OrnsteinUhlenbeck
+from .assembly import assemble, inverse_root, require_confinement
 
 
-def paper_preconditioner(problem: Quadratic, optimizer: Optimizer) -> Preconditioner:
-    return inverse_root(problem.curvatures, problem._basis)
+def paper_sde(problem: Quadratic, optimizer: Optimizer) -> OrnsteinUhlenbeck:
+    return assemble(problem, optimizer, lambda: inverse_root(problem.curvatures, problem._basis))
 
 
 def lemma4(problem: Quadratic, optimizer: Optimizer) -> Gaussian:

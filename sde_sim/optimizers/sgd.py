@@ -1,9 +1,11 @@
 """Stochastic gradient descent with heavy-ball momentum."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from .. import _checks as check
 from .base import Optimizer
+from .rule import Coefficients
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,12 +19,18 @@ class SGD(Optimizer):
     name = "sgd"
     label = "SGD"
     adaptive = False
+    _torch_name = "SGD"
+    _schedulable = ("lr", "momentum")
 
     momentum: float = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set(momentum=check.number("momentum", self.momentum, least=0, below=1))
+
+    def _coefficients(self, count: Any, **scheduled: Any) -> Coefficients:
+        lr, momentum = scheduled.get("lr", self.lr), scheduled.get("momentum", self.momentum)
+        return Coefficients(step=lr, l2=self.weight_decay, m_keep=momentum, v_scale=0.0, eps_outside=1.0)
 
     @property
     def _gain(self) -> float:

@@ -1,18 +1,14 @@
 """The policy for zero, negative and tiny curvature."""
 
-import os
-import sys
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
 
 from .. import _checks as check
 from .._checks import EPSILON, Array, frozen
+from .._warning import warn
 from ..errors import CurvatureWarning, InputError
 from ..gaussian import dimension, sum_over_modes
-
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 @dataclass(frozen=True)
@@ -59,13 +55,5 @@ def apply_policy(
     policy = CurvaturePolicy(negative, floor, share(below), share(zero), share(raised))
     if policy.negative_share:
         message = f'Curvatures: {policy}. The lowest was {values.min():.3g}; negative= takes "abs", "clip" or "error".'
-        warnings.warn(message, CurvatureWarning, stacklevel=_caller_level())
+        warn(message, CurvatureWarning)
     return frozen(curvatures), policy
-
-
-def _caller_level() -> int:
-    """The stack level of the first frame outside the package, so that a warning names the user's line."""
-    level, frame = 1, sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
-        level, frame = level + 1, frame.f_back
-    return level

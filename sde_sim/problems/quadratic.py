@@ -1,6 +1,6 @@
 """The quadratic loss ½ (x − x*)ᵀ H (x − x*) and its gradient noise."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -18,6 +18,7 @@ from ..errors import InputError
 from ..gaussian import Gaussian, dimension, sum_over_modes
 from ..process import DENSE_COPIES
 from .curvature import CurvaturePolicy, apply_policy
+from .examples import Examples
 from .spectrum import nodes_and_counts, per_node
 
 
@@ -25,7 +26,7 @@ from .spectrum import nodes_and_counts, per_node
 class Quadratic:
     """A loss near its minimum. Build one with a `from_` method, or with `load_quadratic`.
 
-    Every constructor takes these keywords:
+    Those that are given H take these keywords:
 
     - `noise`: the covariance C of one example's gradient, a matrix or its diagonal. By default C = H.
     - `minimum`: x*, the unregularised minimum, by default zero. Weight decay pulls the mean from it.
@@ -46,6 +47,7 @@ class Quadratic:
     policy: CurvaturePolicy
     _basis: Array | None = None
     _given: Array = field(repr=False)  # the matrix or values before the policy
+    _examples: Examples | None = None
 
     @classmethod
     def from_matrix(
@@ -117,6 +119,24 @@ class Quadratic:
         return cls._build("spectrum", nodes, counts, noise, minimum, center, negative, floor)
 
     @classmethod
+    def from_least_squares(cls, X: ArrayLike, y: ArrayLike) -> Self:
+        """From F(x) = ‖X x − y‖² / (2n), so H = XᵀX / n. `run_optimizer` draws real minibatches of its rows.
+
+        `minimum` is the least-squares solution of least norm, and `noise` the gradient covariance there.
+
+        >>> Quadratic.from_least_squares([[1.0], [1.0]], [1.0, 3.0]).noise
+        array([[1.]])
+        """
+        features, targets = check.real_array("X", X), check.real_array("y", y)
+        if features.ndim != 2 or targets.shape not in ((len(features),), (len(features), 1)):
+            raise InputError(f"X must have shape (n, d) and y shape (n,), got {features.shape} and {targets.shape}.")
+        require_dense(features.shape[1])
+        examples = Examples(features, targets.ravel())
+        minimum = np.linalg.lstsq(features, examples.targets, rcond=None)[0]
+        problem = cls.from_matrix(features.T @ features / len(features), minimum=minimum)
+        return replace(problem, noise=frozen(examples.covariance(minimum)), _examples=examples)
+
+    @classmethod
     def _build(
         cls,
         kind: str,
@@ -166,6 +186,13 @@ class Quadratic:
         location = self.minimum if self.center is None else self.center
         assert location is not None
         return location
+
+    def gradient_covariance(self, x: ArrayLike) -> Array:
+        """C(x), the covariance of one example's gradient: a matrix or its diagonal. Only least squares' varies."""
+        point = check.vector("x", x, self.curvatures.size)
+        if self._examples is not None:
+            return self._examples.covariance(point)
+        return self.hessian if self.noise is None else self.noise
 
     def excess_loss(self, law: Gaussian) -> float:
         """E F(x) − F(x*) under the law: ½ tr(H M) + ½ (μ − x*)ᵀ H (μ − x*). A center stands in for x*."""

@@ -1,6 +1,7 @@
 """Planning, running and summarising ensembles of paths."""
 
+from .optimizer_run import run_optimizer
 from .run import Run
 from .simulate import simulate
 
-__all__ = ["Run", "simulate"]
+__all__ = ["Run", "run_optimizer", "simulate"]

@@ -2,7 +2,9 @@
 
 import numbers
 import secrets
-from typing import Any
+import time
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,6 +12,28 @@ from numpy.typing import ArrayLike
 from .. import _checks as check
 from .._checks import Array
 from ..errors import InputError
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to run and what to keep, whatever is being run."""
+
+    began: float
+    record_every: int | None
+    keep_final: bool | None
+    threads: int | None
+    dtype: str
+    progress: bool | None
+    seed: int | None
+    key: int
+
+    @classmethod
+    def checked(
+        cls, record_every: Any, keep_final: bool | None, threads: Any, dtype: Any, progress: bool | None, rng: Any
+    ) -> Self:
+        record_every, threads = optional_count("record_every", record_every), optional_count("threads", threads)
+        dtype = check.precision(dtype)
+        return cls(time.perf_counter(), record_every, keep_final, threads, dtype, progress, *seed_and_key(rng))
 
 
 def optional_count(name: str, value: Any, least: int = 1) -> int | None:

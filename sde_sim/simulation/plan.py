@@ -31,10 +31,10 @@ class Request:
 
     paths: int | None
     steps: int | None
-    dt: float | None
     burn_in: int | None
-    method: str
-    shortcuts: bool
+    dt: float | None = None
+    method: str = "euler"
+    shortcuts: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -52,6 +52,8 @@ class Plan:
     steps: int = 0
     burn_in: int = 0
     stride: int = 1
+    delay: int = 0  # steps that pass before the paths follow `process`
+    never_settles: str | None = None  # why they never do
 
     @property
     def shortcut(self) -> str | None:
@@ -60,6 +62,10 @@ class Plan:
 
     def dt(self, modes: slice = slice(None)) -> float | Array:
         return self.step_size / self.process.drift[modes] if self.per_mode else self.step_size
+
+    def biasing_dt(self, modes: slice = slice(None)) -> float | Array:
+        """The Euler step whose stationary law the paths settle at."""
+        return 0.0 if self.method == "exact" else self.dt(modes)
 
     def transition(self, modes: slice = slice(None)) -> Transition:
         process = self.process._modes(modes)
@@ -104,13 +110,19 @@ def make_plan(process: OrnsteinUhlenbeck, start: Array, request: Request) -> Pla
     plan = Plan(process=process, start=start, method=request.method, step_size=float(dt))
     if request.shortcuts and request.method == "euler" and _work(plan) > _PLAIN_WORK:
         plan = _with_shortcut(plan)
-    elif request.steps is None and (work := _work(plan)) > _WORK_LIMIT:
+    elif request.steps is None:
+        require_affordable(plan, 'Give steps, or allow a shortcut (no dt, no record_every, shortcut="auto")')
+    return with_lengths(plan, request)
+
+
+def require_affordable(plan: Plan, remedy: str) -> None:
+    if (work := _work(plan)) > _WORK_LIMIT:
+        rates = plan.process.rates
         raise InputError(
-            f"With dt = {dt:.3g} and rates from {process.rates.min():.3g} to {process.rates.max():.3g}, a decisive "
-            f"run needs about {work:.1e} updates, over the limit of {_WORK_LIMIT:.0e} for a length that you did "
-            'not choose. Give steps, or allow a shortcut (no dt, no record_every, shortcut="auto").'
+            f"With dt = {plan.dt():.3g} and rates from {rates.min():.3g} to {rates.max():.3g}, a decisive run needs "
+            f"about {work:.1e} updates, over the limit of {_WORK_LIMIT:.0e} for a length that you did not choose. "
+            f"{remedy}."
         )
-    return _with_lengths(plan, request)
 
 
 def _with_shortcut(plan: Plan) -> Plan:
@@ -147,7 +159,7 @@ def _stride(plan: Plan) -> int:
 def _path_steps(plan: Plan, paths: int) -> float:
     size, dense, stride = len(plan.process.drift), not plan.process.is_diagonal, _stride(plan)
     scaled = plan.scaled_rates()
-    biases = np.abs(scaled) ** 2 / (2 * scaled.real) * (plan.method == "euler")
+    biases = np.abs(scaled) ** 2 / (2 * scaled.real) * (1.0 if plan.per_mode else plan.biasing_dt() / plan.step_size)
     return stride * observations_needed(stride * plan.decays(), biases, size, dense, group_count(paths, size, dense))
 
 
@@ -161,16 +173,16 @@ def default_paths(size: int, dense: bool) -> int:
     return 4 if size > POOLED_ABOVE and not dense else 512 if dense or size < 8 else 256
 
 
-def _with_lengths(plan: Plan, request: Request) -> Plan:
+def with_lengths(plan: Plan, request: Request) -> Plan:
     paths = request.paths or default_paths(len(plan.process.drift), not plan.process.is_diagonal)
     steps = request.steps or math.ceil(_path_steps(plan, paths) / paths)
     burn_in = request.burn_in
     if burn_in is None:
-        burn_in = math.ceil(math.log(1e3 * (1 + _distance(plan))) / plan.decays().min())
+        burn_in = plan.delay + math.ceil(math.log(1e3 * (1 + _distance(plan))) / plan.decays().min())
         if (work := float(burn_in) * paths * len(plan.process.drift)) > _WORK_LIMIT:
             raise InputError(
                 f"The slowest mode needs a burn-in of {burn_in:.1e} steps, or {work:.1e} updates, over the limit of "
-                f"{_WORK_LIMIT:.0e} for a length that you did not choose. Give burn_in, or a larger dt."
+                f"{_WORK_LIMIT:.0e} for a length that you did not choose. Give burn_in, or longer steps."
             )
     return replace(plan, paths=paths, steps=steps, burn_in=burn_in, stride=min(_stride(plan), max(steps // 8, 1)))
 

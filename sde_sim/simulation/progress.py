@@ -21,8 +21,11 @@ class Progress:
     def announce(self, message: str) -> None:
         if not self._silent:
             print(message, file=sys.stderr)
-            self._began = time.monotonic()
-            self._due = max(self._due, self._began + _QUIET_SECONDS)
+
+    def restart(self) -> None:
+        """Time spent compiling says nothing of the time left."""
+        now = time.monotonic()
+        self._began, self._due = now, self._due + now - self._began
 
     def update(self, done: float) -> None:
         now = time.monotonic()

@@ -20,7 +20,7 @@ class Run:
     paths: int
     steps: int
     burn_in: int
-    method: str
+    method: str  # "euler", "exact", or "optimizer" for the real update
     shortcut: str | None  # None for plain steps
     jump: int  # Euler steps in one solver step
     backend: str

@@ -1,28 +1,25 @@
 """Simulating a process."""
 
-import time
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import _checks as check
 from .._decomposition import decomposing_on
 from .._devices import torch_device
 from ..errors import InputError
-from ..gaussian import Gaussian
+from ..models import NonlinearSDE
 from ..process import OrnsteinUhlenbeck
-from .arguments import optional_count, seed_and_key, starting_points
+from .arguments import Options, optional_count, starting_points
 from .backends import BACKENDS, fastest_backend, open_backend
-from .backends.protocol import Block, Ensemble
-from .driver import Driver, Schedule
+from .execution import execute
+from .nonlinear_run import simulate_nonlinear
 from .plan import Request, make_plan
-from .progress import Progress
 from .run import Run
 
 
 def simulate(
-    process: OrnsteinUhlenbeck,
+    process: OrnsteinUhlenbeck | NonlinearSDE,
     *,
     paths: int | None = None,
     steps: int | None = None,
@@ -57,15 +54,16 @@ def simulate(
     - `progress`: by default shown on standard error after two seconds.
     - `rng`: a seed, a NumPy Generator or None.
 
+    The "nonlinear" model takes plain steps on the Numba back end only.
+
     >>> run = simulate(OrnsteinUhlenbeck([2.0], [1.0], forcing=[6.0]), rng=0)
     >>> print(run.estimate.mean.round(1), run.estimate.variances.round(2))
     [3.] [0.25]
     """
-    began = time.perf_counter()
-    if not isinstance(process, OrnsteinUhlenbeck):
+    options = Options.checked(record_every, keep_final, threads, dtype, progress, rng)
+    if not isinstance(process, OrnsteinUhlenbeck | NonlinearSDE):
         raise InputError(f"simulate takes a process, such as sde(problem, optimizer), not a {type(process).__name__}.")
     start, paths = starting_points(x0, process.start, optional_count("paths", paths))
-    record_every = optional_count("record_every", record_every)
     request = Request(
         paths=paths,
         steps=optional_count("steps", steps),
@@ -74,57 +72,19 @@ def simulate(
         method=check.choice("method", method, ("euler", "exact")),
         shortcuts=check.choice("shortcut", shortcut, ("auto", None)) == "auto" and dt is None and record_every is None,
     )
-    dtype, threads = check.precision(dtype), optional_count("threads", threads)
-    seed, key = seed_and_key(rng)
-    size = len(process.drift)
-    # "auto" needs the plan, but a named device is checked first, and helps to make it.
     automatic = check.choice("backend", backend, (*BACKENDS, "auto")) == "auto"
-    engine = None if automatic else open_backend(backend, device=device, dtype=dtype, threads=threads)
+    if isinstance(process, NonlinearSDE):
+        if backend not in ("numba", "auto") or str(device) not in ("None", "cpu"):
+            raise InputError('The "nonlinear" model runs on the CPU only, with backend="numba".')
+        return simulate_nonlinear(process, start, request, options)
+    # "auto" needs the plan, but a named device is checked first, and helps to make it.
+    engine = None if automatic else open_backend(backend, device=device, dtype=options.dtype, threads=options.threads)
     if automatic and device not in (None, "cpu"):
-        device = torch_device(device, dtype)
+        device = torch_device(device, options.dtype)
     with decomposing_on(engine.device if engine else device):
         plan = make_plan(process, start, request)
-        dense = not plan.process.is_diagonal
-        shared_step = plan.step() if dense else None
     if engine is None:
+        size, dense = len(process.drift), not plan.process.is_diagonal
         backend = fastest_backend(device, size=size, dense=dense, paths=plan.paths, steps=plan.burn_in + plan.steps)
-        engine = open_backend(backend, device=device, dtype=dtype, threads=threads)
-    schedule = Schedule(
-        size=size,
-        dense=dense,
-        paths=plan.paths,
-        burn_in=plan.burn_in,
-        steps=plan.steps,
-        record_every=record_every,
-        keep_final=keep_final,
-    )
-    driver = Driver(schedule, engine.capacity(size, dense))
-
-    def launch(block: Block) -> Ensemble:
-        points = np.broadcast_to(plan.start, (plan.paths, size))[block.paths, block.coordinates]
-        return engine.launch(shared_step or plan.step(block.coordinates), points, block, key)
-
-    with Progress(progress) as display, engine.session(dense, display.announce):
-        outcome = driver.run(launch, display)
-    mean, final = outcome.moments.mean, outcome.final
-    if plan.basis is not None:
-        mean, final = plan.basis @ mean, None if final is None else final @ plan.basis.T
-    return Run(
-        estimate=Gaussian._of(mean, outcome.moments.covariance, plan.basis, process.multiplicities),
-        final=final,
-        times=(plan.burn_in + np.arange(0, plan.steps + 1, record_every)) * plan.step_size if record_every else None,
-        trajectories=outcome.trajectories,
-        paths=plan.paths,
-        steps=plan.steps,
-        burn_in=plan.burn_in,
-        method=method,
-        shortcut=plan.shortcut,
-        jump=2**plan.squarings,
-        backend=engine.name,
-        device=engine.device,
-        dtype=engine.dtype,
-        seed=seed,
-        seconds=time.perf_counter() - began,
-        _moments=outcome.moments,
-        _plan=plan,
-    )
+        engine = open_backend(backend, device=device, dtype=options.dtype, threads=options.threads)
+    return execute(plan, engine, options, method)

@@ -34,7 +34,7 @@ class NumbaBackend:
     def session(self, dense: bool, announce: Callable[[str], None]) -> Iterator[None]:
         # Compile here rather than in a worker, where Ctrl-C cannot reach.
         zero = np.zeros(1)
-        step = Step(np.zeros((1, 1)) if dense else zero, zero, zero, 1)
+        step = Step(np.zeros((1, 1)) if dense else zero, zero, np.zeros((1, 1)) if dense else zero, 1)
         with announcing_compilation(announce):
             trial = self.launch(step, np.zeros((2, 1)), Block(slice(0, 1), np.array([0, 2])), 0)
             trial.begin_observing()
@@ -53,4 +53,8 @@ def create(device: str | None, dtype: str, threads: int | None) -> NumbaBackend:
         raise InputError(
             f'The numba back end runs on the CPU, not on {str(device)!r}. Add backend="auto" (--backend auto).'
         )
-    return NumbaBackend(dtype, threads or int(vars(numba.config)["NUMBA_NUM_THREADS"]))
+    return NumbaBackend(dtype, threads or core_count())
+
+
+def core_count() -> int:
+    return int(vars(numba.config)["NUMBA_NUM_THREADS"])

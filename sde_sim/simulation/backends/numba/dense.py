@@ -13,7 +13,7 @@ from .noise import LANES, WIDTH, draw_flat, draw_tile
 
 
 @inlined
-def _fold(exact_change: Any, offset: Any, anchor: Any, shifts: Any, pushes: Any) -> None:
+def fold(exact_change: Any, offset: Any, anchor: Any, shifts: Any, pushes: Any) -> None:
     """Move the anchor to the first path, and work out the drift there in float64."""
     first = shifts[0].copy()
     for j in range(anchor.size):
@@ -50,7 +50,7 @@ def _advance(streams: Any, state: Any, sums: Any, steps: int, clock: int, period
     flat_shifts, flat_pulls, flat_kicks, push = shifts.ravel(), pulls.ravel(), kicks.ravel(), pushes.ravel()
     for now in range(clock, clock + steps):
         if now % period == 0:
-            _fold(exact_change, offset, anchor, shifts, pushes)
+            fold(exact_change, offset, anchor, shifts, pushes)
         np.dot(shifts, change.T, pulls)
         if mixing.size == 0:
             _move_with_own_noise(streams, halves, normals, flat_shifts, flat_pulls, push, scale)

@@ -12,20 +12,20 @@ from .layout import PairLayout, aligned_zeros
 from .noise import WIDTH, draw_tile
 
 # Rows of a tile. Their constant offsets let LLVM prove that they do not overlap.
-_CHANGE, _SPREAD, _PUSH, _SHIFT, _SUM, _SQUARES, _WORKING = range(0, 7 * WIDTH, WIDTH)  # working precision
-_EXACT_CHANGE, _OFFSET, _ANCHOR, _ORIGIN, _TOTAL, _TOTAL_SQUARES, _EXACT = range(0, 7 * WIDTH, WIDTH)  # float64
+CHANGE, SPREAD, PUSH, SHIFT, SUM, SQUARES, WORKING = range(0, 7 * WIDTH, WIDTH)  # working precision
+_EXACT_CHANGE, _OFFSET, ANCHOR, _ORIGIN, _TOTAL, _TOTAL_SQUARES, _EXACT = range(0, 7 * WIDTH, WIDTH)  # float64
 
 
 @inlined
-def _fold(working: Any, exact: Any, steps: int) -> None:
+def fold(working: Any, exact: Any, steps: int) -> None:
     """Move the last `steps` steps' displacement and sums into float64."""
     for i in range(WIDTH):
-        gap, partial = exact[_ANCHOR + i] - exact[_ORIGIN + i], np.float64(working[_SUM + i])
+        gap, partial = exact[ANCHOR + i] - exact[_ORIGIN + i], np.float64(working[SUM + i])
         exact[_TOTAL + i] += steps * gap + partial
-        exact[_TOTAL_SQUARES + i] += gap * (steps * gap + 2 * partial) + working[_SQUARES + i]
-        exact[_ANCHOR + i] += working[_SHIFT + i]
-        working[_PUSH + i] = exact[_EXACT_CHANGE + i] * exact[_ANCHOR + i] + exact[_OFFSET + i]
-        working[_SHIFT + i] = working[_SUM + i] = working[_SQUARES + i] = 0
+        exact[_TOTAL_SQUARES + i] += gap * (steps * gap + 2 * partial) + working[SQUARES + i]
+        exact[ANCHOR + i] += working[SHIFT + i]
+        working[PUSH + i] = exact[_EXACT_CHANGE + i] * exact[ANCHOR + i] + exact[_OFFSET + i]
+        working[SHIFT + i] = working[SUM + i] = working[SQUARES + i] = 0
 
 
 @kernel
@@ -36,21 +36,21 @@ def _advance(streams: Any, tiles: Any, exact_tiles: Any, steps: int, phase: int,
         for _ in range(steps):
             draw_tile(stream, halves, normals)
             for i in range(WIDTH):
-                shift = working[_SHIFT + i]
-                shift += working[_CHANGE + i] * shift + (working[_SPREAD + i] * normals[i] + working[_PUSH + i])
-                working[_SHIFT + i] = shift
-                working[_SUM + i] += shift
-                working[_SQUARES + i] += shift * shift
+                shift = working[SHIFT + i]
+                shift += working[CHANGE + i] * shift + (working[SPREAD + i] * normals[i] + working[PUSH + i])
+                working[SHIFT + i] = shift
+                working[SUM + i] += shift
+                working[SQUARES + i] += shift * shift
             since_fold += 1
             if since_fold == period:
-                _fold(working, exact, period)
+                fold(working, exact, period)
                 since_fold = 0
 
 
 @kernel
 def _fold_all(tiles: Any, exact_tiles: Any, steps: int) -> None:
     for tile in range(len(tiles)):
-        _fold(tiles[tile], exact_tiles[tile], steps)
+        fold(tiles[tile], exact_tiles[tile], steps)
 
 
 def _row(tiles: Array, offset: int) -> Array:
@@ -58,15 +58,17 @@ def _row(tiles: Array, offset: int) -> Array:
 
 
 class DiagonalEnsemble:
+    _width = WORKING  # of a tile in the working precision
+
     def __init__(self, step: Step, start: Array, block: Block, key: int, dtype: str) -> None:
         self._layout = layout = PairLayout(block)
         self._streams = layout.streams(key)
-        self._working = aligned_zeros((layout.tiles, _WORKING), dtype)
+        self._working = aligned_zeros((layout.tiles, self._width), dtype)
         self._exact = aligned_zeros((layout.tiles, _EXACT))
-        _row(self._working, _CHANGE)[:] = _row(self._exact, _EXACT_CHANGE)[:] = layout.to_tiles(step.change)
-        _row(self._working, _SPREAD)[:] = layout.to_tiles(step.spread)
+        _row(self._working, CHANGE)[:] = _row(self._exact, _EXACT_CHANGE)[:] = layout.to_tiles(step.change)
+        _row(self._working, SPREAD)[:] = layout.to_tiles(step.spread)
         _row(self._exact, _OFFSET)[:] = layout.to_tiles(step.offset)
-        _row(self._exact, _ANCHOR)[:] = layout.to_tiles(start)
+        _row(self._exact, ANCHOR)[:] = layout.to_tiles(start)
         self._clock, self._period = 0, BURN_IN_PERIOD
         self._fold()
 
@@ -79,12 +81,12 @@ class DiagonalEnsemble:
 
     def begin_observing(self) -> None:
         self._fold()
-        _row(self._exact, _ORIGIN)[:] = _row(self._exact, _ANCHOR)
+        _row(self._exact, _ORIGIN)[:] = _row(self._exact, ANCHOR)
         _row(self._exact, _TOTAL)[:] = _row(self._exact, _TOTAL_SQUARES)[:] = 0
         self._clock, self._period = 0, SAMPLING_PERIOD
 
     def positions(self) -> Array:
-        return self._layout.from_tiles(_row(self._exact, _ANCHOR) + _row(self._working, _SHIFT))
+        return self._layout.from_tiles(_row(self._exact, ANCHOR) + _row(self._working, SHIFT))
 
     def moments(self) -> tuple[Array, Array]:
         self._fold()

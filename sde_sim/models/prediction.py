@@ -1,0 +1,86 @@
+"""Where the real optimizer settles: its update, linearised about its own fixed point."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .. import _linear as linear
+from .._memory import require_memory
+from ..errors import OutOfRangeError
+from ..gaussian import Gaussian
+from ..optimizers import Optimizer, require_optimizer
+from ..problems import Quadratic
+from ..process import DENSE_COPIES
+from .assembly import require_confinement
+from .balance import Balance, Landscape
+from .linearised import Fluctuations, fluctuations
+from .validity import require_in_range
+
+_TOLERANCE = 1e-6
+_MOST_ROUNDS = 100
+
+
+@dataclass(frozen=True, eq=False)
+class Settled:
+    landscape: Landscape
+    balance: Balance
+    fluctuations: Fluctuations
+
+
+def predict(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
+    """The law that the real optimizer settles at, with its momentum and finite step size.
+
+    With G = H (plus λI for an ℓ2 term), S = C/b and mean gradient ḡ, the second moment settles at
+    v = diag S + ḡ² + diag(G M G). The covariance M solves the Lyapunov equation of one step, linearised
+    in (x, m, v). The two are iterated until they agree. Where that picture fails, it raises `OutOfRangeError`.
+
+    >>> from sde_sim import AdamW, lemma4
+    >>> problem, optimizer = Quadratic.from_diagonal([1.0]), AdamW(weight_decay=0.1, batch_size=64)
+    >>> (predict(problem, optimizer).variances / lemma4(problem, optimizer).variances).round(1)
+    array([8.7])
+    """
+    state = settle_in_range(problem, optimizer)
+    return Gaussian._of(state.balance.mean, state.fluctuations.covariance)
+
+
+def settle_in_range(problem: Quadratic, optimizer: Optimizer) -> Settled:
+    state = settle(problem, optimizer)
+    require_in_range(state.landscape, state.balance, state.fluctuations)
+    return state
+
+
+def settle(problem: Quadratic, optimizer: Optimizer) -> Settled:
+    require_optimizer(optimizer)
+    problem._require_basis("What the real optimizer does")
+    require_confinement(problem, optimizer)
+    landscape = Landscape(problem, optimizer)
+    if landscape.dense:
+        what = f"A dense prediction with d = {problem.dim:,}"
+        require_memory(8 * DENSE_COPIES * (3 * problem.dim) ** 2, what, "Pass the Hessian's diagonal")
+    balance, swing, before = landscape.balance(), None, np.zeros(problem.dim)
+    for _ in range(_MOST_ROUNDS):
+        edge = landscape.stiffness(balance.preconditioner) / landscape.stability_limit
+        if edge.max() >= 1 or landscape.rule.shrink >= 2:
+            raise OutOfRangeError(
+                f"lr = {optimizer.lr:g} is past the edge of stability for {optimizer.label} here, so the paths "
+                "diverge. Lower lr."
+            )
+        found = fluctuations(landscape, balance)
+        variances = linear.diagonal_of(found.covariance)
+        if not variances.max() < 1e100:
+            break
+        if balance.converged and (np.abs(variances - before) <= _TOLERANCE * variances + 1e-14 * variances.max()).all():
+            return Settled(landscape, balance, found)
+        if swing is None:
+            swing = np.maximum(balance.second_moment - linear.diagonal_of(balance.noise) - balance.gradient**2, 0)
+        # Newton's step for one coordinate: the swing falls as v rises, the more steeply the nearer the edge.
+        slope = balance.share(found.swing) / (2 * (1 - edge)) * optimizer.adaptive
+        swing, before = swing + (found.swing - swing) / (1 + slope), variances
+        balance = landscape.balance(
+            swing=swing, spread=found.covariance, bias=found.bias, start=balance.second_moment, tolerance=1e-8
+        )
+    require_in_range(landscape, balance, found)
+    raise OutOfRangeError(
+        "The prediction does not converge: the gradient noise and the spread of the paths feed each other. "
+        "Lower lr, or measure with run_optimizer."
+    )

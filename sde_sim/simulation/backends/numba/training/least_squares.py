@@ -1,0 +1,91 @@
+"""Gradients of least squares, always in float64: a real minibatch's, or the diffusion that stands for it."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ....._checks import Array
+from ....training import Training
+from ..compiler import inlined, kernel
+from ..layout import PairLayout
+from ..noise import LANES, WIDTH, draw_flat, next_word
+
+
+class Data(NamedTuple):
+    features: Array
+    targets: Array
+    streams: Array
+    batch_size: int
+    sde_length: float  # zero for real minibatches
+    points: Array  # (paths, d), scratch
+    weights: Array  # (paths, n), scratch for the diffusion
+
+
+def data_for(training: Training, layout: PairLayout, key: int) -> Data | None:
+    if (examples := training.examples) is None:
+        return None
+    length, rows, n = training.sde_length or 0.0, 2 * layout.pairs, len(examples.targets)
+    features, targets = (_read_only(part) for part in (examples.features, examples.targets))
+    scratch = np.empty((rows, layout.size)), np.empty((rows, n if length else 0))
+    return Data(features, targets, layout.streams(key, n if length else 2), training.batch_size, length, *scratch)
+
+
+def _read_only(array: Array) -> Array:
+    """Numba compiles anew for each writability."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+@inlined
+def _rows(stream: Any, lane: int, n: Any) -> Any:
+    word = next_word(stream, lane)
+    return ((word >> np.uint64(32)) * n) >> np.uint64(32), ((word & np.uint64(0xFFFFFFFF)) * n) >> np.uint64(32)
+
+
+@kernel
+def minibatch_gradients(data: Any, gradients: Any) -> None:
+    """Each path has a stream of its own. Four examples go at once, so that their sums overlap in the processor."""
+    features, targets, points, batch = data.features, data.targets, data.points, data.batch_size
+    n, size, pairs = np.uint64(len(targets)), np.uint64(points.shape[1]), len(points) // 2
+    total = np.empty(size)
+    for row in range(len(points)):
+        tile, lane = divmod(2 * (row % pairs) + row // pairs, LANES)
+        stream, x = data.streams[tile], points[row]
+        total[:] = 0
+        for left in range(batch, 0, -4):
+            (a, b), (c, d) = _rows(stream, lane, n), _rows(stream, lane, n)
+            ra, rb, rc, rd = -targets[a], -targets[b], -targets[c], -targets[d]
+            for j in range(size):
+                ra += features[a, j] * x[j]
+                rb += features[b, j] * x[j]
+                rc += features[c, j] * x[j]
+                rd += features[d, j] * x[j]
+            if left < 4:
+                rb, rc, rd = rb * (left > 1), rc * (left > 2), 0.0
+            for j in range(size):
+                total[j] += ra * features[a, j] + rb * features[b, j] + rc * features[c, j] + rd * features[d, j]
+        for j in range(size):
+            gradients[row, j] = total[j] / batch
+
+
+@kernel
+def diffusion_gradients(data: Any, gradients: Any, sizes: Any) -> None:
+    """∇F plus Gaussian noise with each path's own covariance, and in `sizes` a minibatch's standard deviations.
+
+    With a normal z for each example, Σ (z − mean z) gᵢ / √n has the covariance of one example's gradient.
+    """
+    features, weights, n = data.features, data.weights, len(data.targets)
+    draw_flat(data.streams, np.empty(WIDTH, np.uint32), np.empty(WIDTH), weights.reshape(2, -1))
+    residuals, scale = np.dot(data.points, features.T), 1 / np.sqrt(n * data.batch_size * data.sde_length)
+    for row in range(len(weights)):
+        centre = weights[row].mean()
+        for i in range(n):
+            residuals[row, i] -= data.targets[i]
+            weights[row, i] = (1 / n + scale * (weights[row, i] - centre)) * residuals[row, i]
+    noisy, means = np.dot(weights, features), np.dot(residuals, features)
+    squares = np.dot(residuals * residuals, features * features)
+    for row in range(len(weights)):
+        for j in range(features.shape[1]):
+            gradients[row, j] = noisy[row, j]
+            sizes[row, j] = np.sqrt(max(squares[row, j] / n - (means[row, j] / n) ** 2, 0.0) / data.batch_size)
