@@ -11,6 +11,7 @@ import typer
 from ..errors import InputError
 from .bound import bound
 from .info import info
+from .reality import reality
 from .validate import validate
 
 BAD_INPUT, OUR_FAULT = 2, 4
@@ -23,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (validate, bound, info):
+for command in (validate, bound, reality, info):
     app.command()(command)
 
 

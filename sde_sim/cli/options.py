@@ -16,6 +16,8 @@ from ..problems.loading import EXAMPLE
 from ..problems.readers import READERS
 from ..simulation.arguments import fresh_seed
 
+_LINEAR = [name for name, model in MODELS.items() if model.linear]
+_SETTLING = [name for name, kind in OPTIMIZERS.items() if not kind._never_settles]
 _FILE_HELP = f"A Hessian or its spectrum: {', '.join(READERS)}."
 RequiredFile = Annotated[Path, Argument(help=_FILE_HELP)]
 OptionalFile = Annotated[Path | None, Argument(help=f"{_FILE_HELP} By default a small real Hessian (diabetes).")]
@@ -37,29 +39,38 @@ class Reading:
 
 @dataclass
 class Training:
-    optimizer: Annotated[str, Option(metavar="|".join(["both", *OPTIMIZERS]), help="both: AdamW and Adam+L2.")] = "both"
+    optimizer: Annotated[str, Option(metavar="|".join(["both", *_SETTLING]), help="both: AdamW and Adam+L2.")] = "both"
     lr: Annotated[float, Option(help="The learning rate.")] = 1e-3
     weight_decay: Annotated[float, Option(help="The weight decay, lambda.")] = 0.1
     batch_size: Annotated[int, Option(help="Examples in a minibatch.")] = 64
+    betas: Annotated[tuple[float, float] | None, Option(help="Adam's, as in PyTorch. By default 0.9 0.999.")] = None
+    eps: Annotated[float | None, Option(help="By default as in PyTorch.")] = None
+    momentum: Annotated[float | None, Option(help="SGD's. By default 0.")] = None
 
     def optimizers(self) -> list[Optimizer]:
         check.choice("--optimizer", self.optimizer, ("both", *OPTIMIZERS))
-        return [
-            OPTIMIZERS[name](lr=self.lr, weight_decay=self.weight_decay, batch_size=self.batch_size)
-            for name in (("adamw", "adam-l2") if self.optimizer == "both" else (self.optimizer,))
-        ]
+        given = {name: value for name, value in asdict(self).items() if value is not None and name != "optimizer"}
+        kinds = [OPTIMIZERS[name] for name in (("adamw", "adam-l2") if self.optimizer == "both" else (self.optimizer,))]
+        if foreign := given.keys() - kinds[0].__dataclass_fields__:
+            raise InputError(f"{kinds[0].label} has no --{foreign.pop()}. Leave it out, or choose another --optimizer.")
+        return [kind(**given) for kind in kinds]
 
 
 @dataclass
 class Theory:
-    model: Annotated[str, Option(metavar="|".join(MODELS), help="The SDE's preconditioner.")] = "paper"
-    noise: Annotated[str, Option(metavar="hessian|problem", help="Gradient noise: C = H, or the file's.")] = "hessian"
+    model: Annotated[str, Option(metavar="|".join(_LINEAR), help="The SDE's preconditioner.")] = "paper"
+    noise: Annotated[
+        str | None, Option(metavar="hessian|problem", help="C = H, or the file's: the default for self-consistent.")
+    ] = None
     prior_variance: Annotated[str, Option(metavar="FLOAT|best", help="The PAC-Bayes prior's variance.")] = "0.1"
     samples: Annotated[int, Option(help="Examples in the training set.")] = 50_000
     failure_probability: Annotated[float, Option(help="The chance that a bound may fail.")] = 0.05
     empirical_risk: Annotated[float | None, Option(help="Training risk in [0, 1]; adds a bound on test risk.")] = None
 
     def arguments(self) -> dict[str, Any]:
+        if self.model in MODELS and self.model not in _LINEAR:
+            raise InputError(f'The "{self.model}" model has no closed form. sde-sim reality simulates it.')
+        self.noise = self.noise or MODELS[check.choice("--model", self.model, _LINEAR)].noise
         check.choice("--noise", self.noise, ("hessian", "problem"))
         try:
             return asdict(self) | {

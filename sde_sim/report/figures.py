@@ -7,10 +7,17 @@ from matplotlib import ticker
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
+from ..studies.reality import Reality
 from ..studies.validation import Finding
 
 # Okabe and Ito's colour-blind-safe colours, each with a marker that tells it apart in greyscale.
-STYLES = {"adamw": ("#0072B2", "o"), "adam-l2": ("#D55E00", "s"), "sgd": ("#009E73", "^")}
+STYLES = {
+    "adamw": ("#0072B2", "o"),
+    "adam-l2": ("#D55E00", "s"),
+    "sgd": ("#009E73", "^"),
+    "rmsprop": ("#CC79A7", "D"),
+    "adagrad": ("#E69F00", "v"),
+}
 _MOST_POINTS = 60
 
 
@@ -48,6 +55,32 @@ def variance_figure(source: str, findings: Sequence[Finding]) -> Figure:
     detail = f"{_MOST_POINTS} principal axes, evenly spaced by rank" if thinned else "One point for each principal axis"
     scope = "for one mode (the verdict is pooled)" if pooled else "over all directions"
     figure.suptitle(f"{source}\n{detail}; bars are 99% limits {scope}", fontsize=10, parse_math=False)
+    return figure
+
+
+def reality_figure(source: str, results: Sequence[Reality]) -> Figure:
+    """Each model's variance over the measured one, from the lowest direction to the highest."""
+    figure = Figure(figsize=(7, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for index, result in enumerate(results):
+        (colour, marker), label = STYLES[result.optimizer.name], result.optimizer.label
+        for row, account in enumerate(result.accounts):
+            place = row + 0.28 * (index - (len(results) - 1) / 2)
+            if account.refusal:
+                axes.text(
+                    0.02, place, f"{label}: refused", color=colour, va="center", transform=axes.get_yaxis_transform()
+                )
+            else:
+                ends = np.array([account.lowest_ratio, account.highest_ratio])
+                axes.plot(ends, [place, place], marker=marker, color=colour, markersize=4, label=label)
+    axes.axvspan(0.95, 1.05, color="0.92", zorder=0)
+    axes.set_yticks(range(len(results[0].accounts)), [account.model for account in results[0].accounts])
+    axes.set(xscale="log", xlabel="model's variance / measured, lowest to highest direction (grey: ±5%)")
+    axes.set_ylim(len(results[0].accounts) - 0.5, -0.5)
+    label_log_axis(axes.xaxis)
+    handles = dict(zip(*axes.get_legend_handles_labels()[::-1], strict=True))
+    axes.legend(handles.values(), handles, frameon=False, loc="lower left")
+    axes.set_title(source, fontsize=10, parse_math=False)
     return figure
 
 

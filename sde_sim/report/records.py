@@ -9,6 +9,7 @@ import numpy as np
 
 from .._version import __version__
 from ..problems import Quadratic
+from ..studies.reality import Reality
 from ..studies.validation import Finding
 
 SCHEMA = 1
@@ -59,6 +60,12 @@ def finding_record(finding: Finding) -> dict[str, Any]:
         "kl_step_bias": estimate and estimate.step_bias,
         "run": finding.run,
     }
+
+
+def reality_record(result: Reality) -> dict[str, Any]:
+    record = asdict(result) | {"optimizer": result.optimizer.name}
+    record["models"] = record.pop("accounts")
+    return record
 
 
 def notes(finding: Finding) -> list[str]:

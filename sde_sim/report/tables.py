@@ -8,7 +8,9 @@ from rich.text import Text
 
 from ..analysis.bounds import Bound
 from ..analysis.findings import AGREE, DISAGREE, INCONCLUSIVE
+from ..optimizers import Optimizer
 from ..problems import Quadratic
+from ..studies.reality import Reality
 from ..studies.validation import Finding
 from .records import notes
 
@@ -34,19 +36,53 @@ def describe(source: str, problem: Quadratic) -> list[str]:
     return [f"Hessian: {source}, d = {problem.dim:,}", *([f"Curvatures: {policy}"] if policy else [])]
 
 
+def _settings(optimizer: Optimizer, seed: int | None) -> str:
+    settings = f"lr {optimizer.lr:g}, weight decay {optimizer.weight_decay:g}, batch size {optimizer.batch_size}"
+    return f"Settings: {settings}" + ("" if seed is None else f", seed {seed}")
+
+
+def print_reality(source: str, problem: Quadratic, results: Sequence[Reality], seed: int) -> None:
+    title = "How far is each model from where the real optimizer settles?"
+    rows, after = [], ["Ratios are over all directions. The mean's error is in measured standard deviations."]
+    for result in results:
+        label = result.optimizer.label
+        rows.append([f"{label}, measured", "", "", f"{result.excess_loss:.4g}", f"{result.kl:.5g}"])
+        after.append(
+            "{}: {paths:,} paths x {steps:,} steps, variances +/- {:.1%}.".format(
+                label, result.sampling_error, **result.run
+            )
+        )
+        after += [f"{label}: {result.warning}"] if result.warning else []
+        for account in result.accounts:
+            if account.refusal:
+                rows.append([f"  {account.model}", "see below", "", "", ""])
+                after.append(f"{label}, {account.model}: {account.refusal}")
+            else:
+                ratios, error = (
+                    f"{account.lowest_ratio:.2f} to {account.highest_ratio:.2f}",
+                    f"{account.mean_error:.2f} sd",
+                )
+                rows.append([f"  {account.model}", ratios, error, f"{account.excess_loss:.4g}", f"{account.kl:.5g}"])
+    header = ["", "variance / measured", "mean's error", "excess loss", "KL"]
+    print_table([title, *describe(source, problem), _settings(results[0].optimizer, seed)], header, rows, after)
+
+
 def print_findings(source: str, problem: Quadratic, findings: Sequence[Finding], seed: int | None) -> None:
     first = findings[0]
-    optimizer = first.optimizer
     reference = "Lemma 4" if first.is_lemma4 else f'the stationary law of the "{first.model}" model'
-    settings = f"lr {optimizer.lr:g}, weight decay {optimizer.weight_decay:g}, batch size {optimizer.batch_size}"
     lines = [
         f"Does the simulated SDE settle where {reference} says?" if first.run else f"PAC-Bayes bounds from {reference}",
         *describe(source, problem),
-        f"Settings: {settings}" + (f", seed {seed}" if first.run else ""),
+        _settings(first.optimizer, seed),
     ]
     columns = [_simulation_rows(finding) + _closed_form_rows(finding, problem) for finding in findings]
     rows = [[cells[0][0], *(value for _, value in cells)] for cells in zip(*columns, strict=True)]
     after = [f"{finding.optimizer.label}: {remark}" for finding in findings for remark in _remarks(finding)]
+    after.append(
+        "This describes the paper's SDE, not torch.optim. For that, run: sde-sim reality"
+        if first.model != "self-consistent"
+        else "This describes an SDE. For torch.optim itself, run: sde-sim reality"
+    )
     print_table(lines, ["", *(finding.optimizer.label for finding in findings)], rows, after)
 
 

@@ -14,7 +14,7 @@ from ..gaussian import Gaussian, sum_over_modes
 from ..models import lemma4, sde
 from ..optimizers import Optimizer
 from ..problems import Quadratic
-from ..simulation import simulate
+from ..simulation import Run, simulate
 
 _RECORDED = ("paths", "steps", "burn_in", "method", "shortcut", "jump", "backend", "device", "dtype", "seconds")
 
@@ -78,12 +78,15 @@ def study(
     if run_options is None:
         return finding
     run = simulate(sde(problem, optimizer, model=model, noise=noise), keep_final=False, **run_options)
-    settings = {name: getattr(run, name) for name in _RECORDED} | {"dt_min": np.min(run.dt), "dt_max": np.max(run.dt)}
-    finding = replace(finding, run=settings, comparison=compare(run, law, tolerance=tolerance))
+    finding = replace(finding, run=run_settings(run), comparison=compare(run, law, tolerance=tolerance))
     try:
         return replace(finding, kl_simulated=kl_estimate(run, prior_variance=rho))
     except TooFewSamplesError as error:
         return replace(finding, kl_refusal=str(error))
+
+
+def run_settings(run: Run) -> dict[str, Any]:
+    return {name: getattr(run, name) for name in _RECORDED} | {"dt_min": np.min(run.dt), "dt_max": np.max(run.dt)}
 
 
 def _distances(law: Gaussian, shift: Any) -> tuple[float, float]:

@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+
+
+@pytest.fixture
+def hessian(tmp_path, rotate):
+    np.save(tmp_path / "h.npy", rotate([1.0, 4.0]))
+    return "h.npy"
+
+
+def test_the_table_sets_each_model_against_the_run(cli, hessian, tmp_path):
+    result = cli("reality", hessian, "--lr", 0.003, "--seed", 0, "--json", "--out", "out")
+    assert result.status == 0
+    for found in result.json["results"]:
+        models = {model["model"]: model for model in found["models"]}
+        assert models["paper"]["highest_ratio"] < 0.25
+        assert 0.97 < models["predict"]["lowest_ratio"] <= models["predict"]["highest_ratio"] < 1.03
+        assert models["predict"]["kl"] == pytest.approx(found["kl"], abs=0.02)
+        assert models["predict"]["excess_loss"] == pytest.approx(found["excess_loss"], rel=0.02)
+    assert (tmp_path / "out" / "reality.png").stat().st_size > 0
+
+
+def test_a_refusal_and_an_unsettled_run_are_said(cli, hessian):
+    options = ["--optimizer", "adamw", "--betas", 0.9, 0.8, "--steps", 200, "--burn-in", 1]
+    result = cli("reality", hessian, *options, "--out", "out")
+    assert "predict: v is too unsteady" in result.out
+    assert "not forgotten their start" in result.out
+
+
+def test_the_other_commands_point_here(cli, hessian):
+    assert "sde-sim reality" in cli("bound", hessian).out
+    assert "sde-sim reality" in cli("bound", hessian, "--model", "nonlinear").err
+    assert "no --momentum" in cli("bound", hessian, "--momentum", 0.9).err
