@@ -11,6 +11,7 @@ from . import _checks as check
 from . import _linear as linear
 from ._checks import Array, frozen
 from ._memory import require_memory
+from ._provenance import Provenance
 from ._text import summary
 from .errors import InputError
 
@@ -31,6 +32,7 @@ class Gaussian:
     multiplicities: Array | None
     _covariance: Array  # variances, a matrix, or the eigenvalues that go with _basis
     _basis: Array | None
+    _provenance = Provenance()
 
     def __init__(self, mean: ArrayLike, covariance: ArrayLike, *, multiplicities: ArrayLike | None = None) -> None:
         spread = check.covariance_like("covariance", covariance)

@@ -14,6 +14,7 @@ from ._checks import EPSILON, Array, frozen
 from ._decomposition import eigh
 from ._devices import require_extra, torch_device
 from ._memory import require_memory
+from ._provenance import Provenance
 from ._text import summary
 from .errors import InputError
 from .gaussian import Gaussian, dimension, node_counts
@@ -40,6 +41,7 @@ class OrnsteinUhlenbeck:
     forcing: Array
     start: Array
     multiplicities: Array | None
+    _provenance = Provenance()
 
     def __init__(
         self,
@@ -99,7 +101,9 @@ class OrnsteinUhlenbeck:
 
     def stationary(self) -> Gaussian:
         """N(μ, M) with A μ = forcing and A M + M Aᵀ = B Bᵀ, for drift A and diffusion B."""
-        return self._settled(0.0)
+        law = self._settled(0.0)
+        vars(law)["_provenance"] = self._provenance
+        return law
 
     def euler_stationary(self, dt: float) -> Gaussian:
         """Where Euler–Maruyama with step dt settles: M = Φ M Φᵀ + dt B Bᵀ, with Φ = I − dt A."""

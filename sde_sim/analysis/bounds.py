@@ -1,7 +1,7 @@
 """PAC-Bayes bounds for a loss in [0, 1]."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 from .. import _checks as check
 from .._text import summary
 from ..gaussian import Gaussian, sum_over_modes
-from .divergence import PINNED_NOTE, Statistics, statistics
+from .caveats import caveats, probe_error
+from .divergence import Statistics, statistics
 
 _GRID_STEP = 0.01  # in ln ρ
 _GRID_REACH = 10_000  # steps to either side of ρ = 1
@@ -30,6 +31,8 @@ class Bound:
     union_penalty: float = 0.0  # nats paid for choosing the prior variance
     samples: int
     failure_probability: float
+    kl_standard_error: float | None = None  # across Lanczos probes, where there are several
+    notes: tuple[str, ...] = ()  # what the result hangs on or lacks
 
     @property
     def vacuous(self) -> bool:
@@ -37,21 +40,23 @@ class Bound:
         return self.value >= 1
 
     @property
-    def note(self) -> str | None:
-        return PINNED_NOTE if math.isinf(self.kl) else None
+    def standard_error(self) -> float | None:
+        """Of the value, across Lanczos probes."""
+        return None if self.kl_standard_error is None else 8 * self.kl_standard_error / (self.samples * self.value)
 
     def __repr__(self) -> str:
         return summary(
             f"{self.name}: {self.value:.6g}{' (vacuous)' if self.vacuous else ''}",
             {
                 "KL": self.kl,
+                "  error across probes": self.kl_standard_error,
                 "  from the mean": self.kl_mean,
                 "  from the covariance": self.kl_covariance,
                 "prior variance": self.prior_variance,
                 "union penalty": self.union_penalty or None,
                 "samples": self.samples,
                 "failure probability": self.failure_probability,
-                "note": self.note,
+                "note": " ".join(self.notes),
             },
         )
 
@@ -79,9 +84,9 @@ def gap_bound(
         rho, penalty = _best_prior(parts)
     else:
         rho = check.number("prior_variance", prior_variance, above=0)
-    return _gap(
-        "Gap bound", float(parts.mean_part(rho)), float(parts.covariance_part(rho)), rho, samples, failure, penalty
-    )
+    mean_part, covariance_part = float(parts.mean_part(rho)), float(parts.covariance_part(rho))
+    bound = _gap("Gap bound", mean_part, covariance_part, rho, samples, failure, penalty)
+    return replace(bound, kl_standard_error=probe_error(law, rho), notes=caveats(law, bound.kl, rho, prior_mean))
 
 
 def printed_bound(

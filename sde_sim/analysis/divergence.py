@@ -50,7 +50,13 @@ def statistics(law: Gaussian, prior_mean: ArrayLike | None = None) -> Statistics
 
 
 def prior_centre(prior_mean: ArrayLike | None, law: Gaussian) -> Array:
-    return check.vector("prior_mean", 0.0 if prior_mean is None else prior_mean, law.mean.size)
+    centre = check.vector("prior_mean", 0.0 if prior_mean is None else prior_mean, law.mean.size)
+    if law._provenance.mean == "norm" and centre.any():
+        raise InputError(
+            "Only the norm of this law's mean is known, so it has no distance from a prior_mean. "
+            "Give that distance as center_norm, and leave prior_mean out."
+        )
+    return centre
 
 
 def kl(law: Gaussian, *, prior_variance: float = 0.1, prior_mean: ArrayLike | None = None) -> float:

@@ -12,6 +12,7 @@ from ..errors import InputError
 from .bound import bound
 from .info import info
 from .reality import reality
+from .spectrum import spectrum
 from .validate import validate
 
 BAD_INPUT, OUR_FAULT = 2, 4
@@ -24,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (validate, bound, reality, info):
+for command in (validate, bound, reality, spectrum, info):
     app.command()(command)
 
 

@@ -25,11 +25,15 @@ OptionalFile = Annotated[Path | None, Argument(help=f"{_FILE_HELP} By default a 
 
 @dataclass
 class Reading:
-    values: Annotated[str | None, Option(metavar="KEY", help="The key of the Hessian or eigenvalues.")] = None
-    weights: Annotated[str | None, Option(metavar="KEY", help="The key of the Lanczos weights.")] = None
+    values: Annotated[str | None, Option(metavar="KEY", help="The key or column of the Hessian or eigenvalues.")] = None
+    weights: Annotated[str | None, Option(metavar="KEY", help="That of the Lanczos weights.")] = None
     dim: Annotated[int | None, Option(help="The number of parameters; Lanczos weights need it.")] = None
     floor: Annotated[float | None, Option(help="Raise smaller curvatures to this.")] = None
-    negative: Annotated[str, Option(metavar="abs|clip|error", help="What to do with negative curvature.")] = "abs"
+    negative: Annotated[str | None, Option(metavar="abs|clip|error", help="For negative curvature; abs if unset.")] = (
+        None
+    )
+    center_norm: Annotated[float | None, Option(help="The norm of the trained weights, for the KL's mean term.")] = None
+    diagonal: Annotated[bool, Option("--diagonal", help="The list is the Hessian's diagonal, not a spectrum.")] = False
 
     def load(self, file: Path | None, device: str | None = None) -> tuple[str, Quadratic]:
         """A name for the problem, and the problem."""

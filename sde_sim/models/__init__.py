@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, overload
 
 from .. import _checks as check
@@ -13,12 +14,13 @@ from .diagonal import diagonal_sde
 from .nonlinear import NonlinearSDE, nonlinear_sde
 from .paper import lemma4, paper_sde
 from .prediction import predict
+from .provenance import marked
 from .self_consistent import self_consistent_sde
 
 
 @dataclass(frozen=True)
 class Model:
-    build: Callable[[Quadratic, Optimizer], OrnsteinUhlenbeck | NonlinearSDE]
+    build: Callable[..., OrnsteinUhlenbeck | NonlinearSDE]  # from a problem and an optimizer
     noise: str  # the default
     linear: bool = True
 
@@ -62,4 +64,5 @@ def sde(problem: Quadratic, optimizer: Optimizer, *, model: str = "paper", noise
     if check.choice("noise", chosen.noise if noise is None else noise, ("hessian", "problem")) == "hessian":
         problem = problem if problem.noise is None else replace(problem, noise=None, _examples=None)
     require_confinement(problem, optimizer)
-    return chosen.build(problem, optimizer) if chosen.linear or optimizer.adaptive else paper_sde(problem, optimizer)
+    build: Any = partial(chosen.build if chosen.linear or optimizer.adaptive else paper_sde, optimizer=optimizer)
+    return marked(problem, build) if chosen.linear else build(problem)

@@ -8,7 +8,7 @@ import numpy as np
 from .. import _linear as linear
 from .._checks import Array
 from .._decomposition import eigvalsh
-from ..errors import OutOfRangeError
+from ..errors import InputError, OutOfRangeError
 from ..optimizers import Optimizer, rule
 from ..problems import Quadratic
 
@@ -34,8 +34,10 @@ class Landscape:
     """A problem as an optimizer sees it. Its operators are all vectors, or all matrices."""
 
     def __init__(self, problem: Quadratic, optimizer: Optimizer, *, dense: bool = False) -> None:
+        if problem.center_norm is not None:
+            raise InputError("What the real optimizer does depends on each weight. Give center, not center_norm.")
         self.problem, self.optimizer = problem, optimizer
-        self.rule = rule.Coefficients(*map(float, optimizer._coefficients(np.inf)))
+        self.rule = rule.Coefficients(*map(float, optimizer._coefficients(1.0 if optimizer._never_settles else np.inf)))
         noise = problem.hessian if problem.noise is None else problem.noise
         self.dense = dense or noise.ndim == 2 or problem.hessian.ndim == 2
         shaped = linear.as_matrix if self.dense else np.asarray
@@ -76,7 +78,8 @@ class Landscape:
         mean, drag = self.problem._location, self.decay / preconditioner
         if self.problem.center is None:
             system, pull = linear.total(self.curvature, drag), (self.rule.l2 + drag) * mean + bias
-            mean = mean - (np.linalg.solve(system, pull) if self.dense else pull / system)
+            if pull.any():  # without decay the system may be singular
+                mean = mean - (np.linalg.solve(system, pull) if self.dense else pull / system)
         return mean, -drag * mean - bias
 
     def balance(

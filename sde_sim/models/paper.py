@@ -1,5 +1,7 @@
 """The paper's model, Q = H^−½, and its stationary law as Lemma 4 prints it."""
 
+from functools import partial
+
 import numpy as np
 
 from ..errors import InputError
@@ -8,6 +10,7 @@ from ..optimizers import Optimizer, require_optimizer
 from ..problems import Quadratic
 from ..process import OrnsteinUhlenbeck
 from .assembly import assemble, inverse_root, require_confinement
+from .provenance import marked
 
 
 def paper_sde(problem: Quadratic, optimizer: Optimizer) -> OrnsteinUhlenbeck:
@@ -32,6 +35,10 @@ def lemma4(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
     if not optimizer.adaptive:
         raise InputError(f"Lemma 4 is about AdamW and Adam+L2. For {optimizer.label}, use sde(...).stationary().")
     require_confinement(problem, optimizer)
+    return marked(problem, partial(_printed_law, optimizer=optimizer))
+
+
+def _printed_law(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
     sigma, basis, decay = problem.curvatures, problem._basis, optimizer.weight_decay
     scale = optimizer.lr / (2 * optimizer.batch_size)
     root = np.sqrt(sigma)

@@ -1,6 +1,7 @@
 """Where the real optimizer settles: its update, linearised about its own fixed point."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from ..process import DENSE_COPIES
 from .assembly import require_confinement
 from .balance import Balance, Landscape
 from .linearised import Fluctuations, fluctuations
+from .provenance import marked
 from .validity import require_in_range
 
 _TOLERANCE = 1e-6
@@ -39,6 +41,10 @@ def predict(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
     >>> (predict(problem, optimizer).variances / lemma4(problem, optimizer).variances).round(1)
     array([8.7])
     """
+    return marked(problem, partial(_predicted_law, optimizer=optimizer))
+
+
+def _predicted_law(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
     state = settle_in_range(problem, optimizer)
     return Gaussian._of(state.balance.mean, state.fluctuations.covariance)
 

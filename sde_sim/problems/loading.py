@@ -1,5 +1,6 @@
 """From a file to a quadratic."""
 
+import csv
 import os
 import zipfile
 import zlib
@@ -9,62 +10,85 @@ from pathlib import Path
 from tokenize import TokenError
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from ..errors import InputError
+from .layout import interpret
 from .quadratic import Quadratic
 from .readers import READERS
-from .readers.contents import UNNAMED
+from .storage import is_stored, restored
 
 EXAMPLE = Path(__file__).parent.parent / "data" / "diabetes_least_squares.npz"
-_DAMAGE = (OSError, ValueError, EOFError, OverflowError, TokenError, zipfile.BadZipFile, zlib.error)
+_DAMAGE = (
+    OSError,
+    ValueError,
+    EOFError,
+    OverflowError,
+    RecursionError,
+    TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+    csv.Error,
+)
+_LOCATIONS = ("minimum", "center", "center_norm")
 
 
 def load_quadratic(
     path: str | os.PathLike[str],
     *,
-    values: str | None = None,
-    weights: str | None = None,
+    values: str | int | None = None,
+    weights: str | int | None = None,
     dim: int | None = None,
+    diagonal: bool = False,
     minimum: ArrayLike | None = None,
     center: ArrayLike | None = None,
-    negative: str = "abs",
+    center_norm: float | None = None,
+    negative: str | None = None,
     floor: float | None = None,
     device: Any = None,
 ) -> Quadratic:
-    """Read a Hessian or its spectrum from a .npy, .npz or .mtx file.
+    """Read a Hessian, eigenvalues, or nodes and weights from .npy, .npz, .csv, .tsv, .txt, .json, .mtx or .mat.
 
-    A square array is a matrix and a vector is a spectrum. An .npz has the key `hessian` or
-    `eigenvalues`, and may have `minimum` or `center`, `noise`, and `multiplicities` or `weights`.
-    `values` and `weights` name other keys. The remaining arguments are `Quadratic`'s, and
-    take the place of what the file holds.
+    A square array is a matrix, and a list is a spectrum unless `diagonal` says that it is the Hessian's diagonal.
+    `values` and `weights` name keys or columns that are not known; unnamed columns count from 0. Weights need `dim`.
+    The other arguments are `Quadratic`'s, and take the place of what the file holds.
+
+    >>> load_quadratic(EXAMPLE, center_norm=2.0).dim
+    10
     """
     file = Path(path)
     if not file.is_file():
         raise InputError(f"{file}: {'this is a folder, not a file' if file.is_dir() else 'no such file'}.")
     if file.suffix.lower() not in READERS:
         raise InputError(f"{file}: unknown file type {file.suffix!r}; the types read are {', '.join(READERS)}.")
+    asked = dict(zip(_LOCATIONS, (minimum, center, center_norm), strict=True), dim=dim, negative=negative, floor=floor)
+    asked = {key: value for key, value in asked.items() if value is not None}
     with _reading(file):
-        loaders = READERS[file.suffix.lower()](file).loaders
-        known = [name for name in (UNNAMED, "hessian", "eigenvalues") if name in loaders]
-        for name in (values, weights):
-            if name is not None and name not in loaders:
-                raise InputError(f"it has no key {name!r}; its keys are {list(loaders)}.")
-        if values is None and not known:
-            raise InputError(f"none of its keys {list(loaders)} is 'hessian' or 'eigenvalues'. Name one with --values.")
-        name = known[0] if values is None else values
-        main = loaders[name]()
-        masses = loaders[key]() if (key := weights or "weights") in loaders else None
-        wanted = ["noise", "multiplicities", *(["minimum", "center"] if minimum is None and center is None else [])]
-        options: dict[str, Any] = {"minimum": minimum, "center": center, "negative": negative, "floor": floor}
-        options |= {key: loaders[key]() for key in wanted if key in loaders}
-    if name == "hessian" or (main.ndim > 1 and masses is None and name != "eigenvalues"):
-        options.pop("multiplicities", None)
-        problem = Quadratic.from_matrix(main, device=device, **options)
-        if dim not in (None, problem.dim):
-            raise InputError(f"dim = {dim}, but {file} holds a matrix with d = {problem.dim}. Leave dim out.")
-        return problem
-    return Quadratic.from_spectrum(main, weights=masses, dim=dim, **options)
+        contents = READERS[file.suffix.lower()](file)
+        if is_stored(contents):
+            problem = restored(contents, **{key: value for key, value in asked.items() if key != "dim"})
+            return _of_dim(problem, dim)
+        layout = interpret(contents, values, weights)
+        replaced = _LOCATIONS if asked.keys() & set(_LOCATIONS) else ()
+        options = {
+            key: np.squeeze(part) if key in ("minimum", "center") else part for key, part in layout.extras.items()
+        }
+        options = {key: part for key, part in options.items() if key not in replaced} | asked
+        if layout.kind == "spectrum" and not diagonal:
+            return Quadratic.from_spectrum(layout.values, **options)
+        if options.keys() & {"weights", "multiplicities"}:
+            raise InputError("it has weights or multiplicities, so it is a spectrum. Leave diagonal (--diagonal) out.")
+        dim = options.pop("dim", None)
+        if layout.kind == "matrix":
+            return _of_dim(Quadratic.from_matrix(layout.values, device=device, **options), dim)
+        return _of_dim(Quadratic.from_diagonal(layout.values, **options), dim)
+
+
+def _of_dim(problem: Quadratic, dim: Any) -> Quadratic:
+    if dim is not None and dim != problem.dim:
+        raise InputError(f"dim = {dim}, but it holds a {problem.kind} with d = {problem.dim}. Leave dim out.")
+    return problem
 
 
 def example_quadratic() -> Quadratic:

@@ -1,6 +1,7 @@
 """The quadratic loss ½ (x − x*)ᵀ H (x − x*) and its gradient noise."""
 
-from dataclasses import dataclass, field, replace
+import os
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from .. import _checks as check
 from .. import _linear as linear
+from .._archive import write_archive
 from .._checks import Array, frozen
 from .._decomposition import decomposing_on, eigh
 from .._devices import torch_device
@@ -19,6 +21,7 @@ from ..gaussian import Gaussian, dimension, sum_over_modes
 from ..process import DENSE_COPIES
 from .curvature import CurvaturePolicy, apply_policy
 from .examples import Examples
+from .lanczos import Quadrature
 from .spectrum import nodes_and_counts, per_node
 
 
@@ -31,6 +34,7 @@ class Quadratic:
     - `noise`: the covariance C of one example's gradient, a matrix or its diagonal. By default C = H.
     - `minimum`: x*, the unregularised minimum, by default zero. Weight decay pulls the mean from it.
     - `center`: instead of `minimum`, the mean itself, used as given. Trained weights are a center.
+    - `center_norm`: instead of either, the center's length alone. The KL needs no more.
     - `negative`: "abs", "clip" or "error", for negative curvature.
     - `floor`: smaller curvatures are raised to it.
 
@@ -44,9 +48,13 @@ class Quadratic:
     noise: Array | None
     minimum: Array | None  # None if a center was given
     center: Array | None
+    center_norm: float | None  # if only this was given; `center` is then the point of that length with equal entries
     policy: CurvaturePolicy
     _basis: Array | None = None
-    _given: Array = field(repr=False)  # the matrix or values before the policy
+    _given: Array  # the matrix or values before the policy
+    _signed: Array  # the eigenvalues before the policy
+    _probes: Array | None  # for each node, the Lanczos probe that gave it
+    _located: bool  # whether a minimum, a center or its norm was given
     _examples: Examples | None = None
 
     @classmethod
@@ -57,6 +65,7 @@ class Quadratic:
         noise: ArrayLike | None = None,
         minimum: ArrayLike | None = None,
         center: ArrayLike | None = None,
+        center_norm: float | None = None,
         negative: str = "abs",
         floor: float | None = None,
         device: Any = None,
@@ -66,17 +75,18 @@ class Quadratic:
         A large matrix is decomposed on `device` if that is a CUDA GPU; for a tensor, on its own device.
         """
         source: Any = hessian
+        rest = (noise, minimum, center, center_norm, negative, floor)
         device = getattr(source, "device", None) if device in (None, "cpu") else torch_device(device, "float32")
         shape: tuple[int, ...] = getattr(source, "shape", ())
         if len(shape) == 2 and shape[0] == shape[1] > 0:
             if hasattr(source, "tocoo") and np.array_equal(source.tocoo().row, source.tocoo().col):
                 require_memory(64 * shape[0], f"A diagonal Hessian with d = {shape[0]:,}")
                 values = check.vector("hessian", source.diagonal())
-                return cls._build("diagonal", values, None, noise, minimum, center, negative, floor)
+                return cls._build("diagonal", values, None, None, *rest)
             require_dense(shape[0])
         matrix = check.symmetric_matrix("hessian", hessian)
         with decomposing_on(device):
-            return cls._build("matrix", matrix, None, noise, minimum, center, negative, floor)
+            return cls._build("matrix", matrix, None, None, *rest)
 
     @classmethod
     def from_diagonal(
@@ -86,11 +96,13 @@ class Quadratic:
         noise: ArrayLike | None = None,
         minimum: ArrayLike | None = None,
         center: ArrayLike | None = None,
+        center_norm: float | None = None,
         negative: str = "abs",
         floor: float | None = None,
     ) -> Self:
         """From H = diag(values), in the optimizer's own coordinates."""
-        return cls._build("diagonal", check.vector("values", values), None, noise, minimum, center, negative, floor)
+        diagonal = check.vector("values", values)
+        return cls._build("diagonal", diagonal, None, None, noise, minimum, center, center_norm, negative, floor)
 
     @classmethod
     def from_spectrum(
@@ -103,6 +115,7 @@ class Quadratic:
         noise: ArrayLike | None = None,
         minimum: ArrayLike | None = None,
         center: ArrayLike | None = None,
+        center_norm: float | None = None,
         negative: str = "abs",
         floor: float | None = None,
     ) -> Self:
@@ -111,12 +124,12 @@ class Quadratic:
         Vectors have one entry for each value, which all its copies share. With multiplicities,
         `minimum` and `center` may also list every coordinate, in the order of the values.
         """
-        nodes, counts, kept = nodes_and_counts(values, multiplicities, weights, dim)
+        nodes, counts, kept, probes = nodes_and_counts(values, multiplicities, weights, dim)
         if noise is not None:
             noise = check.vector("noise (for a spectrum, one variance for each value)", noise, kept.size)[kept]
         whole = None if multiplicities is None else counts
         minimum, center = per_node("minimum", minimum, whole, kept), per_node("center", center, whole, kept)
-        return cls._build("spectrum", nodes, counts, noise, minimum, center, negative, floor)
+        return cls._build("spectrum", nodes, counts, probes, noise, minimum, center, center_norm, negative, floor)
 
     @classmethod
     def from_least_squares(cls, X: ArrayLike, y: ArrayLike) -> Self:
@@ -136,26 +149,98 @@ class Quadratic:
         problem = cls.from_matrix(features.T @ features / len(features), minimum=minimum)
         return replace(problem, noise=frozen(examples.covariance(minimum)), _examples=examples)
 
+    @staticmethod
+    def from_operator(
+        operator: Any,
+        *,
+        method: str = "auto",
+        probes: int = 8,
+        steps: int = 100,
+        center: ArrayLike | None = None,
+        center_norm: float | None = None,
+        negative: str = "abs",
+        floor: float | None = None,
+        progress: bool | None = None,
+        rng: Any = None,
+    ) -> "Quadratic":
+        """From a symmetric SciPy LinearOperator or sparse matrix.
+
+        `method="exact"` builds the matrix, and "lanczos" estimates the spectrum by stochastic Lanczos
+        quadrature, from `probes` × `steps` products. "auto" is exact up to d = 3,000.
+
+        >>> import scipy.sparse
+        >>> Quadratic.from_operator(2 * scipy.sparse.identity(10**6), probes=1, rng=0).curvatures.round(9)
+        array([2.])
+        """
+        from .matrix_free import from_operator
+
+        options = {"center": center, "center_norm": center_norm, "negative": negative, "floor": floor}
+        return from_operator(operator, Quadrature.checked(method, probes, steps, rng), progress, **options)
+
+    @staticmethod
+    def from_torch(
+        model: Any,
+        loss_fn: Any,
+        data: Any,
+        *,
+        curvature: str = "hessian",
+        method: str = "auto",
+        probes: int = 8,
+        steps: int = 100,
+        negative: str = "abs",
+        floor: float | None = None,
+        device: Any = None,
+        dtype: Any = None,
+        progress: bool | None = None,
+        rng: Any = None,
+    ) -> "Quadratic":
+        """From the mean of `loss_fn(model(inputs), targets)` over `data`, about the model's trainable weights.
+
+        `data` is a pair of tensors, a Dataset, or batches of pairs such as a DataLoader. `curvature` is
+        "hessian" or "gauss-newton", and `method` is as in `from_operator`. The exact matrix comes with the
+        gradient covariance and the weights as its `center`, and is worked out in float64; a Lanczos spectrum
+        comes with their `center_norm`. The model is evaluated in eval mode, on its own device unless one is
+        named, and is left as it was.
+
+        >>> import torch
+        >>> model, data = torch.nn.Linear(1, 1, bias=False), (torch.tensor([[3.0]]), torch.tensor([[1.0]]))
+        >>> Quadratic.from_torch(model, torch.nn.MSELoss(), data).hessian
+        array([[18.]])
+        """
+        from .matrix_free import from_torch
+
+        parts, quadrature = (model, loss_fn, data), Quadrature.checked(method, probes, steps, rng)
+        return from_torch(parts, curvature, quadrature, device, dtype, progress, negative=negative, floor=floor)
+
     @classmethod
     def _build(
         cls,
         kind: str,
         given: Array,
         counts: Array | None,
-        noise: ArrayLike | None,
-        minimum: ArrayLike | None,
-        center: ArrayLike | None,
-        negative: str,
-        floor: float | None,
+        probes: Array | None,
+        noise: ArrayLike | None = None,
+        minimum: ArrayLike | None = None,
+        center: ArrayLike | None = None,
+        center_norm: float | None = None,
+        negative: str = "abs",
+        floor: float | None = None,
     ) -> Self:
-        if minimum is not None and center is not None:
-            raise InputError("Give minimum (x*, before weight decay) or center (the mean itself), not both.")
+        places = sum(place is not None for place in (minimum, center, center_norm))
+        if places > 1:
+            raise InputError(
+                "Give minimum (x*, before weight decay), center (the mean itself) or center_norm; not both."
+            )
         size = len(given)
+        if center_norm is not None:
+            center_norm = check.number("center_norm", center_norm, least=0)
+            center = center_norm / dimension(size, counts) ** 0.5
         noise = None if noise is None else check.covariance_like("noise", noise, size)
         location = check.vector("minimum", 0.0 if minimum is None else minimum, size) if center is None else None
         center = None if center is None else check.vector("center", center, size)
         values, basis = (given, None) if given.ndim == 1 else eigh(given)
         curvatures, policy = apply_policy(values, counts, negative, floor)
+        values = curvatures if np.array_equal(curvatures, values) else values
         return cls(
             kind=kind,
             curvatures=curvatures,
@@ -163,10 +248,20 @@ class Quadratic:
             noise=noise,
             minimum=location,
             center=center,
+            center_norm=center_norm,
             policy=policy,
             _basis=basis,
-            _given=curvatures if np.array_equal(curvatures, given) else given,
+            _given=values if basis is None else given,
+            _signed=values,
+            _probes=probes,
+            _located=places > 0,
         )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a versioned .npz, which `load_quadratic` reads back whole."""
+        from .storage import FORMAT, stored_arrays
+
+        write_archive(path, *FORMAT, stored_arrays(self))
 
     @property
     def dim(self) -> int:
@@ -207,7 +302,7 @@ class Quadratic:
         if self.kind == "spectrum":
             raise InputError(
                 f"{purpose} depends on the coordinates, and a spectrum has no eigenvectors. "
-                "If the Hessian really is diagonal, use Quadratic.from_diagonal."
+                "If the Hessian really is diagonal, use Quadratic.from_diagonal (--diagonal)."
             )
 
     def __repr__(self) -> str:
@@ -216,8 +311,9 @@ class Quadratic:
             {
                 "curvatures": self.curvatures,
                 "policy": str(self.policy),
+                "Lanczos probes": None if self._probes is None else int(self._probes.max()) + 1,
                 "minimum": self.minimum,
-                "center": self.center,
+                "center": self.center if self.center_norm is None else f"of norm {self.center_norm:.6g}",
                 "noise": "C = H" if self.noise is None else self.noise,
             },
         )

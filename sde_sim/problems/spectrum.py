@@ -10,8 +10,8 @@ from ..errors import InputError
 
 def nodes_and_counts(
     values: ArrayLike, multiplicities: ArrayLike | None, weights: ArrayLike | None, dim: int | None
-) -> tuple[Array, Array | None, Array]:
-    """The nodes, how many dimensions each stands for, and which of the given values were kept."""
+) -> tuple[Array, Array | None, Array, Array | None]:
+    """The nodes, how many dimensions each stands for, which of the given values were kept, and each one's probe."""
     if multiplicities is not None and weights is not None:
         raise InputError("Give multiplicities (counts) or weights (Lanczos masses, with dim), not both.")
     dim = None if dim is None else check.count("dim", dim)
@@ -30,10 +30,10 @@ def nodes_and_counts(
         raise InputError(
             f"dim = {dim:,}, but the spectrum has {size:,} eigenvalues. Leave dim out, or give weights with it."
         )
-    return nodes, counts, np.ones(nodes.size, bool)
+    return nodes, counts, np.ones(nodes.size, bool), None
 
 
-def _from_weights(nodes: Array, weights: Array, dim: int | None) -> tuple[Array, Array, Array]:
+def _from_weights(nodes: Array, weights: Array, dim: int | None) -> tuple[Array, Array, Array, Array]:
     if nodes.shape != weights.shape or nodes.ndim not in (1, 2):
         raise InputError(
             f"values has shape {nodes.shape} and weights {weights.shape}. "
@@ -48,7 +48,7 @@ def _from_weights(nodes: Array, weights: Array, dim: int | None) -> tuple[Array,
         raise InputError(f"weights must be non-negative and not all zero, but the lowest is {masses.min():g}.")
     counts = (masses / masses.sum(axis=1, keepdims=True) * (dim / len(masses))).ravel()
     kept = counts > 0
-    return frozen(nodes.ravel()[kept]), frozen(counts[kept]), kept
+    return frozen(nodes.ravel()[kept]), frozen(counts[kept]), kept, np.flatnonzero(kept) // masses.shape[1]
 
 
 def per_node(name: str, point: ArrayLike | None, whole_counts: Array | None, kept: Array) -> Array | None:

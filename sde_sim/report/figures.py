@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
+import scipy
 from matplotlib import ticker
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
+from ..problems import Quadratic
 from ..studies.reality import Reality
 from ..studies.validation import Finding
 
@@ -81,6 +83,31 @@ def reality_figure(source: str, results: Sequence[Reality]) -> Figure:
     handles = dict(zip(*axes.get_legend_handles_labels()[::-1], strict=True))
     axes.legend(handles.values(), handles, frameon=False, loc="lower left")
     axes.set_title(source, fontsize=10, parse_math=False)
+    return figure
+
+
+def spectrum_figure(source: str, problem: Quadratic) -> Figure:
+    """The paper's Figure 1, and the share below each size, which shows the bulk near zero."""
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    density, below = figure.subplots(1, 2)
+    values = problem._signed
+    masses = (
+        np.broadcast_to(1.0 if problem.multiplicities is None else problem.multiplicities, values.shape) / problem.dim
+    )
+    margin = 0.05 * (np.ptp(values) or np.abs(values).max() or 1.0)
+    heights, edges = np.histogram(values, 1200, (values.min() - margin, values.max() + margin), weights=masses)
+    smooth = scipy.ndimage.gaussian_filter1d(heights, 4, truncate=8) / np.diff(edges)
+    lowest = max(masses.min(), 0.1 / problem.dim) / (100 * np.diff(edges)[0])
+    density.fill_between((edges[1:] + edges[:-1]) / 2, np.maximum(smooth, lowest), lowest, color="0.35", linewidth=0)
+    density.set(yscale="log", ylim=(lowest, None), xlabel="eigenvalue", ylabel="density")
+    sizes = np.abs(values)
+    top = 2 * max(sizes.max(), 1.0)
+    grid = np.geomspace(max(sizes[sizes > 0].min(initial=1.0) / 2, 1e-12 * top), top, 600)
+    shares = np.cumsum(np.histogram(sizes, np.concatenate([[0], grid]), weights=masses)[0])
+    below.plot(grid, 100 * shares, color="0.2")
+    below.axvline(1, color="0.6", linestyle="--", linewidth=0.8)
+    below.set(xscale="log", xlabel="|eigenvalue|", ylabel="share below, %", ylim=(-2, 102))
+    figure.suptitle(f"{source}, d = {problem.dim:,}", fontsize=10, parse_math=False)
     return figure
 
 

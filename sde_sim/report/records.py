@@ -35,6 +35,7 @@ def finding_record(finding: Finding) -> dict[str, Any]:
         "optimizer": finding.optimizer.name,
         "reference": "lemma4" if finding.is_lemma4 else "lyapunov",
         "kl_closed_form": bound.kl,
+        "kl_probe_error": bound.kl_standard_error,
         "kl_mean": bound.kl_mean,
         "kl_covariance": bound.kl_covariance,
         "prior_variance": bound.prior_variance,
@@ -69,7 +70,7 @@ def reality_record(result: Reality) -> dict[str, Any]:
 
 
 def notes(finding: Finding) -> list[str]:
-    return [note for note in (finding.bound.note, finding.kl_refusal) if note]
+    return [note for note in (*finding.bound.notes, finding.kl_refusal) if note]
 
 
 def _plain(value: Any) -> Any:

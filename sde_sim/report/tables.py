@@ -8,6 +8,7 @@ from rich.text import Text
 
 from ..analysis.bounds import Bound
 from ..analysis.findings import AGREE, DISAGREE, INCONCLUSIVE
+from ..analysis.spectrum import SpectrumSummary
 from ..optimizers import Optimizer
 from ..problems import Quadratic
 from ..studies.reality import Reality
@@ -39,6 +40,24 @@ def describe(source: str, problem: Quadratic) -> list[str]:
 def _settings(optimizer: Optimizer, seed: int | None) -> str:
     settings = f"lr {optimizer.lr:g}, weight decay {optimizer.weight_decay:g}, batch size {optimizer.batch_size}"
     return f"Settings: {settings}" + ("" if seed is None else f", seed {seed}")
+
+
+def print_spectrum(source: str, problem: Quadratic, summary: SpectrumSummary, *, hint: bool) -> None:
+    lines = [
+        f"Hessian: {source}, d = {problem.dim:,}",
+        f"Eigenvalues from {summary.lowest:.4g} to {summary.highest:.4g}",
+    ]
+    labels, errors = {"below_one": "below 1 in size", "negative": "negative", "zero": "zero"}, summary.standard_errors
+    rows = [
+        [label, f"{100 * summary.shares[name]:.6g}%" + (f" +/- {100 * errors[name]:.2g}%" if errors else "")]
+        for name, label in labels.items()
+    ]
+    lanczos = (
+        f"From {summary.probes} Lanczos probe(s). One node stands for all the eigenvalues near it, so the shares that "
+        "are negative or zero can be far off, beyond the error across probes."
+    )
+    after = [lanczos] * bool(summary.probes) + ["Add --out DIR for the density plot."] * hint
+    print_table(lines, ["Eigenvalues", "share"], rows, after)
 
 
 def print_reality(source: str, problem: Quadratic, results: Sequence[Reality], seed: int) -> None:
@@ -77,7 +96,12 @@ def print_findings(source: str, problem: Quadratic, findings: Sequence[Finding],
     ]
     columns = [_simulation_rows(finding) + _closed_form_rows(finding, problem) for finding in findings]
     rows = [[cells[0][0], *(value for _, value in cells)] for cells in zip(*columns, strict=True)]
-    after = [f"{finding.optimizer.label}: {remark}" for finding in findings for remark in _remarks(finding)]
+    remarks = [_remarks(finding) for finding in findings]
+    shared = [remark for remark in remarks[0] if all(remark in others for others in remarks) and len(remarks) > 1]
+    after = [
+        f"{f.optimizer.label}: {r}" for f, own in zip(findings, remarks, strict=True) for r in own if r not in shared
+    ]
+    after += shared
     after.append(
         "This describes the paper's SDE, not torch.optim. For that, run: sde-sim reality"
         if first.model != "self-consistent"
@@ -111,6 +135,8 @@ def _closed_form_rows(finding: Finding, problem: Quadratic) -> list[tuple[str, s
         ("  prior variance", f"{bound.prior_variance:.4g}"),
         ("  KL, closed form", f"{bound.kl:.6g}"),
     ]
+    if problem._probes is not None:
+        rows.append(("    error across probes", f"+/- {error:.2g}" if (error := bound.kl_standard_error) else "none"))
     if finding.run:
         rows += [
             ("  KL, simulated", f"{estimate.value:.6g} +/- {estimate.standard_error:.2g}" if estimate else "see below"),

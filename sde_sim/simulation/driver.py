@@ -11,11 +11,11 @@ import numpy as np
 
 from .._checks import Array
 from .._memory import require_memory
+from .._progress import Progress
 from ..errors import InputError
 from .backends.protocol import Block, Capacity, Ensemble
 from .blocks import cut, even_edges
 from .moments import POOLED_ABOVE, Moments, group_count, summarise
-from .progress import Progress
 
 _CALL_SECONDS = 0.04  # calls grow until they take this long, so Ctrl-C waits about twice this
 _KEEP_FINAL_UP_TO = 2**24  # values

@@ -5,12 +5,12 @@ import time
 import numpy as np
 
 from .._decomposition import decomposing_on
+from .._progress import Progress
 from ..gaussian import Gaussian
 from .arguments import Options
 from .backends.protocol import Backend, Block, Ensemble
 from .driver import Driver, Schedule
 from .plan import Plan
-from .progress import Progress
 from .run import Run
 
 

@@ -33,7 +33,7 @@ def test_zero_curvature_takes_the_limit():
     assert adamw.variances[0] == pytest.approx(0.1 / (2 * 4 * 0.5))
     assert adam_l2.variances[0] == adam_l2.mean[0] == 0
     bound = ss.pac_bayes.gap_bound(adam_l2)
-    assert bound.kl == np.inf and bound.vacuous and "floor" in bound.note
+    assert bound.kl == np.inf and bound.vacuous and "floor" in bound.notes[0]
 
 
 @pytest.mark.parametrize("build", [ss.lemma4, ss.sde])

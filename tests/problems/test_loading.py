@@ -18,10 +18,11 @@ def test_every_format_gives_the_matrix(tmp_path):
 
 
 def test_npz_keys(tmp_path):
-    np.savez(tmp_path / "s.npz", eigenvalues=[1, 2], minimum=[3, 4], noise=[5, 6], other=[7, 8])
+    np.savez(tmp_path / "s.npz", eigenvalues=[1, 2], minimum=[3, 4], noise=[5, 6], other=[7, 8, 9], loss=0.1)
     problem = ss.load_quadratic(tmp_path / "s.npz")
     assert (problem.kind, list(problem.minimum), list(problem.noise)) == ("spectrum", [3, 4], [5, 6])
-    assert list(ss.load_quadratic(tmp_path / "s.npz", values="other").curvatures) == [7, 8]
+    np.savez(tmp_path / "o.npz", eigenvalues=[1, 2], other=[7, 8])
+    assert list(ss.load_quadratic(tmp_path / "o.npz", values="other").curvatures) == [7, 8]
     assert ss.load_quadratic(tmp_path / "s.npz", center=[1, 1]).minimum is None
 
 

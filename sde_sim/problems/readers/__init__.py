@@ -4,7 +4,19 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .contents import Contents
+from .json_files import read_json
+from .matlab import read_mat
 from .matrix_market import read_mtx
 from .numpy_files import read_npy, read_npz
+from .text import read_text
 
-READERS: dict[str, Callable[[Path], Contents]] = {".npy": read_npy, ".npz": read_npz, ".mtx": read_mtx}
+READERS: dict[str, Callable[[Path], Contents]] = {
+    ".npy": read_npy,
+    ".npz": read_npz,
+    ".csv": read_text,
+    ".tsv": read_text,
+    ".txt": read_text,
+    ".json": read_json,
+    ".mtx": read_mtx,
+    ".mat": read_mat,
+}

@@ -6,7 +6,7 @@ import scipy
 
 from ..._memory import require_memory
 from ...errors import InputError
-from .contents import UNNAMED, Contents
+from .contents import UNNAMED, Contents, Entry
 
 
 def read_mtx(path: Path) -> Contents:
@@ -16,4 +16,4 @@ def read_mtx(path: Path) -> Contents:
     if rows * columns == 0:
         raise InputError(f"the matrix is empty ({rows} x {columns}).")
     require_memory(32 * max(entries, rows, columns), f"the declared {rows:,} x {columns:,} matrix")
-    return Contents({UNNAMED: lambda: scipy.io.mmread(path)})
+    return {UNNAMED: Entry((rows, columns), lambda: scipy.io.mmread(path))}

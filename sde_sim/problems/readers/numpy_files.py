@@ -2,6 +2,9 @@
 
 import math
 import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -9,38 +12,39 @@ import numpy as np
 
 from ..._memory import require_memory
 from ...errors import InputError
-from .contents import UNNAMED, Contents
+from .contents import UNNAMED, Contents, Entry
 
 
 def read_npy(path: Path) -> Contents:
-    def load() -> Any:
-        with path.open("rb") as stream:
-            return _array(stream, "the array")
-
-    return Contents({UNNAMED: load})
+    return {UNNAMED: _entry(lambda: path.open("rb"), "the array")}
 
 
 def read_npz(path: Path) -> Contents:
-    def loader(member: str) -> Any:
-        def load() -> Any:
-            with zipfile.ZipFile(path) as archive, archive.open(member) as stream:
-                return _array(stream, repr(member.removesuffix(".npy")))
-
-        return load
-
     with zipfile.ZipFile(path) as archive:
-        return Contents({member.removesuffix(".npy"): loader(member) for member in archive.namelist()})
+        names = [member.removesuffix(".npy") for member in archive.namelist() if member.endswith(".npy")]
+    return {name: _entry(partial(_member, path, name), repr(name)) for name in names}
 
 
-def _array(stream: IO[bytes], name: str) -> Any:
+@contextmanager
+def _member(path: Path, name: str) -> Iterator[IO[bytes]]:
+    with zipfile.ZipFile(path) as archive, archive.open(f"{name}.npy") as stream:
+        yield stream
+
+
+def _entry(opened: Callable[[], AbstractContextManager[IO[bytes]]], name: str) -> Entry:
     npy = np.lib.format
-    read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-    shape, _, dtype = read_header(stream)
-    if dtype.hasobject:
-        raise InputError(
-            f"{name} holds pickled Python objects, which can run code and are never loaded. "
-            "Save it again as a plain array of numbers."
-        )
-    require_memory(math.prod(shape) * max(dtype.itemsize, 8), f"{name}, of shape {shape},")
-    stream.seek(0)
-    return npy.read_array(stream, allow_pickle=False)
+    with opened() as stream:
+        read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+        shape, _, dtype = read_header(stream)
+
+    def load() -> Any:
+        if dtype.hasobject:
+            raise InputError(
+                f"{name} holds pickled Python objects, which can run code and are never loaded. "
+                "Save it again as a plain array of numbers."
+            )
+        require_memory(math.prod(shape) * max(dtype.itemsize, 8), f"{name}, of shape {shape},")
+        with opened() as stream:
+            return npy.read_array(stream, allow_pickle=False)
+
+    return Entry(shape if dtype.kind in "iufc" else None, load)

@@ -12,8 +12,8 @@ _LINE_SECONDS = 5.0
 class Progress:
     """A bar in a terminal or notebook, and occasional lines in a log. `shown=None` waits two seconds."""
 
-    def __init__(self, shown: bool | None) -> None:
-        self._began = time.monotonic()
+    def __init__(self, shown: bool | None, label: str = "Simulating") -> None:
+        self._label, self._began = label, time.monotonic()
         self._due = self._began + (_QUIET_SECONDS if shown is None else 0 if shown else float("inf"))
         self._bar: Any = None
         self._silent = shown is not None and not shown
@@ -37,13 +37,13 @@ class Progress:
             screen = console.Console(stderr=True)
             if not (screen.is_terminal or screen.is_jupyter):
                 left = f", about {(now - self._began) * (1 - done) / done:.0f} s left" if done > 0.001 else ""
-                screen.out(f"Simulating: {done:.0%}{left}", highlight=False)
+                screen.out(f"{self._label}: {done:.0%}{left}", highlight=False)
                 self._due = now + _LINE_SECONDS
                 return
             self._bar = progress.Progress(
                 console=screen, transient=True, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
             )
-            self._bar.add_task("Simulating", total=1.0)
+            self._bar.add_task(self._label, total=1.0)
             self._bar.start()
         self._bar.update(self._bar.task_ids[0], completed=done, refresh=True)
 

@@ -1,0 +1,31 @@
+"""A summary of a Hessian's eigenvalues, as they were given."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from .._checks import EPSILON, Array
+from ..gaussian import sum_over_modes
+from ..problems import Quadratic
+
+
+@dataclass(frozen=True)
+class SpectrumSummary:
+    lowest: float
+    highest: float
+    probes: int | None
+    shares: dict[str, float]  # of the dimensions
+    standard_errors: dict[str, float] | None  # across probes
+
+
+def summarise_spectrum(problem: Quadratic) -> SpectrumSummary:
+    values, counts, probes = problem._signed, problem.multiplicities, problem._probes
+    zero = np.abs(values) <= problem.dim * EPSILON * np.abs(values).max()
+    masks: dict[str, Array] = {"below_one": np.abs(values) < 1, "negative": (values < 0) & ~zero, "zero": zero}
+    count, errors = None if probes is None else int(probes.max()) + 1, None
+    if probes is not None and count and count > 1:
+        by_probe = {name: np.bincount(probes, mask * counts) / problem.dim for name, mask in masks.items()}
+        errors = {name: float(parts.std(ddof=1) * math.sqrt(count)) for name, parts in by_probe.items()}
+    shares = {name: sum_over_modes(mask, counts) / problem.dim for name, mask in masks.items()}
+    return SpectrumSummary(float(values.min()), float(values.max()), count, shares, errors)

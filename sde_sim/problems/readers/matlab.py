@@ -1,0 +1,22 @@
+"""MATLAB (.mat) files up to version 7, with sparse matrices and structs."""
+
+import math
+from pathlib import Path
+
+import scipy
+
+from ..._memory import require_memory
+from ...errors import InputError
+from .contents import Contents, flattened
+
+
+def read_mat(path: Path) -> Contents:
+    try:
+        for name, shape, kind in scipy.io.whosmat(path):
+            require_memory(8 * (max(shape) if kind == "sparse" else math.prod(shape)), f"{name!r}, of shape {shape},")
+        variables = scipy.io.loadmat(path, simplify_cells=True)
+    except NotImplementedError as error:
+        raise InputError("it is a MATLAB 7.3 file. Save it again with save(..., '-v7').") from error
+    except (scipy.io.matlab.MatReadError, IndexError, TypeError) as error:
+        raise ValueError(str(error)) from error
+    return dict(flattened({name: value for name, value in variables.items() if not name.startswith("__")}))

@@ -1,0 +1,46 @@
+import pickle
+
+import numpy as np
+import pytest
+import scipy.stats
+
+import sde_sim as ss
+
+NODES, WEIGHTS = np.array([[1e-4, 0.1, 2], [3e-4, 0.2, 3], [2e-4, 0.1, 4]]), np.array([[8, 1, 1], [7, 2, 1], [6, 2, 2]])
+ADAMW, ADAM_L2 = ss.AdamW(weight_decay=0.5, batch_size=64), ss.AdamL2(weight_decay=0.5, batch_size=64)
+
+
+def bound(optimizer, nodes=NODES, weights=WEIGHTS, **options):
+    problem = ss.Quadratic.from_spectrum(nodes, weights=weights, dim=10**9, **options)
+    return ss.pac_bayes.gap_bound(pickle.loads(pickle.dumps(ss.lemma4(problem, optimizer))))
+
+
+def test_the_error_bar_is_that_of_the_probes_taken_alone():
+    alone = [bound(ADAMW, *probe, center_norm=7) for probe in zip(NODES, WEIGHTS, strict=True)]
+    together = bound(ADAMW, center_norm=7)
+    assert together.kl == pytest.approx(np.mean([each.kl for each in alone]))
+    assert together.kl_standard_error == pytest.approx(scipy.stats.sem([each.kl for each in alone]))
+    assert together.standard_error == pytest.approx(scipy.stats.sem([each.value for each in alone]), rel=0.02)
+    assert together.kl_mean == pytest.approx(7**2 / 0.2)
+    assert alone[0].kl_standard_error is None and "no error bar" in alone[0].notes[0]
+
+
+def test_a_missing_mean_is_said():
+    assert "center_norm" in bound(ADAMW).notes[0]
+    assert bound(ADAMW, center_norm=0).notes == ()
+
+
+def test_only_a_result_that_hangs_on_small_curvature_says_so():
+    assert "Lanczos does not resolve (70% of" in bound(ADAM_L2, center_norm=1).notes[0]
+    assert bound(ADAMW, center_norm=1, floor=1e-3).notes == ()
+    (note,) = bound(ADAM_L2, center_norm=1, floor=1e-2).notes
+    change = bound(ADAM_L2, center_norm=1, floor=1e-3).kl - bound(ADAM_L2, center_norm=1, floor=1e-2).kl
+    assert "hangs on floor = 0.01" in note and f"{change:+.4g}" in note
+
+
+def test_a_process_carries_them_too():
+    problem = ss.Quadratic.from_spectrum(NODES, weights=WEIGHTS, dim=10**9, center_norm=1)
+    law = ss.sde(problem, ADAM_L2).stationary()
+    assert ss.pac_bayes.gap_bound(law).notes == bound(ADAM_L2, center_norm=1).notes
+    with pytest.raises(ValueError, match="Only the norm"):
+        ss.pac_bayes.kl(law, prior_mean=1.0)

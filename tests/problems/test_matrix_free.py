@@ -1,0 +1,139 @@
+import copy
+
+import numpy as np
+import pytest
+import scipy.sparse
+import scipy.sparse.linalg
+
+import sde_sim as ss
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+pytestmark = pytest.mark.filterwarnings("ignore::sde_sim.CurvatureWarning")
+ADAMW = ss.AdamW(weight_decay=0.1, batch_size=64)
+
+
+def kl(problem):
+    return ss.pac_bayes.gap_bound(ss.lemma4(problem, ADAMW))
+
+
+def test_lanczos_matches_a_laplacians_known_spectrum_within_its_error_bar():
+    size = 20_000
+    laplacian = scipy.sparse.diags([-1.0, 2.1, -1.0], [-1, 0, 1], shape=(size, size))
+    exact = kl(ss.Quadratic.from_spectrum(2.1 - 2 * np.cos(np.arange(1, size + 1) * np.pi / (size + 1)), center_norm=3))
+    found = kl(ss.Quadratic.from_operator(laplacian, probes=16, steps=30, center=3 / size**0.5, rng=0))
+    assert 0 < found.kl_standard_error < 1e-3 * found.kl
+    assert abs(found.kl - exact.kl) < 4 * found.kl_standard_error
+    assert found.kl_mean == pytest.approx(45)
+
+
+def test_a_small_operator_is_exact_and_an_asymmetric_one_refused(rotate):
+    matrix = rotate([1.0, 2.0, 5.0])
+    operator = scipy.sparse.linalg.LinearOperator((3, 3), matvec=lambda v: matrix @ v)
+    np.testing.assert_allclose(ss.Quadratic.from_operator(operator).hessian, matrix)
+    with pytest.raises(ValueError, match="not symmetric"):
+        ss.Quadratic.from_operator(np.triu(np.ones((50, 50))), method="lanczos", rng=0)
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.head = nn.TransformerEncoderLayer(2, 1, 3, batch_first=True), nn.Linear(2, 3)
+
+    def forward(self, inputs):
+        return self.head(self.layer(inputs.view(-1, 2, 2)).mean(1))
+
+
+MODELS = {
+    "mlp": lambda: nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Dropout(), nn.Linear(5, 3)),
+    "cnn": lambda: nn.Sequential(
+        nn.Unflatten(1, (1, 4)), nn.Conv1d(1, 2, 2), nn.BatchNorm1d(2), nn.GELU(), nn.Flatten(), nn.Linear(6, 3)
+    ),
+    "transformer": Attending,
+}
+
+
+@pytest.fixture(params=MODELS)
+def trained(request):
+    torch.manual_seed(0)
+    model, inputs, targets = MODELS[request.param](), torch.randn(23, 4), torch.randint(3, (23,))
+    nn.functional.cross_entropy(model(inputs), targets).backward()
+    return model, inputs, targets
+
+
+def as_function(model, inputs):
+    twin = copy.deepcopy(model).double().eval()
+    names, tensors = zip(*twin.named_parameters(), strict=True)
+
+    def outputs(flat):
+        parts = [part.view(t.shape) for part, t in zip(flat.split([t.numel() for t in tensors]), tensors, strict=True)]
+        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+            return torch.func.functional_call(twin, dict(zip(names, parts, strict=True)), inputs.double())
+
+    return outputs, nn.utils.parameters_to_vector(tensors).detach()
+
+
+def test_exact_curvature_and_noise_match_autograd(trained):
+    model, inputs, targets = trained
+    (outputs, flat), functional = as_function(model, inputs), torch.autograd.functional
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(inputs, targets), 10, shuffle=True)
+    problem = ss.Quadratic.from_torch(model, nn.CrossEntropyLoss(reduction="sum"), loader)
+    hessian = functional.hessian(lambda w: nn.functional.cross_entropy(outputs(w), targets), flat)
+    gradients = functional.jacobian(lambda w: nn.functional.cross_entropy(outputs(w), targets, reduction="none"), flat)
+    np.testing.assert_allclose(problem._given, hessian, atol=1e-8, rtol=0)
+    np.testing.assert_allclose(problem.noise, np.cov(gradients.numpy().T, bias=True), atol=1e-8, rtol=0)
+    assert problem.minimum is None and (problem.center == flat.numpy()).all()
+
+    jacobian, p = functional.jacobian(outputs, flat), outputs(flat).softmax(1).detach()
+    expected = (
+        torch.einsum("nci,ncd,ndj->ij", jacobian, torch.diag_embed(p) - p[:, :, None] * p[:, None], jacobian) / 23
+    )
+    gauss_newton = ss.Quadratic.from_torch(
+        model, nn.functional.cross_entropy, (inputs, targets), curvature="gauss-newton"
+    )
+    np.testing.assert_allclose(gauss_newton.hessian, expected, atol=1e-8, rtol=0)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("batch", [10, 23])
+def test_lanczos_on_a_model_agrees_with_the_exact_matrix_and_changes_nothing(trained, batch, device, request):
+    if device == "cuda":
+        request.getfixturevalue("cuda")
+    model, inputs, targets = trained
+    list(model.modules())[1].eval()
+
+    def state():
+        grads = [part.grad.clone() for part in model.parameters()]
+        return copy.deepcopy(model.state_dict()), grads, [m.training for m in model.modules()], torch.get_rng_state()
+
+    before, loss, batches = state(), nn.CrossEntropyLoss(), zip(inputs.split(batch), targets.split(batch), strict=True)
+    with torch.no_grad():
+        found = kl(ss.Quadratic.from_torch(model, loss, batches, method="lanczos", steps=15, device=device, rng=0))
+    exact = kl(ss.Quadratic.from_torch(model, loss, (inputs, targets), device=device))
+    torch.testing.assert_close(state(), before, rtol=0, atol=0)
+    assert found.kl_mean == pytest.approx(exact.kl_mean)
+    assert found.kl == pytest.approx(exact.kl, rel=0.02)
+
+
+def test_frozen_parameters_are_left_out():
+    model = MODELS["mlp"]()
+    model[0].requires_grad_(False)
+    assert ss.Quadratic.from_torch(model, nn.MSELoss(), (torch.ones(2, 4), torch.ones(2, 3))).dim == 18
+
+
+@pytest.mark.parametrize(
+    ("loss", "data", "words"),
+    [
+        (nn.MSELoss(reduction="none"), (torch.ones(2, 4), torch.ones(2, 3)), "one number"),
+        (nn.MSELoss(), (torch.ones(2, 4), torch.ones(3, 3)), "targets"),
+        (nn.MSELoss(), (torch.ones(2, 5), torch.ones(2, 3)), "failed on this data"),
+        (nn.MSELoss(), (torch.ones(2, 4), torch.full((2, 3), torch.nan)), "The loss is nan"),
+        (nn.MSELoss(), [], "no examples"),
+        (nn.MSELoss(), [{"x": 1}], "inputs, targets"),
+    ],
+)
+def test_bad_input_leaves_the_model_in_training_mode(loss, data, words):
+    model = MODELS["mlp"]()
+    with pytest.raises(ValueError, match=words):
+        ss.Quadratic.from_torch(model, loss, data)
+    assert model.training

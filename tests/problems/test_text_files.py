@@ -1,0 +1,132 @@
+import numpy as np
+import pytest
+
+import sde_sim as ss
+
+VALUES, WEIGHTS, MATRIX = [0.05, 1.5, 30.0], [0.7, 0.2, 0.1], [[4.0, -1.5], [-1.5, 1.0]]
+
+
+@pytest.fixture
+def load(tmp_path):
+    def read(text, **options):
+        (path := tmp_path / "data.csv").write_bytes(text.encode() if isinstance(text, str) else text)
+        return ss.load_quadratic(path, **options)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0.05\n1.5\n30\n",
+        "0.05,1.5,30",
+        "0.05, 1.5, 30,\n",
+        "  0.05   1.5 3e1",
+        "0,05 1,5 30",
+        "0,05;1,5;30",
+        "0,05\n1,5\n30,0\n",
+        "Eigenvalue\n0,05\n1,5\n30\n",
+        "\ufeffEIGENVALUES\r\n0.05\r\n\r\n1.5\r\n30\r\n\r\n",
+        "Run 3, epoch 10\n\nwhatever I call it\n0.05\n1.5\n30\n",
+        "# saved on Monday\n0.05  # smallest\n% a remark\n1.5\n30\n",
+        ",0\n2,0.05\n0,1.5\n1,30.0\n",
+        ",eigenvalue\n0,0.05\n1,1.5\n2,30.0\n",
+        "0,0.05\n1,1.5\n2,30.0\n",
+        "Unnamed: 0,lambda\n0,0.05\n1,1.5\n2,30.0\n",
+        "0,1,2\n0.05,1.5,30.0\n",
+        '"","x"\n"1",0.05\n"2",1.5\n"3",30\n',
+        "eigenvalue,remark\n0.05,small\n1.5,\n30,large\n",
+        "eigenvalues,0.05,1.5,30\n",
+        "sep=;\nSpektrum;\n;\n0,05;\n1,5;\n30;\n",
+        ",0.05\n,1.5\n,30\n",
+        " (5e-02+0j)\n (1.5+0j)\n (3e1+0j)\n",
+        "größe\n0.05\n1.5\n30\n".encode("cp1252"),
+    ],
+)
+def test_lists(load, text):
+    problem = load(text)
+    assert (problem.kind, problem.curvatures.tolist()) == ("spectrum", VALUES)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "node,weight\n0.05,0.7\n1.5,0.2\n30,0.1\n",
+        "Weights;Ritz values\n0,7;0,05\n0,2;1,5\n0,1;30\n",
+        "0.05\t0.7\n1.5\t0.2\n30\t0.1\n",
+        "0.05,1.5,30\n0.7,0.2,0.1\n",
+        "# eigenvalue weight\n0.05 7\n1.5 2\n30 1\n",
+        "Lanczos run 2\n,nodes,mass\n0,0.05,0.7\n1,1.5,0.2\n2,30,0.1\n",
+        "nodes,0.05,1.5,30\nweights,0.7,0.2,0.1\n",
+        "   node  weight\n0  0.05  0.7\n1  1.5  0.2\n2  30  0.1\n",
+    ],
+)
+def test_nodes_and_weights(load, text):
+    problem = load(text, dim=1000)
+    assert problem.curvatures.tolist() == VALUES
+    np.testing.assert_allclose(problem.multiplicities / 1000, WEIGHTS)
+    with pytest.raises(ValueError, match="--dim"):
+        load(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "4,-1.5\n-1.5,1\n",
+        "4;-1,5\n-1,5;1\n",
+        "Hessian at step 100\n4 -1.5\n−1.5 1\n",
+        ",0,1\n0,4.0,-1.5\n1,-1.5,1.0\n",
+        "0,1\n4.0,-1.5\n-1.5,1.0\n",
+        ",a,b\na,4,-1.5\nb,-1.5,1\n",
+        "w1,w2\n4,-1.5\n-1.5,1\n",
+        "0,4,-1.5\n1,-1.5,1\n",
+    ],
+)
+def test_matrices(load, text):
+    assert load(text).hessian.tolist() == MATRIX
+
+
+@pytest.mark.filterwarnings("ignore::sde_sim.CurvatureWarning")
+def test_a_typed_matrix_of_whole_numbers_is_not_decimal_commas(load):
+    assert load("4,1\n1,2\n").hessian.tolist() == [[4, 1], [1, 2]]
+    assert load("0,1\n1,0\n", negative="clip").kind == "matrix"
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("0.05\nabc\n30\n", "line 2, column 1: 'abc'"),
+        ("1..5\n2.0\n3.0\n", "line 1, column 1: '1..5'"),
+        ("n/a\n2.0\n3.0\n", "line 1.*'n/a'"),
+        ("1.0\n#N/A\n3.0\n", "line 2.*'#N/A'"),
+        ("1.0\nnan\n3.0\n", "line 2.*finite"),
+        ('value\n1.0\n""\n3.0\n', "line 3.*empty"),
+        ("node,weight\n\n1.0,0.5\n2.0,\n", "line 4, column 2: the cell is empty"),
+        ("4,1,0\n1,,0\n0,0,1\n", "line 2, column 2: the cell is empty"),
+        ("1.0,0.5\n2.0,0.25\n3.0,0.25,7\n", "line 3: it has 3 cells"),
+        ("1,5\n2,25\n3,75\n", "line 1.*decimal comma"),
+        ("1.234;0,5\n2;0,5\n", "thousands"),
+        ("0\n1.5\n2.5\n", "line 1.*pandas"),
+        ("1.5,3\n2.5,4\n3.5,5\n", "'0', '1'.*--values"),
+        ("run,rank,share\na,1,0.5\nb,2,0.25\n", "'run', 'rank', 'share'.*--values.*--weights"),
+        ("eigenvalue,p\n1.5,0.5\n2.5,0.5\n", "'p'.*may be weights"),
+        ("node,eigenvalue\n1.5,0.5\n2.5,0.5\n", "could each be meant"),
+        ("", "no numbers"),
+        ("1.5\n2.5\n".encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_what_is_wrong_or_ambiguous_is_named(load, text, words):
+    with pytest.raises(ss.InputError, match=words):
+        load(text)
+
+
+def test_columns_can_be_named(load):
+    assert load("1.5,3\n2.5,4\n3.5,5\n", values="1").curvatures.tolist() == [3, 4, 5]
+    assert load("X,P\n1.5,1\n2.5,3\n", values="x", weights="p", dim=8).multiplicities.tolist() == [2, 6]
+
+
+def test_a_probe_column_gives_an_error_bar(load):
+    problem = load("probe,node,weight\n0,1.0,1\n1,2.0,0.5\n1,3.0,0.5\n", dim=8)
+    assert problem.multiplicities.tolist() == [4, 2, 2]
+    assert ss.pac_bayes.gap_bound(ss.lemma4(problem, ss.AdamW(batch_size=1))).kl_standard_error > 0
