@@ -100,6 +100,7 @@ def test_a_typed_matrix_of_whole_numbers_is_not_decimal_commas(load):
         ("1..5\n2.0\n3.0\n", "line 1, column 1: '1..5'"),
         ("n/a\n2.0\n3.0\n", "line 1.*'n/a'"),
         ("1.0\n#N/A\n3.0\n", "line 2.*'#N/A'"),
+        ("1.0\n(0.25)\n", r"line 2.*'\(0.25\)'"),
         ("1.0\nnan\n3.0\n", "line 2.*finite"),
         ('value\n1.0\n""\n3.0\n', "line 3.*empty"),
         ("node,weight\n\n1.0,0.5\n2.0,\n", "line 4, column 2: the cell is empty"),

@@ -36,7 +36,8 @@ def number_in(cell: str, decimal_comma: bool) -> float:
         value = complex(text)
     except ValueError:
         return math.nan
-    written = "_" not in text and any(map(str.isdigit, text))
+    # A spreadsheet's (0.25) is negative, and Python would read it as positive.
+    written = "_" not in text and any(map(str.isdigit, text)) and ("j" in text or "(" not in text)
     return value.real if written and abs(value.imag) <= 1e-6 * max(abs(value.real), 1) else math.nan
 
 
@@ -52,7 +53,7 @@ def read_grid(stream: Iterable[str]) -> Grid:
     counted = [row for row in rows if any(not math.isnan(number_in(cell, comma)) for cell in row[1][:64])]
     if not counted:
         raise InputError(
-            f"line {sample[0][0]}: {sample[0][1][:40]!r} is not a number. It must be UTF-8 text of numbers."
+            f"line {sample[0][0]}: {sample[0][1][:40]!r} is not a number. No line is, read as UTF-8."
         )
     width = Counter(len(cells) for _, cells in reversed(counted)).most_common(1)[0][0]
     start = next((index for index, (_, cells) in enumerate(rows) if _is_data(cells, width, comma)), len(rows) - 1)
