@@ -36,7 +36,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/dev: setup.cfg constraints.txt | $(BIN)/python
-	$(INSTALL) ".[dev,torch]"
+	$(INSTALL) ".[dev,torch,cluster]"
 	touch $@
 
 .venv/bench: .venv/dev

@@ -3,7 +3,7 @@
 The public interface is the names below. The subpackages are private.
 """
 
-from . import pac_bayes
+from . import export, pac_bayes, plot
 from ._version import __version__
 from .analysis.comparison import Comparison, compare
 from .errors import (
@@ -19,7 +19,9 @@ from .models import lemma4, predict, sde
 from .optimizers import SGD, Adagrad, AdamL2, AdamW, Optimizer, RMSprop
 from .problems import Quadratic, example_quadratic, load_quadratic
 from .process import OrnsteinUhlenbeck
-from .simulation import Run, run_optimizer, simulate
+from .simulation import Run, load_run, run_optimizer, simulate
+from .studies.sweep import sweep
+from .studies.weight_decay import best_weight_decay
 
 __all__ = [
     "SGD",
@@ -40,13 +42,18 @@ __all__ = [
     "Run",
     "TooFewSamplesError",
     "__version__",
+    "best_weight_decay",
     "compare",
     "example_quadratic",
+    "export",
     "lemma4",
     "load_quadratic",
+    "load_run",
     "pac_bayes",
+    "plot",
     "predict",
     "run_optimizer",
     "sde",
     "simulate",
+    "sweep",
 ]

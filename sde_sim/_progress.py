@@ -1,12 +1,28 @@
 """A progress display on standard error, for runs long enough to need one."""
 
 import sys
+import threading
 import time
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import TracebackType
 from typing import Any, Self
 
 _QUIET_SECONDS = 2.0
 _LINE_SECONDS = 5.0
+_stop: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
+
+
+@contextmanager
+def cancelled_by(event: threading.Event) -> Iterator[None]:
+    """Ctrl-C reaches only the main thread. A run in another one ends at its next report once this is set."""
+    token = _stop.set(event)
+    try:
+        yield
+    finally:
+        _stop.reset(token)
 
 
 class Progress:
@@ -28,6 +44,8 @@ class Progress:
         self._began, self._due = now, self._due + now - self._began
 
     def update(self, done: float) -> None:
+        if (stop := _stop.get()) is not None and stop.is_set():
+            raise CancelledError
         now = time.monotonic()
         if now < self._due:
             return

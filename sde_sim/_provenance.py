@@ -20,3 +20,4 @@ class Provenance:
     probes: Array | None = None  # for each node, the Lanczos probe that gave it
     mean: str = "known"  # "norm" if only its length is known, or "missing"
     doubts: tuple[Doubt, ...] = ()
+    optimizer: str | None = None  # its name, which gives it its colour in a plot

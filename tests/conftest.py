@@ -10,7 +10,6 @@ import sde_sim as ss
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
-os.environ["MPLBACKEND"] = "Agg"
 HAS_GPU = find_spec("torch") is not None and import_module("torch").cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported

@@ -9,6 +9,7 @@ import scipy
 from numpy.typing import ArrayLike
 
 from .. import _checks as check
+from .._checks import Array
 from .._text import summary
 from ..gaussian import Gaussian, sum_over_modes
 from .caveats import caveats, probe_error
@@ -81,7 +82,7 @@ def gap_bound(
     parts, penalty = statistics(law, prior_mean), 0.0
     if isinstance(prior_variance, str):
         check.choice("prior_variance, if not a number,", prior_variance, ("best",))
-        rho, penalty = _best_prior(parts)
+        rho, penalty = best_prior(parts)
     else:
         rho = check.number("prior_variance", prior_variance, above=0)
     mean_part, covariance_part = float(parts.mean_part(rho)), float(parts.covariance_part(rho))
@@ -141,7 +142,7 @@ def _confidence(samples: int, failure_probability: float) -> tuple[int, float]:
     return check.count("samples", samples), check.number("failure_probability", failure_probability, above=0, below=1)
 
 
-def _best_prior(parts: Statistics) -> tuple[float, float]:
+def best_prior(parts: Statistics) -> tuple[float, float]:
     index = np.arange(-_GRID_REACH, _GRID_REACH + 1)
     grid, penalties = np.exp(_GRID_STEP * index), np.log(1.5 * (np.abs(index) + 1.0) * (np.abs(index) + 2))
     costs = parts.kl(grid) + penalties
@@ -149,10 +150,14 @@ def _best_prior(parts: Statistics) -> tuple[float, float]:
     return float(grid[best]), float(penalties[best])
 
 
+def gap(kl: float | Array, samples: float | Array, failure_probability: float | Array) -> Array:
+    return 4 * np.sqrt((kl + np.log(2.0 * np.divide(samples, failure_probability))) / samples)
+
+
 def _gap(name: str, mean: float, covariance: float, rho: float, samples: int, failure: float, penalty: float) -> Bound:
     return Bound(
         name=name,
-        value=4 * math.sqrt((mean + covariance + penalty + math.log(2 * samples / failure)) / samples),
+        value=float(gap(mean + covariance + penalty, samples, failure)),
         kl=mean + covariance,
         kl_mean=mean,
         kl_covariance=covariance,

@@ -1,6 +1,7 @@
 """The KL divergence from a Gaussian posterior to the prior N(prior_mean, ρ I)."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,21 +20,21 @@ PINNED_NOTE = (
 class Statistics:
     """All that the KL needs of a law, so that trying another ρ is free."""
 
-    dim: float
-    log_determinant: float
-    trace: float
-    squared_distance: float  # of the mean from the prior's
+    dim: Any  # each is a float, or in a sweep an array of them
+    log_determinant: Any
+    trace: Any
+    squared_distance: Any  # of the mean from the prior's
 
-    def mean_part(self, prior_variance: float | Array) -> float | Array:
+    def mean_part(self, prior_variance: float | Array) -> Any:
         return self.squared_distance / (2 * prior_variance)
 
-    def err_term(self, prior_variance: float | Array) -> float | Array:
+    def err_term(self, prior_variance: float | Array) -> Any:
         return self.dim * np.log(prior_variance) - self.log_determinant + self.trace / prior_variance
 
-    def covariance_part(self, prior_variance: float | Array) -> float | Array:
+    def covariance_part(self, prior_variance: float | Array) -> Any:
         return np.maximum((self.err_term(prior_variance) - self.dim) / 2, 0.0)
 
-    def kl(self, prior_variance: float | Array) -> float | Array:
+    def kl(self, prior_variance: float | Array) -> Any:
         return self.mean_part(prior_variance) + self.covariance_part(prior_variance)
 
 

@@ -1,9 +1,13 @@
 """The KL of a simulation, with an error bar."""
 
 import math
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.polynomial.polynomial import polyval
 from numpy.typing import ArrayLike
 
 from .. import _checks as check
@@ -11,10 +15,9 @@ from .._checks import Array
 from .._memory import slices
 from .._text import summary
 from ..errors import InputError, TooFewSamplesError
-from ..gaussian import Gaussian
 from ..simulation import Run
 from ..simulation.moments import Moments
-from .divergence import PINNED_NOTE, kl, prior_centre
+from .divergence import PINNED_NOTE, prior_centre, statistics
 from .intervals import FEWEST_GROUPS, student
 from .systematic import settled_laws, transient
 
@@ -37,15 +40,35 @@ class KLEstimate:
         return summary(f"KL = {self.value:.6g} +/- {self.standard_error:.2g}", rows)
 
 
-@dataclass(frozen=True)
-class _Expansion:
-    """Second-order terms of the KL in a run's errors."""
+@dataclass(frozen=True, kw_only=True)
+class KLCurve:
+    """A run's KL as a function of the prior variance ρ. Sequences are polynomials in 1/ρ, lowest power first."""
 
-    bias: float
-    variance: float
-    freedom: float  # degrees of freedom of the variance, times its square
-    remainder: float  # about the size of the terms left out
-    noise: float
+    dim: float
+    value: Sequence[float]  # of the KL less d ln ρ / 2, without its sampling bias; infinite if a mode is pinned
+    step_bias: Sequence[float] = (0.0,)
+    variance: Sequence[float] = (0.0,)  # to first order in the run's errors
+    freedom: Sequence[float] = (0.0,)  # the square of that variance over its degrees of freedom
+    second_order: float = 0.0  # the rest of the variance
+    remainder: float = 0.0  # about the size of the terms left out
+    shortage: str = ""  # what to say if that is too large
+
+    def at(self, rho: float) -> KLEstimate:
+        if math.isinf(self.value[0]):
+            return KLEstimate(
+                value=math.inf, standard_error=0.0, interval=(math.inf,) * 2, step_bias=0.0, note=PINNED_NOTE
+            )
+        value, step_bias, variance, freedom = (
+            float(polyval(1 / rho, terms)) for terms in (self.value, self.step_bias, self.variance, self.freedom)
+        )
+        value, error = value + self.dim * math.log(rho) / 2, math.sqrt(max(variance, 0.0) + self.second_order)
+        if self.remainder > error / 2:
+            raise TooFewSamplesError(self.shortage)
+        # Welch: independent modes each bring their own degrees of freedom.
+        reach = error * student(1 + max(round(variance**2 / max(freedom, 1e-300)), FEWEST_GROUPS - 1), 0.025)
+        return KLEstimate(
+            value=value, standard_error=error, interval=(value - reach, value + reach), step_bias=step_bias
+        )
 
 
 def kl_estimate(run: Run, *, prior_variance: float = 0.1, prior_mean: ArrayLike | None = None) -> KLEstimate:
@@ -61,13 +84,18 @@ def kl_estimate(run: Run, *, prior_variance: float = 0.1, prior_mean: ArrayLike 
     """
     if not isinstance(run, Run):
         raise InputError(f"kl_estimate takes a run, got a {type(run).__name__}. For a Gaussian, use kl.")
-    rho = check.number("prior_variance", prior_variance, above=0)
+    return kl_curve(run, prior_mean).at(check.number("prior_variance", prior_variance, above=0))
+
+
+def kl_curve(run: Run, prior_mean: ArrayLike | None = None) -> KLCurve:
     plan, moments, centre = run._plan, run._moments, prior_centre(prior_mean, run.estimate)
     dense, counts = moments.covariance.ndim == 2, run.estimate.multiplicities
-    parts = [slice(None)] if dense else list(slices(moments.mean.size))
-    step_bias = sum(_step_bias(*settled_laws(plan, modes), rho) for modes in parts)
-    if math.isinf(step_bias):
-        return KLEstimate(value=math.inf, standard_error=0.0, interval=(math.inf,) * 2, step_bias=0.0, note=PINNED_NOTE)
+    parts, step_bias = [slice(None)] if dense else list(slices(moments.mean.size)), np.zeros(2)
+    for modes in parts:
+        continuous, chain = map(statistics, settled_laws(plan, modes))
+        if math.isinf(continuous.log_determinant):
+            return KLCurve(dim=run.estimate.dim, value=(math.inf,))
+        step_bias += (continuous.log_determinant - chain.log_determinant) / 2, (chain.trace - continuous.trace) / 2
     if moments.groups < FEWEST_GROUPS:
         raise TooFewSamplesError(
             f"Too few samples: an error bar needs independent paths. Raise paths from {run.paths}."
@@ -75,61 +103,58 @@ def kl_estimate(run: Run, *, prior_variance: float = 0.1, prior_mean: ArrayLike 
     if (leftover := transient(plan)).size > _LARGEST_TRANSIENT:
         needed = leftover.burn_in_for(_LARGEST_TRANSIENT / 20, plan)
         raise TooFewSamplesError(f"The paths have not forgotten their start. Raise burn_in to about {needed:,}.")
-    if run.estimate.eigenvalues.min() <= 0:
-        raise _too_few(run)
-    distance = moments.mean - (centre if plan.basis is None else centre @ plan.basis)
-    if dense:
-        terms = [_expand_matrix(moments, distance, rho)]
-    else:
-        terms = [_expand_modes(moments.part(m), distance[m], 1.0 if counts is None else counts[m], rho) for m in parts]
-    variance = sum(term.variance for term in terms)
-    error = math.sqrt(variance)
-    if max(term.noise for term in terms) > _LARGEST_NOISE or sum(term.remainder for term in terms) > error / 2:
-        raise _too_few(run)
-    value = kl(run.estimate, prior_variance=rho, prior_mean=prior_mean) - sum(term.bias for term in terms)
-    # Welch: independent modes each bring their own degrees of freedom.
-    reach = error * student(1 + round(variance**2 / sum(term.freedom for term in terms)), 0.025)
-    return KLEstimate(value=value, standard_error=error, interval=(value - reach, value + reach), step_bias=step_bias)
-
-
-def _too_few(run: Run) -> TooFewSamplesError:
-    return TooFewSamplesError(
+    shortage = (
         f"Too few samples for a KL in d = {run.estimate.dim:,}: {run.paths:,} paths of {run.steps:,} steps leave "
         "the covariance too uncertain. Raise steps or paths."
     )
+    if run.estimate.eigenvalues.min() <= 0:
+        raise TooFewSamplesError(shortage)
+    distance = moments.mean - (centre if plan.basis is None else centre @ plan.basis)
+    sums: dict[str, Any] = defaultdict(float)
+    for modes in parts:
+        weights = 1.0 if counts is None else counts[modes]
+        noise, terms = (
+            _expand_matrix(moments, distance) if dense else _expand_modes(moments.part(modes), distance[modes], weights)
+        )
+        if noise > _LARGEST_NOISE:
+            raise TooFewSamplesError(shortage)
+        for name, term in terms.items():
+            sums[name] += term
+    raw = statistics(run.estimate, prior_mean)
+    value = np.array([-raw.log_determinant - raw.dim, raw.trace + raw.squared_distance]) / 2 - sums.pop("bias")
+    sums |= {"value": value, "step_bias": step_bias, "freedom": sums["freedom"] / (moments.groups - 1)}
+    return KLCurve(dim=raw.dim, shortage=shortage, **{name: np.asarray(term).tolist() for name, term in sums.items()})
 
 
-def _step_bias(continuous: Gaussian, chain: Gaussian, rho: float) -> float:
-    without_step = kl(continuous, prior_variance=rho)
-    return without_step if math.isinf(without_step) else kl(chain, prior_variance=rho) - without_step
+def _first_order(constant: Array, inverse: Array) -> dict[str, Array]:
+    """Each group moves each independent part's KL by constant + inverse / ρ."""
+    a, b, c = (constant**2).sum(axis=0), 2 * (constant * inverse).sum(axis=0), (inverse**2).sum(axis=0)
+    squared = (a * a, 2 * a * b, b * b + 2 * a * c, 2 * b * c, c * c)
+    return {"variance": np.array([term.sum() for term in (a, b, c)]), "freedom": np.array([t.sum() for t in squared])}
 
 
-def _expand_modes(moments: Moments, distance: Array, counts: Array | float, rho: float) -> _Expansion:
+def _expand_modes(moments: Moments, distance: Array, counts: Array | float) -> tuple[float, dict[str, Any]]:
+    """The covariance's largest squared relative error, and the KL's terms to second order in the run's errors."""
     relative = moments.covariance_errors / moments.covariance
     noise, mean_noise = np.square(relative).sum(axis=0), np.square(moments.mean_errors).sum(axis=0)
-    slopes = (moments.covariance / rho - 1) / 2 * relative + distance / rho * moments.mean_errors
-    variances = counts**2 * np.square(slopes).sum(axis=0)
-    return _Expansion(
-        bias=float((counts * (noise / 4 + mean_noise / (2 * rho))).sum()),
-        variance=float(variances.sum() + (counts**2 * noise**2).sum() / 8),
-        freedom=float(variances @ variances + np.finfo(float).tiny) / (moments.groups - 1),
-        remainder=float((counts * noise**2).sum() / 4),
-        noise=float(noise.max()),
-    )
+    inverse = counts * (moments.covariance_errors / 2 + distance * moments.mean_errors)
+    return float(noise.max()), {
+        "bias": np.array([(counts * noise).sum() / 4, (counts * mean_noise).sum() / 2]),
+        "second_order": (counts**2 * noise**2).sum() / 8,
+        "remainder": (counts * noise**2).sum() / 4,
+        **_first_order(-counts * relative / 2, inverse),
+    }
 
 
-def _expand_matrix(moments: Moments, distance: Array, rho: float) -> _Expansion:
+def _expand_matrix(moments: Moments, distance: Array) -> tuple[float, dict[str, Any]]:
     values, basis = np.linalg.eigh(moments.covariance)
     whiten = basis / np.sqrt(values)
     relative = whiten.T @ moments.covariance_errors @ whiten
-    stacked = relative.reshape(-1, values.size)
+    stacked, diagonals = relative.reshape(-1, values.size), np.diagonal(relative, axis1=1, axis2=2)
     noise = np.linalg.eigvalsh(stacked.T @ stacked)
-    slopes = np.diagonal(relative, axis1=1, axis2=2) @ (values / rho - 1) / 2 + moments.mean_errors @ distance / rho
-    variance = float(slopes @ slopes + noise @ noise / 4 / values.size)
-    return _Expansion(
-        bias=float(noise.sum() / 4 + np.square(moments.mean_errors).sum() / (2 * rho)),
-        variance=variance,
-        freedom=variance**2 / (moments.groups - 1),
-        remainder=float(noise @ noise / 4),
-        noise=float(noise.max()),
-    )
+    return float(noise.max()), {
+        "bias": np.array([noise.sum() / 4, np.square(moments.mean_errors).sum() / 2]),
+        "second_order": noise @ noise / 4 / values.size,
+        "remainder": noise @ noise / 4,
+        **_first_order(-diagonals.sum(axis=1) / 2, diagonals @ values / 2 + moments.mean_errors @ distance),
+    }

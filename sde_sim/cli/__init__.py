@@ -13,6 +13,7 @@ from .bound import bound
 from .info import info
 from .reality import reality
 from .spectrum import spectrum
+from .sweep import sweep
 from .validate import validate
 
 BAD_INPUT, OUR_FAULT = 2, 4
@@ -25,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (validate, bound, reality, spectrum, info):
+for command in (validate, bound, reality, spectrum, sweep, info):
     app.command()(command)
 
 

@@ -1,6 +1,5 @@
 """The options that several commands take."""
 
-import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,14 +7,15 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from .. import _checks as check
+from ..analysis.findings import AGREE, DISAGREE, INCONCLUSIVE
 from ..errors import InputError
 from ..models import MODELS
 from ..optimizers import OPTIMIZERS, Optimizer
 from ..problems import Quadratic, load_quadratic
 from ..problems.loading import EXAMPLE
 from ..problems.readers import READERS
-from ..simulation.arguments import fresh_seed
 
+STATUS = {AGREE: 0, DISAGREE: 1, INCONCLUSIVE: 3}
 _LINEAR = [name for name, model in MODELS.items() if model.linear]
 _SETTLING = [name for name, kind in OPTIMIZERS.items() if not kind._never_settles]
 _FILE_HELP = f"A Hessian or its spectrum: {', '.join(READERS)}."
@@ -90,28 +90,3 @@ class Running:
     steps: Annotated[int | None, Option(help="Steps after the burn-in. By default likewise.")] = None
     burn_in: Annotated[int | None, Option(help="Steps before sampling begins.")] = None
     threads: Annotated[int | None, Option(help="By default all cores.")] = None
-
-
-@dataclass
-class Output:
-    seed: Annotated[int | None, Option(help="Repeats a run. By default a fresh one, which is reported.")] = None
-    json: Annotated[bool, Option("--json", help="Print JSON alone.")] = False
-    out: Annotated[Path | None, Option(metavar="DIR", help="Also write the JSON, and any figure, here.")] = None
-
-    def prepare(self) -> None:
-        """Make the folder first, so that a bad one does not cost a run."""
-        if self.out is not None:
-            try:
-                self.out.mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise InputError(f"--out {self.out} cannot be used as a folder: {error.strerror}.") from error
-
-    def chosen_seed(self) -> int:
-        return fresh_seed() if self.seed is None else check.count("--seed", self.seed, least=0)
-
-    def save(self, name: str, document: str, figure: Any = None) -> None:
-        if self.out is not None:
-            (self.out / f"{name}.json").write_text(document + "\n", encoding="utf-8")
-            if figure is not None:
-                figure.savefig(self.out / f"{name}.png", dpi=150)
-            print(f"Wrote {self.out / name}.json" + (" and .png" if figure is not None else ""), file=sys.stderr)

@@ -6,10 +6,12 @@ from typing import Annotated
 from typer import Option
 
 from .. import _checks as check
+from ..report.pages.reality import reality_page
 from ..report.records import document, reality_record
 from ..studies.reality import reality as measure
 from .groups import with_groups
-from .options import OptionalFile, Output, Reading, Running, Training
+from .options import OptionalFile, Reading, Running, Training
+from .output import Output
 
 
 @with_groups
@@ -23,8 +25,6 @@ def reality(
     output: Output,
 ) -> None:
     """Run the real optimizer, and show how far each model is from it."""
-    from ..report.tables import print_reality
-
     optimizers, seed = training.optimizers(), output.chosen_seed()
     check.number("--prior-variance", prior_variance, above=0)
     source, problem = reading.load(file)
@@ -33,12 +33,6 @@ def reality(
         measure(problem, each, prior_variance=prior_variance, rng=seed, **asdict(running)) for each in optimizers
     ]
     settings = {"file": file, **asdict(training), "prior_variance": prior_variance, **asdict(reading)}
-    record = document("reality", problem, settings | asdict(running) | {"seed": seed}, [*map(reality_record, results)])
-    if output.json:
-        print(record)
-    else:
-        print_reality(source, problem, results, seed)
-    if output.out is not None:
-        from ..report.figures import reality_figure
-
-        output.save("reality", record, reality_figure(source, results))
+    settings |= asdict(running) | {"seed": seed}
+    record = document("reality", problem, settings, [*map(reality_record, results)])
+    output.deliver("reality", reality_page(source, problem, results, seed), record, settings)

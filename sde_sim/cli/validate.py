@@ -6,14 +6,14 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from .. import _checks as check
-from ..analysis.findings import AGREE, DISAGREE, INCONCLUSIVE, worst
+from ..analysis.findings import worst
+from ..report.pages.findings import findings_page
 from ..report.records import document, finding_record
 from ..simulation.backends import BACKENDS
 from ..studies.validation import study
 from .groups import with_groups
-from .options import OptionalFile, Output, Reading, Running, Theory, Training
-
-_STATUS = {AGREE: 0, DISAGREE: 1, INCONCLUSIVE: 3}
+from .options import STATUS, OptionalFile, Reading, Running, Theory, Training
+from .output import Output
 
 
 @dataclass
@@ -39,8 +39,6 @@ def validate(
     output: Output,
 ) -> None:
     """Simulate the SDEs and test them against Lemma 4."""
-    from ..report.tables import print_findings
-
     optimizers, assumptions, seed = training.optimizers(), theory.arguments(), output.chosen_seed()
     check.number("--tolerance", solving.tolerance, above=0, below=1)
     source, problem = reading.load(file, solving.device)
@@ -53,12 +51,5 @@ def validate(
     ]
     settings = {"file": file, **asdict(training), **assumptions, **asdict(reading), **options, "seed": seed}
     record = document("validate", problem, settings, [finding_record(finding) for finding in findings])
-    if output.json:
-        print(record)
-    else:
-        print_findings(source, problem, findings, seed)
-    if output.out is not None:
-        from ..report.figures import variance_figure
-
-        output.save("validate", record, variance_figure(source, findings))
-    raise Exit(_STATUS[worst(*(finding.comparison.verdict for finding in findings if finding.comparison))])
+    output.deliver("validate", findings_page(source, problem, findings, seed), record, settings)
+    raise Exit(STATUS[worst(*(finding.comparison.verdict for finding in findings if finding.comparison))])

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Literal, overload
 
 from .. import _checks as check
@@ -32,7 +31,7 @@ MODELS = {
     "nonlinear": Model(nonlinear_sde, "problem", linear=False),
 }
 
-__all__ = ["MODELS", "NonlinearSDE", "lemma4", "predict", "sde"]
+__all__ = ["MODELS", "NonlinearSDE", "lemma4", "predict", "sde", "with_noise"]
 
 
 @overload
@@ -61,8 +60,15 @@ def sde(problem: Quadratic, optimizer: Optimizer, *, model: str = "paper", noise
     """
     require_optimizer(optimizer)
     chosen = MODELS[check.choice("model", model, MODELS)]
-    if check.choice("noise", chosen.noise if noise is None else noise, ("hessian", "problem")) == "hessian":
-        problem = problem if problem.noise is None else replace(problem, noise=None, _examples=None)
+    problem = with_noise(problem, chosen.noise if noise is None else noise)
     require_confinement(problem, optimizer)
-    build: Any = partial(chosen.build if chosen.linear or optimizer.adaptive else paper_sde, optimizer=optimizer)
-    return marked(problem, build) if chosen.linear else build(problem)
+    if chosen.linear or not optimizer.adaptive:
+        build: Callable[..., Any] = chosen.build if chosen.linear else paper_sde
+        return marked(build, problem, optimizer)
+    return chosen.build(problem, optimizer)
+
+
+def with_noise(problem: Quadratic, noise: str) -> Quadratic:
+    if check.choice("noise", noise, ("hessian", "problem")) == "problem" or problem.noise is None:
+        return problem
+    return replace(problem, noise=None, _examples=None)

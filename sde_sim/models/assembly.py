@@ -13,6 +13,11 @@ from ..optimizers import Optimizer
 from ..problems import Quadratic
 from ..process import OrnsteinUhlenbeck
 
+UNCONFINED = (
+    "Some curvatures are zero and weight_decay is 0, so nothing holds those modes and there is no stationary law. "
+    "Set a floor (--floor) for the curvature, or a positive weight_decay (--weight-decay)."
+)
+
 
 @dataclass(frozen=True)
 class Preconditioner:
@@ -31,10 +36,7 @@ def inverse_root(values: Array, basis: Array | None = None) -> Preconditioner:
 
 def require_confinement(problem: Quadratic, optimizer: Optimizer) -> None:
     if optimizer.weight_decay == 0 and problem.curvatures.min() == 0:
-        raise InputError(
-            "Some curvatures are zero and weight_decay is 0, so nothing holds those modes and there is no "
-            "stationary law. Set a floor (--floor) for the curvature, or a positive weight_decay (--weight-decay)."
-        )
+        raise InputError(UNCONFINED)
 
 
 def assemble(problem: Quadratic, optimizer: Optimizer, adaptive: Callable[[], Preconditioner]) -> OrnsteinUhlenbeck:

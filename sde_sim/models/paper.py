@@ -1,9 +1,8 @@
 """The paper's model, Q = H^−½, and its stationary law as Lemma 4 prints it."""
 
-from functools import partial
-
 import numpy as np
 
+from .._checks import Array
 from ..errors import InputError
 from ..gaussian import Gaussian
 from ..optimizers import Optimizer, require_optimizer
@@ -35,17 +34,24 @@ def lemma4(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
     if not optimizer.adaptive:
         raise InputError(f"Lemma 4 is about AdamW and Adam+L2. For {optimizer.label}, use sde(...).stationary().")
     require_confinement(problem, optimizer)
-    return marked(problem, partial(_printed_law, optimizer=optimizer))
+    return marked(_printed_law, problem, optimizer)
+
+
+def modal_law(sigma: Array, optimizer: Optimizer, decay: float | Array) -> tuple[Array, Array, Array]:
+    """Each mode's variance at lr / batch_size = 1, the factor from x* to its mean, and its rate."""
+    root = np.sqrt(sigma)
+    if optimizer.decoupled:
+        return 0.5 / (rates := root + decay), root / rates, rates
+    curvature = sigma + decay
+    if not optimizer.adaptive:
+        return optimizer._gain / 2 * sigma / curvature, sigma / curvature, optimizer._gain * curvature
+    with np.errstate(divide="ignore"):
+        return root / 2 / curvature, sigma / curvature, curvature / root
 
 
 def _printed_law(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
-    sigma, basis, decay = problem.curvatures, problem._basis, optimizer.weight_decay
-    scale = optimizer.lr / (2 * optimizer.batch_size)
-    root = np.sqrt(sigma)
-    if optimizer.decoupled:
-        variances, shrinkage = scale / (root + decay), root / (root + decay)
-    else:
-        variances, shrinkage = scale * root / (sigma + decay), sigma / (sigma + decay)
+    basis, (variances, shrinkage) = problem._basis, modal_law(problem.curvatures, optimizer, optimizer.weight_decay)[:2]
+    variances *= optimizer.lr / optimizer.batch_size
     mean = problem._location
     if problem.minimum is not None and mean.any():
         mean = shrinkage * mean if basis is None else basis @ (shrinkage * (basis.T @ mean))

@@ -1,7 +1,6 @@
 """Where the real optimizer settles: its update, linearised about its own fixed point."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
@@ -41,7 +40,7 @@ def predict(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
     >>> (predict(problem, optimizer).variances / lemma4(problem, optimizer).variances).round(1)
     array([8.7])
     """
-    return marked(problem, partial(_predicted_law, optimizer=optimizer))
+    return marked(_predicted_law, problem, optimizer)
 
 
 def _predicted_law(problem: Quadratic, optimizer: Optimizer) -> Gaussian:

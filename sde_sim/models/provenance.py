@@ -10,15 +10,16 @@ import numpy as np
 from .._checks import Array, frozen
 from .._provenance import Doubt, Provenance
 from ..gaussian import Gaussian
+from ..optimizers import Optimizer
 from ..problems import Quadratic
 from ..process import OrnsteinUhlenbeck
 
 Result = TypeVar("Result", Gaussian, OrnsteinUhlenbeck)
 
 
-def marked(problem: Quadratic, build: Callable[[Quadratic], Result]) -> Result:
-    """`build` must be picklable, as the result keeps it."""
-    doubts = []
+def marked(model: Callable[..., Result], problem: Quadratic, optimizer: Optimizer) -> Result:
+    """`model` must be picklable, as the result keeps it."""
+    build, doubts = partial(model, optimizer=optimizer), []
     if problem.policy.floored_share:
         words = (
             f"The result hangs on floor = {problem.policy.floor:g}: a floor ten times lower moves the KL by {{change}}."
@@ -36,7 +37,7 @@ def marked(problem: Quadratic, build: Callable[[Quadratic], Result]) -> Result:
     missing = problem.kind == "spectrum" and not problem._located
     result = build(problem)
     mean = "missing" if missing else "known" if problem.center_norm is None else "norm"
-    vars(result)["_provenance"] = Provenance(problem._probes, mean, tuple(doubts))
+    vars(result)["_provenance"] = Provenance(problem._probes, mean, tuple(doubts), optimizer.name)
     return result
 
 

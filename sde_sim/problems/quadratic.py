@@ -293,10 +293,13 @@ class Quadratic:
         """E F(x) − F(x*) under the law: ½ tr(H M) + ½ (μ − x*)ᵀ H (μ − x*). A center stands in for x*."""
         if law.mean.size != self.curvatures.size:
             raise InputError(f"The law has {law.mean.size} entries and the problem {self.curvatures.size}.")
-        shift = law.mean - self._location
         if self.hessian.ndim == 1:
-            return sum_over_modes(self.hessian * (law.variances + shift**2), self.multiplicities) / 2
-        return float(np.vdot(self.hessian, law.covariance) + shift @ self.hessian @ shift) / 2
+            return sum_over_modes(self.hessian * law.variances, self.multiplicities) / 2 + self._loss_at(law.mean)
+        return float(np.vdot(self.hessian, law.covariance)) / 2 + self._loss_at(law.mean)
+
+    def _loss_at(self, point: Array) -> float:
+        shift = point - self._location
+        return sum_over_modes(shift * linear.apply(self.hessian, shift), self.multiplicities) / 2
 
     def _require_basis(self, purpose: str) -> None:
         if self.kind == "spectrum":

@@ -11,22 +11,27 @@ from .._version import __version__
 from ..problems import Quadratic
 from ..studies.reality import Reality
 from ..studies.validation import Finding
+from .export import tidy
 
 SCHEMA = 1
 
 
+def _document(command: str, settings: dict[str, Any], results: list[dict[str, Any]], **subject: Any) -> str:
+    head = {"schema": SCHEMA, "command": command, "version": __version__, **subject, "seed": settings.get("seed")}
+    return json.dumps(_plain(head | {"settings": settings, "results": results}), indent=2, allow_nan=False)
+
+
+def _subject(problem: Quadratic) -> dict[str, Any]:
+    return {"dim": problem.dim, "curvature": {"kind": problem.kind, **asdict(problem.policy)}}
+
+
 def document(command: str, problem: Quadratic, settings: dict[str, Any], results: list[dict[str, Any]]) -> str:
-    record = {
-        "schema": SCHEMA,
-        "command": command,
-        "version": __version__,
-        "dim": problem.dim,
-        "seed": settings.get("seed"),
-        "settings": settings,
-        "curvature": {"kind": problem.kind, **asdict(problem.policy)},
-        "results": results,
-    }
-    return json.dumps(_plain(record), indent=2, allow_nan=False)
+    return _document(command, settings, results, **_subject(problem))
+
+
+def sweep_document(problems: dict[str, Quadratic], settings: dict[str, Any], dataset: Any) -> str:
+    subjects = {label: _subject(problem) for label, problem in problems.items()}
+    return _document("sweep", settings, tidy(dataset).to_dict("records"), problems=subjects)
 
 
 def finding_record(finding: Finding) -> dict[str, Any]:
@@ -80,6 +85,6 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, np.generic):
         value = value.item()
-    if isinstance(value, float) and math.isinf(value):
-        return str(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
     return value if isinstance(value, bool | int | float | None) else str(value)

@@ -3,5 +3,6 @@
 from .optimizer_run import run_optimizer
 from .run import Run
 from .simulate import simulate
+from .storage import load_run
 
-__all__ = ["Run", "run_optimizer", "simulate"]
+__all__ = ["Run", "load_run", "run_optimizer", "simulate"]

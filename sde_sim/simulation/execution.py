@@ -54,6 +54,7 @@ def execute(plan: Plan, engine: Backend, options: Options, method: str) -> Run:
         device=engine.device,
         dtype=engine.dtype,
         seed=options.seed,
+        optimizer=plan.optimizer,
         seconds=time.perf_counter() - options.began,
         _moments=outcome.moments,
         _plan=plan,

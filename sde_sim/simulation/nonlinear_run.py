@@ -43,7 +43,7 @@ def simulate_nonlinear(process: NonlinearSDE, start: Array, request: Request, op
         length,
         start=start,
         gradient=gradient_step(landscape, resting, length),
-        time_step=request.dt or lr * length,
+        own_dt=request.dt or lr * length,
         euler_equivalent=equivalent,
     )
 

@@ -83,7 +83,7 @@ def run_optimizer(
         start=start,
         delay=delay,
         gradient=gradient_step(landscape, _gradient_at_location(problem, timetable.final)),
-        time_step=optimizer.lr,
+        own_dt=optimizer.lr,
     )
     training = Training(
         coefficients=timetable.coefficients,

@@ -54,6 +54,9 @@ class Plan:
     stride: int = 1
     delay: int = 0  # steps that pass before the paths follow `process`
     never_settles: str | None = None  # why they never do
+    own_dt: float | None = None  # where `process` only stands in for what is run: the real step,
+    euler_equivalent: float = 0.0  # and the stand-in's Euler step that has the same bias
+    optimizer: str | None = None  # its name, if known
 
     @property
     def shortcut(self) -> str | None:
@@ -61,11 +64,11 @@ class Plan:
         return " + ".join(name for name, used in taken.items() if used) or None
 
     def dt(self, modes: slice = slice(None)) -> float | Array:
-        return self.step_size / self.process.drift[modes] if self.per_mode else self.step_size
+        return self.step_size / self.process.drift[modes] if self.per_mode else self.own_dt or self.step_size
 
     def biasing_dt(self, modes: slice = slice(None)) -> float | Array:
         """The Euler step whose stationary law the paths settle at."""
-        return 0.0 if self.method == "exact" else self.dt(modes)
+        return self.euler_equivalent if self.method == "exact" else self.dt(modes)
 
     def transition(self, modes: slice = slice(None)) -> Transition:
         process = self.process._modes(modes)
@@ -107,7 +110,13 @@ def make_plan(process: OrnsteinUhlenbeck, start: Array, request: Request) -> Pla
         dt = dt or _JUMP / process.rates.min()
     else:
         dt = process._stable_step(dt or _PLAIN_STEP / 2 * process.max_stable_dt)
-    plan = Plan(process=process, start=start, method=request.method, step_size=float(dt))
+    plan = Plan(
+        process=process,
+        start=start,
+        method=request.method,
+        step_size=float(dt),
+        optimizer=process._provenance.optimizer,
+    )
     if request.shortcuts and request.method == "euler" and _work(plan) > _PLAIN_WORK:
         plan = _with_shortcut(plan)
     elif request.steps is None:

@@ -1,5 +1,6 @@
 """The result of a simulation."""
 
+import os
 from dataclasses import dataclass
 
 from .._checks import Array
@@ -28,6 +29,7 @@ class Run:
     dtype: str
     seed: int | None  # as `rng`, it repeats the run; None if a Generator was passed
     seconds: float
+    optimizer: str | None  # its name, such as "adamw"; None for a process that was built by hand
     _moments: Moments  # in the plan's coordinates
     _plan: Plan
 
@@ -35,6 +37,12 @@ class Run:
     def dt(self) -> float | Array:
         """The step size; with per-mode steps, one for each mode."""
         return self._plan.dt()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a versioned .npz, which `load_run` reads back whole."""
+        from .storage import save_run
+
+        save_run(self, path)
 
     def __repr__(self) -> str:
         return summary(

@@ -27,14 +27,6 @@ _SDE_MEMORY = 0.25  # the most that a default step takes of the momentum's time 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class TrainingPlan(Plan):
     gradient: Step  # the minibatch gradient as change·x + offset + spread·z
-    time_step: float
-    euler_equivalent: float = 0.0  # the Euler step of the stand-in that has this run's step bias
-
-    def dt(self, modes: slice = slice(None)) -> float:
-        return self.time_step
-
-    def biasing_dt(self, modes: slice = slice(None)) -> float:
-        return self.euler_equivalent
 
     def step(self, modes: slice = slice(None)) -> Step:
         return Step(self.gradient.change[modes], self.gradient.offset[modes], self.gradient.spread[modes], self.stride)
@@ -93,7 +85,7 @@ def plan_training(
     landscape: Landscape, process: OrnsteinUhlenbeck | str, request: Request, length: float = 1.0, **fields: Any
 ) -> Plan:
     """`process` is the stand-in, or the reason why there is none. A step is `length` optimizer steps."""
-    step_size = landscape.optimizer.lr * length
+    step_size, fields["optimizer"] = landscape.optimizer.lr * length, landscape.optimizer.name
     if not isinstance(process, str) and process.rates.min() <= 0:
         process = (
             "Some direction has no curvature and no weight decay to hold it, so there is no stationary law. "

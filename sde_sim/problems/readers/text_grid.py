@@ -52,9 +52,7 @@ def read_grid(stream: Iterable[str]) -> Grid:
     rows = list(_split(sample, delimiter))
     counted = [row for row in rows if any(not math.isnan(number_in(cell, comma)) for cell in row[1][:64])]
     if not counted:
-        raise InputError(
-            f"line {sample[0][0]}: {sample[0][1][:40]!r} is not a number. No line is, read as UTF-8."
-        )
+        raise InputError(f"line {sample[0][0]}: {sample[0][1][:40]!r} is not a number. No line is, read as UTF-8.")
     width = Counter(len(cells) for _, cells in reversed(counted)).most_common(1)[0][0]
     start = next((index for index, (_, cells) in enumerate(rows) if _is_data(cells, width, comma)), len(rows) - 1)
     header = rows[start - 1][1] if start else None

@@ -1,0 +1,76 @@
+"""A closed-form sweep against a loop over the single calls, its memory, and a simulated sweep's time in kernels."""
+
+import tempfile
+import time
+import tracemalloc
+from unittest.mock import patch
+
+import numpy as np
+from timing import hardware, report_targets, seconds
+
+import sde_sim as ss
+from sde_sim.simulation.backends.numba import core_count, dense
+
+PROBLEM = ss.Quadratic.from_diagonal(np.geomspace(1e-4, 10, 1000), minimum=np.linspace(-1, 1, 1000))
+GRIDS = {
+    "100 decays x 100 rates": (np.geomspace(1e-3, 1, 100), np.geomspace(1e-4, 1e-2, 100)),
+    "10,000 decays": (np.geomspace(1e-3, 1, 10_000), np.array([1e-3])),
+}
+
+
+def swept(decays: np.ndarray, rates: np.ndarray) -> np.ndarray:
+    return ss.sweep(PROBLEM, ss.AdamW, weight_decay=decays, lr=rates, batch_size=64).gap_bound.values
+
+
+def looped(decays: np.ndarray, rates: np.ndarray) -> np.ndarray:
+    rows = []
+    for optimizer in (ss.AdamW(lr=lr, weight_decay=decay, batch_size=64) for decay in decays for lr in rates):
+        law, relaxation = ss.lemma4(PROBLEM, optimizer), ss.sde(PROBLEM, optimizer).relaxation_times.max()
+        others = ss.pac_bayes.err_term(law), law.variances.sum(), PROBLEM.excess_loss(law), relaxation
+        rows.append((ss.pac_bayes.gap_bound(law).value, *others))
+    return np.array(rows)[:, 0].reshape(decays.size, rates.size)
+
+
+def peak_megabytes(cells: int) -> float:
+    tracemalloc.start()
+    swept(np.geomspace(1e-3, 1, cells), np.array([1e-3]))
+    peak = tracemalloc.get_traced_memory()[1] / 1e6
+    tracemalloc.stop()
+    return peak
+
+
+def kernel_share() -> float:
+    """The time inside compiled kernels, over the wall time on all cores. The store is on."""
+    spent, kernel = [], dense._advance
+
+    def timed(*arguments: object) -> None:
+        began = time.thread_time()
+        kernel(*arguments)
+        spent.append(time.thread_time() - began)
+
+    def run(**options: object) -> None:
+        grid = {"weight_decay": np.geomspace(0.05, 1, 12), "batch_size": 64, "simulate": True, "progress": False}
+        ss.sweep(ss.example_quadratic(), [ss.AdamW, ss.AdamL2], **grid, **options)
+
+    run(steps=10)
+    with patch.object(dense, "_advance", timed), tempfile.TemporaryDirectory() as folder:
+        wall = seconds(lambda: run(store=folder))
+    print(f"24 simulated cells on diabetes: {wall:.1f} s")
+    return sum(spent) / (wall * core_count())
+
+
+def main() -> None:
+    print(hardware("cpu", "numpy", "xarray"))
+    targets = []
+    for name, grid in GRIDS.items():
+        np.testing.assert_allclose(swept(*grid), looped(*grid), rtol=1e-10)
+        laps = [(seconds(lambda: swept(*grid)), seconds(lambda: looped(*grid))) for _ in range(3)]  # noqa: B023
+        ours, loop = np.median(laps, axis=0)
+        print(f"{name}, d = 1,000: sweep {ours:.3f} s, loop {loop:.2f} s")
+        targets.append((f"{name}: loop / sweep", loop / ours, 10))
+    print(f"Peak memory: {peak_megabytes(10**4):.1f} MB for 1e4 decays, {peak_megabytes(10**5):.1f} MB for 1e5")
+    report_targets([*targets, ("share of a simulated sweep's time in kernels", kernel_share(), 0.85)])
+
+
+if __name__ == "__main__":
+    main()

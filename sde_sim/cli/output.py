@@ -1,0 +1,68 @@
+"""Printing a result, and writing it into a folder."""
+
+import shlex
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from .. import _checks as check
+from .._archive import replacing
+from ..errors import InputError
+from ..report.export import latex_table
+from ..report.pages.page import Page
+from ..report.plots.saving import FORMATS, save
+from ..report.terminal import print_page
+from ..simulation.arguments import fresh_seed
+
+
+@dataclass
+class Output:
+    seed: Annotated[int | None, Option(help="Repeats a run. By default a fresh one, which is reported.")] = None
+    json: Annotated[bool, Option("--json", help="Print JSON alone.")] = False
+    out: Annotated[Path | None, Option(metavar="DIR", help="Write the JSON, figure and HTML report here.")] = None
+    figure_format: Annotated[str, Option(metavar="|".join(FORMATS), help="Of the figure in --out.")] = "png"
+    figure_width: Annotated[float | None, Option(help="Of that figure, in inches.")] = None
+
+    def prepare(self) -> None:
+        """Check first, so that a bad option does not cost a run."""
+        check.choice("--figure-format", self.figure_format, FORMATS)
+        if self.figure_width is not None:
+            check.number("--figure-width", self.figure_width, least=3, most=50)
+        if self.out is not None:
+            try:
+                self.out.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise InputError(f"--out {self.out} cannot be used as a folder: {error.strerror}.") from error
+
+    def chosen_seed(self) -> int:
+        return fresh_seed() if self.seed is None else check.count("--seed", self.seed, least=0)
+
+    def deliver(self, name: str, page: Page, record: str, settings: dict[str, Any]) -> None:
+        """`record` is the JSON document."""
+        if self.json:
+            print(record)
+        else:
+            print_page(page)
+        if self.out is None:
+            if page.panels and not self.json:
+                print("Add --out DIR for the figure and an HTML report.", file=sys.stderr)
+            return
+        from ..report.documents import figure_of, html_report
+
+        seed = ["--seed", str(settings["seed"])] if self.seed is None and settings.get("seed") is not None else []
+        texts = {
+            "json": record + "\n",
+            "tex": latex_table(page.header, page.rows),
+            "html": html_report(page, settings, shlex.join(["sde-sim", *sys.argv[1:], *seed])),
+        }
+        for suffix, text in texts.items():
+            with replacing(self.out / f"{name}.{suffix}") as draft:
+                draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+        if page.panels:
+            # A sweep's own CSV has the command's name, and a figure's data go beside the figure.
+            stem = f"{name}-figure" if name == "sweep" else name
+            save(figure_of(page.panels), self.out / f"{stem}.{self.figure_format}", width=self.figure_width, dpi=150)
+        print(f"Wrote {self.out / name}.html, and its data and figure beside it.", file=sys.stderr)

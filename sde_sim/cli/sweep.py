@@ -1,0 +1,132 @@
+"""`sde-sim sweep`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from typer import Argument, Exit, Option
+
+from .._devices import require_extra
+from ..analysis.findings import AGREE, worst
+from ..errors import InputError
+from ..report.export import to_csv, to_netcdf
+from ..report.pages.page import describe
+from ..report.pages.sweep import sweep_page
+from ..report.records import sweep_document
+from ..studies.sweep import sweep as run_sweep
+from ..studies.sweep.grid import SETTINGS
+from .groups import with_groups
+from .options import STATUS, Reading, Training
+from .output import Output
+from .study_file import parse_setting, read_study
+
+Group = TypeVar("Group", Reading, Output)
+_DEFAULTS = {name: getattr(Training, name) for name in ("optimizer", "lr", "weight_decay", "batch_size")}
+
+
+def _axis(words: str) -> Any:
+    return Option(metavar="LIST", help=words)
+
+
+@dataclass
+class Axes:
+    optimizer: Annotated[str | None, _axis("adamw, adam-l2, sgd, rmsprop. By default both: the first two.")] = None
+    model: Annotated[str | None, _axis("paper (the default), diagonal, self-consistent, nonlinear, predict.")] = None
+    noise: Annotated[str | None, _axis("hessian or problem.")] = None
+    lr: Annotated[str | None, _axis("By default 0.001.")] = None
+    weight_decay: Annotated[str | None, _axis("By default 0.1.")] = None
+    batch_size: Annotated[str | None, _axis("By default 64.")] = None
+    momentum: Annotated[str | None, _axis("SGD's.")] = None
+    eps: Annotated[str | None, _axis("By default as in PyTorch.")] = None
+    prior_variance: Annotated[str | None, _axis("Numbers, or best. By default 0.1.")] = None
+    samples: Annotated[str | None, _axis("By default 50000.")] = None
+    failure_probability: Annotated[str | None, _axis("By default 0.05.")] = None
+    tolerance: Annotated[str | None, _axis("Of a verdict. By default 0.05.")] = None
+    paths: Annotated[str | None, _axis("Of a run; by default enough for a firm verdict.")] = None
+    steps: Annotated[str | None, _axis("Likewise.")] = None
+    burn_in: Annotated[str | None, _axis("Likewise.")] = None
+    dt: Annotated[str | None, _axis("Likewise.")] = None
+
+
+@with_groups
+def sweep(
+    *,
+    files: Annotated[list[Path] | None, Argument(help="Hessians, and at most one .toml of settings.")] = None,
+    config: Annotated[Path | None, Option(metavar="TOML", help="The same settings; flags override them.")] = None,
+    axes: Axes,
+    simulate: Annotated[bool, Option("--simulate", help="Also simulate each cell's SDE.")] = False,
+    real: Annotated[bool, Option("--real", help="Also run the real optimizer in each cell.")] = False,
+    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="A Dask scheduler; else the local cores.")] = None,
+    reading: Reading,
+    output: Output,
+) -> None:
+    """The KL, the bound and more over a grid. With --out, the same command resumes.
+
+    A LIST is one value, several such as 0.01,0.1, or a range: lin:0:1:11 or log:1e-4:1e-2:5.
+    """
+    hessians = [file for file in files or [] if file.suffix.lower() != ".toml"]
+    configs = [file for file in (*(files or []), config) if file and file not in hessians]
+    if len(configs) > 1:
+        raise InputError(f"Give one TOML file, not {len(configs)}.")
+    known = [*SETTINGS, "optimizer", "files", "simulate", "real", "scheduler", *asdict(reading), *asdict(output)]
+    study = read_study(configs[0], known) if configs else {}
+    reading, output = _completed(reading, study), _completed(output, study)
+    given = _DEFAULTS | {name: study[name] for name in (*SETTINGS, "optimizer") if name in study}
+    given |= {name: text for name, text in asdict(axes).items() if text is not None}
+    settings = {name: parse_setting(name, value) for name, value in given.items()}
+    measure = "optimizer" if real or study.get("real") is True else simulate or study.get("simulate", False)
+    problems = _problems(hessians or study.get("files") or [None], reading)
+    output.prepare()
+    with _cluster(scheduler or study.get("scheduler")) as executor:
+        dataset = run_sweep(
+            problems if len(problems) > 1 else next(iter(problems.values())),
+            simulate=measure,
+            store=output.out and output.out / "store",
+            executor=executor,
+            rng=None if output.seed is None else output.chosen_seed(),
+            **settings,
+        )
+    if len(problems) == 1:
+        dataset = dataset.assign_coords(problem=next(iter(problems)))
+    if output.out is not None:
+        to_netcdf(dataset, output.out / "sweep.nc")
+        to_csv(dataset, output.out / "sweep.csv")
+    shown = given | {"simulate": measure, **asdict(reading), "seed": int(dataset.attrs["seed"])}
+    page = sweep_page([line for pair in problems.items() for line in describe(*pair)], dataset)
+    output.deliver("sweep", page, sweep_document(problems, shown, dataset), shown)
+    if dataset.kl.isnull().all() and dataset.get("trace_simulated", dataset.kl).isnull().all():
+        raise InputError(f"No cell could be computed. {dataset.failure.values.ravel()[0]}")
+    raise Exit(STATUS[worst(AGREE, *filter(None, dataset.verdict.values.ravel() if measure else []))])
+
+
+def _completed(group: Group, study: dict[str, Any]) -> Group:
+    return type(group)(
+        **{
+            name: study.get(name, flag) if flag == getattr(type(group), name) else flag
+            for name, flag in asdict(group).items()
+        }
+    )
+
+
+def _problems(files: Any, reading: Reading) -> dict[str, Any]:
+    """Labelled by a TOML table's keys, or by their names, or where those repeat by their paths."""
+    loaded = [reading.load(file) for file in (files.values() if isinstance(files, dict) else files)]
+    names = [name for name, _ in loaded]
+    labels = list(map(str, files if isinstance(files, dict) or len(set(names)) < len(names) else names))
+    return dict(zip(labels, (problem for _, problem in loaded), strict=True))
+
+
+@contextmanager
+def _cluster(address: str | None) -> Iterator[Any]:
+    if address is None:
+        yield None
+        return
+    distributed = require_extra("distributed", "--scheduler", "cluster")
+    try:
+        client = distributed.Client(address, timeout=10, set_as_default=False)
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"No Dask scheduler answers at {address}. Start one with: dask scheduler ({error})") from error
+    with client:
+        yield client

@@ -1,0 +1,8 @@
+"""Plots. Each takes Matplotlib axes as `ax`, or makes them, and returns them. Global settings are left alone."""
+
+from .report.plots.grids import curves, heatmap
+from .report.plots.laws import paths, relaxation, variances
+from .report.plots.saving import save
+from .report.plots.spectra import spectrum
+
+__all__ = ["curves", "heatmap", "paths", "relaxation", "save", "spectrum", "variances"]

@@ -1,0 +1,1 @@
+"""What each command shows: an answer, a table, notes and figures."""

@@ -1,0 +1,92 @@
+"""The page of `sweep`."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..plots.grids import curves, heatmap
+from ..plots.style import text_of
+from .page import Page, Panel
+
+_MOST_ROWS, _MOST_CURVES = 24, 6
+_COLUMNS = {
+    "kl": "KL",
+    "gap_bound": "gap bound",
+    "excess_loss": "excess loss",
+    "kl_simulated": "KL, measured",
+    "verdict": "verdict",
+}
+
+
+def sweep_page(lines: Sequence[str], dataset: Any) -> Page:
+    bounds, axes = dataset.gap_bound.values.ravel(), list(dataset.gap_bound.dims)
+
+    def cell(flat: int) -> Any:
+        return dataset.isel(dict(zip(axes, np.unravel_index(flat, dataset.gap_bound.shape), strict=True)))
+
+    def place(one: Any) -> str:
+        return ", ".join(text_of(name, one[name].item()) for name in axes) or "the one cell"
+
+    ranked, columns = np.argsort(bounds, kind="stable"), [name for name in _COLUMNS if name in dataset]
+    shown = [*map(cell, ranked[:_MOST_ROWS] if bounds.size > _MOST_ROWS else range(bounds.size))]
+    answer, lowest = "No cell has a finite gap bound.", bounds[ranked[0]]
+    if math.isfinite(lowest):
+        answer = f"The lowest gap bound is {lowest:.4g}{' (vacuous)' * bool(lowest >= 1)}, at {place(cell(ranked[0]))}."
+    notes = [f"These are the {_MOST_ROWS} lowest bounds of {bounds.size:,} cells."] * (bounds.size > _MOST_ROWS)
+    if "verdict" in dataset and (verdicts := Counter(filter(None, dataset.verdict.values.ravel()))):
+        answer += " Verdicts: " + ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common()) + "."
+    failures = Counter(filter(None, dataset.failure.values.ravel()))
+    if failures:
+        notes.append(f"{failures.total():,} of {bounds.size:,} cells lack some values. The commonest reasons:")
+    notes += [f"{count:,} cell(s): {reason}" for reason, count in failures.most_common(3)]
+    panels, caption = _panels(dataset) if math.isfinite(lowest) else ([], "")
+    return Page(
+        answer=answer,
+        lines=[
+            *lines,
+            f"Cells: {' x '.join(f'{dataset.sizes[name]} {name}' for name in axes) or 1}, seed {dataset.attrs['seed']}",
+        ],
+        header=["", *(_COLUMNS[name] for name in columns)],
+        rows=[[place(one), *(_shown(one[name].item()) for name in columns)] for one in shown],
+        notes=[*notes, *dataset.attrs["notes"].splitlines(), "Each Hessian is held fixed as the settings change."],
+        panels=panels,
+        caption=caption,
+    )
+
+
+def _shown(value: Any) -> str:
+    return value if isinstance(value, str) else "-" if math.isnan(value) else f"{value:.5g}"
+
+
+def _panels(dataset: Any) -> tuple[list[Panel], str]:
+    """Curves along the longest numeric axis, and maps over the two longest. Other axes are held at their middle."""
+    axes = sorted(dataset.gap_bound.dims, key=lambda name: (dataset[name].dtype.kind not in "if", -dataset.sizes[name]))
+    if not axes:
+        return [], ""
+    x, *others = axes
+
+    def held(names: list[str]) -> tuple[Any, str]:
+        part = dataset.isel({name: dataset.sizes[name] // 2 for name in names})
+        return part, ", ".join(text_of(name, part[name].item()) for name in names)
+
+    drawn = list(others)
+    while math.prod(dataset.sizes[name] for name in drawn) > _MOST_CURVES:
+        drawn.pop(0)
+    part, title = held([name for name in others if name not in drawn])
+    variables = [name for name in ("gap_bound", "kl", "trace", "excess_loss") if name in part]
+    panels = [Panel(partial(lambda y, ax: curves(part, x=x, y=y, ax=ax), y), title) for y in variables]
+    if others and dataset[y := others[0]].dtype.kind in "if":
+        plane, where = held([name for name in others[1:] if name != "optimizer"])
+        maps = {"": plane}
+        if "optimizer" in axes[2:]:
+            maps = {text_of("optimizer", name): plane.sel(optimizer=name) for name in plane.optimizer.values}
+        for label, grid in maps.items():
+            draw = partial(lambda grid, ax: heatmap(grid, x=x, y=y, value="gap_bound", ax=ax), grid)
+            panels.append(Panel(draw, ", ".join(filter(None, [label, where]))))
+    return panels, "Lines are closed forms." + " Points are measured, with bands of two standard errors." * (
+        "verdict" in dataset
+    )

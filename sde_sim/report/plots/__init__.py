@@ -1,0 +1,1 @@
+"""Plots on Matplotlib axes. Matplotlib itself is imported when one is drawn."""

@@ -1,0 +1,160 @@
+"""Laws and runs: variances, clouds of paths, and relaxation."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ... import _checks as check
+from ... import _linear as linear
+from ..._checks import Array
+from ...analysis.run_sums import variances_along
+from ...errors import InputError
+from ...gaussian import Gaussian
+from ...problems import Quadratic
+from ...process import OrnsteinUhlenbeck
+from ...simulation import Run
+from .style import axes_or_new, label_log_axes, legend, plain, remember, some_by_rank, style_of, text_of
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_CLOUD, _TRAILS = 1000, 4
+_INSIDE_95 = np.sqrt(-2 * np.log(0.05))  # the radius that holds 95% of a standard normal in the plane
+
+
+def _optimizer_of(subject: Run | Gaussian) -> str | None:
+    if not isinstance(subject, Run | Gaussian):
+        raise InputError(f"Expected a run or a Gaussian, got a {type(subject).__name__}.")
+    return subject.optimizer if isinstance(subject, Run) else subject._provenance.optimizer
+
+
+def _label(subject: Run | Gaussian, label: str | None) -> str:
+    kind = "measured" if isinstance(subject, Run) else "closed form"
+    return ", ".join(filter(None, [text_of("optimizer", _optimizer_of(subject)), kind])) if label is None else label
+
+
+def variances(
+    problem: Quadratic, subject: Run | Gaussian, *, label: str | None = None, ax: "Axes | None" = None
+) -> "Axes":
+    """The variance along each eigenvector of the Hessian against its curvature.
+
+    A law is a line, and a run is points with bars of two standard errors. Zero curvatures are left out.
+
+    >>> from sde_sim import AdamW, lemma4
+    >>> problem = Quadratic.from_diagonal([0.1, 1, 10])
+    >>> variances(problem, lemma4(problem, AdamW(batch_size=64))).get_xlabel()
+    'curvature'
+    """
+    style, label, basis = style_of(_optimizer_of(subject)), _label(subject, label), problem._basis
+    law, curved = subject.estimate if isinstance(subject, Run) else subject, np.flatnonzero(problem.curvatures)
+    if law.mean.size != problem.curvatures.size or not curved.size:
+        raise InputError(
+            f"The problem needs some curvature, and {law.mean.size} modes; it has {problem.curvatures.size}."
+        )
+    ax, shown = (
+        axes_or_new(ax),
+        curved[some_by_rank(problem.curvatures[curved], 40 if isinstance(subject, Run) else 400)],
+    )
+    x = problem.curvatures[shown]
+    if isinstance(subject, Run):
+        values, deviations = variances_along(subject, basis)
+        y, reach = values[shown], 2 * np.linalg.norm(deviations[:, shown], axis=0)
+        points = ax.errorbar(x, y, reach, linestyle="none", markersize=4, label=plain(label), **style).lines[0]
+        remember(points, label, x=x, y=y, lower=y - reach, upper=y + reach)
+    else:
+        y = (law.variances if basis is None else (basis * linear.product(law._operator, basis)).sum(axis=0))[shown]
+        marks = {"markevery": max(x.size // 8, 1), "markerfacecolor": "none", "markersize": 7, "markeredgewidth": 0.6}
+        remember(ax.plot(x, y, label=plain(label), **style, **marks)[0], label, x=x, y=y)
+    ax.set(xscale="log", yscale="log", xlabel="curvature", ylabel="stationary variance")
+    legend(ax)
+    label_log_axes(ax)
+    return ax
+
+
+def _coordinate(value: int, run: Run) -> int:
+    if (index := check.count("a coordinate", value, least=0)) >= run.estimate.mean.size:
+        raise InputError(f"There is no coordinate {index}: the run has {run.estimate.mean.size}, from 0.")
+    return index
+
+
+def paths(
+    run: Run,
+    *,
+    law: Gaussian | None = None,
+    coordinates: tuple[int, int] = (0, 1),
+    label: str | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """The end states in two coordinates, a few recorded paths, and ellipses that hold 95%.
+
+    The dashed ellipse is the run's estimate, and the solid one the `law`.
+
+    >>> from sde_sim import simulate
+    >>> process = OrnsteinUhlenbeck([1.0, 2.0], [1.0, 1.0])
+    >>> paths(simulate(process, steps=100, rng=0), law=process.stationary()).get_ylabel()
+    'x[1]'
+    """
+    style, label, pair = style_of(_optimizer_of(run)), _label(run, label), [_coordinate(i, run) for i in coordinates]
+    if len(pair) != 2 or (run.final is None and run.trajectories is None):
+        raise InputError("paths needs two coordinates, and a run with keep_final=True or record_every.")
+    ax, trails = (
+        axes_or_new(ax),
+        np.empty((0, 0, 2)) if run.trajectories is None else run.trajectories[:, :_TRAILS, pair],
+    )
+    for index in range(trails.shape[1]):
+        x, y = trails[:, index].T
+        remember(ax.plot(x, y, color=style["color"], linewidth=0.5, alpha=0.5)[0], f"{label}, path {index}", x=x, y=y)
+    x, y = (run.final if run.final is not None else np.asarray(run.trajectories)[-1])[:_CLOUD, pair].T
+    remember(ax.scatter(x, y, s=7, alpha=0.45, linewidths=0, label=plain(label), **style), label, x=x, y=y)
+    for shape, dashes, name in ((run.estimate, "--", f"{label}, ellipse"), (law, "-", "closed form")):
+        if shape is not None:
+            x, y = _ellipse(shape, pair)
+            remember(ax.plot(x, y, linestyle=dashes, color=style["color"], linewidth=1.2)[0], name, x=x, y=y)
+    ax.set(xlabel=f"x[{pair[0]}]", ylabel=f"x[{pair[1]}]")
+    legend(ax, markerscale=2)
+    return ax
+
+
+def _ellipse(law: Gaussian, pair: list[int]) -> Array:
+    covariance = np.diag(law.variances[pair]) if law.is_diagonal else law.covariance[np.ix_(pair, pair)]
+    angles = np.linspace(0, 2 * np.pi, 121)
+    return law.mean[pair, None] + _INSIDE_95 * linear.root(covariance) @ np.array([np.cos(angles), np.sin(angles)])
+
+
+def relaxation(
+    run: Run,
+    *,
+    process: OrnsteinUhlenbeck | None = None,
+    coordinate: int = 0,
+    label: str | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """One coordinate's mean over time, in a band of one standard deviation across the paths.
+
+    With `process`, its closed form from the same start is dashed. The run needs `record_every`.
+
+    >>> from sde_sim import simulate
+    >>> process = OrnsteinUhlenbeck([1.0], [1.0], start=[5.0])
+    >>> relaxation(simulate(process, burn_in=0, steps=200, record_every=5, rng=0), process=process).get_ylabel()
+    'x[0]'
+    """
+    style, label, index = style_of(_optimizer_of(run)), _label(run, label), _coordinate(coordinate, run)
+    if run.trajectories is None or run.times is None:
+        raise InputError("relaxation needs a run with record_every; add burn_in=0 to see the approach.")
+    ax, times, values = axes_or_new(ax), run.times, run.trajectories[..., index]
+    mean, spread = values.mean(axis=1), values.std(axis=1)
+    (line,) = ax.plot(times, mean, markevery=max(times.size // 8, 1), markersize=4, label=plain(label), **style)
+    ax.fill_between(times, mean - spread, mean + spread, color=style["color"], alpha=0.2, linewidth=0)
+    remember(line, label, x=times, y=mean, lower=mean - spread, upper=mean + spread)
+    if process is not None:
+        if run._plan.start.ndim > 1 or not isinstance(process, OrnsteinUhlenbeck):
+            raise InputError("A closed form needs a linear process and one starting point. Leave process out.")
+        times = times[some_by_rank(times, 100)]
+        laws = [process.at(time, x0=run._plan.start) for time in times]
+        mean, spread = np.array([(law.mean[index], np.sqrt(law.variances[index])) for law in laws]).T
+        lines = ax.plot(times, np.transpose([mean, mean - spread, mean + spread]), "--", color="0.15", linewidth=0.8)
+        remember(lines[0], "closed form", x=times, y=mean, lower=mean - spread, upper=mean + spread)
+        lines[0].set_label("_" if "closed form" in ax.get_legend_handles_labels()[1] else "closed form")
+    ax.set(xlabel="time (steps × lr)", ylabel=f"x[{index}]")
+    legend(ax)
+    return ax

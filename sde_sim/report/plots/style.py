@@ -1,0 +1,73 @@
+"""What all plots share: the optimizers' colours, plain text, log axes, and the data behind each artist."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ...optimizers import OPTIMIZERS
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# Okabe and Ito's colour-blind-safe colours. Markers tell them apart in greyscale.
+_STYLES = {"adamw": ("#0072B2", "o"), "adam-l2": ("#D55E00", "s"), "sgd": ("#009E73", "^")}
+_STYLES |= {"rmsprop": ("#CC79A7", "D"), "adagrad": ("#E69F00", "v")}
+DASHES = ("-", "--", ":", "-.", (0, (6, 1.5, 1, 1.5, 1, 1.5)), (0, (9, 2)))
+DATA = "_sde_sim_data"
+
+
+def style_of(optimizer: str | None) -> dict[str, Any]:
+    return dict(zip(("color", "marker"), _STYLES.get(optimizer or "", ("#333333", "P")), strict=True))
+
+
+def text_of(name: str, value: Any) -> str:
+    """A setting and its value, as a label shows them."""
+    if name == "optimizer":
+        return OPTIMIZERS[value].label if value in OPTIMIZERS else ""
+    if name in ("problem", "model"):
+        return str(value)
+    return f"{name.replace('_', ' ')} {value:.3g}" if isinstance(value, float) else f"{name.replace('_', ' ')} {value}"
+
+
+def plain(text: str) -> str:
+    """Matplotlib reads $...$ as mathematics, and hides a label that starts with an underscore."""
+    return " " * text.startswith("_") + text.replace("$", r"\$")
+
+
+def axes_or_new(ax: "Axes | None") -> "Axes":
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.subplots(figsize=(5, 3.5), layout="constrained")[1]
+    return ax
+
+
+def remember(artist: Any, series: str, **columns: Any) -> None:
+    """Keep the numbers that an artist shows, for the CSV beside a saved figure."""
+    arrays = np.broadcast_arrays(*columns.values())
+    vars(artist)[DATA] = {"series": series} | {name: part.ravel() for name, part in zip(columns, arrays, strict=True)}
+
+
+def legend(ax: "Axes", **options: Any) -> None:
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(frameon=False, fontsize="small", **options)
+
+
+def label_log_axes(ax: "Axes") -> None:
+    """Matplotlib's own labels overlap on an axis of about one decade."""
+    from matplotlib import ticker
+
+    for axis in (ax.xaxis, ax.yaxis):
+        low, high = axis.get_view_interval()
+        if axis.get_scale() == "log":
+            axis.set_minor_formatter(ticker.NullFormatter())
+        if axis.get_scale() == "log" and high / low < 100:
+            axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)) if high / low > 5 else ticker.MaxNLocator(4))
+            axis.set_major_formatter(ticker.StrMethodFormatter("{x:.3g}"))
+        elif axis.get_scale() == "log":
+            axis.set_major_locator(ticker.LogLocator())
+            axis.set_major_formatter(ticker.LogFormatterSciNotation())
+
+
+def some_by_rank(values: Any, most: int = 60) -> Any:
+    return np.argsort(values)[np.unique(np.linspace(0, values.size - 1, most).astype(int))]

@@ -1,0 +1,5 @@
+"""Parameter studies over a grid."""
+
+from .filling import sweep
+
+__all__ = ["sweep"]

@@ -1,0 +1,79 @@
+"""What a bound and a sweep's other variables need of a law."""
+
+import numpy as np
+
+from ..._checks import Array
+from ..._memory import slices
+from ...analysis.divergence import statistics
+from ...gaussian import Gaussian
+from ...models import MODELS
+from ...models.paper import modal_law
+from ...optimizers import Optimizer
+from ...problems import Quadratic
+
+SUMS = ("log_determinant", "trace", "squared_mean", "spread_loss", "mean_loss", "relaxation_time")
+PROBE_SUMS = ("probe_log_variance", "probe_covariance", "probe_trace_variance")  # of the estimates of ln det and trace
+
+
+def scales(model: str) -> bool:
+    """Whether lr and the batch size enter only as the factor lr / batch_size on the covariance."""
+    return model in ("paper", "diagonal")
+
+
+def is_modal(problem: Quadratic, optimizer: Optimizer, model: str, noise: str | None) -> bool:
+    """Whether the Hessian's own decomposition gives the law."""
+    if not scales(model) or optimizer._never_settles:
+        return False
+    same_noise = problem.noise is None or (noise or MODELS[model].noise) == "hessian"
+    return same_noise and (model == "paper" or problem.kind == "diagonal" or not optimizer.adaptive)
+
+
+def modal_sums(problem: Quadratic, optimizer: Optimizer, decays: Array) -> dict[str, Array]:
+    """For each weight decay, at lr / batch_size = 1. It is NaN where nothing confines the paths."""
+    sigma, basis, location = problem.curvatures, problem._basis, problem._location
+    counts = np.ones(sigma.size) if problem.multiplicities is None else problem.multiplicities
+    squares = counts * np.square(location if basis is None else location @ basis)
+    membership = (
+        None if problem._probes is None else counts[:, None] * np.eye(problem._probes.max() + 1)[problem._probes]
+    )
+    sums = {name: np.full(decays.size, np.nan) for name in SUMS + PROBE_SUMS}
+    confined = np.flatnonzero((decays > 0) | (sigma.min() > 0))
+    for part in slices(confined.size, max(2**15 // sigma.size, 1)):
+        rows = confined[part]
+        variances, shrinkage, rates = modal_law(sigma, optimizer, decays[rows, None])
+        with np.errstate(divide="ignore"):
+            logs = np.log(variances)
+        moved = problem.minimum is not None and location.any()
+        found = (
+            logs @ counts,
+            variances @ counts,
+            np.square(shrinkage) @ squares if moved else squares.sum(),
+            variances @ (counts * sigma) / 2,
+            np.square(1 - shrinkage) @ (squares * sigma) / 2 if moved else 0.0,
+            1 / rates.min(axis=1),
+        )
+        for name, values in zip(SUMS, found, strict=True):
+            sums[name][rows] = values
+        if membership is not None and (probes := membership.shape[1]) > 1:
+            logs[np.isinf(logs)] = np.nan
+            a, b = (
+                shares - shares.mean(axis=1, keepdims=True) for shares in (logs @ membership, variances @ membership)
+            )
+            for name, product in zip(PROBE_SUMS, (a * a, a * b, b * b), strict=True):
+                sums[name][rows] = product.sum(axis=1) * probes / (probes - 1)
+    return sums
+
+
+def law_sums(problem: Quadratic, law: Gaussian, relaxation_time: float) -> dict[str, float]:
+    parts, mean_loss = statistics(law), problem._loss_at(law.mean)
+    losses = (problem.excess_loss(law) - mean_loss, mean_loss)
+    return dict(
+        zip(SUMS, (parts.log_determinant, parts.trace, parts.squared_distance, *losses, relaxation_time), strict=True)
+    )
+
+
+def rescaled(sums: dict[str, Array], factor: Array, dim: int) -> dict[str, Array]:
+    """For a covariance `factor` times as large."""
+    powers = {"trace": 1, "spread_loss": 1, "probe_covariance": 1, "probe_trace_variance": 2}
+    scaled = {name: values * factor ** powers.get(name, 0) for name, values in sums.items()}
+    return scaled | {"log_determinant": sums["log_determinant"] + dim * np.log(factor)}

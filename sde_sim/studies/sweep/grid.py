@@ -1,0 +1,136 @@
+"""A sweep's arguments as checked axes."""
+
+import difflib
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ... import _checks as check
+from ..._memory import require_memory
+from ...errors import InputError
+from ...models import MODELS
+from ...optimizers import OPTIMIZERS, Optimizer, require_optimizer
+from ...problems import Quadratic
+
+SCALING = ("weight_decay", "lr", "batch_size")  # closed forms are vectorised over these
+BOUND = ("prior_variance", "samples", "failure_probability")  # no law depends on these
+RUN = ("tolerance", "paths", "steps", "burn_in", "dt", "method", "dtype")
+DEFAULTS: dict[str, Any] = {"model": "paper", "prior_variance": 0.1, "samples": 50_000, "failure_probability": 0.05}
+_BYTES_PER_CELL = 400
+
+
+def _prior_variance(name: str, value: Any) -> Any:
+    return value if isinstance(value, str) and value == "best" else check.number(name, value, above=0)
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "model": partial(check.choice, options=(*MODELS, "predict")),
+    "noise": partial(check.choice, options=("hessian", "problem")),
+    "weight_decay": partial(check.number, least=0),
+    "lr": partial(check.number, above=0),
+    "batch_size": check.count,
+    "prior_variance": _prior_variance,
+    "samples": check.count,
+    "failure_probability": partial(check.number, above=0, below=1),
+    "tolerance": partial(check.number, above=0, below=1),
+    "paths": check.count,
+    "steps": check.count,
+    "burn_in": partial(check.count, least=0),
+    "dt": partial(check.number, above=0),
+    "method": partial(check.choice, options=("euler", "exact")),
+    "dtype": lambda _, value: check.precision(value),
+}
+OPTIMIZER_SETTINGS = {field.name for kind in OPTIMIZERS.values() for field in fields(kind)}
+SETTINGS = sorted(OPTIMIZER_SETTINGS | _CHECKS.keys())
+
+
+def unknown_key(key: str, known: Iterable[str]) -> InputError:
+    nearest = difflib.get_close_matches(key, names := list(known), 1, 0.5)
+    advice = f"Did you mean {nearest[0]!r}?" if nearest else f"The keys are {', '.join(names)}."
+    return InputError(f"Unknown key {key!r}. {advice}")
+
+
+def is_axis(value: Any) -> bool:
+    """A list or an array is an axis; a tuple is a value."""
+    return isinstance(value, list | range) or getattr(value, "ndim", 0) > 0
+
+
+@dataclass(frozen=True)
+class Grid:
+    values: dict[str, list[Any]]  # every setting in play; "problem" and "optimizer" hold labels
+    axes: list[str]  # those that were given as lists, in order
+    problems: dict[str, Quadratic]
+    optimizers: dict[tuple[str, str], Optimizer]  # by the two labels
+
+    @property
+    def outer(self) -> list[str]:
+        return [name for name in self.values if name not in SCALING + BOUND]
+
+    def optimizer_at(self, point: dict[str, Any]) -> Optimizer:
+        base = self.optimizers[point["problem"], point["optimizer"]]
+        return replace(base, **{name: value for name, value in point.items() if name in base.__dataclass_fields__})
+
+
+def make_grid(subject: Any, optimizer: Any, settings: dict[str, Any]) -> Grid:
+    for key in settings.keys() - set(SETTINGS):
+        raise unknown_key(key, [*SETTINGS, "simulate", "store", "executor", "rng", "progress"])
+    settings = {name: value for name, value in settings.items() if value is not None}
+    labelled = (
+        {str(label): entry for label, entry in subject.items()} if isinstance(subject, Mapping) else {"": subject}
+    )
+    pairs = {label: entry if isinstance(entry, tuple) else (entry, None) for label, entry in labelled.items()}
+    if not pairs or not all(len(pair) == 2 and isinstance(pair[0], Quadratic) for pair in pairs.values()):
+        raise InputError(
+            "sweep takes a Quadratic, or a dict from labels to Quadratics or (Quadratic, optimizer) pairs."
+        )
+    if any((own is None) == (optimizer is None) for _, own in pairs.values()):
+        raise InputError(
+            "Give an optimizer, such as sde_sim.AdamW: either with every problem or as the second argument."
+        )
+    optimizers: dict[tuple[str, str], Optimizer] = {}
+    for label, (_, own) in pairs.items():
+        choices = [_base(each, settings) for each in (optimizer if is_axis(optimizer) else [optimizer or own])]
+        names = _distinct("optimizer", [each.name if own is None else "" for each in choices])
+        optimizers |= {(label, name): each for name, each in zip(names, choices, strict=True)}
+    values: dict[str, list[Any]] = {"problem": list(pairs), "optimizer": names}
+    for name, given in (settings | DEFAULTS | settings).items():
+        listed = (given.tolist() if hasattr(given, "tolist") else list(given)) if is_axis(given) else [given]
+        values[name] = _distinct(name, [_checked(name, value, optimizers.values()) for value in listed])
+    cells = math.prod(map(len, values.values()))
+    require_memory(_BYTES_PER_CELL * cells, f"A sweep of {cells:,} cells", "Shorten an axis")
+    axes = ["problem"] * isinstance(subject, Mapping) + ["optimizer"] * is_axis(optimizer)
+    axes += [name for name, given in settings.items() if is_axis(given)]
+    return Grid(values, axes, {label: pair[0] for label, pair in pairs.items()}, optimizers)
+
+
+def _base(optimizer: Any, settings: dict[str, Any]) -> Optimizer:
+    if isinstance(optimizer, str):
+        optimizer = OPTIMIZERS[check.choice("optimizer", optimizer, OPTIMIZERS)]
+    if isinstance(optimizer, type) and optimizer in OPTIMIZERS.values():
+        if "batch_size" not in settings:
+            raise InputError("Give batch_size: it sets the gradient noise.")
+        optimizer = optimizer(batch_size=1)
+    require_optimizer(optimizer, settling=False)
+    return optimizer  # type: ignore[no-any-return, unused-ignore]
+
+
+def _checked(name: str, value: Any, optimizers: Iterable[Optimizer]) -> Any:
+    if name in _CHECKS:
+        return _CHECKS[name](name, value.item() if isinstance(value, np.generic) else value)
+    for optimizer in optimizers:
+        if name in optimizer.__dataclass_fields__:
+            return getattr(replace(optimizer, **{name: value}), name)
+    raise InputError(f"None of the optimizers in this sweep has {name}. Leave it out.")
+
+
+def _distinct(name: str, values: list[Any]) -> list[Any]:
+    if not values:
+        raise InputError(f"{name} is an empty list. Give at least one value.")
+    if len(set(values)) < len(values):
+        repeated = next(value for index, value in enumerate(values) if values.index(value) < index)
+        raise InputError(f"{name} lists {repeated!r} twice. Each value labels a cell, so give it once.")
+    return values

@@ -1,0 +1,81 @@
+"""A folder of finished cells: a manifest, a lock, and one small JSON file for each cell."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..._archive import FORMAT_KEY, replacing, require_format
+from ..._version import __version__
+from ...errors import InputError
+from .cells import Cell, Record
+
+FORMAT = ("sweep store", 1)
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path | None
+    seed: int  # of the sweep that made it, for a later one that names none
+
+    def get(self, cell: Cell) -> Record | None:
+        try:
+            return self.folder and json.loads((self.folder / f"{cell.key}.json").read_bytes())  # type: ignore[return-value]
+        except (FileNotFoundError, ValueError):  # a damaged cell is computed again
+            return None
+
+    def put(self, cell: Cell, record: Record) -> None:
+        """Failures are not kept: they are quick to find again, and some depend on the machine."""
+        if self.folder is not None and "failure" not in record:
+            _write(self.folder / f"{cell.key}.json", record)
+
+
+def _write(path: Path, record: Record) -> None:
+    try:
+        with replacing(path) as draft:
+            draft.write_text(json.dumps(record), encoding="utf-8")
+    except OSError as error:
+        advice = "Finished cells are kept, and the same sweep resumes from them"
+        raise OSError(error.errno, f"{path.parent} cannot be written: {error.strerror}. {advice}") from error
+
+
+@contextmanager
+def opened(path: str | os.PathLike[str] | None, fingerprints: dict[str, str], seed: int) -> Iterator[Store]:
+    """The lock is the operating system's, so it ends with the process, however that ends."""
+    if path is None:
+        yield Store(None, seed)
+        return
+    from filelock import FileLock, Timeout
+
+    folder = Path(path)
+    manifest = folder / "manifest.json"
+    if folder.exists() and not manifest.exists() and (folder.is_file() or any(folder.glob("[!.]*"))):
+        raise InputError(f"{folder} holds something else than a sweep's store. Name a new or an empty folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout as error:
+        raise InputError(f"The store {folder} is in use by another sweep. Wait for it, or name another.") from error
+    with lock:
+        fresh: Record = {FORMAT_KEY: "{} {}".format(*FORMAT), "version": __version__, "seed": seed, "problems": {}}
+        record = _read_manifest(manifest, fingerprints) if manifest.exists() else fresh
+        if (problems := record["problems"] | fingerprints) != record["problems"]:
+            _write(manifest, record | {"problems": problems})
+        (folder / "cells").mkdir(exist_ok=True)
+        yield Store(folder / "cells", record["seed"])
+
+
+def _read_manifest(path: Path, fingerprints: dict[str, str]) -> Record:
+    try:
+        record: Record = json.loads(path.read_bytes())
+        require_format(record[FORMAT_KEY], *FORMAT)
+        known = record["problems"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is not the manifest of a store that can be used: {error}") from error
+    relabelled = any(label and known.get(label, mark) != mark for label, mark in fingerprints.items())
+    replaced = "" in fingerprints and fingerprints[""] not in known.values()
+    if relabelled or replaced or not set(known.values()) & set(fingerprints.values()):
+        raise InputError(f"The store {path.parent} belongs to another problem. Name another folder.")
+    return record

@@ -1,0 +1,88 @@
+import dataclasses
+
+import matplotlib
+import numpy as np
+import pandas
+import pytest
+from matplotlib.figure import Figure
+from matplotlib.path import Path
+
+import sde_sim as ss
+
+PROBLEM, OPTIMIZER = (
+    ss.Quadratic.from_matrix([[4, 1], [1, 1]], minimum=[1, -2]),
+    ss.AdamL2(weight_decay=0.1, batch_size=4),
+)
+PROCESS, LAW = ss.sde(PROBLEM, OPTIMIZER), ss.lemma4(PROBLEM, OPTIMIZER)
+
+
+@pytest.fixture(scope="module")
+def run():
+    return ss.simulate(PROCESS, paths=1000, burn_in=0, steps=1000, record_every=20, rng=0)
+
+
+@pytest.fixture
+def data_of(tmp_path):
+    def draw(plot, *subjects, **options):
+        before, ax = dict(matplotlib.rcParams), Figure().subplots()
+        assert plot(*subjects, ax=ax, **options) is ax
+        ss.plot.save(ax, tmp_path / "figure.png", width=3, dpi=100)
+        assert matplotlib.image.imread(tmp_path / "figure.png").shape[1] == 300
+        assert dict(matplotlib.rcParams) == before
+        return ax, pandas.read_csv(tmp_path / "figure.csv")
+
+    return draw
+
+
+def test_variances_lie_along_the_hessians_axes(data_of):
+    root, measured = np.sqrt(PROBLEM.curvatures), ss.simulate(PROCESS, method="exact", rng=0)
+    expected = 1e-3 * root / (8 * (root**2 + 0.1))
+    (first, closed), (second, points) = (data_of(ss.plot.variances, PROBLEM, each) for each in (LAW, measured))
+    np.testing.assert_allclose(closed.y, expected)
+    assert (np.abs(points.y - expected) < points.upper - points.lower).all()
+    assert first.lines[0].get_color() == second.lines[0].get_color() == "#D55E00"
+
+
+def test_the_ellipse_holds_95_percent_of_the_cloud(data_of, run):
+    series = dict(list(data_of(ss.plot.paths, run, law=LAW)[1].groupby("series")[["x", "y"]]))
+    inside = Path(series["closed form"].values).contains_points(series["Adam+L2, measured"].values)
+    assert inside.mean() == pytest.approx(0.95, abs=4 * np.sqrt(0.95 * 0.05 / 1000))
+
+
+def test_relaxation_follows_its_closed_form(data_of, run):
+    measured, closed = (
+        part for _, part in data_of(ss.plot.relaxation, run, process=PROCESS, coordinate=1)[1].groupby("series")
+    )
+    np.testing.assert_allclose(measured[["x", "y", "upper"]], closed[["x", "y", "upper"]], atol=2e-3)
+
+
+def test_curves_and_heat_maps_show_the_sweep(data_of):
+    grid = ss.sweep(
+        PROBLEM, ss.AdamW, weight_decay=[1, 0, 0.01], batch_size=[4, 8], simulate=True, method="exact", rng=0
+    )
+    ax, table = data_of(ss.plot.curves, grid, x="weight_decay")
+    np.testing.assert_allclose(table[table.series == "batch size 8"].y, grid.kl.values[[1, 2, 0], 1])
+    assert (table.dropna().upper > table.dropna().y).all() and len(table.dropna()) == 6
+    assert ax.lines[0].get_linestyle() != ax.lines[2].get_linestyle()
+    for cell in data_of(ss.plot.heatmap, grid, x="batch_size", y="weight_decay", value="trace")[1].itertuples():
+        assert cell.value == pytest.approx(grid.trace.sel(batch_size=cell.x, weight_decay=cell.y).item())
+    assert ss.export.to_latex(grid.kl).count(r"\\") == 7
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ss.simulate(PROCESS, record_every=500, rng=0),
+        lambda: ss.run_optimizer(PROBLEM, OPTIMIZER, steps=500, burn_in=10, rng=0),
+        lambda: ss.simulate(ss.sde(ss.Quadratic.from_spectrum([1e-9, 1e5], multiplicities=[5, 2]), OPTIMIZER), rng=0),
+    ],
+)
+def test_a_saved_run_loads_back_whole(tmp_path, make):
+    (run := make()).save(tmp_path / "run.npz")
+    loaded = ss.load_run(tmp_path / "run.npz")
+    for field in dataclasses.fields(run):
+        if field.name not in ("estimate", "_moments", "_plan"):
+            np.testing.assert_equal(getattr(loaded, field.name), getattr(run, field.name))
+    assert (repr(loaded), repr(ss.compare(loaded, run.estimate))) == (repr(run), repr(ss.compare(run, run.estimate)))
+    with pytest.raises(ValueError, match="saved run, not a quadratic"):
+        ss.load_quadratic(tmp_path / "run.npz")
