@@ -42,14 +42,17 @@ class Output:
 
     def deliver(self, name: str, page: Page, record: str, settings: dict[str, Any]) -> None:
         """`record` is the JSON document."""
-        if self.json:
-            print(record)
-        else:
-            print_page(page)
-        if self.out is None:
-            if page.panels and not self.json:
-                print("Add --out DIR for the figure and an HTML report.", file=sys.stderr)
-            return
+        try:
+            if self.out is not None:
+                self._write(self.out, name, page, record, settings)
+        finally:  # the result is shown even if it cannot be written, and written even if the pipe is closed
+            print(record) if self.json else print_page(page)
+        if self.out is not None:
+            print(f"Wrote {self.out / name}.html, and its data and figure beside it.", file=sys.stderr)
+        elif page.panels and not self.json:
+            print("Add --out DIR for the figure and an HTML report.", file=sys.stderr)
+
+    def _write(self, folder: Path, name: str, page: Page, record: str, settings: dict[str, Any]) -> None:
         from ..report.documents import figure_of, html_report
 
         seed = ["--seed", str(settings["seed"])] if self.seed is None and settings.get("seed") is not None else []
@@ -59,10 +62,9 @@ class Output:
             "html": html_report(page, settings, shlex.join(["sde-sim", *sys.argv[1:], *seed])),
         }
         for suffix, text in texts.items():
-            with replacing(self.out / f"{name}.{suffix}") as draft:
+            with replacing(folder / f"{name}.{suffix}") as draft:
                 draft.write_text(text, encoding="utf-8", errors="backslashreplace")
         if page.panels:
             # A sweep's own CSV has the command's name, and a figure's data go beside the figure.
             stem = f"{name}-figure" if name == "sweep" else name
-            save(figure_of(page.panels), self.out / f"{stem}.{self.figure_format}", width=self.figure_width, dpi=150)
-        print(f"Wrote {self.out / name}.html, and its data and figure beside it.", file=sys.stderr)
+            save(figure_of(page.panels), folder / f"{stem}.{self.figure_format}", width=self.figure_width, dpi=150)

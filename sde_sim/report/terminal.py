@@ -13,7 +13,8 @@ def print_page(page: Page) -> None:
 
     table = Table(box=None, pad_edge=False)
     for index, title in enumerate(page.header):
-        table.add_column(Text(title), justify="right" if index else "left", overflow="fold")
+        longest = max((len(word) for row in (page.header, *page.rows) for word in row[index].split()), default=0)
+        table.add_column(Text(title), justify="right" if index else "left", overflow="fold", min_width=min(longest, 30))
     for row in page.rows:
         table.add_row(*(Text(cell, style=_STYLES.get(cell, "")) for cell in row))
     console = Console(highlight=False)
@@ -25,4 +26,4 @@ def print_page(page: Page) -> None:
         *[""] * bool(page.notes),
         *map(Text, page.notes),
     ):
-        console.print(part, soft_wrap=part is not table)
+        console.print(part, soft_wrap=part is not table, crop=False)

@@ -16,8 +16,8 @@ _MOST_ROWS, _MOST_CURVES = 24, 6
 _COLUMNS = {
     "kl": "KL",
     "gap_bound": "gap bound",
-    "excess_loss": "excess loss",
-    "kl_simulated": "KL, measured",
+    "excess_loss": "loss",
+    "kl_simulated": "measured KL",
     "verdict": "verdict",
 }
 
@@ -50,12 +50,19 @@ def sweep_page(lines: Sequence[str], dataset: Any) -> Page:
             *lines,
             f"Cells: {' x '.join(f'{dataset.sizes[name]} {name}' for name in axes) or 1}, seed {dataset.attrs['seed']}",
         ],
-        header=["", *(_COLUMNS[name] for name in columns)],
-        rows=[[place(one), *(_shown(one[name].item()) for name in columns)] for one in shown],
+        header=[*(name.replace("_", " ") for name in axes), *(_COLUMNS[name] for name in columns)],
+        rows=[
+            [*(_setting(name, one[name].item()) for name in axes), *(_shown(one[name].item()) for name in columns)]
+            for one in shown
+        ],
         notes=[*notes, *dataset.attrs["notes"].splitlines(), "Each Hessian is held fixed as the settings change."],
         panels=panels,
         caption=caption,
     )
+
+
+def _setting(name: str, value: Any) -> str:
+    return text_of(name, value).removeprefix(f"{name.replace('_', ' ')} " * (name != "problem"))
 
 
 def _shown(value: Any) -> str:

@@ -18,7 +18,7 @@ from .style import axes_or_new, label_log_axes, legend, plain, remember, some_by
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_CLOUD, _TRAILS = 1000, 4
+_CLOUD, _TRAILS, _TRAIL_LENGTH = 1000, 2, 150
 _INSIDE_95 = np.sqrt(-2 * np.log(0.05))  # the radius that holds 95% of a standard normal in the plane
 
 
@@ -85,7 +85,7 @@ def paths(
     label: str | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """The end states in two coordinates, a few recorded paths, and ellipses that hold 95%.
+    """The end states in two coordinates, the beginning of two recorded paths, and ellipses that hold 95%.
 
     The dashed ellipse is the run's estimate, and the solid one the `law`.
 
@@ -99,7 +99,7 @@ def paths(
         raise InputError("paths needs two coordinates, and a run with keep_final=True or record_every.")
     ax, trails = (
         axes_or_new(ax),
-        np.empty((0, 0, 2)) if run.trajectories is None else run.trajectories[:, :_TRAILS, pair],
+        np.empty((0, 0, 2)) if run.trajectories is None else run.trajectories[:_TRAIL_LENGTH, :_TRAILS, pair],
     )
     for index in range(trails.shape[1]):
         x, y = trails[:, index].T

@@ -50,7 +50,7 @@ def remember(artist: Any, series: str, **columns: Any) -> None:
 
 def legend(ax: "Axes", **options: Any) -> None:
     if ax.get_legend_handles_labels()[0]:
-        ax.legend(frameon=False, fontsize="small", **options)
+        ax.legend(edgecolor="none", fontsize="small", **options)
 
 
 def label_log_axes(ax: "Axes") -> None:
