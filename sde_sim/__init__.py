@@ -3,7 +3,7 @@
 The public interface is the names below. The subpackages are private.
 """
 
-from . import export, pac_bayes, plot
+from . import convergence, export, pac_bayes, plot, stability
 from ._version import __version__
 from .analysis.comparison import Comparison, compare
 from .errors import (
@@ -44,6 +44,7 @@ __all__ = [
     "__version__",
     "best_weight_decay",
     "compare",
+    "convergence",
     "example_quadratic",
     "export",
     "lemma4",
@@ -55,5 +56,6 @@ __all__ = [
     "run_optimizer",
     "sde",
     "simulate",
+    "stability",
     "sweep",
 ]

@@ -4,5 +4,6 @@ from .report.plots.grids import curves, heatmap
 from .report.plots.laws import paths, relaxation, variances
 from .report.plots.saving import save
 from .report.plots.spectra import spectrum
+from .report.plots.twins import twins
 
-__all__ = ["curves", "heatmap", "paths", "relaxation", "save", "spectrum", "variances"]
+__all__ = ["curves", "heatmap", "paths", "relaxation", "save", "spectrum", "twins", "variances"]

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -31,5 +32,12 @@ def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
 def test_example(script, tmp_path):
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True, cwd=tmp_path)
+    options = []
+    if script.stem == "cifar10_stability":
+        records = np.random.default_rng(0).integers(256, size=(6, 3073), dtype=np.uint8)
+        records[:, 0] %= 10
+        for name in ("data_batch_1.bin", "test_batch.bin"):
+            records.tofile(tmp_path / name)
+        options = [".", "--epochs", "1", "--trials", "1", "--beta2", "0.9"]
+    done = subprocess.run([sys.executable, script, *options], capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0 and done.stdout, done.stderr

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
+import scipy.stats
 from matplotlib.figure import Figure
 
 import sde_sim as ss
@@ -40,6 +41,13 @@ def spectra(quick: bool) -> dict[str, ss.Quadratic]:
             ),
         }
     return problems
+
+
+def claim(differences: np.ndarray) -> str:
+    """A 95% verdict from paired differences that are positive where they favour the claim."""
+    mean = differences.mean()
+    reach = scipy.stats.t.ppf(0.975, len(differences) - 1) * scipy.stats.sem(differences)
+    return f"{'holds' if mean > reach else 'fails' if mean < -reach else 'undecided'} ({mean:+.3f} +/- {reach:.3f})"
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -8,9 +8,8 @@ fail here; the script fails only if a network does not learn. It needs torch and
 import warnings
 
 import numpy as np
-import scipy.stats
 import torch
-from common import OPTIMIZERS, finish, parser, print_table
+from common import OPTIMIZERS, claim, finish, parser, print_table
 from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
 from torch import nn
@@ -88,13 +87,6 @@ def measure(name: str, kind: type, seeds: int, epochs: int, quick: bool) -> tupl
         bounds = [ss.pac_bayes.gap_bound(law, samples=TRAINING).value, printed.value]
         rows.append([ss.pac_bayes.err_term(law) / problem.dim, *bounds, loss_and_accuracy(model, test)[1]])
     return decay, np.array(rows)
-
-
-def claim(differences: np.ndarray) -> str:
-    """The seeds are paired, and positive differences favour the paper."""
-    mean = differences.mean()
-    reach = scipy.stats.t.ppf(0.975, len(differences) - 1) * scipy.stats.sem(differences)
-    return f"{'holds' if mean > reach else 'fails' if mean < -reach else 'undecided'} ({mean:+.2f} +/- {reach:.2f})"
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ from .bound import bound
 from .info import info
 from .reality import reality
 from .spectrum import spectrum
+from .stability import stability
 from .sweep import sweep
 from .validate import validate
 
@@ -26,7 +27,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (validate, bound, reality, spectrum, sweep, info):
+for command in (validate, bound, reality, spectrum, sweep, stability, info):
     app.command()(command)
 
 

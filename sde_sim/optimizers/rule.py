@@ -1,5 +1,6 @@
-"""The one elementwise update that every optimizer is a case of. NumPy runs it, and Numba compiles it."""
+"""The one elementwise update that every optimizer is a case of. NumPy and torch run it, and Numba compiles it."""
 
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,3 +46,16 @@ def denominator(c: Coefficients, v: Any) -> Any:
 def displacement(c: Coefficients, x: Any, direction: Any) -> Any:
     """`direction` is m over the denominator."""
     return -(c.shrink * x + c.step * direction)
+
+
+def update(
+    c: Coefficients, x: Any, m: Any, v: Any, gradient: Any, sqrt: Callable[..., Any] = np.sqrt
+) -> tuple[Any, Any, Any]:
+    """The new x, m and v, for arrays or tensors. The kernels fuse the same pieces into their own loops."""
+    gradient = decayed_gradient(c, x, gradient)
+    m, v = first_moment(c, m, gradient), second_moment(c, v, gradient, gradient)
+    return x + displacement(c, x, m / (sqrt(c.v_scale * v + c.eps_inside) + c.eps_outside)), m, v
+
+
+def each_step(coefficients: Coefficients, steps: int) -> Iterator[Coefficients]:
+    return map(Coefficients, *(np.broadcast_to(column, steps).tolist() for column in coefficients))

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from .._checks import Array
+from .._checks import Array, real_array
+from ..errors import InputError
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,3 +40,10 @@ class Examples:
         squares, covariance = deviations**2, deviations.T @ deviations / n
         variances = np.diagonal(covariance)
         return deviations.T @ squares / n, squares.T @ squares / n - np.outer(variances, variances) - 2 * covariance**2
+
+
+def checked_examples(X: ArrayLike, y: ArrayLike) -> Examples:
+    features, targets = real_array("X", X), real_array("y", y)
+    if features.ndim != 2 or targets.shape not in ((len(features),), (len(features), 1)):
+        raise InputError(f"X must have shape (n, d) and y shape (n,), got {features.shape} and {targets.shape}.")
+    return Examples(features, targets.ravel())

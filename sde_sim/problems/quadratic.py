@@ -20,7 +20,7 @@ from ..errors import InputError
 from ..gaussian import Gaussian, dimension, sum_over_modes
 from ..process import DENSE_COPIES
 from .curvature import CurvaturePolicy, apply_policy
-from .examples import Examples
+from .examples import Examples, checked_examples
 from .lanczos import Quadrature
 from .spectrum import nodes_and_counts, per_node
 
@@ -140,11 +140,8 @@ class Quadratic:
         >>> Quadratic.from_least_squares([[1.0], [1.0]], [1.0, 3.0]).noise
         array([[1.]])
         """
-        features, targets = check.real_array("X", X), check.real_array("y", y)
-        if features.ndim != 2 or targets.shape not in ((len(features),), (len(features), 1)):
-            raise InputError(f"X must have shape (n, d) and y shape (n,), got {features.shape} and {targets.shape}.")
-        require_dense(features.shape[1])
-        examples = Examples(features, targets.ravel())
+        examples = checked_examples(X, y)
+        require_dense((features := examples.features).shape[1])
         minimum = np.linalg.lstsq(features, examples.targets, rcond=None)[0]
         problem = cls.from_matrix(features.T @ features / len(features), minimum=minimum)
         return replace(problem, noise=frozen(examples.covariance(minimum)), _examples=examples)

@@ -54,7 +54,7 @@ def twice_differentiable(model: torch.nn.Module) -> Iterator[None]:
                 module.training = training
 
 
-def _batches(data: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
+def read_batches(data: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Read once, so that shuffling and augmentation cannot change the matrix between products."""
     if isinstance(data, torch.utils.data.Dataset):
         data = torch.utils.data.DataLoader(data, batch_size=_BATCH)
@@ -100,7 +100,7 @@ class Network:
         self.weights = torch.cat([self._placed(part).reshape(-1) for part in parameters.values()]).requires_grad_()
         others = [*model.named_parameters(), *model.named_buffers()]
         self._fixed = {name: self._placed(part).clone() for name, part in others if name not in parameters}
-        self._batches = _batches(data)
+        self._batches = read_batches(data)
         self._examples = sum(len(inputs) for inputs, _ in self._batches)
         self._kept: Product | None = None
 

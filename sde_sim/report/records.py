@@ -16,7 +16,7 @@ from .export import tidy
 SCHEMA = 1
 
 
-def _document(command: str, settings: dict[str, Any], results: list[dict[str, Any]], **subject: Any) -> str:
+def plain_document(command: str, settings: dict[str, Any], results: list[dict[str, Any]], **subject: Any) -> str:
     head = {"schema": SCHEMA, "command": command, "version": __version__, **subject, "seed": settings.get("seed")}
     return json.dumps(_plain(head | {"settings": settings, "results": results}), indent=2, allow_nan=False)
 
@@ -26,12 +26,12 @@ def _subject(problem: Quadratic) -> dict[str, Any]:
 
 
 def document(command: str, problem: Quadratic, settings: dict[str, Any], results: list[dict[str, Any]]) -> str:
-    return _document(command, settings, results, **_subject(problem))
+    return plain_document(command, settings, results, **_subject(problem))
 
 
 def sweep_document(problems: dict[str, Quadratic], settings: dict[str, Any], dataset: Any) -> str:
     subjects = {label: _subject(problem) for label, problem in problems.items()}
-    return _document("sweep", settings, tidy(dataset).to_dict("records"), problems=subjects)
+    return plain_document("sweep", settings, tidy(dataset).to_dict("records"), problems=subjects)
 
 
 def finding_record(finding: Finding) -> dict[str, Any]:

@@ -47,6 +47,13 @@ def seed_and_key(rng: Any) -> tuple[int | None, int]:
     return int(rng) if isinstance(rng, numbers.Integral) else None, key
 
 
+def core_count() -> int:
+    """The cores that this process may use, or NUMBA_NUM_THREADS."""
+    import numba
+
+    return int(vars(numba.config)["NUMBA_NUM_THREADS"])
+
+
 def fresh_seed() -> int:
     return secrets.randbits(48)  # exact in any JSON reader
 

@@ -9,7 +9,7 @@ from .._checks import Array
 from ..models.balance import Landscape
 from ..optimizers.rule import Coefficients
 from ..problems.examples import Examples
-from .arguments import Options
+from .arguments import Options, core_count
 from .backends.protocol import Backend
 
 
@@ -32,7 +32,6 @@ def runaway_distance(landscape: Landscape, start: Array) -> float:
 
 
 def training_backend(training: Training, options: Options) -> Backend:
-    from .backends.numba import core_count
     from .backends.numba.training import TrainingBackend
 
     return TrainingBackend(options.dtype, options.threads or core_count(), training=training)

@@ -69,7 +69,7 @@ class Cell:
 
 def compute(problems: dict[str, Quadratic], cells: list[Cell]) -> list[Record]:
     """The cells share a run. One thread each makes the numbers the same on any pool, and fills it without crowding."""
-    from ...simulation.backends.numba.blas import single_threaded_blas
+    from ..._blas import single_threaded_blas
 
     problem, first = problems[cells[0].problem], cells[0]
     try:

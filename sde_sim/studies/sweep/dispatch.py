@@ -18,6 +18,7 @@ from ..._progress import Progress, cancelled_by
 from ..._warning import warn
 from ...errors import InputError
 from ...problems import Quadratic
+from ...simulation.arguments import core_count
 from .cells import Cell, Record, compute
 
 Problems = dict[str, Quadratic]
@@ -41,8 +42,6 @@ def _compute_remotely(digest: str, path: str, payload: bytes | None, job: Job) -
 
 @contextmanager
 def _to_threads(problems: Problems, pool: ThreadPoolExecutor | None) -> Iterator[Submit]:
-    from ...simulation.backends.numba import core_count
-
     stop = threading.Event()
 
     def work(job: Job) -> list[Record]:

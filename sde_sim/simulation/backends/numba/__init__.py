@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 
+from ...._blas import single_threaded_blas
 from ...._checks import Array
 from ....errors import InputError
+from ...arguments import core_count
 from ..protocol import Block, Capacity, Ensemble, Step
-from .blas import single_threaded_blas
 from .compiler import announcing_compilation
 from .dense import DenseEnsemble
 from .diagonal import DiagonalEnsemble
@@ -54,7 +54,3 @@ def create(device: str | None, dtype: str, threads: int | None) -> NumbaBackend:
             f'The numba back end runs on the CPU, not on {str(device)!r}. Add backend="auto" (--backend auto).'
         )
     return NumbaBackend(dtype, threads or core_count())
-
-
-def core_count() -> int:
-    return int(vars(numba.config)["NUMBA_NUM_THREADS"])

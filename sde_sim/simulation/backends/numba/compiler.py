@@ -11,12 +11,17 @@ from numba.core import event
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "nsz"}}
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Any], **changes: Any) -> Any:
     """Compile an entry point, cached on disk where some folder is writable."""
     try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
+        return numba.njit(cache=True, **_OPTIONS | changes)(function)
     except RuntimeError:
-        return numba.njit(**_OPTIONS)(function)
+        return numba.njit(**_OPTIONS | changes)(function)
+
+
+def summing_kernel(function: Callable[..., Any]) -> Any:
+    """A kernel that draws no noise, and may reorder its sums so that they vectorise."""
+    return kernel(function, fastmath={*_OPTIONS["fastmath"], "reassoc"})
 
 
 def inlined(function: Callable[..., Any]) -> Any:

@@ -18,6 +18,10 @@ denominator = inlined(rule.denominator)
 _LONGEST_TABLE = 2**13
 
 
+def as_table(coefficients: Coefficients, dtype: str) -> Array:
+    return np.ascontiguousarray(np.column_stack(np.broadcast_arrays(*coefficients)), dtype)
+
+
 @inlined
 def coefficients_at(table: Any, step: int) -> Any:
     row = table[min(step, len(table) - 1)]
@@ -33,8 +37,7 @@ class Stepper:
         """`kernel` takes a table and a number of steps, and returns how many of them kept every path finite."""
         while steps:
             taken = min(steps, _LONGEST_TABLE)
-            table = np.column_stack(np.broadcast_arrays(*self._training.coefficients(self._done, taken)))
-            sound = kernel(np.ascontiguousarray(table, self._dtype), taken)
+            sound = kernel(as_table(self._training.coefficients(self._done, taken), self._dtype), taken)
             if sound < taken:
                 raise DivergenceError(f"The run diverged at step {self._done + sound + 1:,}. {self._training.cause}")
             self._done, steps = self._done + taken, steps - taken

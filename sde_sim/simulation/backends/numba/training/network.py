@@ -1,0 +1,90 @@
+"""Linear models and ReLU networks with one hidden layer: their losses, gradients and optimizer steps.
+
+The weights are flat: the first layer as (inputs + 1, hidden) with its bias last, then the second as
+(outputs, hidden), then its bias. With no hidden units they are (outputs, inputs), without a bias.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..compiler import inlined, kernel, summing_kernel
+from .stepping import coefficients_at, decayed_gradient, denominator, displacement, first_moment, second_moment
+
+HALF_SQUARED, SQUARED, CROSS_ENTROPY, COSINE = range(4)
+
+
+class Shape(NamedTuple):
+    inputs: int
+    hidden: int
+    outputs: int
+    loss: int
+
+
+@inlined
+def _loss_and_slopes(kind: int, outputs: Any, target: float) -> float:
+    """Overwrites the outputs with the loss's slopes in them."""
+    if kind == CROSS_ENTROPY:
+        top, chosen, total = outputs.max(), outputs[int(target)], 0.0
+        for k in range(outputs.size):
+            outputs[k] = math.exp(outputs[k] - top)
+            total += outputs[k]
+        for k in range(outputs.size):
+            outputs[k] = outputs[k] / total - (k == int(target))
+        return float(math.log(total) + top - chosen)
+    error, weight = outputs[0] - target, 1.0 if kind == SQUARED else 0.5
+    outputs[0] = -math.sin(error) if kind == COSINE else 2 * weight * error
+    return float(math.cos(error) if kind == COSINE else weight * error * error)
+
+
+@summing_kernel
+def loss_and_gradient(shape: Any, x: Any, features: Any, targets: Any, rows: Any, gradient: Any) -> float:
+    """The means over these rows."""
+    inputs, hidden, count, kind = shape
+    width, begin = hidden or inputs, (inputs + 1) * hidden
+    first, second = x[:begin].reshape(inputs + 1, hidden), x[begin : begin + count * width].reshape(count, width)
+    to_first = gradient[:begin].reshape(inputs + 1, hidden)
+    to_second = gradient[begin : begin + count * width].reshape(count, width)
+    units, back, outputs, total = np.empty(width), np.empty(width), np.empty(count), 0.0
+    gradient[:] = 0
+    for row in rows:
+        for j in range(width):
+            units[j] = first[inputs, j] if hidden else features[row, j]
+        for i in range(inputs if hidden else 0):
+            value = features[row, i]
+            for j in range(width):
+                units[j] += value * first[i, j]
+        for j in range(hidden):
+            units[j] = units[j] if units[j] > 0 else 0.0
+        for k in range(count):
+            output = x[x.size - count + k] if hidden else 0.0
+            for j in range(width):
+                output += second[k, j] * units[j]
+            outputs[k] = output
+        total += _loss_and_slopes(kind, outputs, targets[row])
+        back[:] = 0
+        for k in range(count):
+            slope = outputs[k] / rows.size
+            for j in range(width):
+                to_second[k, j] += slope * units[j]
+                back[j] += slope * second[k, j] if units[j] > 0 else 0.0
+            if hidden:
+                gradient[x.size - count + k] += slope
+        for i in range(inputs + 1 if hidden else 0):
+            value = features[row, i] if i < inputs else 1.0
+            for j in range(width):
+                to_first[i, j] += value * back[j]
+    return float(total / rows.size)
+
+
+@kernel
+def train(shape: Any, state: Any, features: Any, targets: Any, batches: Any, table: Any) -> None:
+    x, m, v, gradient = state[0], state[1], state[2], np.empty(state.shape[1])
+    for step in range(len(batches)):
+        loss_and_gradient(shape, x, features, targets, batches[step], gradient)
+        c = coefficients_at(table, step)
+        for i in range(x.size):
+            g = decayed_gradient(c, x[i], gradient[i])
+            m[i], v[i] = first_moment(c, m[i], g), second_moment(c, v[i], g, g)
+            x[i] += displacement(c, x[i], m[i] / denominator(c, v[i]))

@@ -1,0 +1,1 @@
+"""Two copies of a model, trained side by side."""

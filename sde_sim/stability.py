@@ -1,0 +1,38 @@
+"""Algorithmic stability: twin runs on data sets that differ in one example, and the bounds on their distance.
+
+The source is "On the Algorithmic Stability and Generalization of Adaptive Optimization Methods".
+"""
+
+from .analysis.stability_bounds import (
+    adamw_bound,
+    adamw_window,
+    corollary1,
+    corollary2,
+    corollary3,
+    lemma2,
+    recursion,
+    theorem4,
+)
+from .analysis.stability_terms import Constants, paper_schedule
+from .studies.stability.flow import adaptive_flow
+from .studies.stability.tasks import cosine_task, least_squares_task, paper_task, torch_task
+from .studies.stability.twin_runs import twin_runs
+
+__all__ = [
+    "Constants",
+    "adamw_bound",
+    "adamw_window",
+    "adaptive_flow",
+    "corollary1",
+    "corollary2",
+    "corollary3",
+    "cosine_task",
+    "least_squares_task",
+    "lemma2",
+    "paper_schedule",
+    "paper_task",
+    "recursion",
+    "theorem4",
+    "torch_task",
+    "twin_runs",
+]

@@ -1,0 +1,74 @@
+"""The stability paper's ODE for the adaptive method, its Equations 5 to 7."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import scipy
+from numpy.typing import ArrayLike
+
+from ... import _checks as check
+from ... import _linear as linear
+from ..._checks import Array
+from ..._text import summary
+from ...errors import InputError
+from ...problems import Quadratic
+
+Rate = float | Callable[[float], float]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Flow:
+    times: Array
+    x: Array  # (times, d), as are m and v
+    m: Array
+    v: Array
+
+    def __repr__(self) -> str:
+        return summary(f"Adaptive flow at time {self.times[-1]:g}", {"x": self.x[-1], "m": self.m[-1], "v": self.v[-1]})
+
+
+def adaptive_flow(
+    gradient: Quadratic | Callable[[Array], ArrayLike],
+    *,
+    x0: ArrayLike,
+    times: ArrayLike,
+    p: Rate,
+    q: Rate,
+    eps: float = 1e-8,
+    m0: ArrayLike | None = None,
+    v0: ArrayLike | None = None,
+) -> Flow:
+    """Solve ẋ = −m / √(v + eps), ṁ = p(t) (∇F − m), v̇ = q(t) (∇F² − v) from times[0], with SciPy's LSODA.
+
+    It is the limit of the method without noise, with p = (1 − β₁) / lr and q = (1 − β₂) / lr. By default
+    m and v start at the gradient and its square.
+
+    >>> adaptive_flow(lambda x: [3.0], x0=[0.0], times=[0, 2], p=1.0, q=1.0).x.round(6)
+    array([[ 0.],
+           [-2.]])
+    """
+    start, grid, eps = check.vector("x0", x0), check.vector("times", times), check.number("eps", eps, above=0)
+    if grid.size < 2 or np.diff(grid).min() <= 0:
+        raise InputError("times must be at least two increasing numbers.")
+    if isinstance(gradient, Quadratic):
+        gradient._require_basis("The adaptive flow")
+        start = check.vector("x0", x0, gradient.dim)
+
+    def slope(x: Array) -> Array:
+        if isinstance(gradient, Quadratic):
+            return linear.apply(gradient.hessian, x - gradient._location)
+        return check.vector("The gradient", gradient(x), x.size)
+
+    def drift(time: float, state: Array) -> Array:
+        (_, m, v), g = state.reshape(3, -1), slope(state[: start.size])
+        first, second = (check.number(name, r(time) if callable(r) else r, least=0) for name, r in (("p", p), ("q", q)))
+        return np.concatenate([-m / np.sqrt(np.abs(v) + eps), first * (g - m), second * (g * g - v)])
+
+    m = slope(start) if m0 is None else check.vector("m0", m0, start.size)
+    v = slope(start) ** 2 if v0 is None else check.covariance_like("v0", v0, start.size)
+    options = {"t_eval": grid, "method": "LSODA", "rtol": 1e-9, "atol": 1e-12}
+    solution = scipy.integrate.solve_ivp(drift, grid[[0, -1]], np.concatenate([start, m, v]), **options)
+    if not solution.success:
+        raise InputError(f"The ODE could not be solved: {solution.message} Raise eps, or shorten times.")
+    return Flow(grid, *solution.y.reshape(3, start.size, -1).transpose(0, 2, 1))
