@@ -63,7 +63,7 @@ def chain_of_bounds() -> list[str]:
     bounds, task, steps = ss.stability, ss.stability.cosine_task(), 1000
     rising = ss.RMSprop(lr=0.1, eps=1, convention="paper", batch_size=1)
     settings = {"steps": steps, "schedule": bounds.paper_schedule(rising, alpha=0.1)}
-    adamw = ss.AdamW(lr=0.01, weight_decay=30, betas=(0, 0.8), eps=1, convention="paper", batch_size=1)
+    adamw = ss.AdamW(lr=0.01, weight_decay=70, betas=(0, 0.8), eps=1, convention="paper", batch_size=1)
     chains = {
         "lr = c / t": [
             bounds.twin_runs(task, rising, trials=200, estimate=False, rng=0, **settings),
