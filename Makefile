@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: validate test lint bench gpu
+.PHONY: validate test lint demos wheel bench gpu
 
 validate: .venv/core
 	$(BIN)/sde-sim validate --out results
@@ -14,10 +14,16 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demos: .venv/demos
+	$(BIN)/voila examples --Voila.ip=127.0.0.1
+
+wheel: | $(BIN)/python
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
 
 bench: .venv/bench
-	$(BIN)/python benchmarks/speed.py
-	$(BIN)/python benchmarks/growth.py
+	for name in speed growth optimizer curvature sweeps twins startup; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 # Everything that needs a GPU. With RUN=python3 it uses that interpreter's packages and installs nothing.
 RUN ?= $(BIN)/python
@@ -26,6 +32,7 @@ gpu: $(if $(filter $(BIN)/python,$(RUN)),.venv/bench)
 	$(RUN) -m pytest -k cuda
 	$(RUN) benchmarks/speed.py --device cuda
 	$(RUN) benchmarks/growth.py --device cuda
+	$(RUN) benchmarks/curvature.py --device cuda
 	$(RUN) validation/large_d.py --device cuda
 
 $(BIN)/python:
@@ -35,8 +42,12 @@ $(BIN)/python:
 	$(INSTALL) .
 	touch $@
 
+.venv/demos: setup.cfg | $(BIN)/python
+	$(INSTALL) ".[demos]"
+	touch $@
+
 .venv/dev: setup.cfg constraints.txt | $(BIN)/python
-	$(INSTALL) ".[dev,torch,cluster]"
+	$(INSTALL) ".[dev,torch,cluster,demos]"
 	touch $@
 
 .venv/bench: .venv/dev

@@ -88,7 +88,11 @@ class Gaussian:
         return frozen(values), basis
 
     def sample(self, n: int, *, rng: Any = None) -> Array:
-        """n independent draws, one in each row."""
+        """n independent draws, one in each row.
+
+        >>> Gaussian([0, 1], [1, 4]).sample(5, rng=0).shape
+        (5, 2)
+        """
         n, (values, basis) = check.count("n", n), self._axes
         require_memory(24 * n * values.size, f"{n:,} samples of {values.size:,} coordinates")
         draws = check.generator(rng).standard_normal((n, values.size)) * np.sqrt(values)

@@ -100,18 +100,30 @@ class OrnsteinUhlenbeck:
         return float(2 * (1 / values[values != 0]).real.min(initial=np.inf))
 
     def stationary(self) -> Gaussian:
-        """N(μ, M) with A μ = forcing and A M + M Aᵀ = B Bᵀ, for drift A and diffusion B."""
+        """N(μ, M) with A μ = forcing and A M + M Aᵀ = B Bᵀ, for drift A and diffusion B.
+
+        >>> OrnsteinUhlenbeck([2.0], [1.0]).stationary().variances
+        array([0.25])
+        """
         law = self._settled(0.0)
         vars(law)["_provenance"] = self._provenance
         return law
 
     def euler_stationary(self, dt: float) -> Gaussian:
-        """Where Euler–Maruyama with step dt settles: M = Φ M Φᵀ + dt B Bᵀ, with Φ = I − dt A."""
+        """Where Euler–Maruyama with step dt settles: M = Φ M Φᵀ + dt B Bᵀ, with Φ = I − dt A.
+
+        >>> OrnsteinUhlenbeck([2.0], [1.0]).euler_stationary(0.5).variances
+        array([0.5])
+        """
         self._require_stationary()
         return self._settled(self._stable_step(dt))
 
     def transition(self, h: float) -> Transition:
-        """One exact step of length h."""
+        """One exact step of length h.
+
+        >>> OrnsteinUhlenbeck([2.0], [1.0]).transition(0.5).matrix.round(4)
+        array([0.3679])
+        """
         h = check.number("the time", h, least=0)
         with np.errstate(over="ignore", invalid="ignore"):
             step = exact_step(*self._coefficients(), h)
@@ -120,14 +132,22 @@ class OrnsteinUhlenbeck:
         return step
 
     def at(self, time: float, *, x0: ArrayLike | None = None) -> Gaussian:
-        """The law at `time` of a path that began at x0 (by default, `start`)."""
+        """The law at `time` of a path that began at x0 (by default, `start`).
+
+        >>> OrnsteinUhlenbeck([2.0], [1.0]).at(0.5, x0=[10]).mean.round(3)
+        array([3.679])
+        """
         origin = self.start if x0 is None else check.vector("x0", x0, len(self.drift))
         step = self.transition(time)
         mean = origin + linear.apply(step.change, origin) + step.offset
         return Gaussian._of(mean, step.covariance, counts=self.multiplicities)
 
     def to_torchsde(self, *, device: Any = "cpu", dtype: Any = "float64") -> Any:
-        """This process as an ordinary Itô SDE, a `torch.nn.Module` with `f` and `g`, for `torchsde.sdeint`."""
+        """This process as an ordinary Itô SDE, a `torch.nn.Module` with `f` and `g`, for `torchsde.sdeint`.
+
+        >>> OrnsteinUhlenbeck([2.0], [1.0]).to_torchsde().sde_type
+        'ito'
+        """
         torch, precision = require_extra("torch", "to_torchsde"), check.precision(dtype)
         from ._torch_sde import LinearSDE
 

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parent.parent
 SCRIPTS = sorted(path for path in (ROOT / "validation").glob("*.py") if "__main__" in path.read_text("utf-8"))
 BLOCKS = {
     page.name: blocks
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
     if (blocks := re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 }
 

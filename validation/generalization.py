@@ -73,7 +73,8 @@ def loss_and_accuracy(model: nn.Module, data: tuple) -> tuple[float, float]:
 
 
 def measure(name: str, kind: type, seeds: int, epochs: int, quick: bool) -> tuple[float, np.ndarray]:
-    """The tuned decay, and for each seed the err term per dimension, the two bounds and the test accuracy."""
+    """The tuned decay, and for each seed the err term per dimension, the two bounds, the test accuracy and the
+    percentage of curvatures below 1."""
     training, validation, test = splits()
     decays = DECAYS[kind][3:4] if quick else DECAYS[kind]
     decay = min(decays, key=lambda d: loss_and_accuracy(trained(name, kind, d, 0, training, epochs), validation)[0])
@@ -85,7 +86,14 @@ def measure(name: str, kind: type, seeds: int, epochs: int, quick: bool) -> tupl
         law = ss.lemma4(problem, kind(lr=LR, weight_decay=decay, batch_size=BATCH))
         printed = ss.pac_bayes.printed_bound(law, minimum=problem.center, samples=TRAINING)
         bounds = [ss.pac_bayes.gap_bound(law, samples=TRAINING).value, printed.value]
-        rows.append([ss.pac_bayes.err_term(law) / problem.dim, *bounds, loss_and_accuracy(model, test)[1]])
+        rows.append(
+            [
+                ss.pac_bayes.err_term(law) / problem.dim,
+                *bounds,
+                loss_and_accuracy(model, test)[1],
+                100 * np.mean(problem.curvatures < 1),
+            ]
+        )
     return decay, np.array(rows)
 
 
@@ -109,7 +117,19 @@ def main() -> None:
         axes.legend(frameon=False, fontsize=8, loc="lower left")
     print(f"Digits, not ImageNet: {TRAINING} training images; mean and standard deviation over {seeds} seeds.")
     print(f"A bound of 1 or more is vacuous. Curvatures are floored at {FLOOR:g}.\n")
-    print_table(["network", "optimizer", "decay", "err / d", "gap bound", "printed bound", "test accuracy, %"], rows)
+    print_table(
+        [
+            "network",
+            "optimizer",
+            "decay",
+            "err / d",
+            "gap bound",
+            "printed bound",
+            "test accuracy, %",
+            "curvatures below 1, %",
+        ],
+        rows,
+    )
     print()
     print_table(["network", "AdamW's err term is smaller (95%)", "AdamW is more accurate (95%)"], claims)
     finish(figure, options.out / "generalization.png", failures)

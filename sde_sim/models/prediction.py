@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .. import _linear as linear
+from .._checks import Array
 from .._memory import require_memory
 from ..errors import OutOfRangeError
 from ..gaussian import Gaussian
@@ -46,6 +47,15 @@ def predict(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
 def _predicted_law(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
     state = settle_in_range(problem, optimizer)
     return Gaussian._of(state.balance.mean, state.fluctuations.covariance)
+
+
+def gradient_at_location(problem: Quadratic, optimizer: Optimizer) -> Array | float:
+    """Zero at a minimum. At a center, the gradient that balances the weight decay there."""
+    if problem.center is None or not (optimizer.weight_decay and problem.center.any()):
+        return 0.0
+    if not optimizer.decoupled:
+        return -optimizer.weight_decay * problem.center
+    return settle(problem, optimizer).balance.gradient
 
 
 def settle_in_range(problem: Quadratic, optimizer: Optimizer) -> Settled:

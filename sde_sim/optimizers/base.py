@@ -36,6 +36,10 @@ class Optimizer:
         """The current settings of a `torch.optim` instance. Where its parameter groups differ, name one by `group`.
 
         Options that change the update and have no counterpart here, such as `amsgrad`, are refused.
+
+        >>> import torch
+        >>> Optimizer.from_torch(torch.optim.Adam([torch.zeros(1)]), batch_size=8).label
+        'Adam+L2'
         """
         from .conversion import convert
 

@@ -73,6 +73,9 @@ class Quadratic:
         """From a symmetric matrix, dense or sparse. A sparse diagonal one is never made dense.
 
         A large matrix is decomposed on `device` if that is a CUDA GPU; for a tensor, on its own device.
+
+        >>> Quadratic.from_matrix([[2, 1], [1, 2]]).curvatures
+        array([1., 3.])
         """
         source: Any = hessian
         rest = (noise, minimum, center, center_norm, negative, floor)
@@ -100,7 +103,11 @@ class Quadratic:
         negative: str = "abs",
         floor: float | None = None,
     ) -> Self:
-        """From H = diag(values), in the optimizer's own coordinates."""
+        """From H = diag(values), in the optimizer's own coordinates.
+
+        >>> Quadratic.from_diagonal([0, 4], floor=0.5).curvatures
+        array([0.5, 4. ])
+        """
         diagonal = check.vector("values", values)
         return cls._build("diagonal", diagonal, None, None, noise, minimum, center, center_norm, negative, floor)
 
@@ -123,6 +130,9 @@ class Quadratic:
 
         Vectors have one entry for each value, which all its copies share. With multiplicities,
         `minimum` and `center` may also list every coordinate, in the order of the values.
+
+        >>> Quadratic.from_spectrum([0.01, 5], weights=[0.75, 0.25], dim=1000).multiplicities
+        array([750., 250.])
         """
         nodes, counts, kept, probes = nodes_and_counts(values, multiplicities, weights, dim)
         if noise is not None:
@@ -255,7 +265,10 @@ class Quadratic:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a versioned .npz, which `load_quadratic` reads back whole."""
+        """Write a versioned .npz, which `load_quadratic` reads back whole.
+
+        >>> Quadratic.from_diagonal([1, 4]).save("problem.npz")
+        """
         from .storage import FORMAT, stored_arrays
 
         write_archive(path, *FORMAT, stored_arrays(self))
@@ -280,14 +293,22 @@ class Quadratic:
         return location
 
     def gradient_covariance(self, x: ArrayLike) -> Array:
-        """C(x), the covariance of one example's gradient: a matrix or its diagonal. Only least squares' varies."""
+        """C(x), the covariance of one example's gradient: a matrix or its diagonal. Only least squares' varies.
+
+        >>> Quadratic.from_least_squares([[1.0], [3.0]], [0.0, 0.0]).gradient_covariance([1.0])
+        array([[16.]])
+        """
         point = check.vector("x", x, self.curvatures.size)
         if self._examples is not None:
             return self._examples.covariance(point)
         return self.hessian if self.noise is None else self.noise
 
     def excess_loss(self, law: Gaussian) -> float:
-        """E F(x) − F(x*) under the law: ½ tr(H M) + ½ (μ − x*)ᵀ H (μ − x*). A center stands in for x*."""
+        """E F(x) − F(x*) under the law: ½ tr(H M) + ½ (μ − x*)ᵀ H (μ − x*). A center stands in for x*.
+
+        >>> Quadratic.from_diagonal([4]).excess_loss(Gaussian([1], [0.5]))
+        3.0
+        """
         if law.mean.size != self.curvatures.size:
             raise InputError(f"The law has {law.mean.size} entries and the problem {self.curvatures.size}.")
         if self.hessian.ndim == 1:

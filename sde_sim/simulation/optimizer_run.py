@@ -8,11 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import _checks as check
-from .._checks import Array
 from .._memory import require_memory
 from ..errors import InputError
 from ..models.balance import Landscape
-from ..models.prediction import settle
+from ..models.prediction import gradient_at_location
 from ..optimizers import Optimizer, require_optimizer
 from ..optimizers.schedule import Timetable
 from ..problems import Quadratic
@@ -82,7 +81,7 @@ def run_optimizer(
         Request(paths=paths, steps=steps, burn_in=burn_in),
         start=start,
         delay=delay,
-        gradient=gradient_step(landscape, _gradient_at_location(problem, timetable.final)),
+        gradient=gradient_step(landscape, gradient_at_location(problem, timetable.final)),
         own_dt=optimizer.lr,
     )
     training = Training(
@@ -105,15 +104,6 @@ def _require_full_matrix(problem: Quadratic, optimizer: Optimizer, paths: int | 
     require_dense(problem.dim)
     paths = paths or default_paths(problem.dim, True)
     require_memory(16 * paths * problem.dim**2, f"A full preconditioner for each of {paths:,} paths", "Lower paths")
-
-
-def _gradient_at_location(problem: Quadratic, optimizer: Optimizer) -> Array | float:
-    """Zero at a minimum. At a center, the gradient that balances the weight decay there."""
-    if problem.center is None or not (optimizer.weight_decay and problem.center.any()):
-        return 0.0
-    if not optimizer.decoupled:
-        return -optimizer.weight_decay * problem.center
-    return settle(problem, optimizer).balance.gradient
 
 
 def _cause(landscape: Landscape, dtype: str) -> str:

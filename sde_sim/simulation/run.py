@@ -39,7 +39,11 @@ class Run:
         return self._plan.dt()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a versioned .npz, which `load_run` reads back whole."""
+        """Write a versioned .npz, which `load_run` reads back whole.
+
+        >>> from sde_sim import OrnsteinUhlenbeck, simulate
+        >>> simulate(OrnsteinUhlenbeck([2.0], [1.0]), steps=50, rng=0).save("run.npz")
+        """
         from .storage import save_run
 
         save_run(self, path)

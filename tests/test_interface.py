@@ -1,0 +1,46 @@
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import sde_sim as ss
+
+REFERENCE = Path(__file__).parent.parent / "docs" / "reference.md"
+
+
+def public(module=ss):
+    for name in set(module.__all__) - {"__version__"}:
+        member = getattr(module, name)
+        yield from public(member) if inspect.ismodule(member) else [(name, member)]
+        for method, value in vars(member).items() if inspect.isclass(member) else ():
+            if method[0] != "_" and inspect.isroutine(value) and not hasattr(value, "attrname"):
+                yield method, getattr(member, method)
+
+
+def test_every_public_function_has_an_example_and_is_in_the_reference():
+    assert [
+        name for name, member in public() if inspect.isroutine(member) and ">>>" not in (member.__doc__ or "")
+    ] == []
+    assert [name for name, _ in public() if f"{name}`" not in REFERENCE.read_text("utf-8")] == []
+
+
+def test_importing_loads_no_heavy_library():
+    code = "import sys, sde_sim.cli; print({'torch', 'matplotlib', 'pandas', 'xarray', 'numba'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code]).strip() == b"set()"
+
+
+@pytest.mark.parametrize(
+    "feature",
+    [
+        lambda: ss.Quadratic.from_torch(None, None, None),
+        lambda: ss.stability.torch_task(None, None, None),
+        lambda: ss.OrnsteinUhlenbeck([1], [1]).to_torchsde(),
+        lambda: ss.simulate(ss.OrnsteinUhlenbeck([1], [1]), backend="triton"),
+    ],
+)
+def test_a_missing_extra_is_named(feature, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(ss.InputError, match=r"pip install \"\.\[torch\]\""):
+        feature()
