@@ -14,15 +14,14 @@ WIDGET_STATE = "application/vnd.jupyter.widget-state+json"
 def refresh(path: Path, folder: str) -> None:
     notebook = nbformat.read(path, 4)
     notebook.cells.append(nbformat.v4.new_code_cell('if "button" in globals(): button.click()'))
-    NotebookClient(notebook, record_timing=False, resources={"metadata": {"path": folder}}).execute()
+    NotebookClient(notebook, timeout=120, record_timing=False, resources={"metadata": {"path": folder}}).execute()
     notebook.cells.pop()
     states = notebook.metadata.pop("widgets")[WIDGET_STATE]["state"].values()
-    outputs = [output for state in states for output in state["state"].get("outputs", [])]
-    (picture,) = [output["data"]["image/png"] for output in outputs if "image/png" in output.get("data", {})]
+    (picture,) = [state["buffers"][0]["data"] for state in states if state["model_name"] == "ImageModel"]
     for cell in notebook.cells:
         if cell.cell_type == "code":
             still = nbformat.v4.new_output("display_data", {"image/png": picture})
-            cell.outputs, cell.execution_count = [still] * ("widgets.interact" in cell.source), None
+            cell.outputs, cell.execution_count = [still] * ("\nlesson(" in cell.source), None
     notebook.metadata.language_info = {"name": "python"}
     nbformat.write(notebook, path)
 

@@ -26,21 +26,19 @@ def ends(control):
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.ipynb")), ids=lambda path: path.stem)
 def test_every_corner_of_the_sliders_draws_without_compiling(path, tmp_path, monkeypatch):
-    from matplotlib import pyplot
-
-    cells, lessons, names = json.loads(path.read_text("utf-8"))["cells"], [], {}
+    cells, names = json.loads(path.read_text("utf-8"))["cells"], {}
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(widgets, "interact", lambda show, **controls: lessons.append((show, controls)))
-    monkeypatch.setattr(pyplot, "show", lambda: None)
-    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), names)
-    ((show, controls),) = lessons
-    show(**{name: control.value for name, control in controls.items()})
-    pyplot.gcf().draw_without_rendering()
+    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    exec(code.replace("\nlesson(", "\nshown = lesson("), names)
+    *controls, picture = names["shown"].children
     with event.install_recorder("numba:compile") as compiled:
-        for corner in itertools.product(*map(ends, controls.values())):
-            pyplot.close("all")
-            show(**dict(zip(controls, corner, strict=True)))
-            assert pyplot.gcf().axes[1].has_data()
+        for corner in itertools.product(*map(ends, controls)):
+            assert names["show"](*corner).axes[1].has_data()
+        before, controls[0].value = (
+            bytes(picture.value),
+            next(end for end in ends(controls[0]) if end != controls[0].value),
+        )
+    assert bytes(picture.value) != before
     assert not compiled.buffer
     assert any("image/png" in output["data"] for cell in cells for output in cell.get("outputs", []))
     if "button" in names:
@@ -77,9 +75,9 @@ def test_moving_a_slider_in_a_browser_changes_the_figure(request):
     address = request.getfixturevalue("served")
     with api.sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium, args=quiet).new_page()
-        page.set_default_timeout(120_000)
+        page.set_default_timeout(90_000)
         page.goto(f"{address}/voila/render/3_step_size.ipynb")
-        figure = page.locator(".widget-output img")
+        figure = page.locator("img.widget-image")
         before = figure.get_attribute("src")
         page.locator(".noUi-target").last.click(position={"x": 20, "y": 2})
         api.expect(figure).not_to_have_attribute("src", before, timeout=60_000)

@@ -22,9 +22,10 @@ def twins(runs: TwinRuns, *, quantity: str = "distance", label: str | None = Non
     label = runs.optimizer.label if label is None else label
     earlier = sum(DATA in vars(line) and line.get_color() == style["color"] for line in ax.lines)
     dashes, every = DASHES[earlier % len(DASHES)], max(mean.size // 6, 1)
-    (line,) = ax.plot(runs.steps, mean, linestyle=dashes, markevery=every, markersize=4, label=plain(label), **style)
+    style["fillstyle"] = ("full", "none", "left", "top")[earlier % 4]
+    (line,) = ax.plot(runs.steps, mean, linestyle=dashes, markevery=every, markersize=6, label=plain(label), **style)
     lower = mean - spread if mean.min() < 0 else (mean - spread).clip(0)
-    ax.fill_between(runs.steps, lower, mean + spread, color=style["color"], alpha=0.13, linewidth=0)
+    ax.fill_between(runs.steps, lower, mean + spread, color=style["color"], alpha=0.1, linewidth=0)
     remember(line, label, x=runs.steps, y=mean, lower=lower, upper=mean + spread)
     name = _NAMES.get(quantity, quantity.replace("_", " ")) if quantity in QUANTITIES else f"distance in {quantity}"
     ax.set(xlabel="step", ylabel=plain(name))
