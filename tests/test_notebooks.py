@@ -78,8 +78,11 @@ def test_moving_a_slider_in_a_browser_changes_the_figure(request):
         page.set_default_timeout(90_000)
         page.goto(f"{address}/voila/render/3_step_size.ipynb")
         figure = page.locator("img.widget-image")
-        before = figure.get_attribute("src")
+        drawn = "() => document.querySelector('img.widget-image')?.naturalWidth > 0"
+        page.wait_for_function(drawn)
+        source, pixels = figure.get_attribute("src"), figure.screenshot()
         page.locator(".noUi-target").last.click(position={"x": 20, "y": 2})
-        api.expect(figure).not_to_have_attribute("src", before, timeout=60_000)
-        assert figure.get_attribute("src").startswith("data:image/png")
+        api.expect(figure).not_to_have_attribute("src", source, timeout=60_000)
+        page.wait_for_function(drawn)
+        assert figure.screenshot() != pixels
         assert "def show" not in page.locator("body").inner_text()
