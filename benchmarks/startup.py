@@ -1,5 +1,6 @@
 """`sde-sim --help` against importing NumPy and Numba, and compilation on a first and a second `validate`."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -9,6 +10,8 @@ import time
 import numpy as np
 from timing import hardware, report_targets, seconds
 
+import sde_sim
+
 
 def python(*arguments: str, **environment: str) -> str:
     done = subprocess.run([sys.executable, *arguments], env=os.environ | environment, capture_output=True, check=True)
@@ -17,6 +20,8 @@ def python(*arguments: str, **environment: str) -> str:
 
 def main() -> None:
     print(hardware("cpu", "numpy", "numba"))
+    # pip compiled the peers to bytecode; an editable install of ours may have none.
+    compileall.compile_dir(sde_sim.__path__[0], quiet=1)
     commands = ("-m", "sde_sim", "--help"), ("-c", "import numpy, numba")
     ours, theirs = np.median([[seconds(lambda: python(*words)) for words in commands] for _ in range(15)], axis=0)  # noqa: B023
     print(f"--help {ours:.3f} s, importing NumPy and Numba {theirs:.3f} s")

@@ -27,7 +27,8 @@ def test_every_public_function_has_an_example_and_is_in_the_reference():
 
 
 def test_importing_loads_no_heavy_library():
-    code = "import sys, sde_sim.cli; print({'torch', 'matplotlib', 'pandas', 'xarray', 'numba'} & set(sys.modules))"
+    slow = {"torch", "matplotlib", "pandas", "xarray", "numba", "scipy.special", "scipy.linalg"}
+    code = f"import sys, sde_sim.cli; print({slow} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code]).strip() == b"set()"
 
 

@@ -8,6 +8,7 @@ or one mode is outside by more than the largest noise can explain.
 
 import math
 from dataclasses import dataclass, field
+from statistics import NormalDist
 
 import numpy as np
 import scipy
@@ -22,7 +23,7 @@ from .intervals import FEWEST_GROUPS, RISK
 from .systematic import Transient, settled_laws
 
 OUTSIDE_SHARE = 0.01
-_Z = float(-scipy.special.ndtri(RISK / 4))
+_Z = -NormalDist().inv_cdf(RISK / 4)  # not SciPy: loading its special functions would slow `--help`
 _NOISIEST = 0.25  # a typical standard error beyond which estimates are too skewed to refute anything
 _MODES_SHOWN = 2000
 

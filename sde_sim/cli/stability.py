@@ -35,7 +35,7 @@ class Experiment:
 
 @with_groups
 def stability(experiment: Experiment, output: Output) -> None:
-    """Train twins on data sets that differ in one example, with Adagrad, Adam and AdamW."""
+    """Train twins on data sets that differ in one example."""
     preset = _PRESETS[check.choice("--task", experiment.task.lower(), _PRESETS)]
     given = {name: preset.get(name) if value is None else value for name, value in asdict(experiment).items()}
     settings: dict[str, Any] = given | {"seed": output.chosen_seed()}
