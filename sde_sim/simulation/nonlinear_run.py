@@ -11,10 +11,11 @@ from ..models.balance import Landscape
 from ..models.self_consistent import frozen_process
 from ..optimizers.rule import Coefficients
 from .arguments import Options
+from .backends.training_protocol import Training
 from .execution import execute
 from .plan import Request
 from .run import Run
-from .training import Training, runaway_distance, training_backend
+from .training import runaway_distance, training_backend
 from .training_plan import default_sde_length, gradient_step, plan_training
 
 _FORGOTTEN = 40  # time constants, after which γ₁ and γ₂ are 1 to rounding

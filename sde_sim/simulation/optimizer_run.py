@@ -17,10 +17,11 @@ from ..optimizers.schedule import Timetable
 from ..problems import Quadratic
 from ..problems.quadratic import require_dense
 from .arguments import Options, optional_count, starting_points
+from .backends.training_protocol import Training
 from .execution import execute
 from .plan import Request, default_paths
 from .run import Run
-from .training import Training, runaway_distance, training_backend
+from .training import runaway_distance, training_backend
 from .training_plan import gradient_step, plan_training, settling_steps, stand_in
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from ....._checks import Array
 from .....optimizers.rule import Coefficients
 from .....problems.examples import Examples
-from ....training import Training
 from ...protocol import Block, Ensemble, Step
+from ...training_protocol import Training
 from .. import NumbaBackend
 from .dense import DenseTraining
 from .diagonal import DiagonalTraining

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from ....._checks import Array
-from ....training import Training
 from ...protocol import Block, Step
+from ...training_protocol import Training
 from ..compiler import inlined, kernel
 from ..cross_moments import observe
 from ..dense import DenseEnsemble, fold

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from ....._checks import Array
-from ....training import Training
 from ...protocol import Block, Step
+from ...training_protocol import Training
 from ..compiler import kernel
 from ..diagonal import ANCHOR, CHANGE, PUSH, SHIFT, SPREAD, SQUARES, SUM, WORKING, DiagonalEnsemble, fold
 from ..noise import WIDTH, draw_tile

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ....._checks import Array
-from ....training import Training
+from ...training_protocol import Training
 from ..compiler import inlined, kernel
 from ..layout import PairLayout
 from ..noise import LANES, WIDTH, draw_flat, next_word

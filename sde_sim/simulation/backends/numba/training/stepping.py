@@ -9,7 +9,7 @@ from ....._checks import Array
 from .....errors import DivergenceError
 from .....optimizers import rule
 from .....optimizers.rule import Coefficients
-from ....training import Training
+from ...training_protocol import Training
 from ..compiler import inlined
 
 decayed_gradient, displacement = inlined(rule.decayed_gradient), inlined(rule.displacement)
