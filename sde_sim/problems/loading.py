@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._devices import torch_device
 from ..errors import InputError
 from .layout import interpret
 from .quadratic import Quadratic
@@ -62,6 +63,8 @@ def load_quadratic(
         raise InputError(f"{file}: {'this is a folder, not a file' if file.is_dir() else 'no such file'}.")
     if file.suffix.lower() not in READERS:
         raise InputError(f"{file}: unknown file type {file.suffix!r}; the types read are {', '.join(READERS)}.")
+    if device not in (None, "cpu"):
+        torch_device(device, "float32")  # before a long read, and so that the file is not blamed
     asked = dict(zip(_LOCATIONS, (minimum, center, center_norm), strict=True), dim=dim, negative=negative, floor=floor)
     asked = {key: value for key, value in asked.items() if value is not None}
     with _reading(file):

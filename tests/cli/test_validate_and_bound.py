@@ -117,7 +117,7 @@ def test_the_torchsde_back_end_and_a_missing_device(cli, hessian):
     outcome = cli("validate", hessian, *options, "--device", "cpu")
     assert (outcome.status, outcome.json["results"][0]["run"]["backend"]) == (0, "torchsde")
     missing = cli("validate", hessian, *options, "--device", "cuda:99")
-    assert missing.status == 2 and "not available" in missing.err
+    assert missing.status == 2 and missing.err.startswith("Error: The device 'cuda:99' is not available")
 
 
 def test_info(cli):
