@@ -48,7 +48,7 @@ class FusedEnsemble:
                     self._period // 4,
                     BLOCK=width,
                     FAST=on_gpu and torch.version.cuda is not None and self._working.dtype == torch.float32,
-                    num_warps=4,
+                    **kernel.OPTIONS,
                 )
             self._clock += taken
         wait_for(self._device)

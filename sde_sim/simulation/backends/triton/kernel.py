@@ -7,6 +7,8 @@ from triton.language.extra import libdevice
 # Triton compiles these functions, and reads any annotation as a cast or a signature.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
+OPTIONS = {"num_warps": 4, "enable_fp_fusion": True}  # Triton 3.10 turns fusion off by default
+
 
 @triton.jit
 def _normal_pair(high, low, DTYPE: tl.constexpr, FAST: tl.constexpr):
