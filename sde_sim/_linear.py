@@ -3,7 +3,7 @@
 import numpy as np
 
 from ._checks import EPSILON, Array
-from ._decomposition import eigh
+from ._decomposition import eigh, eigvalsh
 
 
 def as_matrix(operator: Array) -> Array:
@@ -37,10 +37,19 @@ def from_eigen(values: Array, basis: Array | None) -> Array:
     return values if basis is None else symmetrised((basis * values) @ basis.T)
 
 
-def covariance_eigh(matrix: Array) -> tuple[Array, Array]:
-    """The decomposition of a covariance, with variances at rounding size set to exactly zero."""
+def covariance_eigh(matrix: Array, scale: Array | None = None) -> tuple[Array, Array]:
+    """The decomposition of a covariance, with variances at rounding size set to exactly zero.
+
+    Rounding is relative to the largest variance, or where the matrix `scale` is larger, to that.
+    """
     values, basis = eigh(matrix)
-    return np.where(values > 16 * len(values) * EPSILON * values[-1], values, 0.0), basis
+    sizes = values[-1] if scale is None else np.maximum(values[-1], (basis * (scale @ basis)).sum(axis=0))
+    return np.where(values > 16 * len(values) * EPSILON * sizes, values, 0.0), basis
+
+
+def is_singular(covariance: Array) -> bool:
+    values = eigvalsh(covariance)
+    return bool(values[0] <= 16 * len(values) * EPSILON * values[-1])
 
 
 def root(covariance: Array) -> Array:

@@ -42,10 +42,18 @@ class Gaussian:
         )
 
     @classmethod
-    def _of(cls, mean: Array, covariance: Array, basis: Array | None = None, counts: Array | None = None) -> Self:
+    def _of(
+        cls,
+        mean: Array,
+        covariance: Array,
+        basis: Array | None = None,
+        counts: Array | None = None,
+        provenance: Provenance = _provenance,
+    ) -> Self:
         """Wrap arrays that the package computed, without a check or a copy."""
         law = cls.__new__(cls)
         vars(law).update(mean=frozen(mean), multiplicities=counts, _covariance=frozen(covariance), _basis=basis)
+        vars(law)["_provenance"] = provenance
         return law
 
     @property

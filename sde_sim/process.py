@@ -1,7 +1,8 @@
 """Linear SDEs and their laws in closed form."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -140,7 +141,8 @@ class OrnsteinUhlenbeck:
         origin = self.start if x0 is None else check.vector("x0", x0, len(self.drift))
         step = self.transition(time)
         mean = origin + linear.apply(step.change, origin) + step.offset
-        return Gaussian._of(mean, step.covariance, counts=self.multiplicities)
+        drift, forcing, _ = self._coefficients()
+        return self._law(mean, step.covariance, lambda noise: exact_step(drift, forcing, noise, time).covariance)
 
     def to_torchsde(self, *, device: Any = "cpu", dtype: Any = "float64") -> Any:
         """This process as an ordinary Itô SDE, a `torch.nn.Module` with `f` and `g`, for `torchsde.sdeint`.
@@ -206,11 +208,16 @@ class OrnsteinUhlenbeck:
         return dt
 
     def _settled(self, dt: float | Array) -> Gaussian:
-        """Solve A M + M Aᵀ − dt A M Aᵀ = B Bᵀ, which at dt = 0 is the SDE's own equation."""
         self._require_stationary()
         drift, forcing, noise = self._coefficients()
+        mean = forcing / drift if self.is_diagonal else np.linalg.solve(drift, forcing)
+        return self._law(mean, self._lyapunov(noise, dt), partial(self._lyapunov, dt=dt))
+
+    def _lyapunov(self, noise: Array, dt: float | Array = 0.0) -> Array:
+        """Solve A M + M Aᵀ − dt A M Aᵀ = noise, which at dt = 0 is the SDE's own equation."""
         if self.is_diagonal:
-            return Gaussian._of(forcing / drift, noise / (drift * (2 - dt * drift)), counts=self.multiplicities)
+            return noise / (self.drift * (2 - dt * self.drift))
+        drift = linear.as_matrix(self.drift)
         if self._symmetric_axes is not None:
             rates, basis = self._symmetric_axes
             modal = basis.T @ noise @ basis / (np.add.outer(rates, rates) - dt * np.outer(rates, rates))
@@ -219,7 +226,24 @@ class OrnsteinUhlenbeck:
             # The Cayley transform never forms Φ, so small steps lose no digits.
             cayley = np.linalg.inv(np.eye(len(drift)) - dt / 2 * drift)
             covariance = scipy.linalg.solve_continuous_lyapunov(cayley @ drift, cayley @ noise @ cayley.T)
-        return Gaussian._of(np.linalg.solve(drift, forcing), linear.symmetrised(covariance))
+        return linear.symmetrised(covariance)
+
+    def _law(self, mean: Array, covariance: Array, response: Callable[[Array], Array]) -> Gaussian:
+        """`response` gives the covariance that some other noise would have left.
+
+        Rounding acts as a faint noise in every direction, and a slow one piles it up. Where no real noise
+        arrives, that must not pass for a variance: it would make an infinite KL finite.
+        """
+        basis = None
+        if not self.is_diagonal and self._has_quiet_directions:
+            drift, _, noise = self._coefficients()
+            size = np.linalg.norm(noise, 1) + np.linalg.norm(drift, 1) * np.linalg.norm(covariance, 1)
+            covariance, basis = linear.covariance_eigh(covariance, response(size * np.eye(len(drift))))
+        return Gaussian._of(mean, covariance, basis, self.multiplicities, replace(self._provenance, doubts=()))
+
+    @cached_property
+    def _has_quiet_directions(self) -> bool:
+        return linear.is_singular(self._coefficients()[2])
 
     def __repr__(self) -> str:
         kind = "diagonal" if self.is_diagonal else "dense"

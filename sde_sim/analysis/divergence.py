@@ -12,7 +12,8 @@ from ..errors import InputError
 from ..gaussian import Gaussian, sum_over_modes
 
 PINNED_NOTE = (
-    "The KL is infinite because the law has zero variance in some directions. Set a floor (--floor) for the curvature."
+    "The KL is infinite because the law has zero variance in some directions, which no gradient noise reaches. "
+    "Where the noise is the Hessian's, set a floor (--floor) for the curvature; a problem's own must have full rank."
 )
 
 

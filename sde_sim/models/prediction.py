@@ -14,6 +14,7 @@ from ..problems import Quadratic
 from ..process import DENSE_COPIES
 from .assembly import require_confinement
 from .balance import Balance, Landscape
+from .frozen import frozen_process
 from .linearised import Fluctuations, fluctuations
 from .provenance import marked
 from .validity import require_in_range
@@ -46,7 +47,12 @@ def predict(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
 
 def _predicted_law(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
     state = settle_in_range(problem, optimizer)
-    return Gaussian._of(state.balance.mean, state.fluctuations.covariance)
+    balance, covariance = state.balance, state.fluctuations.covariance
+    if not (state.landscape.dense and linear.is_singular(balance.noise)):
+        return Gaussian._of(balance.mean, covariance)
+    # This process has the same slow directions, so it knows how much of a variance is rounding.
+    similar = frozen_process(state.landscape, balance.preconditioner, balance.mean, balance.noise)
+    return similar._law(balance.mean, covariance, similar._lyapunov)
 
 
 def gradient_at_location(problem: Quadratic, optimizer: Optimizer) -> Array | float:

@@ -8,7 +8,7 @@ from .._checks import Array
 from ..errors import InputError
 from ..models import NonlinearSDE
 from ..models.balance import Landscape
-from ..models.self_consistent import frozen_process
+from ..models.frozen import frozen_process
 from ..optimizers.rule import Coefficients
 from .arguments import Options
 from .backends.training_protocol import Training

@@ -14,7 +14,7 @@ from .. import _linear as linear
 from .._checks import Array
 from ..errors import InputError
 from ..models.balance import Balance, Landscape
-from ..models.self_consistent import frozen_process
+from ..models.frozen import frozen_process
 from ..optimizers import rule
 from ..process import OrnsteinUhlenbeck
 from .backends.protocol import Step

@@ -97,3 +97,31 @@ def test_the_diagonal_model_refuses_a_spectrum():
 def test_bad_settings(settings, cause):
     with pytest.raises(ValueError, match=cause):
         ss.AdamW(**{"batch_size": 1, **settings})
+
+
+@pytest.mark.parametrize("decay", [1e-6, 1e-3, 1e-2])
+@pytest.mark.parametrize("seed", range(4))
+def test_rounding_does_not_pass_for_variance_where_no_noise_arrives(decay, seed):
+    # With C = H the noise lies in the range of Q H, which decoupled decay and SGD's drift never leave.
+    factor = np.random.default_rng(seed).normal(size=(6, 4)) if seed else np.array([[1.0], [3.0]])
+    problem, rank = ss.Quadratic.from_matrix(factor @ factor.T), factor.shape[1]
+    adamw, sgd = (kind(weight_decay=decay, batch_size=64) for kind in (ss.AdamW, ss.SGD))
+    laws = [ss.predict(problem, sgd)]
+    for process in (ss.sde(problem, adamw, model="diagonal"), ss.sde(problem, sgd)):
+        laws += [process.stationary(), process.euler_stationary(0.01), process.at(10 / decay)]
+    for law in laws:
+        assert np.count_nonzero(law.eigenvalues) == rank
+        assert ss.pac_bayes.kl(law) == np.inf
+
+
+def test_noise_that_the_drift_carries_everywhere_pins_nothing():
+    law = ss.OrnsteinUhlenbeck([[1e-3, -1e-4], [0, 1]], [0, 1]).stationary()
+    expected = scipy.linalg.solve_continuous_lyapunov([[1e-3, -1e-4], [0, 1]], np.diag([0.0, 1]))
+    assert law.eigenvalues == pytest.approx(np.linalg.eigvalsh(expected), rel=1e-6)
+
+
+def test_a_run_agrees_with_its_own_singular_law():
+    problem = ss.Quadratic.from_matrix([[1, 2], [2, 4]], minimum=[1, 0.5])
+    process = ss.sde(problem, ss.AdamW(weight_decay=1e-3, batch_size=64), model="diagonal")
+    check = ss.compare(ss.simulate(process, rng=0), process.stationary())
+    assert (check.verdict, check.pinned) == ("agree", 1)
