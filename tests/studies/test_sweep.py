@@ -139,3 +139,15 @@ def test_an_end_of_the_range_and_a_vacuous_bound_are_said():
     assert (best.weight_decay, best.at_end, best.vacuous) == (1e-5, "low", True)
     assert "low end" in repr(best) and "vacuous" in repr(best)
     assert ss.best_weight_decay(MATRIX, ss.AdamW(batch_size=64), high=0.1).at_end == "high"
+
+
+def test_notes_and_error_bars_are_those_of_the_cells_own_law():
+    floored = ss.Quadratic.from_spectrum([0, 1], floor=1e-6)
+    notes = ss.sweep(floored, ss.SGD, weight_decay=0.1, batch_size=8).notes
+    assert "center_norm" in notes and "hangs on floor" in notes
+    noisy = ss.Quadratic.from_diagonal([0, 1], noise=[1, 1])
+    assert ss.sweep(noisy, ss.AdamL2, model="predict", weight_decay=0.1, batch_size=8).notes == ""
+    probes = ss.Quadratic.from_spectrum([[0.1, 2], [0.2, 3]], weights=[[9, 1], [8, 2]], dim=1000, noise=[1, 2, 3, 4])
+    optimizer = ss.AdamW(weight_decay=0.1, batch_size=8)
+    single = ss.pac_bayes.gap_bound(ss.sde(probes, optimizer, noise="problem").stationary())
+    assert ss.sweep(probes, optimizer, noise="problem").kl_probe_error == pytest.approx(single.kl_standard_error)

@@ -83,7 +83,7 @@ def compute(problems: dict[str, Quadratic], cells: list[Cell]) -> list[Record]:
         return [{"failure": str(error) or repr(error)}] * len(cells)
 
 
-def _law(problem: Quadratic, cell: Cell) -> Gaussian:
+def cell_law(problem: Quadratic, cell: Cell) -> Gaussian:
     if cell.model == "predict":
         return predict(with_noise(problem, cell.noise or "problem"), cell.optimizer)
     if not MODELS[cell.model].linear:
@@ -93,7 +93,7 @@ def _law(problem: Quadratic, cell: Cell) -> Gaussian:
 
 
 def _closed_form(problem: Quadratic, cell: Cell) -> Record:
-    law, model = _law(problem, cell), "self-consistent" if cell.model == "predict" else cell.model
+    law, model = cell_law(problem, cell), "self-consistent" if cell.model == "predict" else cell.model
     return law_sums(problem, law, sde(problem, cell.optimizer, model=model, noise=cell.noise).relaxation_times.max())
 
 
@@ -116,7 +116,7 @@ def _measurements(problem: Quadratic, run: Run) -> Record:
 
 def _verdict(problem: Quadratic, cell: Cell, run: Run) -> Record:
     try:
-        law = _law(problem, cell)
+        law = cell_law(problem, cell)
     except ValueError:  # the closed form's own cell says why
         return {}
     check = compare(run, law, tolerance=dict(cell.options).get("tolerance", 0.05))

@@ -33,9 +33,6 @@ def modal_sums(problem: Quadratic, optimizer: Optimizer, decays: Array) -> dict[
     sigma, basis, location = problem.curvatures, problem._basis, problem._location
     counts = np.ones(sigma.size) if problem.multiplicities is None else problem.multiplicities
     squares = counts * np.square(location if basis is None else location @ basis)
-    membership = (
-        None if problem._probes is None else counts[:, None] * np.eye(problem._probes.max() + 1)[problem._probes]
-    )
     sums = {name: np.full(decays.size, np.nan) for name in SUMS + PROBE_SUMS}
     confined = np.flatnonzero((decays > 0) | (sigma.min() > 0))
     for part in slices(confined.size, max(2**15 // sigma.size, 1)):
@@ -54,22 +51,30 @@ def modal_sums(problem: Quadratic, optimizer: Optimizer, decays: Array) -> dict[
         )
         for name, values in zip(SUMS, found, strict=True):
             sums[name][rows] = values
-        if membership is not None and (probes := membership.shape[1]) > 1:
-            logs[np.isinf(logs)] = np.nan
-            a, b = (
-                shares - shares.mean(axis=1, keepdims=True) for shares in (logs @ membership, variances @ membership)
-            )
-            for name, product in zip(PROBE_SUMS, (a * a, a * b, b * b), strict=True):
-                sums[name][rows] = product.sum(axis=1) * probes / (probes - 1)
+        for name, values in _probe_sums(problem, variances).items():
+            sums[name][rows] = values
     return sums
+
+
+def _probe_sums(problem: Quadratic, variances: Array) -> dict[str, Array]:
+    """For one law's variances, or for each row of them. Empty without several probes."""
+    if problem._probes is None or problem.multiplicities is None or (probes := problem._probes.max() + 1) < 2:
+        return {}
+    membership = problem.multiplicities[:, None] * np.eye(probes)[problem._probes]
+    logs = np.log(np.where(variances > 0, variances, np.nan))
+    a, b = (shares - shares.mean(axis=-1, keepdims=True) for shares in (logs @ membership, variances @ membership))
+    return {
+        name: product.sum(axis=-1) * probes / (probes - 1)
+        for name, product in zip(PROBE_SUMS, (a * a, a * b, b * b), strict=True)
+    }
 
 
 def law_sums(problem: Quadratic, law: Gaussian, relaxation_time: float) -> dict[str, float]:
     parts, mean_loss = statistics(law), problem._loss_at(law.mean)
     losses = (problem.excess_loss(law) - mean_loss, mean_loss)
-    return dict(
-        zip(SUMS, (parts.log_determinant, parts.trace, parts.squared_distance, *losses, relaxation_time), strict=True)
-    )
+    found = (parts.log_determinant, parts.trace, parts.squared_distance, *losses, relaxation_time)
+    spreads = {name: float(value) for name, value in _probe_sums(problem, law.eigenvalues).items()}
+    return dict(zip(SUMS, found, strict=True)) | spreads
 
 
 def rescaled(sums: dict[str, Array], factor: Array, dim: int) -> dict[str, Array]:

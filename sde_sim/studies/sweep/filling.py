@@ -13,10 +13,10 @@ from ... import _checks as check
 from ..._progress import Progress
 from ...analysis.bounds import gap_bound
 from ...errors import InputError
-from ...models import lemma4
 from ...models.assembly import UNCONFINED
+from ...models.paper import modal_gaussian
 from ...simulation.arguments import seed_and_key
-from .cells import Cell, Record, fingerprint
+from .cells import Cell, Record, cell_law, fingerprint
 from .closed_forms import PROBE_SUMS, SUMS, is_modal, modal_sums, rescaled, scales
 from .dataset import JUDGED, MEASURED, labelled, variables
 from .dispatch import dispatch, require_executor
@@ -143,12 +143,15 @@ class _Filling:
 
 
 def _notes(grid: Grid) -> list[str]:
-    """What Lemma 4's bound hangs on, in the middle of the grid."""
+    """What each model's bound hangs on, in the middle of the grid."""
     middle, notes = {name: values[len(values) // 2] for name, values in grid.values.items()}, []
-    for label, name in grid.optimizers:
-        optimizer = grid.optimizer_at(middle | {"problem": label, "optimizer": name})
-        with suppress(InputError):
-            found = gap_bound(lemma4(grid.problems[label], optimizer), prior_variance=middle["prior_variance"]).notes
-            where = ", ".join(filter(None, [label, optimizer.label, f"weight decay {optimizer.weight_decay:g}"]))
-            notes += [f"{where}: {note}" for note in found]
+    for (label, name), model in product(grid.optimizers, models := grid.values["model"]):
+        problem, optimizer = grid.problems[label], grid.optimizer_at(middle | {"problem": label, "optimizer": name})
+        cell = Cell("", optimizer, model, middle.get("noise"))
+        with suppress(ValueError, ArithmeticError, MemoryError):  # the cell's own `failure` says why
+            modal = is_modal(problem, optimizer, model, cell.noise)
+            law = modal_gaussian(problem, optimizer) if modal else cell_law(problem, cell)
+            where = [label, optimizer.label, model * (len(models) > 1), f"weight decay {optimizer.weight_decay:g}"]
+            found = gap_bound(law, prior_variance=middle["prior_variance"]).notes
+            notes += [f"{', '.join(filter(None, where))}: {note}" for note in found]
     return notes
