@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from .. import _checks as check
 from .._decomposition import decomposing_on
 from .._text import summary
@@ -81,8 +83,9 @@ def compare(run: Run, law: Gaussian, *, tolerance: float = 0.05) -> Comparison:
     if law.eigenvalues.max() == 0:
         raise InputError("The law has zero variance in every direction, so there is nothing to compare. Set a floor.")
     is_pooled = law.mean.size > POOLED_ABOVE and law.is_diagonal and run.estimate.is_diagonal
+    is_pooled = is_pooled and int(np.count_nonzero(law.variances)) >= pooled.FEWEST_MODES
     with decomposing_on(run.device):
-        leftover = transient(run._plan)
+        leftover = transient(run._plan, mode_by_mode=is_pooled)
         found = (pooled if is_pooled else every_direction).examine(run, law, tolerance, leftover)
     covariance_verdict, mean_verdict = DISAGREE if found.strays else found.covariance_verdict, found.mean_verdict
     if leftover.size > _UNSETTLED * tolerance:
@@ -116,7 +119,9 @@ def _reason(run: Run, found: Findings, covariance_verdict: str, tolerance: float
     if covariance_verdict == found.mean_verdict == AGREE:
         if is_pooled:
             return f"Pooled over the modes, at least 99% are within {percent} in variance and {tolerance:g} sd in mean."
-        return f"Every variance is within {percent} of the law's, and the mean within {tolerance:g} sd."
+        scope = " in the directions that move" * bool(found.pinned)
+        scope += ", for one coordinate of each node" * (run.estimate.multiplicities is not None)
+        return f"Every variance is within {percent} of the law's, and the mean within {tolerance:g} sd{scope}."
     if found.strays:
         return "The paths move in a direction where the law has no variance."
     faults = {f"a variance is more than {percent} off": covariance_verdict}

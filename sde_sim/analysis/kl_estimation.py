@@ -16,7 +16,7 @@ from .._memory import slices
 from .._text import summary
 from ..errors import InputError, TooFewSamplesError
 from ..simulation import Run
-from ..simulation.moments import Moments
+from ..simulation.moments import POOLED_ABOVE, Moments
 from .divergence import PINNED_NOTE, prior_centre, statistics
 from .intervals import FEWEST_GROUPS, student
 from .systematic import settled_laws, transient
@@ -100,7 +100,7 @@ def kl_curve(run: Run, prior_mean: ArrayLike | None = None) -> KLCurve:
         raise TooFewSamplesError(
             f"Too few samples: an error bar needs independent paths. Raise paths from {run.paths}."
         )
-    if (leftover := transient(plan)).size > _LARGEST_TRANSIENT:
+    if (leftover := transient(plan, mode_by_mode=moments.mean.size > POOLED_ABOVE)).size > _LARGEST_TRANSIENT:
         needed = leftover.burn_in_for(_LARGEST_TRANSIENT / 20, plan)
         raise TooFewSamplesError(f"The paths have not forgotten their start. Raise burn_in to about {needed:,}.")
     shortage = (

@@ -23,6 +23,7 @@ from .intervals import FEWEST_GROUPS, RISK
 from .systematic import Transient, settled_laws
 
 OUTSIDE_SHARE = 0.01
+FEWEST_MODES = 1000  # that move; a mean over fewer is too far from normal
 _Z = -NormalDist().inv_cdf(RISK / 4)  # not SciPy: loading its special functions would slow `--help`
 _NOISIEST = 0.25  # a typical standard error beyond which estimates are too skewed to refute anything
 _MODES_SHOWN = 2000

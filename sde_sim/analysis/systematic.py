@@ -12,7 +12,6 @@ from .._checks import Array
 from .._memory import slices
 from ..errors import InputError
 from ..gaussian import Gaussian
-from ..simulation.moments import POOLED_ABOVE
 from ..simulation.plan import Plan
 from ..transition import decay_integral
 
@@ -51,23 +50,24 @@ class Transient:
         return max(plan.burn_in, plan.delay) + math.ceil((1 + math.log(max(self.size / target, 1.0))) / slowest)
 
 
-def transient(plan: Plan) -> Transient:
-    linear = _linear_transient(replace(plan, burn_in=max(plan.burn_in - plan.delay, 0)))
+def transient(plan: Plan, *, mode_by_mode: bool) -> Transient:
+    """The shift is the mean's in its worst direction, or with `mode_by_mode` in its worst independent mode."""
+    linear = _linear_transient(replace(plan, burn_in=max(plan.burn_in - plan.delay, 0)), mode_by_mode)
     if plan.burn_in >= plan.delay:
         return linear
     # Until the delay is over, the paths may as well be where they started.
     early = min((plan.delay - plan.burn_in) / plan.steps, 1)
-    first = _linear_transient(replace(plan, burn_in=0, steps=1))
+    first = _linear_transient(replace(plan, burn_in=0, steps=1), mode_by_mode)
     return Transient(linear.shift + early * first.shift, linear.excess + early * first.excess, linear.deficit + early)
 
 
-def _linear_transient(plan: Plan) -> Transient:
+def _linear_transient(plan: Plan, mode_by_mode: bool) -> Transient:
     if not plan.process.is_diagonal:
         return _dense_transient(plan)
     size = len(plan.process.drift)
     parts = np.array([_modal_transient(plan, modes) for modes in slices(size)])
     shift, _, excess, deficit = parts.max(axis=0)
-    return Transient(shift if size > POOLED_ABOVE else math.sqrt(parts[:, 1].sum()), excess, deficit)
+    return Transient(shift if mode_by_mode else math.sqrt(parts[:, 1].sum()), excess, deficit)
 
 
 def _modal_transient(plan: Plan, modes: slice) -> tuple[float, float, float, float]:

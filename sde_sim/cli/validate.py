@@ -19,7 +19,7 @@ from .output import Output
 @dataclass
 class Solving:
     tolerance: Annotated[float, Option(help="On variance ratios, and on the mean in standard deviations.")] = 0.05
-    dt: Annotated[float | None, Option(help="The step size. By default one that biases a variance by 1%.")] = None
+    dt: Annotated[float | None, Option(help="The step size. By default its bias is a fifth of the tolerance.")] = None
     method: Annotated[str, Option(metavar="euler|exact", help="Euler-Maruyama, or the exact transition.")] = "euler"
     shortcut: Annotated[bool, Option(help="Let a stiff or large problem take a shortcut, which is named.")] = True
     backend: Annotated[str, Option(metavar="|".join([*BACKENDS, "auto"]), help="auto: the fastest present.")] = "numba"

@@ -33,6 +33,11 @@ def lemma4(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
     require_optimizer(optimizer)
     if not optimizer.adaptive:
         raise InputError(f"Lemma 4 is about AdamW and Adam+L2. For {optimizer.label}, use sde(...).stationary().")
+    return modal_gaussian(problem, optimizer)
+
+
+def modal_gaussian(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
+    """Lemma 4's law, or its like for SGD."""
     require_confinement(problem, optimizer)
     return marked(_printed_law, problem, optimizer)
 

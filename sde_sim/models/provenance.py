@@ -36,7 +36,7 @@ def marked(model: Callable[..., Result], problem: Quadratic, optimizer: Optimize
         doubts.append(Doubt(words, partial(_law_with, problem, build, _lower_unresolved)))
     missing = problem.kind == "spectrum" and not problem._located
     result = build(problem)
-    mean = "missing" if missing else "known" if problem.center_norm is None else "norm"
+    mean = "missing" if missing else "norm" if problem._rotated or problem.center_norm is not None else "known"
     vars(result)["_provenance"] = Provenance(problem._probes, mean, tuple(doubts), optimizer.name)
     return result
 

@@ -1,6 +1,5 @@
 """The SDE whose preconditioner is the one that the real optimizer settles at, Q = 1 / (√v + eps)."""
 
-
 from ..optimizers import Optimizer
 from ..problems import Quadratic
 from ..process import OrnsteinUhlenbeck

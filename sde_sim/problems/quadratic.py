@@ -55,6 +55,7 @@ class Quadratic:
     _signed: Array  # the eigenvalues before the policy
     _probes: Array | None  # for each node, the Lanczos probe that gave it
     _located: bool  # whether a minimum, a center or its norm was given
+    _rotated: bool = False  # of the minimum or center, only the length in each eigenspace is kept
     _examples: Examples | None = None
 
     @classmethod
@@ -138,8 +139,10 @@ class Quadratic:
         if noise is not None:
             noise = check.vector("noise (for a spectrum, one variance for each value)", noise, kept.size)[kept]
         whole = None if multiplicities is None else counts
-        minimum, center = per_node("minimum", minimum, whole, kept), per_node("center", center, whole, kept)
-        return cls._build("spectrum", nodes, counts, probes, noise, minimum, center, center_norm, negative, floor)
+        minimum, rotated_minimum = per_node("minimum", minimum, whole, kept)
+        center, rotated_center = per_node("center", center, whole, kept)
+        problem = cls._build("spectrum", nodes, counts, probes, noise, minimum, center, center_norm, negative, floor)
+        return replace(problem, _rotated=rotated_minimum or rotated_center)
 
     @classmethod
     def from_least_squares(cls, X: ArrayLike, y: ArrayLike) -> Self:

@@ -51,13 +51,13 @@ def _from_weights(nodes: Array, weights: Array, dim: int | None) -> tuple[Array,
     return frozen(nodes.ravel()[kept]), frozen(counts[kept]), kept, np.flatnonzero(kept) // masses.shape[1]
 
 
-def per_node(name: str, point: ArrayLike | None, whole_counts: Array | None, kept: Array) -> Array | None:
-    """A point with one entry for each node."""
+def per_node(name: str, point: ArrayLike | None, whole_counts: Array | None, kept: Array) -> tuple[Array | None, bool]:
+    """A point with one entry for each node, and whether it had to be rotated for that."""
     if point is None:
-        return None
+        return None, False
     array = check.real_array(name, point)
     if whole_counts is None or array.shape != (whole_counts.sum(),) or array.size == kept.size:
-        return check.vector(name, array, kept.size)[kept]
+        return check.vector(name, array, kept.size)[kept], False
     # Within an eigenspace only the length matters, so rotate it onto equal entries.
     starts = (np.cumsum(whole_counts) - whole_counts).astype(int)
-    return np.sqrt(np.add.reduceat(array**2, starts) / whole_counts)
+    return np.sqrt(np.add.reduceat(array**2, starts) / whole_counts), True

@@ -25,6 +25,7 @@ def stored_arrays(problem: Quadratic) -> dict[str, Any]:
         "minimum": problem.minimum if problem._located else None,
         "center": problem.center if problem.center_norm is None else None,
         "center_norm": problem.center_norm,
+        "rotated": problem._rotated or None,
         "negative": problem.policy.negative,
         "floor": problem.policy.floor,
         "features": examples and examples.features,
@@ -53,6 +54,7 @@ def restored(contents: Contents, **overrides: Any) -> Quadratic:
     settings |= {"negative": str(parts["negative"])} | overrides
     given = real_array("given", parts["given"])
     problem = Quadratic._build(str(parts["kind"]), given, array("counts"), parts.get("probes"), **settings)
+    problem = replace(problem, _rotated="rotated" in parts and not moved)
     # The examples define the loss, so they no longer describe one that was moved or floored.
     if "features" not in parts or moved or problem.policy.floored_share:
         return problem

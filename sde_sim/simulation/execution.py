@@ -6,6 +6,7 @@ import numpy as np
 
 from .._decomposition import decomposing_on
 from .._progress import Progress
+from .._provenance import Provenance
 from ..gaussian import Gaussian
 from .arguments import Options
 from .backends.protocol import Backend, Block, Ensemble
@@ -40,7 +41,9 @@ def execute(plan: Plan, engine: Backend, options: Options, method: str) -> Run:
     if plan.basis is not None:
         mean, final = plan.basis @ mean, None if final is None else final @ plan.basis.T
     return Run(
-        estimate=Gaussian._of(mean, outcome.moments.covariance, plan.basis, plan.process.multiplicities),
+        estimate=Gaussian._of(
+            mean, outcome.moments.covariance, plan.basis, plan.process.multiplicities, Provenance(mean=plan.mean)
+        ),
         final=final,
         times=(plan.burn_in + np.arange(0, plan.steps + 1, record_every)) * plan.dt() if record_every else None,
         trajectories=outcome.trajectories,

@@ -15,6 +15,7 @@ from .backends.protocol import Step
 from .moments import POOLED_ABOVE, group_count
 from .sample_size import observations_needed
 
+_TOLERANCE = 0.05  # the steps below suit this one, and shrink in proportion to a tighter one
 _PLAIN_STEP = 0.02  # rate × dt of the fastest mode: a variance bias of 1%
 _JUMP = 0.5  # rate × time of the slowest mode in one jump; a longer one would only sample a Lyapunov solution
 _STEP_IN_JUMP = 0.002  # Euler steps inside a jump are free, so they are short: a bias of 0.1%
@@ -35,6 +36,7 @@ class Request:
     dt: float | None = None
     method: str = "euler"
     shortcuts: bool = False
+    tolerance: float = _TOLERANCE
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -57,6 +59,8 @@ class Plan:
     own_dt: float | None = None  # where `process` only stands in for what is run: the real step,
     euler_equivalent: float = 0.0  # and the stand-in's Euler step that has the same bias
     optimizer: str | None = None  # its name, if known
+    mean: str = "known"  # as in Provenance
+    strictness: float = 1.0  # the tolerance aimed at over the default one, at most 1
 
     @property
     def shortcut(self) -> str | None:
@@ -105,17 +109,19 @@ class Plan:
 def make_plan(process: OrnsteinUhlenbeck, start: Array, request: Request) -> Plan:
     if process.rates.min() < 0 or None in (request.dt, request.steps, request.burn_in):
         process._require_stationary()
-    dt = request.dt
+    dt, strictness = request.dt, min(request.tolerance / _TOLERANCE, 1.0)
     if request.method == "exact":
         dt = dt or _JUMP / process.rates.min()
     else:
-        dt = process._stable_step(dt or _PLAIN_STEP / 2 * process.max_stable_dt)
+        dt = process._stable_step(dt or strictness * _PLAIN_STEP / 2 * process.max_stable_dt)
     plan = Plan(
         process=process,
         start=start,
         method=request.method,
         step_size=float(dt),
         optimizer=process._provenance.optimizer,
+        mean=process._provenance.mean,
+        strictness=strictness,
     )
     if request.shortcuts and request.method == "euler" and _work(plan) > _PLAIN_WORK:
         plan = _with_shortcut(plan)
@@ -136,13 +142,13 @@ def require_affordable(plan: Plan, remedy: str) -> None:
 
 def _with_shortcut(plan: Plan) -> Plan:
     """The mildest shortcut that brings the work within reach."""
-    process = plan.process
+    process, in_jump = plan.process, plan.strictness * _STEP_IN_JUMP
     if process.is_diagonal:
-        per_mode = replace(plan, per_mode=True, step_size=_PLAIN_STEP)
+        per_mode = replace(plan, per_mode=True, step_size=plan.strictness * _PLAIN_STEP)
         if _work(per_mode) <= _PLAIN_WORK:
             return per_mode
-        return _with_jumps(per_mode, _JUMP, _STEP_IN_JUMP)
-    jumps = _with_jumps(plan, _JUMP / process.rates.min(), _STEP_IN_JUMP / 2 * process.max_stable_dt)
+        return _with_jumps(per_mode, _JUMP, in_jump)
+    jumps = _with_jumps(plan, _JUMP / process.rates.min(), in_jump / 2 * process.max_stable_dt)
     if _work(jumps) <= _DENSE_WORK or process._symmetric_axes is None:
         return jumps
     rates, basis = process._symmetric_axes
@@ -169,7 +175,9 @@ def _path_steps(plan: Plan, paths: int) -> float:
     size, dense, stride = len(plan.process.drift), not plan.process.is_diagonal, _stride(plan)
     scaled = plan.scaled_rates()
     biases = np.abs(scaled) ** 2 / (2 * scaled.real) * (1.0 if plan.per_mode else plan.biasing_dt() / plan.step_size)
-    return stride * observations_needed(stride * plan.decays(), biases, size, dense, group_count(paths, size, dense))
+    groups = group_count(paths, size, dense)
+    needed = observations_needed(stride * plan.decays(), biases / plan.strictness, size, dense, groups)
+    return stride * needed / plan.strictness**2
 
 
 def _work(plan: Plan) -> float:
@@ -187,7 +195,7 @@ def with_lengths(plan: Plan, request: Request) -> Plan:
     steps = request.steps or math.ceil(_path_steps(plan, paths) / paths)
     burn_in = request.burn_in
     if burn_in is None:
-        burn_in = plan.delay + math.ceil(math.log(1e3 * (1 + _distance(plan))) / plan.decays().min())
+        burn_in = plan.delay + math.ceil(math.log(1e3 * (1 + _distance(plan)) / plan.strictness) / plan.decays().min())
         if (work := float(burn_in) * paths * len(plan.process.drift)) > _WORK_LIMIT:
             raise InputError(
                 f"The slowest mode needs a burn-in of {burn_in:.1e} steps, or {work:.1e} updates, over the limit of "

@@ -25,6 +25,7 @@ def simulate(
     steps: int | None = None,
     dt: float | None = None,
     burn_in: int | None = None,
+    tolerance: float = 0.05,
     x0: ArrayLike | None = None,
     method: str = "euler",
     shortcut: str | None = "auto",
@@ -39,7 +40,7 @@ def simulate(
 ) -> Run:
     """Run independent paths of x ← x + (forcing − drift x) dt + diffusion √dt z, and stream their moments.
 
-    - `paths`, `steps`, `dt`, `burn_in`: left out, they are chosen so that a default `compare` is
+    - `paths`, `steps`, `dt`, `burn_in`: left out, they are chosen so that `compare` at `tolerance` is
       decisive. `steps` counts solver steps after the `burn_in` steps.
     - `x0`: one point, or one for each path. By default the process's `start`, which is x*.
     - `method`: "euler", or "exact" for the SDE's own transition.
@@ -69,6 +70,7 @@ def simulate(
         steps=optional_count("steps", steps),
         dt=None if dt is None else check.number("dt", dt, above=0),
         burn_in=optional_count("burn_in", burn_in, least=0),
+        tolerance=check.number("tolerance", tolerance, above=0, below=1),
         method=check.choice("method", method, ("euler", "exact")),
         shortcuts=check.choice("shortcut", shortcut, ("auto", None)) == "auto" and dt is None and record_every is None,
     )

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._archive import FORMAT_KEY, require_format, write_archive
 from .._memory import require_memory
+from .._provenance import Provenance
 from ..errors import InputError
 from ..gaussian import Gaussian
 from ..process import OrnsteinUhlenbeck
@@ -42,6 +43,7 @@ _PLAN = (
     "never_settles",
     "own_dt",
     "euler_equivalent",
+    "mean",
 )
 _KEPT = ("final", "times", "trajectories")
 _MOMENTS = ("mean", "covariance", "mean_errors", "covariance_errors", "shares")
@@ -88,7 +90,11 @@ def _restored(arrays: dict[str, Any]) -> Run:
     moments = Moments(*(arrays[name] for name in _MOMENTS))
     return Run(
         estimate=Gaussian._of(
-            moments.mean if basis is None else basis @ moments.mean, moments.covariance, basis, counts
+            moments.mean if basis is None else basis @ moments.mean,
+            moments.covariance,
+            basis,
+            counts,
+            Provenance(mean=plan.mean),
         ),
         **record["run"] | {name: arrays.get(name) for name in _KEPT},
         _moments=moments,

@@ -77,7 +77,9 @@ def study(
     )
     if run_options is None:
         return finding
-    run = simulate(sde(problem, optimizer, model=model, noise=noise), keep_final=False, **run_options)
+    run = simulate(
+        sde(problem, optimizer, model=model, noise=noise), tolerance=tolerance, keep_final=False, **run_options
+    )
     finding = replace(finding, run=run_settings(run), comparison=compare(run, law, tolerance=tolerance))
     try:
         return replace(finding, kl_simulated=kl_estimate(run, prior_variance=rho))

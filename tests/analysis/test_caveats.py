@@ -44,3 +44,15 @@ def test_a_process_carries_them_too():
     assert ss.pac_bayes.gap_bound(law).notes == bound(ADAM_L2, center_norm=1).notes
     with pytest.raises(ValueError, match="Only the norm"):
         ss.pac_bayes.kl(law, prior_mean=1.0)
+
+
+@pytest.mark.parametrize("place", [{"center_norm": 2.0}, {"center": [1.0, -1, 3]}, {"minimum": [1.0, -1, 3]}])
+def test_a_mean_known_only_by_its_length_has_no_distance_from_a_prior_mean(place, tmp_path):
+    ss.Quadratic.from_spectrum([1, 4], multiplicities=[2, 1], **place).save(tmp_path / "problem.npz")
+    process = ss.sde(ss.load_quadratic(tmp_path / "problem.npz"), ADAMW)
+    (run := ss.simulate(process, rng=0)).save(tmp_path / "run.npz")
+    for law in (process.stationary(), process.euler_stationary(0.1), process.at(1), run.estimate):
+        with pytest.raises(ss.InputError, match="Only the norm"):
+            ss.pac_bayes.kl(law, prior_mean=[1, 3])
+    with pytest.raises(ss.InputError, match="Only the norm"):
+        ss.pac_bayes.kl_estimate(ss.load_run(tmp_path / "run.npz"), prior_mean=[1, 3])

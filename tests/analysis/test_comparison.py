@@ -115,3 +115,12 @@ def test_bad_arguments():
         ss.compare(run, ss.Gaussian([0], [1]))
     with pytest.raises(ValueError, match="tolerance"):
         ss.compare(run, LINE.stationary(), tolerance=0)
+
+
+@pytest.mark.parametrize("method", ["euler", "exact"])
+def test_a_run_made_for_a_tighter_tolerance_decides_at_it(reference_problem, method):
+    optimizer = ss.AdamL2(weight_decay=0.1, batch_size=64)
+    run = ss.simulate(ss.sde(reference_problem, optimizer), tolerance=0.01, method=method, rng=0)
+    law = ss.lemma4(reference_problem, optimizer)
+    assert ss.compare(run, law, tolerance=0.01).verdict == "agree"
+    assert ss.compare(run, ss.Gaussian(law.mean, 1.025 * law.covariance), tolerance=0.01).verdict == "disagree"

@@ -81,3 +81,12 @@ def test_memory_is_a_few_vectors_from_problem_to_kl():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 20 * 8 * size
+
+
+@pytest.mark.parametrize("moving", [1, 3, 10])
+def test_a_few_moving_modes_among_pinned_ones_are_not_pooled(moving):
+    problem = ss.Quadratic.from_diagonal(1.0 * (np.arange(10_001) < moving))
+    process, law = ss.sde(problem, OPTIMIZER), ss.lemma4(problem, OPTIMIZER)
+    for seed in range(8):
+        check = ss.compare(ss.simulate(process, steps=400, dt=0.02, rng=seed), law)
+        assert not check.pooled and check.verdict == "inconclusive"
