@@ -1,5 +1,7 @@
 """Optional libraries and torch devices. What is asked for and missing is an error, never a fall back."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -49,3 +51,14 @@ def torch_device(name: Any, dtype: str) -> Any:
         present = ", ".join(available_devices())
         raise InputError(f"The device {name!r} is not available. Those present are {present}.") from error
     return probe.device
+
+
+@contextmanager
+def torch_setting(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """One global switch, put back afterwards. `cudnn.flags` sets them all, and fails once `fp32_precision` is used."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)

@@ -10,7 +10,7 @@ class TooFewSamplesError(InputError):
 
 
 class CurvatureWarning(UserWarning):
-    """Negative curvature was changed by the policy that `negative=` selects."""
+    """The problem may not be the one meant: negative curvature was changed, or part of the input was left out."""
 
 
 class ConventionWarning(UserWarning):

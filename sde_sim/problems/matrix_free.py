@@ -58,8 +58,8 @@ def from_torch(
     wide = (exact or parameters[0].dtype == torch.float64) and has_float64(device)
     precision = check.precision(dtype or ("float64" if wide else "float32"))
     with twice_differentiable(parts[0]), Progress(progress, "Curvature") as display:
-        network = Network(*parts, gauss_newton, torch_device(device, precision), getattr(torch, precision))
         try:
+            network = Network(*parts, gauss_newton, torch_device(device, precision), getattr(torch, precision))
             if exact:
                 matrix, noise = network.matrix_and_noise(display)
             else:

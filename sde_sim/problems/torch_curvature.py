@@ -3,7 +3,6 @@
 curvlinops offers these too, but brings BackPACK and five more packages that torch does not need.
 """
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,9 +12,11 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._checks import Array
+from .._devices import torch_setting
 from .._memory import require_memory, slices
 from .._progress import Progress
 from ..errors import InputError
+from .torch_loss import MeanLoss
 
 _BATCH = 256  # examples, where the data come as one pair of tensors
 _COLUMNS = 32  # of the exact matrix, in one batched backward pass
@@ -43,7 +44,11 @@ def twice_differentiable(model: torch.nn.Module) -> Iterator[None]:
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.random.fork_rng(devices=[]))  # a shuffling DataLoader draws from it
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        stack.enter_context(torch.backends.cudnn.flags(enabled=not recurrent, allow_tf32=False))
+        stack.enter_context(torch_setting(cudnn := torch.backends.cudnn, "enabled", not recurrent))
+        full_precision = (
+            (cudnn.conv, "fp32_precision", "ieee") if hasattr(cudnn, "conv") else (cudnn, "allow_tf32", False)
+        )
+        stack.enter_context(torch_setting(*full_precision))
         try:
             model.eval()
             torch.backends.mha.set_fastpath_enabled(False)
@@ -93,16 +98,24 @@ class Network:
         self, model: Any, loss_fn: Any, data: Any, gauss_newton: bool, device: Any, dtype: torch.dtype
     ) -> None:
         self._model, self._gauss_newton, self._device, self._dtype = model, gauss_newton, device, dtype
-        self._reduction = getattr(loss_fn, "reduction", "mean")
-        self._loss_fn = copy.deepcopy(loss_fn).to(device, dtype) if isinstance(loss_fn, torch.nn.Module) else loss_fn
+        self._mean_loss = MeanLoss(loss_fn, device, dtype)
         parameters = trainable(model)
         self._shapes = {name: part.shape for name, part in parameters.items()}
         self.weights = torch.cat([self._placed(part).reshape(-1) for part in parameters.values()]).requires_grad_()
         others = [*model.named_parameters(), *model.named_buffers()]
         self._fixed = {name: self._placed(part).clone() for name, part in others if name not in parameters}
-        self._batches = read_batches(data)
-        self._examples = sum(len(inputs) for inputs, _ in self._batches)
+        batches = read_batches(data)
+        self._examples = sum(len(inputs) for inputs, _ in batches)
+        self._batches = [batch for batch in batches if self._mass_of(batch[1])]
+        if not self._batches:
+            raise InputError("The loss ignores every example of this data, or gives it no weight.")
+        self._mass = sum(self._mass_of(targets) for _, targets in self._batches)
         self._kept: Product | None = None
+        inputs, targets = self._batches[0]
+        self._mean_loss.find_reduction(self._outputs, inputs, self._placed(targets))
+
+    def _mass_of(self, targets: torch.Tensor) -> float:
+        return float(self._mean_loss.masses(targets).sum())
 
     def _placed(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().to(self._device, self._dtype if tensor.is_floating_point() else None)
@@ -113,16 +126,11 @@ class Network:
         return torch.func.functional_call(self._model, tensors | self._fixed, (self._placed(inputs),))
 
     def _loss(self, outputs: Any, targets: torch.Tensor) -> torch.Tensor:
-        loss = self._loss_fn(outputs, self._placed(targets))
-        if not torch.is_tensor(loss) or loss.numel() != 1:
-            raise InputError('loss_fn must return one number, the mean over the batch (reduction="mean").')
-        if not torch.isfinite(loss):
-            raise InputError(f"The loss is {loss.item()} on a batch of this data, so it has no curvature.")
-        return loss.reshape(()) / (len(targets) if self._reduction == "sum" else 1)
+        return self._mean_loss(outputs, self._placed(targets))
 
     def _batch_product(self, inputs: torch.Tensor, targets: torch.Tensor) -> Product:
         """One batch's share of the matrix, applied to rows. It keeps the batch's graph alive."""
-        outputs, share = self._outputs(inputs), len(inputs) / self._examples
+        outputs, share = self._outputs(inputs), self._mass_of(targets) / self._mass
         if not self._gauss_newton:
             (gradient,) = torch.autograd.grad(share * self._loss(outputs, targets), self.weights, create_graph=True)
             return lambda rows: _pull_back(gradient, self.weights, rows)
@@ -149,15 +157,21 @@ class Network:
     def matrix_and_noise(self, display: Progress) -> tuple[Array, Array]:
         """The whole matrix, and the covariance of one example's gradient."""
         size = self.weights.numel()
-        matrix, products, total = np.zeros((size, size)), np.zeros((size, size)), np.zeros(size)
+        matrix, products, total = np.zeros((size, size)), np.zeros((size + 1, size + 1)), np.zeros(size)
         for done, (inputs, targets) in enumerate(self._batches):
             product = self._batch_product(inputs, targets)
             for rows in slices(size, _COLUMNS):
                 matrix[rows] += product(self.vector(np.eye(rows.stop - rows.start, size, rows.start))).cpu().numpy()
                 display.update((done + rows.stop / size) / len(self._batches))
-            losses = (self._loss(self._outputs(x), y) for x, y in zip(inputs.split(1), targets.split(1), strict=True))
+            # To first order a minibatch's gradient is off by the mean of (mᵢ / mean mass) (gᵢ − mean gradient).
+            masses = self._mean_loss.masses(targets).numpy() * (self._examples / self._mass)
+            counted = np.flatnonzero(masses)
+            losses = (self._loss(self._outputs(inputs[i : i + 1]), targets[i : i + 1]) for i in counted)
             gradients = torch.stack([torch.autograd.grad(loss, self.weights)[0] for loss in losses]).cpu().double()
-            products += (gradients.T @ gradients).numpy()
-            total += gradients.sum(0).numpy()
-        mean = total / self._examples
-        return (matrix + matrix.T) / 2, products / self._examples - np.outer(mean, mean)
+            if not done:  # sums about one of the gradients lose no digits to their mean
+                origin = gradients[0]
+            terms = masses[counted, None] * np.column_stack([(gradients - origin).numpy(), np.ones(counted.size)])
+            products += terms.T @ terms
+            total += terms[:, :size].sum(axis=0)
+        centring = np.column_stack([np.eye(size), -total / self._examples])
+        return (matrix + matrix.T) / 2, centring @ products @ centring.T / self._examples

@@ -137,3 +137,40 @@ def test_bad_input_leaves_the_model_in_training_mode(loss, data, words):
     with pytest.raises(ValueError, match=words):
         ss.Quadratic.from_torch(model, loss, data)
     assert model.training
+
+
+def test_class_weights_and_ignored_labels_weigh_the_examples_as_torch_does():
+    torch.manual_seed(0)
+    model, inputs = nn.Linear(1, 3, bias=False).double(), torch.randn(600, 1, dtype=torch.float64)
+    labels = torch.tensor([0, 1, 2, -100]).repeat_interleave(torch.tensor([250, 40, 10, 300]))
+    loss_fn = nn.CrossEntropyLoss(weight=torch.tensor([1.0, 4, 9], dtype=torch.float64))
+    problem, weights = ss.Quadratic.from_torch(model, loss_fn, (inputs, labels)), model.weight.detach().ravel()
+
+    def loss(flat, rows=slice(None)):
+        return loss_fn(inputs[rows] * flat, labels[rows])
+
+    np.testing.assert_allclose(problem.hessian, torch.autograd.functional.hessian(loss, weights), atol=1e-12)
+    batches = torch.randint(600, (3000, 512))
+    gradients = np.array([torch.autograd.functional.jacobian(lambda w, r=r: loss(w, r), weights) for r in batches])
+    # A variance from 3,000 draws has a standard error of 2.6%.
+    np.testing.assert_allclose(np.diagonal(problem.noise), 512 * gradients.var(axis=0), rtol=0.1)
+
+
+def test_a_plain_function_may_sum_but_one_that_does_neither_gets_a_warning():
+    torch.manual_seed(0)
+    model, data = nn.Linear(2, 1), (torch.randn(300, 2), torch.randn(300, 1))
+    mean = ss.Quadratic.from_torch(model, nn.MSELoss(), data)
+    summed = ss.Quadratic.from_torch(model, lambda out, y: (out - y).square().sum(), data)
+    np.testing.assert_allclose((summed.hessian, summed.noise), (mean.hessian, mean.noise))
+    with pytest.warns(ss.CurvatureWarning, match="neither the mean nor the sum"):
+        ss.Quadratic.from_torch(model, lambda out, y: (out - y).square().max(), data)
+    with pytest.raises(ss.InputError, match=r"instance: MSELoss\(\)"):
+        ss.Quadratic.from_torch(model, nn.MSELoss, data)
+
+
+def test_the_users_precision_switches_do_no_harm_and_are_kept(request):
+    torch.backends.cudnn.conv.fp32_precision = "ieee"
+    request.addfinalizer(lambda: setattr(torch.backends.cudnn.conv, "fp32_precision", "tf32"))
+    problem = ss.Quadratic.from_torch(nn.Linear(1, 1, bias=False), nn.MSELoss(), (torch.ones(1, 1), torch.ones(1, 1)))
+    assert problem.hessian.item() == 2
+    assert (torch.backends.cudnn.conv.fp32_precision, torch.backends.cudnn.rnn.fp32_precision) == ("ieee", "tf32")

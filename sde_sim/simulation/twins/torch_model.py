@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ..._checks import Array
+from ..._devices import torch_setting
 from ...errors import InputError
 from ...optimizers import rule
 from ...problems.torch_curvature import trainable
@@ -43,7 +44,8 @@ class TorchTwins:
         on_gpu = self._device.type == "cuda"
         with (
             torch.random.fork_rng([self._device] * on_gpu),
-            torch.backends.cudnn.flags(enabled=True, deterministic=True),
+            torch_setting(torch.backends.cudnn, "deterministic", True),
+            torch_setting(torch.backends.cudnn, "benchmark", False),
         ):
             torch.default_generator.manual_seed(seed)
             if on_gpu:
@@ -99,6 +101,7 @@ class TorchTwins:
         return min(v.min().item() for moments in self._moments for _, v in moments.values())
 
     @torch.no_grad()
+    @torch_setting(torch.backends.cudnn, "enabled", False)  # its recurrent layers have no gradients in eval mode
     def probe(self, row: int, reach: float) -> tuple[float, float, float]:
         model = copy.deepcopy(self._models[0]).eval()
         loss, gradients = self._gradients(model, [row])
