@@ -7,7 +7,8 @@ import numpy as np
 
 from .. import _checks as check
 from .._checks import ROUNDING_ALLOWANCE, Array
-from ..errors import InputError
+from .._warning import warn
+from ..errors import CurvatureWarning, InputError
 from .readers.contents import UNNAMED, Contents, loaded
 from .readers.names import CURVATURE_ROLES, role_of
 
@@ -39,9 +40,11 @@ def interpret(contents: Contents, values: str | int | None, weights: str | int |
     if weights is None and (
         hasattr(main, "toarray") or role == "matrix" or (square and role != "spectrum" and not paired)
     ):
+        _warn_of_ignored(contents, name, shape[:1])
         return Layout("diagonal" if len(shape) < 2 else "matrix", main, extras)
     main = check.real_array(name, main)
     if role == "diagonal" and weights is None:
+        _warn_of_ignored(contents, name, (main.size,))
         return Layout("diagonal", np.atleast_1d(main.squeeze()), extras)
     if masses is not None:
         main, extras["weights"] = _with_weights(contents, name, main, masses)
@@ -83,6 +86,18 @@ def _companions(contents: Contents, name: str) -> list[str]:
     """Arrays of unknown meaning with one number for each eigenvalue."""
     shape = contents[name].shape or ()
     return [other for other, entry in contents.items() if entry.shape in (shape, shape[:1]) and not role_of(other)]
+
+
+def _warn_of_ignored(contents: Contents, name: str, length: tuple[int, ...]) -> None:
+    """Of arrays that have the shape of a point or of a covariance, and no known name."""
+    shapes = (length, (*length, 1), (1, *length), 2 * length)
+    fitting = [other for other, entry in contents.items() if length and entry.shape in shapes and other != name]
+    if ignored := [other for other in fitting if role_of(other) in (None, "weights", "values")]:
+        warn(
+            f"{', '.join(map(repr, ignored))} beside {name!r} went unused. The names that are read are 'minimum' "
+            "for x*, 'center' for trained weights and 'noise' for the gradient covariance.",
+            CurvatureWarning,
+        )
 
 
 def _has_zero_imaginary_parts(array: Array) -> bool:

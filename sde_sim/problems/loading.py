@@ -90,7 +90,9 @@ def load_quadratic(
 
 def _of_dim(problem: Quadratic, dim: Any) -> Quadratic:
     if dim is not None and dim != problem.dim:
-        raise InputError(f"dim = {dim}, but it holds a {problem.kind} with d = {problem.dim}. Leave dim out.")
+        raise InputError(
+            f"dim = {dim}, but it holds a {problem.kind} with d = {problem.dim}. Leave dim out, of the file too."
+        )
     return problem
 
 

@@ -345,3 +345,11 @@ class Quadratic:
 
 def require_dense(size: int) -> None:
     require_memory(8 * DENSE_COPIES * size**2, f"A dense Hessian with d = {size:,}", "Pass its spectrum")
+
+
+def require_problem(problem: Any) -> None:
+    if not isinstance(problem, Quadratic):
+        raise InputError(
+            f"Expected a Quadratic, got a {type(problem).__name__}. Build one with Quadratic.from_matrix, "
+            "from_diagonal or from_spectrum, or with load_quadratic."
+        )

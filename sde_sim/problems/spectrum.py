@@ -28,7 +28,8 @@ def nodes_and_counts(
     size = nodes.size if counts is None else int(counts.sum())
     if dim not in (None, size):
         raise InputError(
-            f"dim = {dim:,}, but the spectrum has {size:,} eigenvalues. Leave dim out, or give weights with it."
+            f"dim = {dim:,}, but the spectrum has {size:,} eigenvalues. "
+            "Leave dim out, of a file too, or give weights with it."
         )
     return nodes, counts, np.ones(nodes.size, bool), None
 

@@ -117,3 +117,15 @@ def test_version_1_opens_and_a_later_one_is_refused(tmp_path):
     np.savez(tmp_path / "new.npz", sde_sim_format="quadratic 2", **arrays)
     with pytest.raises(ValueError, match="version 2"):
         ss.load_quadratic(tmp_path / "new.npz")
+
+
+@pytest.mark.parametrize("layout", ["csr", "csc", "coo", "dia", "bsr"])
+def test_scipys_sparse_archives(tmp_path, layout):
+    scipy.sparse.save_npz(tmp_path / "h.npz", scipy.sparse.coo_array([[4.0, 1], [1, 2]]).asformat(layout))
+    assert ss.load_quadratic(tmp_path / "h.npz").hessian.tolist() == [[4, 1], [1, 2]]
+
+
+def test_an_unused_array_that_fits_the_hessian_is_named(tmp_path):
+    np.savez(tmp_path / "h.npz", hessian=np.eye(3), x_star=np.ones(3), noise_cov=np.eye(3), losses=np.ones(50))
+    with pytest.warns(ss.CurvatureWarning, match="^'x_star', 'noise_cov' beside 'hessian'.*'minimum'"):
+        ss.load_quadratic(tmp_path / "h.npz")

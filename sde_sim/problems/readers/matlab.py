@@ -17,6 +17,8 @@ def read_mat(path: Path) -> Contents:
         variables = scipy.io.loadmat(path, simplify_cells=True)
     except NotImplementedError as error:
         raise InputError("it is a MATLAB 7.3 file. Save it again with save(..., '-v7').") from error
-    except (scipy.io.matlab.MatReadError, IndexError, TypeError) as error:
-        raise ValueError(str(error)) from error
+    except InputError:
+        raise
+    except (scipy.io.matlab.MatReadError, IndexError, TypeError, ValueError) as error:
+        raise ValueError(f"{error}. If it is text, from -ascii or Octave, rename it to .txt") from error
     return dict(flattened({name: value for name, value in variables.items() if not name.startswith("__")}))

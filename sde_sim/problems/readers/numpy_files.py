@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import scipy
 
 from ..._memory import require_memory
 from ...errors import InputError
-from .contents import UNNAMED, Contents, Entry
+from .contents import UNNAMED, Contents, Entry, loaded
 
 
 def read_npy(path: Path) -> Contents:
@@ -22,7 +23,21 @@ def read_npy(path: Path) -> Contents:
 def read_npz(path: Path) -> Contents:
     with zipfile.ZipFile(path) as archive:
         names = [member.removesuffix(".npy") for member in archive.namelist() if member.endswith(".npy")]
-    return {name: _entry(partial(_member, path, name), repr(name)) for name in names}
+    contents = {name: _entry(partial(_member, path, name), repr(name)) for name in names}
+    if {"format", "shape", "data"} <= contents.keys():  # as scipy.sparse.save_npz writes
+        require_memory(8 * sum(math.prod(entry.shape or ()) for entry in contents.values()), "this sparse matrix")
+        return {UNNAMED: loaded(_sparse(path))}
+    return contents
+
+
+def _sparse(path: Path) -> Any:
+    try:
+        matrix = scipy.sparse.load_npz(path)
+    except (KeyError, NotImplementedError, AttributeError, TypeError) as error:
+        raise ValueError(str(error)) from error
+    if hasattr(matrix, "check_format"):
+        matrix.check_format()  # SciPy's compiled code trusts the indices
+    return matrix
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Tables of numbers in .csv, .tsv and .txt files, as people and spreadsheets save them."""
 
 import math
+import re
 from array import array
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from .names import CURVATURE_ROLES, role_of
 from .text_grid import Grid, number_in, read_grid
 
 _MOST_COLUMNS = 1000  # that are offered by name
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
 class _Table:
@@ -23,6 +25,7 @@ class _Table:
     def __init__(self, grid: Grid) -> None:
         self.faults: dict[int, tuple[int, str]] = {}  # by column: the first bad line, and what is wrong there
         self._marks: dict[str, tuple[int, str]] = {}
+        self._comma_is_decimal = not grid.grouping_comma
         cells, width, comma = array("d"), grid.width, grid.decimal_comma
         for line, row in grid.rows:
             if len(row) > width:
@@ -41,6 +44,9 @@ class _Table:
                 f"line {first} has {a!r} and line {second} has {b!r}, so a comma or a point may be a thousands "
                 "separator. Use one decimal mark and no separators."
             )
+        if "," in self._marks and not self._comma_is_decimal:
+            line, cell = self._marks[","]
+            raise InputError(f"line {line}: the comma in {cell!r} may mark decimals or thousands. Use decimal points.")
         self.values: Array = np.frombuffer(cells).reshape(-1, width)
 
     def _note_marks(self, line: int, cells: list[str]) -> None:
@@ -48,6 +54,7 @@ class _Table:
             for mark in ".,":
                 if mark in cell:
                     self._marks.setdefault(mark, (line, cell.strip()))
+            self._comma_is_decimal |= "," in cell and not _GROUPED.fullmatch(cell.strip())
 
     def _careful(self, line: int, row: list[str], comma: bool) -> list[float]:
         values = [number_in(cell, comma) for cell in row]
@@ -81,6 +88,8 @@ def read_text(path: Path) -> Contents:
     names = [name.strip() for name in (header or [])][skipped:]
     labels = [cells[skipped - 1].strip() for _, cells in grid.first_rows] if skipped else []
     contents = {UNNAMED: Entry(body.shape, partial(table.take, every, slice(skipped, None)))}
+    if len(labels) > 1 and labels == names[: len(labels)] and body.shape[0] == body.shape[1]:
+        return contents  # the same labels on both sides: they name parameters, whatever else they may mean
     if any(role_of(label) in CURVATURE_ROLES[1:] for label in labels) and len(labels) == len(body):
         return {label: loaded(row) for label, row in zip(labels, contents[UNNAMED].load(), strict=True)}
     if len(names) > _MOST_COLUMNS or not names or all(name.isdigit() for name in names):
@@ -98,9 +107,11 @@ def read_text(path: Path) -> Contents:
 
 
 def _pandas_header(grid: Grid) -> list[str] | None:
-    """Its default header over an index: an empty cell, then 0, 1, 2 and so on."""
+    """Its default header over an index: an empty cell or the index's name, then 0, 1, 2 and so on."""
     cells = [cell.strip() for cell in grid.first_rows[0][1]]
-    if len(cells) < 2 or cells[0] or len(grid.first_rows) < 2 or not grid.first_rows[1][1][0].strip():
+    if len(cells) < 2 or len(grid.first_rows) < 2 or not grid.first_rows[1][1][0].strip():
+        return None
+    if cells[0] and not (cells[0][0].isalpha() and cells[1] == grid.first_rows[1][1][0].strip() == "0"):
         return None
     if not all(cell.isdigit() for cell in cells[1:]):
         return None
@@ -119,8 +130,8 @@ def _counts_columns(grid: Grid, values: Array) -> bool:
         return False
     if len(first) > 1:
         return True
-    if any(cells[0].strip().lstrip("-").isdigit() for _, cells in rest):
-        return False
+    if len({cells[0].strip().lstrip("-").isdigit() for _, cells in rest}) == 2:
+        return False  # pandas writes a column as whole numbers or as decimals, never both
     raise InputError(f"line {line}: '0' may be pandas' header or an eigenvalue. Delete the line, or write 0.0.")
 
 
@@ -132,7 +143,9 @@ def _label_columns(grid: Grid, header: list[str] | None, values: Array) -> int:
     if count == last:
         return count
     if header is not None:
-        return count + (not header[count].strip() or header[count].strip() == "Unnamed: 0")
+        heading = header[count].strip()
+        labels_a_matrix = last - count > 1 and _is_symmetric(values[:, count + 1 :])
+        return count + (heading in ("", "Unnamed: 0") or labels_a_matrix)
     index, rest = values[:, count], values[:, count + 1 :]
     counting = len(index) > 1 and index[0] in (0, 1) and (np.diff(index) == 1).all()
     written_whole = all(cells[count].strip().isdigit() for _, cells in grid.first_rows)

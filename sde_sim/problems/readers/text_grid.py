@@ -17,6 +17,7 @@ Row = tuple[int, list[str]]
 _SAMPLE = 100  # lines that decide the layout
 _COMMENT = re.compile(r'"?(#(?!N/A|[A-Z/0]+[!?])|%|//)')  # a spreadsheet's #N/A and #DIV/0! are cells
 _MISSING = re.compile(r"|n/?a|null|none|[+-]?(nan|inf|infinity)|#.*|[-?]+", re.IGNORECASE)
+_COMMON_FACTOR = re.compile(r"\s*1\.0*e[+-]\d+\s*\*\s*")
 _ONE_DECIMAL = re.compile(r"[+-]?\d+(,\d+([eE][+-]?\d+)?)?")
 
 
@@ -27,6 +28,7 @@ class Grid:
     first_rows: list[Row]
     rows: Iterator[Row]  # all of them, the first ones included
     decimal_comma: bool  # whether a comma may be a decimal mark
+    grouping_comma: bool  # whether it may instead separate thousands
 
 
 def number_in(cell: str, decimal_comma: bool) -> float:
@@ -47,6 +49,9 @@ def read_grid(stream: Iterable[str]) -> Grid:
     sample = list(islice(lines, _SAMPLE))
     if not sample:
         raise InputError("it holds no numbers.")
+    for number, line in sample:
+        if _COMMON_FACTOR.fullmatch(line):
+            raise InputError(f"line {number}: MATLAB's display has taken out a common factor. Save with writematrix.")
     delimiter = _delimiter(sample)
     comma = delimiter != ","
     rows = list(_split(sample, delimiter))
@@ -55,25 +60,37 @@ def read_grid(stream: Iterable[str]) -> Grid:
         raise InputError(f"line {sample[0][0]}: {sample[0][1][:40]!r} is not a number. No line is, read as UTF-8.")
     width = Counter(len(cells) for _, cells in reversed(counted)).most_common(1)[0][0]
     start = next((index for index, (_, cells) in enumerate(rows) if _is_data(cells, width, comma)), len(rows) - 1)
+    if delimiter is None and _has_printed_header(rows[start:], width):
+        start += 1
     header = rows[start - 1][1] if start else None
     if header is None or not (len(header) == width or any(map(role_of, header))):
         # np.savetxt writes its header as a comment.
         spoken = [re.split(r"[\s,;]+", comment.strip('#%/" ')) for comment in comments[-1:]]
         named = [cells for cells in spoken if len(cells) == width and any(map(role_of, cells))]
         header = named[0] if named else header if header and len(header) == width - 1 > 1 else None
-    if (header is not None and len(header) == width - 1 and delimiter is not None) or _numbers_its_rows(
+    if (header is not None and len(header) == width - 1 and delimiter is not None) or _labels_its_rows(
         header, rows[start:]
     ):
         header = ["", *(header or [])]  # R, and a printed DataFrame, leave the index without a heading
     elif header is not None and len(header) != width:
         width, header = (len(header), header) if delimiter and all(map(role_of, header)) else (width, None)
-    return Grid(header, width, rows[start:], chain(rows[start:], _split(lines, delimiter)), comma)
+    return Grid(header, width, rows[start:], chain(rows[start:], _split(lines, delimiter)), comma, delimiter != ";")
 
 
-def _numbers_its_rows(header: list[str] | None, rows: list[Row]) -> bool:
+def _has_printed_header(rows: list[Row], width: int) -> bool:
+    """A printed DataFrame's 0, 1, 2 and so on, one cell short for its index."""
+    header = rows[0][1]
+    return (
+        width > 2 and len(rows) > 1 and header == [*map(str, range(width - 1))] and _labels_its_rows(header, rows[1:])
+    )
+
+
+def _labels_its_rows(header: list[str] | None, rows: list[Row]) -> bool:
+    """By counting them, or with the header's own words."""
+    if header is None or len(header) != len(rows[0][1]) - 1:
+        return False
     first = [cells[0] for _, cells in rows]
-    counting = first in ([str(i + base) for i in range(len(first))] for base in (0, 1))
-    return header is not None and len(header) == len(rows[0][1]) - 1 and counting
+    return first in (header[: len(first)], *([str(i + base) for i in range(len(first))] for base in (0, 1)))
 
 
 def _content(stream: Iterable[str], comments: list[str]) -> Iterator[Line]:
