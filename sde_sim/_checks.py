@@ -118,10 +118,10 @@ def number(name: str, value: Any, *, above: float | None = None, least: float | 
 
 
 def count(name: str, value: Any, *, least: int = 1) -> int:
-    """A whole number; 1e6 counts as one."""
-    if not number(name, value, least=least, most=2.0**62).is_integer():
+    """A whole number; 1e6 counts as one, and so does the 7.999999999999999 of a geometric range."""
+    if not math.isclose(found := number(name, value, least=least, most=2.0**62), round(found), rel_tol=1e-14):
         raise InputError(f"{name} must be a whole number, got {value!r}.")
-    return int(value)
+    return int(value) if found.is_integer() else round(found)
 
 
 def choice(name: str, value: Any, options: Collection[Any]) -> Any:

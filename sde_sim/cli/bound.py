@@ -15,7 +15,7 @@ def bound(file: RequiredFile, training: Training, theory: Theory, reading: Readi
     """PAC-Bayes bounds from the closed forms, without simulating."""
     optimizers, assumptions = training.optimizers(), theory.arguments()
     source, problem = reading.load(file)
-    output.prepare()
+    output.prepare("bound", file)
     findings = [study(problem, optimizer, **assumptions) for optimizer in optimizers]
     settings = {"file": file, **asdict(training), **assumptions, **asdict(reading), "seed": output.seed}
     record = document("bound", problem, settings, [finding_record(finding) for finding in findings])

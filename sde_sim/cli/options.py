@@ -23,11 +23,16 @@ RequiredFile = Annotated[Path, Argument(help=_FILE_HELP)]
 OptionalFile = Annotated[Path | None, Argument(help=f"{_FILE_HELP} By default a small real Hessian (diabetes).")]
 
 
+def _count(words: str) -> Any:
+    """A whole number, which may be written as 1e6."""
+    return Option(metavar="INTEGER", parser=lambda text: check.count("It", float(text), least=0), help=words)
+
+
 @dataclass
 class Reading:
     values: Annotated[str | None, Option(metavar="KEY", help="The key or column of the Hessian or eigenvalues.")] = None
     weights: Annotated[str | None, Option(metavar="KEY", help="That of the Lanczos weights.")] = None
-    dim: Annotated[int | None, Option(help="The number of parameters; Lanczos weights need it.")] = None
+    dim: Annotated[int | None, _count("The number of parameters; Lanczos weights need it.")] = None
     floor: Annotated[float | None, Option(help="Raise smaller curvatures to this.")] = None
     negative: Annotated[str | None, Option(metavar="abs|clip|error", help="For negative curvature; abs if unset.")] = (
         None
@@ -67,7 +72,7 @@ class Theory:
         str | None, Option(metavar="hessian|problem", help="C = H, or the file's: the default for self-consistent.")
     ] = None
     prior_variance: Annotated[str, Option(metavar="FLOAT|best", help="The PAC-Bayes prior's variance.")] = "0.1"
-    samples: Annotated[int, Option(help="Examples in the training set.")] = 50_000
+    samples: Annotated[int, _count("Examples in the training set.")] = 50_000
     failure_probability: Annotated[float, Option(help="The chance that a bound may fail.")] = 0.05
     empirical_risk: Annotated[float | None, Option(help="Training risk in [0, 1]; adds a bound on test risk.")] = None
 
@@ -86,7 +91,7 @@ class Theory:
 
 @dataclass
 class Running:
-    paths: Annotated[int | None, Option(help="Independent paths. By default enough for a firm verdict.")] = None
-    steps: Annotated[int | None, Option(help="Steps after the burn-in. By default likewise.")] = None
-    burn_in: Annotated[int | None, Option(help="Steps before sampling begins.")] = None
+    paths: Annotated[int | None, _count("Independent paths. By default enough for a firm verdict.")] = None
+    steps: Annotated[int | None, _count("Steps after the burn-in. By default likewise.")] = None
+    burn_in: Annotated[int | None, _count("Steps before sampling begins.")] = None
     threads: Annotated[int | None, Option(help="By default all cores.")] = None

@@ -3,6 +3,7 @@
 import shlex
 import sys
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +14,7 @@ from .._archive import replacing
 from ..errors import InputError
 from ..report.export import latex_table
 from ..report.pages.page import Page
-from ..report.plots.saving import FORMATS, save
+from ..report.plots.saving import FORMATS, require_free_for_data, save
 from ..report.terminal import print_page
 from ..simulation.arguments import fresh_seed
 
@@ -26,8 +27,8 @@ class Output:
     figure_format: Annotated[str, Option(metavar="|".join(FORMATS), help="Of the figure in --out.")] = "png"
     figure_width: Annotated[float | None, Option(help="Of that figure, in inches.")] = None
 
-    def prepare(self) -> None:
-        """Check first, so that a bad option does not cost a run."""
+    def prepare(self, name: str, *inputs: Path | None) -> None:
+        """Check first, so that a bad option does not cost a run, nor the output an input."""
         check.choice("--figure-format", self.figure_format, FORMATS)
         if self.figure_width is not None:
             check.number("--figure-width", self.figure_width, least=3, most=50)
@@ -36,6 +37,10 @@ class Output:
                 self.out.mkdir(parents=True, exist_ok=True)
             except OSError as error:
                 raise InputError(f"--out {self.out} cannot be used as a folder: {error.strerror}.") from error
+            for file, suffix in product(filter(None, inputs), ("json", "csv")):
+                if (target := self.out / f"{name}.{suffix}").exists() and target.samefile(file):
+                    raise InputError(f"--out {self.out} would overwrite the input {file}. Name another folder.")
+            require_free_for_data(self.out / f"{_figure_stem(name)}.csv")
 
     def chosen_seed(self) -> int:
         return fresh_seed() if self.seed is None else check.count("--seed", self.seed, least=0)
@@ -65,6 +70,10 @@ class Output:
             with replacing(folder / f"{name}.{suffix}") as draft:
                 draft.write_text(text, encoding="utf-8", errors="backslashreplace")
         if page.panels:
-            # A sweep's own CSV has the command's name, and a figure's data go beside the figure.
-            stem = f"{name}-figure" if name == "sweep" else name
-            save(figure_of(page.panels), folder / f"{stem}.{self.figure_format}", width=self.figure_width, dpi=150)
+            target = folder / f"{_figure_stem(name)}.{self.figure_format}"
+            save(figure_of(page.panels), target, width=self.figure_width, dpi=150)
+
+
+def _figure_stem(name: str) -> str:
+    """A sweep's own CSV has the command's name, and a figure's data go beside the figure."""
+    return f"{name}-figure" if name == "sweep" else name

@@ -28,7 +28,7 @@ def reality(
     optimizers, seed = training.optimizers(), output.chosen_seed()
     check.number("--prior-variance", prior_variance, above=0)
     source, problem = reading.load(file)
-    output.prepare()
+    output.prepare("reality", file)
     results = [
         measure(problem, each, prior_variance=prior_variance, rng=seed, **asdict(running)) for each in optimizers
     ]

@@ -14,7 +14,7 @@ from .output import Output
 def spectrum(file: RequiredFile, reading: Reading, output: Output) -> None:
     """The shares of eigenvalues below 1, negative and zero. With --out, their density as a figure."""
     source, problem = reading.load(file)
-    output.prepare()
+    output.prepare("spectrum", file)
     summary = summarise_spectrum(problem)
     settings = {"file": file, **asdict(reading)}
     record = document("spectrum", problem, settings, [asdict(summary)])

@@ -49,7 +49,7 @@ def stability(experiment: Experiment, output: Output) -> None:
         paper_task(experiment.task, hidden=experiment.hidden),
         check.count("--trials", experiment.trials, least=2),
     )
-    output.prepare()
+    output.prepare("stability")
     results = {
         label: twin_runs(task, each, steps=settings["steps"], trials=trials, rng=settings["seed"])
         for label, each in optimizers.items()

@@ -32,22 +32,26 @@ def _axis(words: str) -> Any:
 
 @dataclass
 class Axes:
-    optimizer: Annotated[str | None, _axis("adamw, adam-l2, sgd, rmsprop. By default both: the first two.")] = None
-    model: Annotated[str | None, _axis("paper (the default), diagonal, self-consistent, nonlinear, predict.")] = None
-    noise: Annotated[str | None, _axis("hessian or problem.")] = None
-    lr: Annotated[str | None, _axis("By default 0.001.")] = None
-    weight_decay: Annotated[str | None, _axis("By default 0.1.")] = None
-    batch_size: Annotated[str | None, _axis("By default 64.")] = None
-    momentum: Annotated[str | None, _axis("SGD's.")] = None
-    eps: Annotated[str | None, _axis("By default as in PyTorch.")] = None
-    prior_variance: Annotated[str | None, _axis("Numbers, or best. By default 0.1.")] = None
-    samples: Annotated[str | None, _axis("By default 50000.")] = None
-    failure_probability: Annotated[str | None, _axis("By default 0.05.")] = None
-    tolerance: Annotated[str | None, _axis("Of a verdict. By default 0.05.")] = None
-    paths: Annotated[str | None, _axis("Of a run; by default enough for a firm verdict.")] = None
-    steps: Annotated[str | None, _axis("Likewise.")] = None
-    burn_in: Annotated[str | None, _axis("Likewise.")] = None
-    dt: Annotated[str | None, _axis("Likewise.")] = None
+    optimizer: Annotated[list[str] | None, _axis("adamw, adam-l2, sgd, rmsprop. By default both: the first two.")] = (
+        None
+    )
+    model: Annotated[list[str] | None, _axis("paper (the default), diagonal, self-consistent, nonlinear, predict.")] = (
+        None
+    )
+    noise: Annotated[list[str] | None, _axis("hessian or problem.")] = None
+    lr: Annotated[list[str] | None, _axis("By default 0.001.")] = None
+    weight_decay: Annotated[list[str] | None, _axis("By default 0.1.")] = None
+    batch_size: Annotated[list[str] | None, _axis("By default 64.")] = None
+    momentum: Annotated[list[str] | None, _axis("SGD's.")] = None
+    eps: Annotated[list[str] | None, _axis("By default as in PyTorch.")] = None
+    prior_variance: Annotated[list[str] | None, _axis("Numbers, or best. By default 0.1.")] = None
+    samples: Annotated[list[str] | None, _axis("By default 50000.")] = None
+    failure_probability: Annotated[list[str] | None, _axis("By default 0.05.")] = None
+    tolerance: Annotated[list[str] | None, _axis("Of a verdict. By default 0.05.")] = None
+    paths: Annotated[list[str] | None, _axis("Of a run; by default enough for a firm verdict.")] = None
+    steps: Annotated[list[str] | None, _axis("Likewise.")] = None
+    burn_in: Annotated[list[str] | None, _axis("Likewise.")] = None
+    dt: Annotated[list[str] | None, _axis("Likewise.")] = None
 
 
 @with_groups
@@ -65,6 +69,7 @@ def sweep(
     """The KL, the bound and more over a grid. With --out, the same command resumes.
 
     A LIST is one value, several such as 0.01,0.1, or a range: lin:0:1:11 or log:1e-4:1e-2:5.
+    A repeated flag adds to its list.
     """
     hessians = [file for file in files or [] if file.suffix.lower() != ".toml"]
     configs = [file for file in (*(files or []), config) if file and file not in hessians]
@@ -74,11 +79,12 @@ def sweep(
     study = read_study(configs[0], known) if configs else {}
     reading, output = _completed(reading, study), _completed(output, study)
     given = _DEFAULTS | {name: study[name] for name in (*SETTINGS, "optimizer") if name in study}
-    given |= {name: text for name, text in asdict(axes).items() if text is not None}
+    given |= {name: ",".join(texts) for name, texts in asdict(axes).items() if texts}
     settings = {name: parse_setting(name, value) for name, value in given.items()}
     measure = "optimizer" if real or study.get("real") is True else simulate or study.get("simulate", False)
-    problems = _problems(hessians or study.get("files") or [None], reading)
-    output.prepare()
+    sources: Any = hessians or study.get("files") or [None]
+    problems = _problems(sources, reading)
+    output.prepare("sweep", *(sources.values() if isinstance(sources, dict) else sources))
     with _cluster(scheduler or study.get("scheduler")) as executor:
         dataset = run_sweep(
             problems if len(problems) > 1 else next(iter(problems.values())),

@@ -42,7 +42,7 @@ def validate(
     optimizers, assumptions, seed = training.optimizers(), theory.arguments(), output.chosen_seed()
     check.number("--tolerance", solving.tolerance, above=0, below=1)
     source, problem = reading.load(file, solving.device)
-    output.prepare()
+    output.prepare("validate", file)
     options: dict[str, Any] = asdict(running) | asdict(solving) | {"shortcut": "auto" if solving.shortcut else None}
     run_options = {name: value for name, value in options.items() if name != "tolerance"} | {"rng": seed}
     findings = [

@@ -6,7 +6,7 @@ from typing import Any, Literal, overload
 
 from .. import _checks as check
 from ..optimizers import Optimizer, require_optimizer
-from ..problems import Quadratic
+from ..problems import Quadratic, require_problem
 from ..process import OrnsteinUhlenbeck
 from .assembly import require_confinement
 from .diagonal import diagonal_sde
@@ -58,6 +58,7 @@ def sde(problem: Quadratic, optimizer: Optimizer, *, model: str = "paper", noise
     >>> sde(Quadratic.from_diagonal([4.0, 9.0]), AdamW(weight_decay=0.5, batch_size=1)).rates
     array([2.5, 3.5])
     """
+    require_problem(problem)
     require_optimizer(optimizer)
     chosen = MODELS[check.choice("model", model, MODELS)]
     problem = with_noise(problem, chosen.noise if noise is None else noise)

@@ -6,7 +6,7 @@ from .._checks import Array
 from ..errors import InputError
 from ..gaussian import Gaussian
 from ..optimizers import Optimizer, require_optimizer
-from ..problems import Quadratic
+from ..problems import Quadratic, require_problem
 from ..process import OrnsteinUhlenbeck
 from .assembly import assemble, inverse_root, require_confinement
 from .provenance import marked
@@ -30,6 +30,7 @@ def lemma4(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
       mean       [4]
       variances  [0.01]
     """
+    require_problem(problem)
     require_optimizer(optimizer)
     if not optimizer.adaptive:
         raise InputError(f"Lemma 4 is about AdamW and Adam+L2. For {optimizer.label}, use sde(...).stationary().")

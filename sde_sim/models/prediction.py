@@ -10,7 +10,7 @@ from .._memory import require_memory
 from ..errors import OutOfRangeError
 from ..gaussian import Gaussian
 from ..optimizers import Optimizer, require_optimizer
-from ..problems import Quadratic
+from ..problems import Quadratic, require_problem
 from ..process import DENSE_COPIES
 from .assembly import require_confinement
 from .balance import Balance, Landscape
@@ -42,6 +42,8 @@ def predict(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
     >>> (predict(problem, optimizer).variances / lemma4(problem, optimizer).variances).round(1)
     array([8.7])
     """
+    require_problem(problem)
+    require_optimizer(optimizer)
     return marked(_predicted_law, problem, optimizer)
 
 
@@ -71,7 +73,6 @@ def settle_in_range(problem: Quadratic, optimizer: Optimizer) -> Settled:
 
 
 def settle(problem: Quadratic, optimizer: Optimizer) -> Settled:
-    require_optimizer(optimizer)
     problem._require_basis("What the real optimizer does")
     require_confinement(problem, optimizer)
     landscape = Landscape(problem, optimizer)

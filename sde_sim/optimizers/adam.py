@@ -27,7 +27,7 @@ class Adam(Adaptive):
         if first < 0.5 and second <= 0.2:
             warn(
                 f"betas = {self.betas} look like the AdamW paper's convention, whose betas are one minus PyTorch's. "
-                f"Here they are always PyTorch's: you may mean ({1 - first:g}, {1 - second:g}).",
+                f"Here they are always PyTorch's: you may mean ({1 - first if first else 0:g}, {1 - second:g}).",
                 ConventionWarning,
             )
 

@@ -14,7 +14,7 @@ from ..models.balance import Landscape
 from ..models.prediction import gradient_at_location
 from ..optimizers import Optimizer, require_optimizer
 from ..optimizers.schedule import Timetable
-from ..problems import Quadratic
+from ..problems import Quadratic, require_problem
 from ..problems.quadratic import require_dense
 from .arguments import Options, optional_count, starting_points
 from .backends.training_protocol import Training
@@ -59,6 +59,7 @@ def run_optimizer(
     array([[1.]])
     """
     options = Options.checked(record_every, keep_final, threads, dtype, progress, rng)
+    require_problem(problem)
     require_optimizer(optimizer, settling=False)
     problem._require_basis("What the real optimizer does")
     start, paths = starting_points(x0, problem._location, optional_count("paths", paths))

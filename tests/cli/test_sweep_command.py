@@ -30,6 +30,7 @@ def test_flags_and_toml_give_the_same_files(cli, tmp_path):
     ("toml", "words"),
     [
         ("weight_decai = 1", "Did you mean 'weight_decay'"),
+        ("learning_rate = 1", "Did you mean 'lr'"),
         ("lr = [", "not TOML"),
         ('lr = "log:0:1:3"', "greater than 0"),
         ('lr = "1:2"', "lin:0:1:11"),
@@ -67,3 +68,8 @@ def test_the_reports_command_reproduces_it(cli, tmp_path):
     )
     again = cli(*shlex.split(html.unescape(report.split("<pre>")[1].split("</pre>")[0]))[1:])
     assert again.json["results"][0]["kl_simulated"] == first.json["results"][0]["kl_simulated"]
+
+
+def test_a_repeated_flag_adds_to_its_list_and_the_rest_is_shown(cli):
+    page = " ".join(cli("sweep", "--lr", 0.1, "--lr", "0.01,0.001", "--prior-variance", "0.1,1").out.split())
+    assert "3 lr" in page and "batch size 64" in page and "fixed beforehand" in page

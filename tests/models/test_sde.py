@@ -125,3 +125,9 @@ def test_a_run_agrees_with_its_own_singular_law():
     process = ss.sde(problem, ss.AdamW(weight_decay=1e-3, batch_size=64), model="diagonal")
     check = ss.compare(ss.simulate(process, rng=0), process.stationary())
     assert (check.verdict, check.pinned) == ("agree", 1)
+
+
+@pytest.mark.parametrize("function", [ss.lemma4, ss.sde, ss.predict, ss.run_optimizer])
+def test_a_bare_matrix_is_told_how_to_become_a_problem(function):
+    with pytest.raises(ss.InputError, match="from_matrix"):
+        function(np.eye(2), ss.AdamW(batch_size=64))

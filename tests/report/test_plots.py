@@ -86,3 +86,18 @@ def test_a_saved_run_loads_back_whole(tmp_path, make):
     assert (repr(loaded), repr(ss.compare(loaded, run.estimate))) == (repr(run), repr(ss.compare(run, run.estimate)))
     with pytest.raises(ValueError, match="saved run, not a quadratic"):
         ss.load_quadratic(tmp_path / "run.npz")
+
+
+def test_a_figures_data_replace_only_an_earlier_figures(tmp_path):
+    ax = ss.plot.spectrum(PROBLEM, ax=Figure().subplots())
+    for _ in range(2):
+        ss.plot.save(ax, tmp_path / "again.png")
+    (tmp_path / "result.csv").write_text("lr,kl\n")
+    with pytest.raises(ss.InputError, match="would overwrite"):
+        ss.plot.save(ax, tmp_path / "result.png")
+    assert (tmp_path / "result.csv").read_text() == "lr,kl\n"
+
+
+def test_one_variable_of_a_sweep_can_be_drawn_alone(data_of):
+    grid = ss.sweep(PROBLEM, OPTIMIZER, lr=[1e-3, 1e-2])
+    assert data_of(ss.plot.curves, grid.trace, x="lr")[1].y.tolist() == pytest.approx(grid.trace.values)

@@ -151,3 +151,7 @@ def test_notes_and_error_bars_are_those_of_the_cells_own_law():
     optimizer = ss.AdamW(weight_decay=0.1, batch_size=8)
     single = ss.pac_bayes.gap_bound(ss.sde(probes, optimizer, noise="problem").stationary())
     assert ss.sweep(probes, optimizer, noise="problem").kl_probe_error == pytest.approx(single.kl_standard_error)
+
+
+def test_a_geometric_range_of_counts_is_whole():
+    assert ss.sweep(MATRIX, ss.AdamW, batch_size=np.geomspace(4, 256, 7)).batch_size.values.tolist()[:3] == [4, 8, 16]

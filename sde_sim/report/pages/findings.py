@@ -39,6 +39,7 @@ def findings_page(source: str, problem: Quadratic, findings: Sequence[Finding], 
         notes=[
             *(f"{label}: {remark}" for label, own in remarks.items() for remark in own if remark not in shared),
             *shared,
+            *["No minimum was given, so x* is 0."] * (problem.kind != "spectrum" and not problem._located),
             f"This describes {whose} SDE, not torch.optim. For that, run: sde-sim reality",
         ],
         panels=[

@@ -13,6 +13,7 @@ from ..plots.style import text_of
 from .page import Page, Panel
 
 _MOST_ROWS, _MOST_CURVES = 24, 6
+_SETTINGS = ("optimizer", "model", "lr", "weight_decay", "batch_size", "prior_variance", "samples")
 _COLUMNS = {
     "kl": "KL",
     "gap_bound": "gap bound",
@@ -37,6 +38,11 @@ def sweep_page(lines: Sequence[str], dataset: Any) -> Page:
     if math.isfinite(lowest):
         answer = f"The lowest gap bound is {lowest:.4g}{' (vacuous)' * bool(lowest >= 1)}, at {place(cell(ranked[0]))}."
     notes = [f"These are the {_MOST_ROWS} lowest bounds of {bounds.size:,} cells."] * (bounds.size > _MOST_ROWS)
+    if "prior_variance" in axes:
+        notes.append(
+            'Each bound holds for a prior fixed beforehand. To choose the prior, use "best", which pays for it.'
+        )
+    fixed = [text_of(name, dataset[name].item()) for name in _SETTINGS if dataset[name].ndim == 0]
     if "verdict" in dataset and (verdicts := Counter(filter(None, dataset.verdict.values.ravel()))):
         answer += " Verdicts: " + ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common()) + "."
     failures = Counter(filter(None, dataset.failure.values.ravel()))
@@ -48,6 +54,7 @@ def sweep_page(lines: Sequence[str], dataset: Any) -> Page:
         answer=answer,
         lines=[
             *lines,
+            *([f"Fixed: {', '.join(fixed)}"] if fixed else []),
             f"Cells: {' x '.join(f'{dataset.sizes[name]} {name}' for name in axes) or 1}, seed {dataset.attrs['seed']}",
         ],
         header=[*(name.replace("_", " ") for name in axes), *(_COLUMNS[name] for name in columns)],

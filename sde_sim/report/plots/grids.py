@@ -20,8 +20,13 @@ def _name(variable: str) -> str:
     return _NAMES.get(variable, variable.replace("_", " "))
 
 
-def _variable(dataset: Any, name: str) -> Any:
-    return dataset[check.choice("The variable", name, [key for key in dataset if dataset[key].dtype.kind == "f"])]
+def _chosen(dataset: Any, name: str) -> tuple[Any, str]:
+    """The sweep and the name of the variable to draw. One variable may be passed in place of both."""
+    if hasattr(dataset, "to_dataset"):
+        return dataset.to_dataset(name=(name := dataset.name or "value")), name
+    if not hasattr(dataset, "data_vars"):
+        raise InputError(f"Expected a sweep's Dataset or one of its variables, got a {type(dataset).__name__}.")
+    return dataset, check.choice("The variable", name, [key for key in dataset if dataset[key].dtype.kind == "f"])
 
 
 def _scale(values: Array) -> dict[str, Any]:
@@ -52,7 +57,8 @@ def curves(dataset: Any, *, x: str, y: str = "kl", ax: "Axes | None" = None) -> 
     >>> len(curves(grid, x="weight_decay").lines)
     2
     """
-    variable = _variable(dataset, y)
+    dataset, y = _chosen(dataset, y)
+    variable = dataset[y]
     others = [name for name in variable.dims if name != check.choice("x", x, variable.dims)]
     numeric = dataset[x].dtype.kind in "if"
     ax, dataset, drawn = axes_or_new(ax), dataset.sortby(x) if numeric else dataset, Counter[Any]()
@@ -104,7 +110,8 @@ def heatmap(dataset: Any, *, x: str, y: str, value: str = "kl", ax: "Axes | None
     >>> heatmap(grid, x="weight_decay", y="batch_size").get_ylabel()
     'batch size'
     """
-    variable = _variable(dataset, value)
+    dataset, value = _chosen(dataset, value)
+    variable = dataset[value]
     variable = variable.squeeze([name for name, size in variable.sizes.items() if size == 1 and name not in (x, y)])
     if sorted(variable.dims) != sorted((x, y)):
         raise InputError(

@@ -10,7 +10,7 @@ from ..._checks import Array
 from ...analysis.run_sums import variances_along
 from ...errors import InputError
 from ...gaussian import Gaussian
-from ...problems import Quadratic
+from ...problems import Quadratic, require_problem
 from ...process import OrnsteinUhlenbeck
 from ...simulation import Run
 from .style import axes_or_new, label_log_axes, legend, plain, remember, some_by_rank, style_of, text_of
@@ -45,6 +45,7 @@ def variances(
     >>> variances(problem, lemma4(problem, AdamW(batch_size=64))).get_xlabel()
     'curvature'
     """
+    require_problem(problem)
     style, label, basis = style_of(_optimizer_of(subject)), _label(subject, label), problem._basis
     law, curved = subject.estimate if isinstance(subject, Run) else subject, np.flatnonzero(problem.curvatures)
     if law.mean.size != problem.curvatures.size or not curved.size:

@@ -6,16 +6,27 @@ from typing import Any
 
 from ... import _checks as check
 from ..._archive import replacing
+from ...errors import InputError
 from ..export import write_csv
 from .style import DATA
 
 FORMATS = ("png", "pdf", "svg")
+_FIRST_COLUMNS = b"panel,x_label,y_label,"
+
+
+def require_free_for_data(path: Path) -> None:
+    """Nobody named this file, so it may replace only an earlier figure's data."""
+    if path.exists():
+        with path.open("rb") as stream:
+            if stream.read(len(_FIRST_COLUMNS)) != _FIRST_COLUMNS:
+                raise InputError(f"The figure's data would overwrite {path}. Move that file, or write elsewhere.")
 
 
 def save(figure: Any, path: str | os.PathLike[str], *, width: float | None = None, dpi: int = 200) -> None:
     """Write a figure, or the figure of some axes, as PDF, SVG or PNG, and its data as a CSV of the same name.
 
     `width` is in inches. Text keeps its size, so the figure can go into a paper unscaled.
+    A CSV of that name that holds something else is refused, not overwritten.
 
     >>> import tempfile
     >>> from sde_sim import Quadratic, plot
@@ -29,6 +40,7 @@ def save(figure: Any, path: str | os.PathLike[str], *, width: float | None = Non
 
     figure, target = figure.figure.figure, Path(path)
     kind = check.choice("A figure's file type", target.suffix.lower().removeprefix("."), FORMATS)
+    require_free_for_data(target.with_suffix(".csv"))
     size = figure.get_size_inches()
     scale = 1 if width is None else check.number("width", width, least=1, most=50) / size[0]
     # Journals refuse the Type 3 fonts that Matplotlib embeds by default.

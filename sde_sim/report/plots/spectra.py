@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import scipy
 
-from ...problems import Quadratic
+from ...problems import Quadratic, require_problem
 from .style import axes_or_new, remember
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ def spectrum(problem: Quadratic, *, cumulative: bool = False, ax: "Axes | None" 
     >>> spectrum(Quadratic.from_spectrum([0.01, 5], multiplicities=[99, 1])).get_ylabel()
     'density'
     """
+    require_problem(problem)
     ax, values = axes_or_new(ax), problem._signed
     masses = (
         np.broadcast_to(1.0 if problem.multiplicities is None else problem.multiplicities, values.shape) / problem.dim

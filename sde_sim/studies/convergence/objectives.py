@@ -12,7 +12,7 @@ from ... import _linear as linear
 from ..._checks import Array
 from ...analysis.prescriptions import Constants
 from ...errors import InputError
-from ...problems import Quadratic
+from ...problems import Quadratic, require_problem
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +82,7 @@ def quadratic_constants(problem: Quadratic, *, x0: ArrayLike, gradient_bound: fl
     >>> quadratic_constants(Quadratic.from_diagonal([1, 4]), x0=[2, 0], gradient_bound=10).initial_gap
     2.0
     """
+    require_problem(problem)
     problem._require_basis("What AdamW does")
     start, curved = check.vector("x0", x0, problem.dim), problem.curvatures[problem.curvatures > 0]
     noise = max(linear.diagonal_of(problem.gradient_covariance(point)).sum() for point in (start, problem._location))

@@ -21,6 +21,13 @@ BOUND = ("prior_variance", "samples", "failure_probability")  # no law depends o
 RUN = ("tolerance", "paths", "steps", "burn_in", "dt", "method", "dtype")
 DEFAULTS: dict[str, Any] = {"model": "paper", "prior_variance": 0.1, "samples": 50_000, "failure_probability": 0.05}
 _BYTES_PER_CELL = 400
+_OTHER_NAMES = {
+    "wd": "weight_decay",
+    "lambda": "weight_decay",
+    "learning_rate": "lr",
+    "eta": "lr",
+    "rho": "prior_variance",
+}
 
 
 def _prior_variance(name: str, value: Any) -> Any:
@@ -49,7 +56,7 @@ SETTINGS = sorted(OPTIMIZER_SETTINGS | _CHECKS.keys())
 
 
 def unknown_key(key: str, known: Iterable[str]) -> InputError:
-    nearest = difflib.get_close_matches(key, names := list(known), 1, 0.5)
+    nearest = difflib.get_close_matches(_OTHER_NAMES.get(key, key), names := list(known), 1, 0.5)
     advice = f"Did you mean {nearest[0]!r}?" if nearest else f"The keys are {', '.join(names)}."
     return InputError(f"Unknown key {key!r}. {advice}")
 
