@@ -8,7 +8,7 @@ validate: .venv/core
 	$(BIN)/sde-sim validate --out results
 
 test: .venv/dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2
 
 lint: .venv/dev
 	$(BIN)/ruff check .
