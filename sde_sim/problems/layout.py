@@ -40,6 +40,8 @@ def interpret(contents: Contents, values: str | int | None, weights: str | int |
     if weights is None and (
         hasattr(main, "toarray") or role == "matrix" or (square and role != "spectrum" and not paired)
     ):
+        if values is None and len(name) == len(shape) == 1 and (others := _companions(contents, name)):
+            raise InputError(f"{name!r} may be a diagonal, or with {others} the columns of a matrix. {_ASK}")
         _warn_of_ignored(contents, name, shape[:1])
         return Layout("diagonal" if len(shape) < 2 else "matrix", main, extras)
     main = check.real_array(name, main)

@@ -20,6 +20,7 @@ def load(tmp_path):
     [
         "0.05\n1.5\n30\n",
         "0.05,1.5,30",
+        'A report\n""\neigenvalue\n0.05\n1.5\n30\n',
         "0.05, 1.5, 30,\n",
         "  0.05   1.5 3e1",
         "0,05 1,5 30",
@@ -103,6 +104,8 @@ def test_a_typed_matrix_of_whole_numbers_is_not_decimal_commas(load):
     ("text", "words"),
     [
         ("0.05\nabc\n30\n", "line 2, column 1: 'abc'"),
+        ("eigenvalue\nabout 0.05\n1.5\n3.0\n", "line 2"),
+        ("a,b,c,remark\n4,1,0,x\n1,2,0,y\n0,0,1,z\n", "'a' may be a diagonal"),
         ("1..5\n2.0\n3.0\n", "line 1, column 1: '1..5'"),
         ("n/a\n2.0\n3.0\n", "line 1.*'n/a'"),
         ("1.0\n#N/A\n3.0\n", "line 2.*'#N/A'"),

@@ -59,7 +59,7 @@ def read_grid(stream: Iterable[str]) -> Grid:
     if not counted:
         raise InputError(f"line {sample[0][0]}: {sample[0][1][:40]!r} is not a number. No line is, read as UTF-8.")
     width = Counter(len(cells) for _, cells in reversed(counted)).most_common(1)[0][0]
-    start = next((index for index, (_, cells) in enumerate(rows) if _is_data(cells, width, comma)), len(rows) - 1)
+    start = _first_data_row([cells for _, cells in rows], width, comma)
     if delimiter is None and _has_printed_header(rows[start:], width):
         start += 1
     header = rows[start - 1][1] if start else None
@@ -75,6 +75,16 @@ def read_grid(stream: Iterable[str]) -> Grid:
     elif header is not None and len(header) != width:
         width, header = (len(header), header) if delimiter and all(map(role_of, header)) else (width, None)
     return Grid(header, width, rows[start:], chain(rows[start:], _split(lines, delimiter)), comma, delimiter != ";")
+
+
+def _first_data_row(rows: list[list[str]], width: int, decimal_comma: bool) -> int:
+    data = [_is_data(cells, width, decimal_comma) for cells in rows]
+    # An empty cell just above a header is a blank line, and not a missing number.
+    blank = [cells == [""] and any(map(role_of, below)) for cells, below in zip(rows, [*rows[1:], []], strict=True)]
+    start = next((index for index in range(len(rows)) if data[index] and not blank[index]), len(rows) - 1)
+    # Under a known header, a line with a decimal is a damaged row.
+    damaged = start > 1 and all(map(role_of, rows[start - 2])) and re.search(r"\d[.,]\d", " ".join(rows[start - 1]))
+    return start - bool(damaged)
 
 
 def _has_printed_header(rows: list[Row], width: int) -> bool:
