@@ -71,7 +71,9 @@ def test_a_remote_worker_gets_the_problem_once():
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_a_killed_sweep_resumes_and_a_live_one_holds_its_store(tmp_path, serial, how):
     PROBLEM.save(tmp_path / "p.npz")
-    code = f"import sde_sim as ss; ss.sweep(ss.load_quadratic('p.npz'), ss.AdamW, **{GRID}, store='s', rng=5)"
+    # A test run that a shell started in the background inherits an ignored SIGINT.
+    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    code += f"import sde_sim as ss; ss.sweep(ss.load_quadratic('p.npz'), ss.AdamW, **{GRID}, store='s', rng=5)"
     environment = os.environ | {"NUMBA_NUM_THREADS": "1"}
     with subprocess.Popen(
         [sys.executable, "-c", code], cwd=tmp_path, env=environment, stderr=subprocess.DEVNULL
