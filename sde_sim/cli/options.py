@@ -25,7 +25,7 @@ OptionalFile = Annotated[Path | None, Argument(help=f"{_FILE_HELP} By default a 
 
 def _count(words: str) -> Any:
     """A whole number, which may be written as 1e6."""
-    return Option(metavar="INTEGER", parser=lambda text: check.count("It", float(text), least=0), help=words)
+    return Option(metavar="INTEGER", parser=lambda text: check.count("it", float(text), least=0), help=words)
 
 
 @dataclass
