@@ -37,6 +37,11 @@ def from_eigen(values: Array, basis: Array | None) -> Array:
     return values if basis is None else symmetrised((basis * values) @ basis.T)
 
 
+def _rounding(dim: int) -> float:
+    """The share of a covariance's size that rounding can account for."""
+    return 16 * dim * EPSILON
+
+
 def covariance_eigh(matrix: Array, scale: Array | None = None) -> tuple[Array, Array]:
     """The decomposition of a covariance, with variances at rounding size set to exactly zero.
 
@@ -44,12 +49,12 @@ def covariance_eigh(matrix: Array, scale: Array | None = None) -> tuple[Array, A
     """
     values, basis = eigh(matrix)
     sizes = values[-1] if scale is None else np.maximum(values[-1], (basis * (scale @ basis)).sum(axis=0))
-    return np.where(values > 16 * len(values) * EPSILON * sizes, values, 0.0), basis
+    return np.where(values > _rounding(len(values)) * sizes, values, 0.0), basis
 
 
 def is_singular(covariance: Array) -> bool:
     values = eigvalsh(covariance)
-    return bool(values[0] <= 16 * len(values) * EPSILON * values[-1])
+    return bool(values[0] <= _rounding(len(values)) * values[-1])
 
 
 def root(covariance: Array) -> Array:
@@ -66,5 +71,5 @@ def is_diagonal(covariance: Array, tolerance: float) -> bool:
         return True
     variances = np.abs(np.diagonal(covariance))
     scale = np.sqrt(variances)
-    limit = tolerance * np.outer(scale, scale) + 16 * len(scale) * EPSILON * variances.max()
+    limit = tolerance * np.outer(scale, scale) + _rounding(len(scale)) * variances.max()
     return bool((np.abs(covariance - np.diag(np.diagonal(covariance))) <= limit).all())

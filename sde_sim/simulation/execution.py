@@ -6,8 +6,6 @@ import numpy as np
 
 from .._decomposition import decomposing_on
 from .._progress import Progress
-from .._provenance import Provenance
-from ..gaussian import Gaussian
 from .arguments import Options
 from .backends.protocol import Backend, Block, Ensemble
 from .driver import Driver, Schedule
@@ -37,13 +35,11 @@ def execute(plan: Plan, engine: Backend, options: Options, method: str) -> Run:
     with Progress(options.progress) as display, engine.session(dense, display.announce):
         display.restart()
         outcome = driver.run(launch, display)
-    mean, final = outcome.moments.mean, outcome.final
-    if plan.basis is not None:
-        mean, final = plan.basis @ mean, None if final is None else final @ plan.basis.T
+    final = outcome.final
+    if plan.basis is not None and final is not None:
+        final = final @ plan.basis.T
     return Run(
-        estimate=Gaussian._of(
-            mean, outcome.moments.covariance, plan.basis, plan.process.multiplicities, Provenance(mean=plan.mean)
-        ),
+        estimate=plan.estimate(outcome.moments),
         final=final,
         times=(plan.burn_in + np.arange(0, plan.steps + 1, record_every)) * plan.dt() if record_every else None,
         trajectories=outcome.trajectories,

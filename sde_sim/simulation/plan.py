@@ -8,11 +8,13 @@ import numpy as np
 from .. import _linear as linear
 from .._checks import Array
 from .._memory import slices
+from .._provenance import Provenance
 from ..errors import InputError
+from ..gaussian import Gaussian
 from ..process import OrnsteinUhlenbeck
 from ..transition import Transition, euler_step
 from .backends.protocol import Step
-from .moments import POOLED_ABOVE, group_count
+from .moments import POOLED_ABOVE, Moments, group_count
 from .sample_size import observations_needed
 
 _TOLERANCE = 0.05  # the steps below suit this one, and shrink in proportion to a tighter one
@@ -66,6 +68,13 @@ class Plan:
     def shortcut(self) -> str | None:
         taken = {"eigenbasis": self.basis is not None, "per-mode steps": self.per_mode, "jumps": self.squarings}
         return " + ".join(name for name, used in taken.items() if used) or None
+
+    def estimate(self, moments: Moments) -> Gaussian:
+        """The law that a run of this plan measured, in the original coordinates."""
+        mean = moments.mean if self.basis is None else self.basis @ moments.mean
+        return Gaussian._of(
+            mean, moments.covariance, self.basis, self.process.multiplicities, Provenance(mean=self.mean)
+        )
 
     def dt(self, modes: slice = slice(None)) -> float | Array:
         return self.step_size / self.process.drift[modes] if self.per_mode else self.own_dt or self.step_size

@@ -10,9 +10,7 @@ import numpy as np
 
 from .._archive import FORMAT_KEY, require_format, write_archive
 from .._memory import require_memory
-from .._provenance import Provenance
 from ..errors import InputError
-from ..gaussian import Gaussian
 from ..process import OrnsteinUhlenbeck
 from .moments import Moments
 from .plan import Plan
@@ -89,13 +87,7 @@ def _restored(arrays: dict[str, Any]) -> Run:
     plan = Plan(process=process, start=arrays["start"], basis=basis, **record["plan"])
     moments = Moments(*(arrays[name] for name in _MOMENTS))
     return Run(
-        estimate=Gaussian._of(
-            moments.mean if basis is None else basis @ moments.mean,
-            moments.covariance,
-            basis,
-            counts,
-            Provenance(mean=plan.mean),
-        ),
+        estimate=plan.estimate(moments),
         **record["run"] | {name: arrays.get(name) for name in _KEPT},
         _moments=moments,
         _plan=replace(plan, **{name: record["run"][name] for name in ("paths", "steps", "burn_in")}),
