@@ -141,8 +141,9 @@ class OrnsteinUhlenbeck:
         origin = self.start if x0 is None else check.vector("x0", x0, len(self.drift))
         step = self.transition(time)
         mean = origin + linear.apply(step.change, origin) + step.offset
-        drift, forcing, _ = self._coefficients()
-        return self._law(mean, step.covariance, lambda noise: exact_step(drift, forcing, noise, time).covariance)
+        return self._law(
+            mean, step.covariance, lambda noise: exact_step(*self._coefficients()[:2], noise, time).covariance
+        )
 
     def to_torchsde(self, *, device: Any = "cpu", dtype: Any = "float64") -> Any:
         """This process as an ordinary Itô SDE, a `torch.nn.Module` with `f` and `g`, for `torchsde.sdeint`.

@@ -106,16 +106,14 @@ class Network:
         self._fixed = {name: self._placed(part).clone() for name, part in others if name not in parameters}
         batches = read_batches(data)
         self._examples = sum(len(inputs) for inputs, _ in batches)
-        self._batches = [batch for batch in batches if self._mass_of(batch[1])]
-        if not self._batches:
+        masses = [self._mean_loss.masses(targets).numpy() for _, targets in batches]
+        if not (mass := sum(part.sum() for part in masses)):
             raise InputError("The loss ignores every example of this data, or gives it no weight.")
-        self._mass = sum(self._mass_of(targets) for _, targets in self._batches)
+        # Each with its examples' shares of the loss.
+        self._batches = [(*batch, part / mass) for batch, part in zip(batches, masses, strict=True) if part.any()]
         self._kept: Product | None = None
-        inputs, targets = self._batches[0]
+        inputs, targets, _ = self._batches[0]
         self._mean_loss.find_reduction(self._outputs, inputs, self._placed(targets))
-
-    def _mass_of(self, targets: torch.Tensor) -> float:
-        return float(self._mean_loss.masses(targets).sum())
 
     def _placed(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().to(self._device, self._dtype if tensor.is_floating_point() else None)
@@ -128,9 +126,9 @@ class Network:
     def _loss(self, outputs: Any, targets: torch.Tensor) -> torch.Tensor:
         return self._mean_loss(outputs, self._placed(targets))
 
-    def _batch_product(self, inputs: torch.Tensor, targets: torch.Tensor) -> Product:
+    def _batch_product(self, inputs: torch.Tensor, targets: torch.Tensor, shares: Array) -> Product:
         """One batch's share of the matrix, applied to rows. It keeps the batch's graph alive."""
-        outputs, share = self._outputs(inputs), self._mass_of(targets) / self._mass
+        outputs, share = self._outputs(inputs), float(shares.sum())
         if not self._gauss_newton:
             (gradient,) = torch.autograd.grad(share * self._loss(outputs, targets), self.weights, create_graph=True)
             return lambda rows: _pull_back(gradient, self.weights, rows)
@@ -157,21 +155,23 @@ class Network:
     def matrix_and_noise(self, display: Progress) -> tuple[Array, Array]:
         """The whole matrix, and the covariance of one example's gradient."""
         size = self.weights.numel()
-        matrix, products, total = np.zeros((size, size)), np.zeros((size + 1, size + 1)), np.zeros(size)
-        for done, (inputs, targets) in enumerate(self._batches):
-            product = self._batch_product(inputs, targets)
+        matrix, products = np.zeros((2, size, size))
+        mean, cross, squares = np.zeros(size), np.zeros(size), 0.0
+        for done, (inputs, targets, shares) in enumerate(self._batches):
+            product = self._batch_product(inputs, targets, shares)
             for rows in slices(size, _COLUMNS):
                 matrix[rows] += product(self.vector(np.eye(rows.stop - rows.start, size, rows.start))).cpu().numpy()
                 display.update((done + rows.stop / size) / len(self._batches))
-            # To first order a minibatch's gradient is off by the mean of (mᵢ / mean mass) (gᵢ − mean gradient).
-            masses = self._mean_loss.masses(targets).numpy() * (self._examples / self._mass)
-            counted = np.flatnonzero(masses)
+            counted = np.flatnonzero(shares)
             losses = (self._loss(self._outputs(inputs[i : i + 1]), targets[i : i + 1]) for i in counted)
             gradients = torch.stack([torch.autograd.grad(loss, self.weights)[0] for loss in losses]).cpu().double()
             if not done:  # sums about one of the gradients lose no digits to their mean
                 origin = gradients[0]
-            terms = masses[counted, None] * np.column_stack([(gradients - origin).numpy(), np.ones(counted.size)])
+            terms = shares[counted, None] * (gradients - origin).numpy()
             products += terms.T @ terms
-            total += terms[:, :size].sum(axis=0)
-        centring = np.column_stack([np.eye(size), -total / self._examples])
-        return (matrix + matrix.T) / 2, centring @ products @ centring.T / self._examples
+            mean += terms.sum(axis=0)
+            cross += shares[counted] @ terms
+            squares += shares @ shares
+        # To first order in a minibatch's error, C = n Σ shareᵢ² (gᵢ − mean)(gᵢ − mean)ᵀ.
+        centring = np.outer(cross - squares / 2 * mean, mean)
+        return (matrix + matrix.T) / 2, self._examples * (products - centring - centring.T)

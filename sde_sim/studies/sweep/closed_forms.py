@@ -33,6 +33,7 @@ def modal_sums(problem: Quadratic, optimizer: Optimizer, decays: Array) -> dict[
     sigma, basis, location = problem.curvatures, problem._basis, problem._location
     counts = np.ones(sigma.size) if problem.multiplicities is None else problem.multiplicities
     squares = counts * np.square(location if basis is None else location @ basis)
+    membership = _membership(problem)
     sums = {name: np.full(decays.size, np.nan) for name in SUMS + PROBE_SUMS}
     confined = np.flatnonzero((decays > 0) | (sigma.min() > 0))
     for part in slices(confined.size, max(2**15 // sigma.size, 1)):
@@ -51,17 +52,23 @@ def modal_sums(problem: Quadratic, optimizer: Optimizer, decays: Array) -> dict[
         )
         for name, values in zip(SUMS, found, strict=True):
             sums[name][rows] = values
-        for name, values in _probe_sums(problem, variances).items():
+        for name, values in _probe_sums(membership, variances).items():
             sums[name][rows] = values
     return sums
 
 
-def _probe_sums(problem: Quadratic, variances: Array) -> dict[str, Array]:
-    """For one law's variances, or for each row of them. Empty without several probes."""
+def _membership(problem: Quadratic) -> Array | None:
+    """Each node's dimensions, in the column of its probe. None without several probes."""
     if problem._probes is None or problem.multiplicities is None or (probes := problem._probes.max() + 1) < 2:
+        return None
+    return problem.multiplicities[:, None] * np.eye(probes)[problem._probes]
+
+
+def _probe_sums(membership: Array | None, variances: Array) -> dict[str, Array]:
+    """For one law's variances, or for each row of them."""
+    if membership is None:
         return {}
-    membership = problem.multiplicities[:, None] * np.eye(probes)[problem._probes]
-    logs = np.log(np.where(variances > 0, variances, np.nan))
+    probes, logs = membership.shape[1], np.log(np.where(variances > 0, variances, np.nan))
     a, b = (shares - shares.mean(axis=-1, keepdims=True) for shares in (logs @ membership, variances @ membership))
     return {
         name: product.sum(axis=-1) * probes / (probes - 1)
@@ -73,7 +80,7 @@ def law_sums(problem: Quadratic, law: Gaussian, relaxation_time: float) -> dict[
     parts, mean_loss = statistics(law), problem._loss_at(law.mean)
     losses = (problem.excess_loss(law) - mean_loss, mean_loss)
     found = (parts.log_determinant, parts.trace, parts.squared_distance, *losses, relaxation_time)
-    spreads = {name: float(value) for name, value in _probe_sums(problem, law.eigenvalues).items()}
+    spreads = {name: float(value) for name, value in _probe_sums(_membership(problem), law.eigenvalues).items()}
     return dict(zip(SUMS, found, strict=True)) | spreads
 
 
