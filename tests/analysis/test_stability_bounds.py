@@ -61,6 +61,23 @@ def test_the_recursion_by_hand():
     assert stability.recursion(constants, optimizer, steps=5).value == pytest.approx(state[0])
 
 
+def test_theorem_4_and_the_corollaries_by_hand():
+    # As above, with c = 0.1 and the largest U and V over β: 1.5 and 1/16. Only the third step counts.
+    constants = stability.Constants(examples=2, lipschitz=2, smoothness=3, loss_bound=1, least_v=1)
+    optimizer = ss.RMSprop(lr=0.1, alpha=0.5, eps=3, **PAPER)
+    options = {"steps": 3, "start": 2, "schedule": stability.paper_schedule(optimizer)}
+    d1, d2 = 1.5**2 + 1 / 16**2, math.sqrt(37) + 37 / 2
+    p, e = 0.1 * math.sqrt(d1), math.exp(math.pi**2 / 6 * 0.01 * d1 / 2)
+    power = p + 1.5 * d2  # 1 − β = 0.5 ≤ 1.5 / t up to t = 3
+    expected = {
+        stability.theorem4: e / 2 * (0.2 / 3 + 4),
+        stability.corollary1: 2 + e * math.exp(1.5 * d2) * 3**p * (2 / math.sqrt(d1) + 4 / 3**p),
+        stability.corollary2: 2 + e * (0.2 + 12) / power * 1.5**power,
+    }
+    for bound, value in expected.items():
+        assert bound(constants, optimizer, **options).value == pytest.approx(value)
+
+
 def test_adamws_bounds_hold_at_every_length_and_the_window_is_where_r_contracts():
     constants = stability.Constants(examples=2, lipschitz=0.5, smoothness=1, loss_bound=1)
 
@@ -72,6 +89,8 @@ def test_adamws_bounds_hold_at_every_length_and_the_window_is_where_r_contracts(
     assert np.linalg.norm([[1 - 0.1 * (low - 0.5625), 0.00625], [0.25, 0.5]]) == pytest.approx(1) and high == 10
     sharp, printed = (stability.adamw_bound(constants, adamw(5), sharp=flag) for flag in (True, False))
     assert stability.recursion(constants, adamw(5), steps=500).value == pytest.approx(sharp.value)
+    contraction = np.linalg.norm([[1 - 0.1 * (5 - 0.5625), 0.00625], [0.25, 0.5]])
+    assert printed.value == pytest.approx(math.hypot(0.1, 0.25) / (2 * (1 - contraction)))  # Y = 1, Z = 0.5
     assert sharp.value < printed.value and not printed.vacuous
     for decay, words in ((0.99 * low, "weight_decay >"), (10.5, "lr x weight_decay <= 1")):
         with pytest.raises(ValueError, match=words):
