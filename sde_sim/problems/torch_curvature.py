@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._checks import Array
 from .._devices import torch_setting
+from .._linear import symmetrised
 from .._memory import require_memory, slices
 from .._progress import Progress
 from ..errors import InputError
@@ -174,4 +175,4 @@ class Network:
             squares += shares @ shares
         # To first order in a minibatch's error, C = n Σ shareᵢ² (gᵢ − mean)(gᵢ − mean)ᵀ.
         centring = np.outer(cross - squares / 2 * mean, mean)
-        return (matrix + matrix.T) / 2, self._examples * (products - centring - centring.T)
+        return symmetrised(matrix), self._examples * (products - centring - centring.T)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._checks import Array
+from .._linear import symmetrised
 
 POOLED_ABOVE = 10_000  # modes; beyond this a verdict is pooled, and a few groups serve
 
@@ -70,5 +71,5 @@ def summarise(means: Array, spreads: Array, sizes: Array) -> Moments:
     for spread, scale in zip(spreads, scales, strict=True):
         spread -= covariance
         spread *= scale
-    covariance = np.maximum(covariance, 0) if covariance.ndim == 1 else (covariance + covariance.T) / 2
+    covariance = np.maximum(covariance, 0) if covariance.ndim == 1 else symmetrised(covariance)
     return Moments(mean, covariance, deviations * scales[:, None], spreads, shares)
