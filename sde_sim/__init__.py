@@ -5,7 +5,7 @@ The public interface is the names below. The subpackages are private.
 
 from . import convergence, export, pac_bayes, plot, stability
 from ._version import __version__
-from .analysis.comparison import Comparison, compare
+from .analysis.verdict.comparison import Comparison, compare
 from .errors import (
     ConventionWarning,
     CurvatureWarning,
@@ -14,11 +14,12 @@ from .errors import (
     OutOfRangeError,
     TooFewSamplesError,
 )
-from .gaussian import Gaussian
+from .io.loading import example_quadratic, load_quadratic
+from .laws.gaussian import Gaussian
+from .laws.process import OrnsteinUhlenbeck
 from .models import lemma4, predict, sde
 from .optimizers import SGD, Adagrad, AdamL2, AdamW, Optimizer, RMSprop
-from .problems import Quadratic, example_quadratic, load_quadratic
-from .process import OrnsteinUhlenbeck
+from .problems import Quadratic
 from .simulation import Run, load_run, run_optimizer, simulate
 from .studies.sweep import sweep
 from .studies.weight_decay import best_weight_decay

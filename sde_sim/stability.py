@@ -3,7 +3,7 @@
 The source is "On the Algorithmic Stability and Generalization of Adaptive Optimization Methods".
 """
 
-from .analysis.stability_bounds import (
+from .studies.stability.bounds import (
     adamw_bound,
     adamw_window,
     corollary1,
@@ -13,9 +13,9 @@ from .analysis.stability_bounds import (
     recursion,
     theorem4,
 )
-from .analysis.stability_terms import Constants, paper_schedule
 from .studies.stability.flow import adaptive_flow
 from .studies.stability.tasks import cosine_task, least_squares_task, paper_task, torch_task
+from .studies.stability.terms import Constants, paper_schedule
 from .studies.stability.twin_runs import twin_runs
 
 __all__ = [

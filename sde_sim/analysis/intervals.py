@@ -5,9 +5,9 @@ import math
 import numpy as np
 import scipy
 
-from .. import _linear as linear
-from .._checks import Array
-from .._decomposition import eigh, eigvalsh
+from sde_sim._support.checks import Array
+from sde_sim.linalg import arrays as linear
+from sde_sim.linalg.decomposition import eigh, eigvalsh
 
 RISK = 0.005
 FEWEST_GROUPS = 4

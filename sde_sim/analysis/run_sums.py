@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from .. import _linear as linear
-from .._checks import Array
-from ..problems import Quadratic
-from ..simulation import Run
+from sde_sim._support.checks import Array
+from sde_sim.linalg import arrays as linear
+from sde_sim.problems import Quadratic
+from sde_sim.simulation import Run
 
 
 def variances_along(run: Run, axes: Array | None) -> tuple[Array, Array]:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._checks import EPSILON, Array
-from ..gaussian import sum_over_modes
-from ..problems import Quadratic
+from sde_sim._support.checks import EPSILON, Array
+from sde_sim.laws.gaussian import sum_over_modes
+from sde_sim.problems import Quadratic
 
 
 @dataclass(frozen=True)

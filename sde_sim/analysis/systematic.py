@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .._checks import Array
-from .._memory import slices
-from ..errors import InputError
-from ..gaussian import Gaussian
-from ..simulation.plan import Plan
-from ..transition import decay_integral
+from sde_sim._support.checks import Array
+from sde_sim._support.memory import slices
+from sde_sim.errors import InputError
+from sde_sim.laws.gaussian import Gaussian
+from sde_sim.laws.transition import decay_integral
+from sde_sim.simulation.plan import Plan
 
 
 def settled_laws(plan: Plan, modes: slice = slice(None)) -> tuple[Gaussian, Gaussian]:

@@ -8,7 +8,8 @@ from typing import Any
 
 import typer
 
-from ..errors import InputError
+from sde_sim.errors import InputError
+
 from .bound import bound
 from .info import info
 from .reality import reality

@@ -2,9 +2,10 @@
 
 from dataclasses import asdict
 
-from ..report.pages.findings import findings_page
-from ..report.records import document, finding_record
-from ..studies.validation import study
+from sde_sim.report.pages.findings import findings_page
+from sde_sim.report.records import document, finding_record
+from sde_sim.studies.validation import study
+
 from .groups import with_groups
 from .options import Reading, RequiredFile, Theory, Training
 from .output import Output

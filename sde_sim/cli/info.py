@@ -8,12 +8,12 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from .._devices import available_devices, installed
-from .._memory import memory_limit
-from .._text import summary
-from .._version import __version__
-from ..errors import InputError
-from ..simulation.backends import BACKENDS, open_backend
+from sde_sim._support.devices import available_devices, installed
+from sde_sim._support.memory import memory_limit
+from sde_sim._support.text import summary
+from sde_sim._version import __version__
+from sde_sim.errors import InputError
+from sde_sim.simulation.backends import BACKENDS, open_backend
 
 
 def info(as_json: Annotated[bool, Option("--json", help="Print JSON alone.")] = False) -> None:

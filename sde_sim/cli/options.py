@@ -6,14 +6,14 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from .. import _checks as check
-from ..analysis.findings import AGREE, DISAGREE, INCONCLUSIVE
-from ..errors import InputError
-from ..models import MODELS
-from ..optimizers import OPTIMIZERS, Optimizer
-from ..problems import Quadratic, load_quadratic
-from ..problems.loading import EXAMPLE
-from ..problems.readers import READERS
+from sde_sim._support import checks as check
+from sde_sim.analysis.verdict.evidence import AGREE, DISAGREE, INCONCLUSIVE
+from sde_sim.errors import InputError
+from sde_sim.io.loading import EXAMPLE, load_quadratic
+from sde_sim.io.readers import READERS
+from sde_sim.models import MODELS
+from sde_sim.optimizers import OPTIMIZERS, Optimizer
+from sde_sim.problems import Quadratic
 
 STATUS = {AGREE: 0, DISAGREE: 1, INCONCLUSIVE: 3}
 _LINEAR = [name for name, model in MODELS.items() if model.linear]

@@ -9,14 +9,14 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from .. import _checks as check
-from .._archive import replacing
-from ..errors import InputError
-from ..report.export import latex_table
-from ..report.pages.page import Page
-from ..report.plots.saving import FORMATS, require_free_for_data, save
-from ..report.terminal import print_page
-from ..simulation.arguments import fresh_seed
+from sde_sim._support import checks as check
+from sde_sim._support.archive import replacing
+from sde_sim.errors import InputError
+from sde_sim.report.export import latex_table
+from sde_sim.report.pages.page import Page
+from sde_sim.report.plots.saving import FORMATS, require_free_for_data, save
+from sde_sim.report.terminal import print_page
+from sde_sim.simulation.arguments import fresh_seed
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Output:
             print("Add --out DIR for the figure and an HTML report.", file=sys.stderr)
 
     def _write(self, folder: Path, name: str, page: Page, record: str, settings: dict[str, Any]) -> None:
-        from ..report.documents import figure_of, html_report
+        from sde_sim.report.documents import figure_of, html_report
 
         seed = ["--seed", str(settings["seed"])] if self.seed is None and settings.get("seed") is not None else []
         texts = {

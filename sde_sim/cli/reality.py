@@ -5,10 +5,11 @@ from typing import Annotated
 
 from typer import Option
 
-from .. import _checks as check
-from ..report.pages.reality import reality_page
-from ..report.records import document, reality_record
-from ..studies.reality import reality as measure
+from sde_sim._support import checks as check
+from sde_sim.report.pages.reality import reality_page
+from sde_sim.report.records import document, reality_record
+from sde_sim.studies.reality import reality as measure
+
 from .groups import with_groups
 from .options import OptionalFile, Reading, Running, Training
 from .output import Output

@@ -2,9 +2,10 @@
 
 from dataclasses import asdict
 
-from ..analysis.spectrum import summarise_spectrum
-from ..report.pages.spectrum import spectrum_page
-from ..report.records import document
+from sde_sim.analysis.spectrum import summarise_spectrum
+from sde_sim.report.pages.spectrum import spectrum_page
+from sde_sim.report.records import document
+
 from .groups import with_groups
 from .options import Reading, RequiredFile
 from .output import Output

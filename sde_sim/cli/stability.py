@@ -5,12 +5,13 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from .. import _checks as check
-from ..optimizers import Adagrad, AdamL2, AdamW
-from ..report.pages.stability import final_values, stability_page
-from ..report.records import plain_document
-from ..studies.stability.tasks import paper_task
-from ..studies.stability.twin_runs import twin_runs
+from sde_sim._support import checks as check
+from sde_sim.optimizers import Adagrad, AdamL2, AdamW
+from sde_sim.report.pages.stability import final_values, stability_page
+from sde_sim.report.records import plain_document
+from sde_sim.studies.stability.tasks import paper_task
+from sde_sim.studies.stability.twin_runs import twin_runs
+
 from .groups import with_groups
 from .output import Output
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import _checks as check
-from .._memory import require_memory
-from ..errors import InputError
-from ..studies.sweep.grid import unknown_key
+from sde_sim._support import checks as check
+from sde_sim._support.memory import require_memory
+from sde_sim.errors import InputError
+from sde_sim.studies.sweep.grid import unknown_key
 
 _WORDS = ("optimizer", "model", "noise", "method", "dtype", "convention")
 _WHOLE = ("batch_size", "samples", "paths", "steps", "burn_in")

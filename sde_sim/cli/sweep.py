@@ -8,15 +8,16 @@ from typing import Annotated, Any, TypeVar
 
 from typer import Argument, Exit, Option
 
-from .._devices import require_extra
-from ..analysis.findings import AGREE, worst
-from ..errors import InputError
-from ..report.export import to_csv, to_netcdf
-from ..report.pages.page import describe
-from ..report.pages.sweep import sweep_page
-from ..report.records import sweep_document
-from ..studies.sweep import sweep as run_sweep
-from ..studies.sweep.grid import SETTINGS
+from sde_sim._support.devices import require_extra
+from sde_sim.analysis.verdict.evidence import AGREE, worst
+from sde_sim.errors import InputError
+from sde_sim.report.export import to_csv, to_netcdf
+from sde_sim.report.pages.page import describe
+from sde_sim.report.pages.sweep import sweep_page
+from sde_sim.report.records import sweep_document
+from sde_sim.studies.sweep import sweep as run_sweep
+from sde_sim.studies.sweep.grid import SETTINGS
+
 from .groups import with_groups
 from .options import STATUS, Reading, Training
 from .output import Output

@@ -5,12 +5,13 @@ from typing import Annotated, Any
 
 from typer import Exit, Option
 
-from .. import _checks as check
-from ..analysis.findings import worst
-from ..report.pages.findings import findings_page
-from ..report.records import document, finding_record
-from ..simulation.backends import BACKENDS
-from ..studies.validation import study
+from sde_sim._support import checks as check
+from sde_sim.analysis.verdict.evidence import worst
+from sde_sim.report.pages.findings import findings_page
+from sde_sim.report.records import document, finding_record
+from sde_sim.simulation.backends import BACKENDS
+from sde_sim.studies.validation import study
+
 from .groups import with_groups
 from .options import STATUS, OptionalFile, Reading, Running, Theory, Training
 from .output import Output

@@ -4,15 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, overload
 
-from .. import _checks as check
-from ..optimizers import Optimizer, require_optimizer
-from ..problems import Quadratic, require_problem
-from ..process import OrnsteinUhlenbeck
+from sde_sim._support import checks as check
+from sde_sim.laws.process import OrnsteinUhlenbeck
+from sde_sim.optimizers import Optimizer, require_optimizer
+from sde_sim.problems import Quadratic, require_problem
+
 from .assembly import require_confinement
 from .diagonal import diagonal_sde
 from .nonlinear import NonlinearSDE, nonlinear_sde
 from .paper import lemma4, paper_sde
-from .prediction import predict
+from .prediction.settling import predict
 from .provenance import marked
 from .self_consistent import self_consistent_sde
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .. import _linear as linear
-from .._checks import ROUNDING_ALLOWANCE, Array, frozen
-from ..errors import InputError
-from ..optimizers import Optimizer
-from ..problems import Quadratic
-from ..process import OrnsteinUhlenbeck
+from sde_sim._support.checks import ROUNDING_ALLOWANCE, Array, frozen
+from sde_sim.errors import InputError
+from sde_sim.laws.process import OrnsteinUhlenbeck
+from sde_sim.linalg import arrays as linear
+from sde_sim.optimizers import Optimizer
+from sde_sim.problems import Quadratic
 
 UNCONFINED = (
     "Some curvatures are zero and weight_decay is 0, so nothing holds those modes and there is no stationary law. "

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from .._checks import EPSILON
-from .._linear import diagonal_of
-from ..optimizers import Optimizer
-from ..problems import Quadratic
-from ..process import OrnsteinUhlenbeck
+from sde_sim._support.checks import EPSILON
+from sde_sim.laws.process import OrnsteinUhlenbeck
+from sde_sim.linalg.arrays import diagonal_of
+from sde_sim.optimizers import Optimizer
+from sde_sim.problems import Quadratic
+
 from .assembly import Preconditioner, assemble, inverse_root
 
 

@@ -5,15 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from .._checks import Array
-from .._linear import diagonal_of
-from .._text import summary
-from ..errors import InputError
-from ..optimizers import Optimizer
-from ..optimizers.adam import Adam
-from ..optimizers.rule import Coefficients
-from ..problems import Quadratic
-from .balance import Landscape
+from sde_sim._support.checks import Array
+from sde_sim._support.text import summary
+from sde_sim.errors import InputError
+from sde_sim.linalg.arrays import diagonal_of
+from sde_sim.optimizers import Optimizer
+from sde_sim.optimizers.adam import Adam
+from sde_sim.optimizers.rule import Coefficients
+from sde_sim.problems import Quadratic
+
+from .prediction.balance import Landscape
 
 
 @dataclass(frozen=True, repr=False, eq=False)

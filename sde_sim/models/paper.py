@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from .._checks import Array
-from ..errors import InputError
-from ..gaussian import Gaussian
-from ..optimizers import Optimizer, require_optimizer
-from ..problems import Quadratic, require_problem
-from ..process import OrnsteinUhlenbeck
+from sde_sim._support.checks import Array
+from sde_sim.errors import InputError
+from sde_sim.laws.gaussian import Gaussian
+from sde_sim.laws.process import OrnsteinUhlenbeck
+from sde_sim.optimizers import Optimizer, require_optimizer
+from sde_sim.problems import Quadratic, require_problem
+
 from .assembly import assemble, inverse_root, require_confinement
 from .provenance import marked
 

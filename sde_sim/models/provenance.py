@@ -7,12 +7,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from .._checks import Array, frozen
-from .._provenance import Doubt, Provenance
-from ..gaussian import Gaussian
-from ..optimizers import Optimizer
-from ..problems import Quadratic
-from ..process import OrnsteinUhlenbeck
+from sde_sim._support.checks import Array, frozen
+from sde_sim.laws.gaussian import Gaussian
+from sde_sim.laws.process import OrnsteinUhlenbeck
+from sde_sim.laws.provenance import Doubt, Provenance
+from sde_sim.optimizers import Optimizer
+from sde_sim.problems import Quadratic
 
 Result = TypeVar("Result", Gaussian, OrnsteinUhlenbeck)
 

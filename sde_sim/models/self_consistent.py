@@ -1,10 +1,11 @@
 """The SDE whose preconditioner is the one that the real optimizer settles at, Q = 1 / (√v + eps)."""
 
-from ..optimizers import Optimizer
-from ..problems import Quadratic
-from ..process import OrnsteinUhlenbeck
-from .frozen import frozen_process
-from .prediction import settle_in_range
+from sde_sim.laws.process import OrnsteinUhlenbeck
+from sde_sim.optimizers import Optimizer
+from sde_sim.problems import Quadratic
+
+from .prediction.frozen import frozen_process
+from .prediction.settling import settle_in_range
 
 
 def self_consistent_sde(problem: Quadratic, optimizer: Optimizer) -> OrnsteinUhlenbeck:

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import _checks as check
-from .._warning import warn
-from ..errors import ConventionWarning, InputError
+from sde_sim._support import checks as check
+from sde_sim._support.warning import warn
+from sde_sim.errors import ConventionWarning, InputError
+
 from .base import Adaptive
 from .rule import Coefficients
 

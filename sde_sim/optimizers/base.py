@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from .. import _checks as check
-from ..errors import InputError
+from sde_sim._support import checks as check
+from sde_sim.errors import InputError
+
 from .rule import Coefficients
 
 

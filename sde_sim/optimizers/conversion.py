@@ -3,8 +3,9 @@
 from dataclasses import fields
 from typing import Any
 
-from .. import _checks as check
-from ..errors import InputError
+from sde_sim._support import checks as check
+from sde_sim.errors import InputError
+
 from . import OPTIMIZERS, Optimizer
 
 # Each changes the update when it is set, unless the optimizer has a field of that name.

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import _checks as check
-from .._checks import Array
-from .._memory import require_memory
-from ..errors import InputError
+from sde_sim._support import checks as check
+from sde_sim._support.checks import Array
+from sde_sim._support.memory import require_memory
+from sde_sim.errors import InputError
+
 from .base import Optimizer
 from .rule import Coefficients
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .. import _checks as check
+from sde_sim._support import checks as check
+
 from .base import Optimizer
 from .rule import Coefficients
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .. import _checks as check
-from .._checks import EPSILON, Array, frozen
-from .._warning import warn
-from ..errors import CurvatureWarning, InputError
-from ..gaussian import dimension, sum_over_modes
+from sde_sim._support import checks as check
+from sde_sim._support.checks import EPSILON, Array, frozen
+from sde_sim._support.warning import warn
+from sde_sim.errors import CurvatureWarning, InputError
+from sde_sim.laws.gaussian import dimension, sum_over_modes
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._checks import Array, real_array
-from ..errors import InputError
+from sde_sim._support.checks import Array, real_array
+from sde_sim.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)

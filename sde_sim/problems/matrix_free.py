@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import _checks as check
-from .._devices import has_float64, require_extra, torch_device
-from .._memory import require_memory
-from .._progress import Progress
-from ..errors import InputError
-from .lanczos import Quadrature
+from sde_sim._support import checks as check
+from sde_sim._support.devices import has_float64, require_extra, torch_device
+from sde_sim._support.memory import require_memory
+from sde_sim._support.progress import Progress
+from sde_sim.errors import InputError
+from sde_sim.linalg.lanczos import Quadrature
+
 from .quadratic import Quadratic, require_dense
 
 _VECTORS = 8  # of length d, alive at the peak of a Lanczos step
@@ -46,7 +47,7 @@ def from_torch(
 ) -> Quadratic:
     """`parts` are the model, the loss and the data."""
     torch = require_extra("torch", "from_torch")
-    from .torch_curvature import Network, trainable, twice_differentiable
+    from .pytorch.curvature import Network, trainable, twice_differentiable
 
     gauss_newton = check.choice("curvature", curvature, ("hessian", "gauss-newton")) == "gauss-newton"
     parameters = list(trainable(parts[0]).values())

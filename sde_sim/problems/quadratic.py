@@ -8,20 +8,21 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .. import _checks as check
-from .. import _linear as linear
-from .._archive import write_archive
-from .._checks import Array, frozen
-from .._decomposition import decomposing_on, eigh
-from .._devices import torch_device
-from .._memory import require_memory
-from .._text import summary
-from ..errors import InputError
-from ..gaussian import Gaussian, dimension, sum_over_modes
-from ..process import DENSE_COPIES
+from sde_sim._support import checks as check
+from sde_sim._support.archive import write_archive
+from sde_sim._support.checks import Array, frozen
+from sde_sim._support.devices import torch_device
+from sde_sim._support.memory import require_memory
+from sde_sim._support.text import summary
+from sde_sim.errors import InputError
+from sde_sim.laws.gaussian import Gaussian, dimension, sum_over_modes
+from sde_sim.laws.process import DENSE_COPIES
+from sde_sim.linalg import arrays as linear
+from sde_sim.linalg.decomposition import decomposing_on, eigh
+from sde_sim.linalg.lanczos import Quadrature
+
 from .curvature import CurvaturePolicy, apply_policy
 from .examples import Examples, checked_examples
-from .lanczos import Quadrature
 from .spectrum import nodes_and_counts, per_node
 
 
@@ -272,7 +273,7 @@ class Quadratic:
 
         >>> Quadratic.from_diagonal([1, 4]).save("problem.npz")
         """
-        from .storage import FORMAT, stored_arrays
+        from sde_sim.io.stored_problems import FORMAT, stored_arrays
 
         write_archive(path, *FORMAT, stored_arrays(self))
 

@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .. import _checks as check
-from .._checks import Array, frozen
-from ..errors import InputError
+from sde_sim._support import checks as check
+from sde_sim._support.checks import Array, frozen
+from sde_sim.errors import InputError
 
 
 def nodes_and_counts(

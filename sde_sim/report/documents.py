@@ -9,7 +9,8 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
-from .._version import __version__
+from sde_sim._version import __version__
+
 from .pages.page import Page, Panel
 from .plots.style import plain
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .._archive import replacing
-from ..errors import InputError
+from sde_sim._support.archive import replacing
+from sde_sim.errors import InputError
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"}

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from .._version import __version__
-from ..problems import Quadratic
-from ..studies.reality import Reality
-from ..studies.validation import Finding
+from sde_sim._version import __version__
+from sde_sim.problems import Quadratic
+from sde_sim.studies.reality import Reality
+from sde_sim.studies.validation import Finding
+
 from .export import tidy
 
 SCHEMA = 1

@@ -1,6 +1,7 @@
 """A page as text. Nothing in it is read as markup."""
 
-from ..analysis.findings import AGREE, DISAGREE, INCONCLUSIVE
+from sde_sim.analysis.verdict.evidence import AGREE, DISAGREE, INCONCLUSIVE
+
 from .pages.page import Page
 
 _STYLES = {AGREE: "bold green", DISAGREE: "bold red", INCONCLUSIVE: "bold yellow"}

@@ -9,9 +9,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .. import _checks as check
-from .._checks import Array
-from ..errors import InputError
+from sde_sim._support import checks as check
+from sde_sim._support.checks import Array
+from sde_sim.errors import InputError
 
 
 @dataclass(frozen=True)

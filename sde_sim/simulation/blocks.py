@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from .._checks import Array
+from sde_sim._support.checks import Array
+
 from .backends.protocol import Block, Capacity
 
 

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._checks import Array
-from .._memory import require_memory
-from .._progress import Progress
-from ..errors import InputError
+from sde_sim._support.checks import Array
+from sde_sim._support.memory import require_memory
+from sde_sim._support.progress import Progress
+from sde_sim.errors import InputError
+
 from .backends.protocol import Block, Capacity, Ensemble
 from .blocks import cut, even_edges
 from .moments import POOLED_ABOVE, Moments, group_count, summarise

@@ -4,8 +4,9 @@ import time
 
 import numpy as np
 
-from .._decomposition import decomposing_on
-from .._progress import Progress
+from sde_sim._support.progress import Progress
+from sde_sim.linalg.decomposition import decomposing_on
+
 from .arguments import Options
 from .backends.protocol import Backend, Block, Ensemble
 from .driver import Driver, Schedule

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._checks import Array
-from .._linear import symmetrised
+from sde_sim._support.checks import Array
+from sde_sim.linalg.arrays import symmetrised
 
 POOLED_ABOVE = 10_000  # modes; beyond this a verdict is pooled, and a few groups serve
 

@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 
-from .._checks import Array
-from ..errors import InputError
-from ..models import NonlinearSDE
-from ..models.balance import Landscape
-from ..models.frozen import frozen_process
-from ..optimizers.rule import Coefficients
+from sde_sim._support.checks import Array
+from sde_sim.errors import InputError
+from sde_sim.models import NonlinearSDE
+from sde_sim.models.prediction.balance import Landscape
+from sde_sim.models.prediction.frozen import frozen_process
+from sde_sim.optimizers.rule import Coefficients
+
 from .arguments import Options
 from .backends.training_protocol import Training
 from .execution import execute

@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .. import _checks as check
-from .._memory import require_memory
-from ..errors import InputError
-from ..models.balance import Landscape
-from ..models.prediction import gradient_at_location
-from ..optimizers import Optimizer, require_optimizer
-from ..optimizers.schedule import Timetable
-from ..problems import Quadratic, require_problem
-from ..problems.quadratic import require_dense
+from sde_sim._support import checks as check
+from sde_sim._support.memory import require_memory
+from sde_sim.errors import InputError
+from sde_sim.models.prediction.balance import Landscape
+from sde_sim.models.prediction.settling import gradient_at_location
+from sde_sim.optimizers import Optimizer, require_optimizer
+from sde_sim.optimizers.schedule import Timetable
+from sde_sim.problems import Quadratic, require_problem
+from sde_sim.problems.quadratic import require_dense
+
 from .arguments import Options, optional_count, starting_points
 from .backends.training_protocol import Training
 from .execution import execute

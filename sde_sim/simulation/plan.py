@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .. import _linear as linear
-from .._checks import Array
-from .._memory import slices
-from .._provenance import Provenance
-from ..errors import InputError
-from ..gaussian import Gaussian
-from ..process import OrnsteinUhlenbeck
-from ..transition import Transition, euler_step
+from sde_sim._support.checks import Array
+from sde_sim._support.memory import slices
+from sde_sim.errors import InputError
+from sde_sim.laws.gaussian import Gaussian
+from sde_sim.laws.process import OrnsteinUhlenbeck
+from sde_sim.laws.provenance import Provenance
+from sde_sim.laws.transition import Transition, euler_step
+from sde_sim.linalg import arrays as linear
+
 from .backends.protocol import Step
 from .moments import POOLED_ABOVE, Moments, group_count
 from .sample_size import observations_needed

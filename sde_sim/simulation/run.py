@@ -3,9 +3,10 @@
 import os
 from dataclasses import dataclass
 
-from .._checks import Array
-from .._text import summary
-from ..gaussian import Gaussian
+from sde_sim._support.checks import Array
+from sde_sim._support.text import summary
+from sde_sim.laws.gaussian import Gaussian
+
 from .moments import Moments
 from .plan import Plan
 

@@ -8,7 +8,8 @@ import math
 import numpy as np
 import scipy
 
-from .._checks import Array
+from sde_sim._support.checks import Array
+
 from .moments import POOLED_ABOVE
 
 _ROOM = 0.047  # the default tolerance, less its asymmetry as a ratio and the burn-in's remainder

@@ -4,12 +4,13 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from .. import _checks as check
-from .._decomposition import decomposing_on
-from .._devices import torch_device
-from ..errors import InputError
-from ..models import NonlinearSDE
-from ..process import OrnsteinUhlenbeck
+from sde_sim._support import checks as check
+from sde_sim._support.devices import torch_device
+from sde_sim.errors import InputError
+from sde_sim.laws.process import OrnsteinUhlenbeck
+from sde_sim.linalg.decomposition import decomposing_on
+from sde_sim.models import NonlinearSDE
+
 from .arguments import Options, optional_count, starting_points
 from .backends import BACKENDS, fastest_backend, open_backend
 from .execution import execute

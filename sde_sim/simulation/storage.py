@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from .._archive import FORMAT_KEY, require_format, write_archive
-from .._memory import require_memory
-from ..errors import InputError
-from ..process import OrnsteinUhlenbeck
+from sde_sim._support.archive import FORMAT_KEY, require_format, write_archive
+from sde_sim._support.memory import require_memory
+from sde_sim.errors import InputError
+from sde_sim.laws.process import OrnsteinUhlenbeck
+
 from .moments import Moments
 from .plan import Plan
 from .run import Run

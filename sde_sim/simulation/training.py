@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from .._checks import Array
-from ..models.balance import Landscape
+from sde_sim._support.checks import Array
+from sde_sim.models.prediction.balance import Landscape
+
 from .arguments import Options, core_count
 from .backends.protocol import Backend
 from .backends.training_protocol import Training

@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from .. import _linear as linear
-from .._checks import Array
-from ..errors import InputError
-from ..models.balance import Balance, Landscape
-from ..models.frozen import frozen_process
-from ..optimizers import rule
-from ..process import OrnsteinUhlenbeck
+from sde_sim._support.checks import Array
+from sde_sim.errors import InputError
+from sde_sim.laws.process import OrnsteinUhlenbeck
+from sde_sim.linalg import arrays as linear
+from sde_sim.models.prediction.balance import Balance, Landscape
+from sde_sim.models.prediction.frozen import frozen_process
+from sde_sim.optimizers import rule
+
 from .backends.protocol import Step
 from .plan import Plan, Request, require_affordable, with_lengths
 

@@ -6,19 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from .. import _linear as linear
-from .._checks import Array
-from ..analysis.comparison import compare
-from ..analysis.divergence import kl
-from ..analysis.kl_estimation import kl_estimate
-from ..analysis.systematic import whitener
-from ..errors import InputError, TooFewSamplesError
-from ..gaussian import Gaussian
-from ..models import MODELS, predict, sde
-from ..optimizers import Optimizer, require_optimizer
-from ..problems import Quadratic
-from ..process import OrnsteinUhlenbeck
-from ..simulation import run_optimizer, simulate
+from sde_sim._support.checks import Array
+from sde_sim.analysis.pac_bayes.divergence import kl
+from sde_sim.analysis.pac_bayes.kl_estimation import kl_estimate
+from sde_sim.analysis.systematic import whitener
+from sde_sim.analysis.verdict.comparison import compare
+from sde_sim.errors import InputError, TooFewSamplesError
+from sde_sim.laws.gaussian import Gaussian
+from sde_sim.laws.process import OrnsteinUhlenbeck
+from sde_sim.linalg import arrays as linear
+from sde_sim.models import MODELS, predict, sde
+from sde_sim.optimizers import Optimizer, require_optimizer
+from sde_sim.problems import Quadratic
+from sde_sim.simulation import run_optimizer, simulate
+
 from .validation import run_settings
 
 

@@ -5,16 +5,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..analysis.bounds import Bound, certificate, gap_bound, printed_bound
-from ..analysis.comparison import Comparison, compare
-from ..analysis.divergence import err_term
-from ..analysis.kl_estimation import KLEstimate, kl_estimate
-from ..errors import TooFewSamplesError
-from ..gaussian import Gaussian, sum_over_modes
-from ..models import lemma4, sde
-from ..optimizers import Optimizer
-from ..problems import Quadratic
-from ..simulation import Run, simulate
+from sde_sim.analysis.pac_bayes.bounds import Bound, certificate, gap_bound, printed_bound
+from sde_sim.analysis.pac_bayes.divergence import err_term
+from sde_sim.analysis.pac_bayes.kl_estimation import KLEstimate, kl_estimate
+from sde_sim.analysis.verdict.comparison import Comparison, compare
+from sde_sim.errors import TooFewSamplesError
+from sde_sim.laws.gaussian import Gaussian, sum_over_modes
+from sde_sim.models import lemma4, sde
+from sde_sim.optimizers import Optimizer
+from sde_sim.problems import Quadratic
+from sde_sim.simulation import Run, simulate
 
 _RECORDED = ("paths", "steps", "burn_in", "method", "shortcut", "jump", "backend", "device", "dtype", "seconds")
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import _checks as check
-from .._text import summary
-from ..errors import InputError
-from ..problems import Quadratic
+from sde_sim._support import checks as check
+from sde_sim._support.text import summary
+from sde_sim.errors import InputError
+from sde_sim.problems import Quadratic
+
 from .sweep import sweep
 from .sweep.grid import is_axis
 

@@ -3,7 +3,7 @@ import pytest
 import scipy.linalg
 
 import sde_sim as ss
-from sde_sim.models.prediction import settle
+from sde_sim.models.prediction.settling import settle
 
 VALUES = [0.05, 0.3, 1, 4]
 

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from functools import partial
 
-from ...analysis.bounds import Bound
-from ...analysis.findings import AGREE, DISAGREE, INCONCLUSIVE, worst
-from ...problems import Quadratic
-from ...studies.validation import Finding
-from ..plots.checks import simulated_against_closed_form
-from ..records import notes
+from sde_sim.analysis.pac_bayes.bounds import Bound
+from sde_sim.analysis.verdict.evidence import AGREE, DISAGREE, INCONCLUSIVE, worst
+from sde_sim.problems import Quadratic
+from sde_sim.report.plots.checks import simulated_against_closed_form
+from sde_sim.report.records import notes
+from sde_sim.studies.validation import Finding
+
 from .page import Page, Panel, describe, describe_settings
 
 _ANSWERS = {

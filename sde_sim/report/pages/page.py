@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...optimizers import Optimizer
-from ...problems import Quadratic
+from sde_sim.optimizers import Optimizer
+from sde_sim.problems import Quadratic
 
 
 @dataclass(frozen=True)

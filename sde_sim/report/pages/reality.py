@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from functools import partial
 
-from ...problems import Quadratic
-from ...studies.reality import Reality
-from ..plots.checks import models_against_optimizer
+from sde_sim.problems import Quadratic
+from sde_sim.report.plots.checks import models_against_optimizer
+from sde_sim.studies.reality import Reality
+
 from .page import Page, Panel, describe, describe_settings
 
 

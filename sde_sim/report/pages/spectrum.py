@@ -1,8 +1,9 @@
 """The page of `spectrum`."""
 
-from ...analysis.spectrum import SpectrumSummary
-from ...problems import Quadratic
-from ..plots.spectra import spectrum
+from sde_sim.analysis.spectrum import SpectrumSummary
+from sde_sim.problems import Quadratic
+from sde_sim.report.plots.spectra import spectrum
+
 from .page import Page, Panel
 
 _LABELS = {"below_one": "below 1 in size", "negative": "negative", "zero": "zero"}

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ...studies.stability.twin_runs import QUANTITIES, TwinRuns
-from ..plots.twins import twins
+from sde_sim.report.plots.twins import twins
+from sde_sim.studies.stability.twin_runs import QUANTITIES, TwinRuns
+
 from .page import Page, Panel
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..plots.grids import curves, heatmap
-from ..plots.style import text_of
+from sde_sim.report.plots.grids import curves, heatmap
+from sde_sim.report.plots.style import text_of
+
 from .page import Page, Panel
 
 _MOST_ROWS, _MOST_CURVES = 24, 6

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...studies.reality import Reality
-from ...studies.validation import Finding
+from sde_sim.studies.reality import Reality
+from sde_sim.studies.validation import Finding
+
 from .style import label_log_axes, legend, remember, some_by_rank, style_of
 
 if TYPE_CHECKING:

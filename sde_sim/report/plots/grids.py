@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ... import _checks as check
-from ..._checks import Array
-from ...errors import InputError
+from sde_sim._support import checks as check
+from sde_sim._support.checks import Array
+from sde_sim.errors import InputError
+
 from .style import DASHES, axes_or_new, label_log_axes, legend, plain, remember, style_of, text_of
 
 if TYPE_CHECKING:

@@ -4,15 +4,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ... import _checks as check
-from ... import _linear as linear
-from ..._checks import Array
-from ...analysis.run_sums import variances_along
-from ...errors import InputError
-from ...gaussian import Gaussian
-from ...problems import Quadratic, require_problem
-from ...process import OrnsteinUhlenbeck
-from ...simulation import Run
+from sde_sim._support import checks as check
+from sde_sim._support.checks import Array
+from sde_sim.analysis.run_sums import variances_along
+from sde_sim.errors import InputError
+from sde_sim.laws.gaussian import Gaussian
+from sde_sim.laws.process import OrnsteinUhlenbeck
+from sde_sim.linalg import arrays as linear
+from sde_sim.problems import Quadratic, require_problem
+from sde_sim.simulation import Run
+
 from .style import axes_or_new, label_log_axes, legend, plain, remember, some_by_rank, style_of, text_of
 
 if TYPE_CHECKING:

@@ -4,10 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ... import _checks as check
-from ..._archive import replacing
-from ...errors import InputError
-from ..export import write_csv
+from sde_sim._support import checks as check
+from sde_sim._support.archive import replacing
+from sde_sim.errors import InputError
+from sde_sim.report.export import write_csv
+
 from .style import DATA
 
 FORMATS = ("png", "pdf", "svg")

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import scipy
 
-from ...problems import Quadratic, require_problem
+from sde_sim.problems import Quadratic, require_problem
+
 from .style import axes_or_new, remember
 
 if TYPE_CHECKING:

@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from ...studies.stability.twin_runs import QUANTITIES, TwinRuns
+from sde_sim.studies.stability.twin_runs import QUANTITIES, TwinRuns
+
 from .style import DASHES, DATA, axes_or_new, legend, plain, remember, style_of
 
 if TYPE_CHECKING:

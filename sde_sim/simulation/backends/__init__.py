@@ -3,8 +3,9 @@
 from importlib import import_module
 from typing import Any
 
-from ... import _checks as check
-from ..._devices import installed, require_extra
+from sde_sim._support import checks as check
+from sde_sim._support.devices import installed, require_extra
+
 from .protocol import Backend
 
 # Each name is a subpackage with a `create` function; the values are the optional libraries that it needs.

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
-from ..._checks import Array
+from sde_sim._support.checks import Array
 
 # States are a float64 anchor plus a displacement in the working precision, which is folded into the
 # anchor this often. So float32 resolves the noise however far the mean is from zero. The period is

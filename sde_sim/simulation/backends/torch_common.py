@@ -7,8 +7,9 @@ from itertools import pairwise
 
 import torch
 
-from ..._checks import Array
-from ...errors import InputError
+from sde_sim._support.checks import Array
+from sde_sim.errors import InputError
+
 from .protocol import Capacity
 
 _BYTES_PER_STATE = 160

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ...optimizers.rule import Coefficients
-from ...problems.examples import Examples
+from sde_sim.optimizers.rule import Coefficients
+from sde_sim.problems.examples import Examples
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ..._checks import Array
-from ...optimizers.rule import Coefficients
-from ..backends.numba.training import network
-from ..backends.numba.training.stepping import as_table
+from sde_sim._support.checks import Array
+from sde_sim.optimizers.rule import Coefficients
+from sde_sim.simulation.backends.numba.training import network
+from sde_sim.simulation.backends.numba.training.stepping import as_table
 
 Data = tuple[Array, Array]
 _LOSSES = {"half squared": network.HALF_SQUARED, "squared": network.SQUARED}

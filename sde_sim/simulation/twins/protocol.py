@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
-from ..._checks import Array
-from ...optimizers.rule import Coefficients
+from sde_sim._support.checks import Array
+from sde_sim.optimizers.rule import Coefficients
 
 
 class Twins(Protocol):

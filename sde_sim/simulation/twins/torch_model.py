@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._checks import Array
-from ..._devices import torch_setting
-from ...errors import InputError
-from ...optimizers import rule
-from ...problems.torch_curvature import trainable
+from sde_sim._support.checks import Array
+from sde_sim._support.devices import torch_setting
+from sde_sim.errors import InputError
+from sde_sim.optimizers import rule
+from sde_sim.problems.pytorch.curvature import trainable
 
 Data = tuple[torch.Tensor, torch.Tensor]
 _EVALUATED_AT_ONCE = 500

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ... import _checks as check
-from ... import _linear as linear
-from ..._checks import Array
-from ...analysis.prescriptions import Constants
-from ...errors import InputError
-from ...problems import Quadratic, require_problem
+from sde_sim._support import checks as check
+from sde_sim._support.checks import Array
+from sde_sim.errors import InputError
+from sde_sim.linalg import arrays as linear
+from sde_sim.problems import Quadratic, require_problem
+
+from .theorems import Constants
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ... import _checks as check
-from ..._checks import Array
-from ..._memory import require_memory, slices
-from ..._progress import Progress
-from ..._text import summary
-from ...analysis.prescriptions import Prescription
-from ...errors import DivergenceError, InputError
-from ...optimizers import rule
-from ...optimizers.schedule import Timetable
-from ...problems import Quadratic
+from sde_sim._support import checks as check
+from sde_sim._support.checks import Array
+from sde_sim._support.memory import require_memory, slices
+from sde_sim._support.progress import Progress
+from sde_sim._support.text import summary
+from sde_sim.errors import DivergenceError, InputError
+from sde_sim.optimizers import rule
+from sde_sim.optimizers.schedule import Timetable
+from sde_sim.problems import Quadratic
+
 from .objectives import Objective, as_objective
+from .theorems import Prescription
 
 _NAMES = ("gradient", "step", "momentum")
 _MOST_STEPS, _RECORDS = 10**7, 200

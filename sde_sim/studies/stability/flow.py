@@ -7,12 +7,12 @@ import numpy as np
 import scipy
 from numpy.typing import ArrayLike
 
-from ... import _checks as check
-from ... import _linear as linear
-from ..._checks import Array
-from ..._text import summary
-from ...errors import InputError
-from ...problems import Quadratic
+from sde_sim._support import checks as check
+from sde_sim._support.checks import Array
+from sde_sim._support.text import summary
+from sde_sim.errors import InputError
+from sde_sim.linalg import arrays as linear
+from sde_sim.problems import Quadratic
 
 Rate = float | Callable[[float], float]
 

@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ... import _checks as check
-from ..._checks import Array
-from ..._devices import require_extra, torch_device
-from ..._memory import require_memory
-from ..._text import summary
-from ...analysis.stability_terms import Constants
-from ...errors import InputError
-from ...problems.examples import checked_examples
-from ...simulation.twins.protocol import Twins
+from sde_sim._support import checks as check
+from sde_sim._support.checks import Array
+from sde_sim._support.devices import require_extra, torch_device
+from sde_sim._support.memory import require_memory
+from sde_sim._support.text import summary
+from sde_sim.errors import InputError
+from sde_sim.problems.examples import checked_examples
+from sde_sim.simulation.twins.protocol import Twins
+
+from .terms import Constants
 
 _TRAIN, _TEST = 31, 120  # the paper's split; each trial holds one training point back
 
@@ -34,7 +35,7 @@ class Task:
 
 
 def _network(*arguments: Any) -> Twins:
-    from ...simulation.twins.network import NetworkTwins
+    from sde_sim.simulation.twins.network import NetworkTwins
 
     return NetworkTwins(*arguments)
 
@@ -111,8 +112,8 @@ def torch_task(model: Any, loss_fn: Any, train: Any, *, test: Any = None, device
     Stability task: PyTorch model
     """
     torch, target = require_extra("torch", "torch_task"), torch_device(device, "float32")
-    from ...problems.torch_curvature import read_batches
-    from ...simulation.twins.torch_model import TorchTwins
+    from sde_sim.problems.pytorch.curvature import read_batches
+    from sde_sim.simulation.twins.torch_model import TorchTwins
 
     def whole(data: Any) -> Any:
         with torch.random.fork_rng(devices=[]):

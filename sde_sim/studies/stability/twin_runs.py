@@ -10,17 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from ... import _checks as check
-from ..._checks import Array
-from ..._memory import require_memory
-from ..._progress import Progress
-from ..._text import summary
-from ...analysis.stability_terms import Constants
-from ...errors import DivergenceError, InputError
-from ...optimizers import Optimizer, require_optimizer
-from ...optimizers.schedule import Timetable
-from ...simulation.arguments import core_count, optional_count, seed_and_key
+from sde_sim._support import checks as check
+from sde_sim._support.checks import Array
+from sde_sim._support.memory import require_memory
+from sde_sim._support.progress import Progress
+from sde_sim._support.text import summary
+from sde_sim.errors import DivergenceError, InputError
+from sde_sim.optimizers import Optimizer, require_optimizer
+from sde_sim.optimizers.schedule import Timetable
+from sde_sim.simulation.arguments import core_count, optional_count, seed_and_key
+
 from .tasks import Task
+from .terms import Constants
 
 QUANTITIES = ("distance", "v_distance", "train_loss", "test_loss", "gap")
 _RECORDS, _PROBED_RECORDS, _PROBED_EXAMPLES = 100, 10, 32

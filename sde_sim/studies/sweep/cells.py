@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from ...analysis.comparison import compare
-from ...analysis.kl_estimation import kl_curve
-from ...analysis.run_sums import trace_and_loss
-from ...errors import TooFewSamplesError
-from ...gaussian import Gaussian
-from ...models import MODELS, predict, sde, with_noise
-from ...optimizers import Optimizer
-from ...problems import Quadratic
-from ...problems.storage import stored_arrays
-from ...simulation import Run, run_optimizer, simulate
+from sde_sim.analysis.pac_bayes.kl_estimation import kl_curve
+from sde_sim.analysis.run_sums import trace_and_loss
+from sde_sim.analysis.verdict.comparison import compare
+from sde_sim.errors import TooFewSamplesError
+from sde_sim.io.stored_problems import stored_arrays
+from sde_sim.laws.gaussian import Gaussian
+from sde_sim.models import MODELS, predict, sde, with_noise
+from sde_sim.optimizers import Optimizer
+from sde_sim.problems import Quadratic
+from sde_sim.simulation import Run, run_optimizer, simulate
+
 from .closed_forms import law_sums
 
 Record = dict[str, Any]
@@ -69,7 +70,7 @@ class Cell:
 
 def compute(problems: dict[str, Quadratic], cells: list[Cell]) -> list[Record]:
     """The cells share a run. One thread each makes the numbers the same on any pool, and fills it without crowding."""
-    from ..._blas import single_threaded_blas
+    from sde_sim._support.blas import single_threaded_blas
 
     problem, first = problems[cells[0].problem], cells[0]
     try:

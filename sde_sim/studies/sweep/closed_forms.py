@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from ..._checks import Array
-from ..._memory import slices
-from ...analysis.divergence import statistics
-from ...gaussian import Gaussian
-from ...models import MODELS
-from ...models.paper import modal_law
-from ...optimizers import Optimizer
-from ...problems import Quadratic
+from sde_sim._support.checks import Array
+from sde_sim._support.memory import slices
+from sde_sim.analysis.pac_bayes.divergence import statistics
+from sde_sim.laws.gaussian import Gaussian
+from sde_sim.models import MODELS
+from sde_sim.models.paper import modal_law
+from sde_sim.optimizers import Optimizer
+from sde_sim.problems import Quadratic
 
 SUMS = ("log_determinant", "trace", "squared_mean", "spread_loss", "mean_loss", "relaxation_time")
 PROBE_SUMS = ("probe_log_variance", "probe_covariance", "probe_trace_variance")  # of the estimates of ln det and trace

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ..._checks import Array
-from ..._version import __version__
-from ...analysis.bounds import best_prior, gap
-from ...analysis.divergence import Statistics
-from ...analysis.kl_estimation import KLCurve
-from ...errors import TooFewSamplesError
+from sde_sim._support.checks import Array
+from sde_sim._version import __version__
+from sde_sim.analysis.pac_bayes.bounds import best_prior, gap
+from sde_sim.analysis.pac_bayes.divergence import Statistics
+from sde_sim.analysis.pac_bayes.kl_estimation import KLCurve
+from sde_sim.errors import TooFewSamplesError
+
 from .grid import BOUND, SCALING, Grid
 
 FORMAT_VERSION = 1

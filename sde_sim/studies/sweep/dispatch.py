@@ -14,11 +14,12 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from ..._progress import Progress, cancelled_by
-from ..._warning import warn
-from ...errors import InputError
-from ...problems import Quadratic
-from ...simulation.arguments import core_count
+from sde_sim._support.progress import Progress, cancelled_by
+from sde_sim._support.warning import warn
+from sde_sim.errors import InputError
+from sde_sim.problems import Quadratic
+from sde_sim.simulation.arguments import core_count
+
 from .cells import Cell, Record, compute
 
 Problems = dict[str, Quadratic]

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ... import _checks as check
-from ..._progress import Progress
-from ...analysis.bounds import gap_bound
-from ...errors import InputError
-from ...models.assembly import UNCONFINED
-from ...models.paper import modal_gaussian
-from ...simulation.arguments import seed_and_key
+from sde_sim._support import checks as check
+from sde_sim._support.progress import Progress
+from sde_sim.analysis.pac_bayes.bounds import gap_bound
+from sde_sim.errors import InputError
+from sde_sim.models.assembly import UNCONFINED
+from sde_sim.models.paper import modal_gaussian
+from sde_sim.simulation.arguments import seed_and_key
+
 from .cells import Cell, Record, cell_law, fingerprint
 from .closed_forms import PROBE_SUMS, SUMS, is_modal, modal_sums, rescaled, scales
 from .dataset import JUDGED, MEASURED, labelled, variables

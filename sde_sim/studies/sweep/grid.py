@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ... import _checks as check
-from ..._memory import require_memory
-from ...errors import InputError
-from ...models import MODELS
-from ...optimizers import OPTIMIZERS, Optimizer, require_optimizer
-from ...problems import Quadratic
+from sde_sim._support import checks as check
+from sde_sim._support.memory import require_memory
+from sde_sim.errors import InputError
+from sde_sim.models import MODELS
+from sde_sim.optimizers import OPTIMIZERS, Optimizer, require_optimizer
+from sde_sim.problems import Quadratic
 
 SCALING = ("weight_decay", "lr", "batch_size")  # closed forms are vectorised over these
 BOUND = ("prior_variance", "samples", "failure_probability")  # no law depends on these

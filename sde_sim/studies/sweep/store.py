@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..._archive import FORMAT_KEY, replacing, require_format
-from ..._version import __version__
-from ...errors import InputError
+from sde_sim._support.archive import FORMAT_KEY, replacing, require_format
+from sde_sim._version import __version__
+from sde_sim.errors import InputError
+
 from .cells import Cell, Record
 
 FORMAT = ("sweep store", 1)

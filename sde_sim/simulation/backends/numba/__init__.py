@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...._blas import single_threaded_blas
-from ...._checks import Array
-from ....errors import InputError
-from ...arguments import core_count
-from ..protocol import Block, Capacity, Ensemble, Step
+from sde_sim._support.blas import single_threaded_blas
+from sde_sim._support.checks import Array
+from sde_sim.errors import InputError
+from sde_sim.simulation.arguments import core_count
+from sde_sim.simulation.backends.protocol import Block, Capacity, Ensemble, Step
+
 from .compiler import announcing_compilation
 from .dense import DenseEnsemble
 from .diagonal import DiagonalEnsemble

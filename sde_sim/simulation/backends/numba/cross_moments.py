@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...._checks import Array
-from ...moments import centre_sums
+from sde_sim._support.checks import Array
+from sde_sim.simulation.moments import centre_sums
+
 from .compiler import inlined, kernel
 from .layout import PairLayout
 

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ...._checks import Array
-from ..protocol import BURN_IN_PERIOD, SAMPLING_PERIOD, Block, Step
+from sde_sim._support.checks import Array
+from sde_sim.simulation.backends.protocol import BURN_IN_PERIOD, SAMPLING_PERIOD, Block, Step
+
 from .compiler import inlined, kernel
 from .cross_moments import cross_sums, finish, observe
 from .layout import PairLayout, aligned_zeros

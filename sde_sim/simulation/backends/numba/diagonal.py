@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ...._checks import Array
-from ...moments import pool_paths
-from ..protocol import BURN_IN_PERIOD, SAMPLING_PERIOD, Block, Step
+from sde_sim._support.checks import Array
+from sde_sim.simulation.backends.protocol import BURN_IN_PERIOD, SAMPLING_PERIOD, Block, Step
+from sde_sim.simulation.moments import pool_paths
+
 from .compiler import inlined, kernel
 from .layout import PairLayout, aligned_zeros
 from .noise import WIDTH, draw_tile

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ...._checks import Array
-from ..protocol import Block
+from sde_sim._support.checks import Array
+from sde_sim.simulation.backends.protocol import Block
+
 from .noise import LANES, seed_streams
 
 

@@ -1,9 +1,10 @@
 """The back end that steps through `torchsde.sdeint`, on any torch device."""
 
-from ...._checks import Array
-from ...._devices import torch_device
-from ..protocol import Block, Ensemble, Step
-from ..torch_common import TorchBackend
+from sde_sim._support.checks import Array
+from sde_sim._support.devices import torch_device
+from sde_sim.simulation.backends.protocol import Block, Ensemble, Step
+from sde_sim.simulation.backends.torch_common import TorchBackend
+
 from .ensemble import SdeintEnsemble
 
 

@@ -17,7 +17,7 @@ def _on_device(like: torch.Tensor, shape: tuple[int, int], seed: int) -> Source:
 
 def _on_cpu(like: torch.Tensor, shape: tuple[int, int], seed: int) -> Source:
     """torch's CPU generator would take most of a step's time, and keeps only 32 bits of a seed."""
-    from ..numba.noise import fill_normals, seed_streams
+    from sde_sim.simulation.backends.numba.noise import fill_normals, seed_streams
 
     size = shape[0] * shape[1]
     halves = like.new_empty((2, (size + 1) // 2))

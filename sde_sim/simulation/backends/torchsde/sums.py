@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from ...._checks import Array
-from ...moments import centre_sums
-from ..torch_common import pool_on_device
+from sde_sim._support.checks import Array
+from sde_sim.simulation.backends.torch_common import pool_on_device
+from sde_sim.simulation.moments import centre_sums
 
 
 class ModeSums:

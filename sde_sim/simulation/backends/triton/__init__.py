@@ -2,11 +2,12 @@
 
 import os
 
-from ...._checks import Array
-from ...._devices import torch_device
-from ....errors import InputError
-from ..protocol import Block, Capacity, Ensemble, Step
-from ..torch_common import TorchBackend
+from sde_sim._support.checks import Array
+from sde_sim._support.devices import torch_device
+from sde_sim.errors import InputError
+from sde_sim.simulation.backends.protocol import Block, Capacity, Ensemble, Step
+from sde_sim.simulation.backends.torch_common import TorchBackend
+
 from .ensemble import FusedEnsemble
 
 

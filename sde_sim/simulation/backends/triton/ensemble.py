@@ -6,9 +6,10 @@ import numpy as np
 import torch
 import triton
 
-from ...._checks import Array
-from ..protocol import BURN_IN_PERIOD, SAMPLING_PERIOD, Block, Step
-from ..torch_common import pool_on_device, to_device, wait_for
+from sde_sim._support.checks import Array
+from sde_sim.simulation.backends.protocol import BURN_IN_PERIOD, SAMPLING_PERIOD, Block, Step
+from sde_sim.simulation.backends.torch_common import pool_on_device, to_device, wait_for
+
 from . import kernel
 
 _SAMPLING_QUADS = 2**62  # where the counter restarts after the burn-in, beyond any burn-in's reach

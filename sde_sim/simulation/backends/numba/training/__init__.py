@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ....._checks import Array
-from .....optimizers.rule import Coefficients
-from .....problems.examples import Examples
-from ...protocol import Block, Ensemble, Step
-from ...training_protocol import Training
-from .. import NumbaBackend
+from sde_sim._support.checks import Array
+from sde_sim.optimizers.rule import Coefficients
+from sde_sim.problems.examples import Examples
+from sde_sim.simulation.backends.numba import NumbaBackend
+from sde_sim.simulation.backends.protocol import Block, Ensemble, Step
+from sde_sim.simulation.backends.training_protocol import Training
+
 from .dense import DenseTraining
 from .diagonal import DiagonalTraining
 

@@ -4,14 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from ....._checks import Array
-from ...protocol import Block, Step
-from ...training_protocol import Training
-from ..compiler import inlined, kernel
-from ..cross_moments import observe
-from ..dense import DenseEnsemble, fold
-from ..layout import aligned_zeros
-from ..noise import WIDTH, draw_flat
+from sde_sim._support.checks import Array
+from sde_sim.simulation.backends.numba.compiler import inlined, kernel
+from sde_sim.simulation.backends.numba.cross_moments import observe
+from sde_sim.simulation.backends.numba.dense import DenseEnsemble, fold
+from sde_sim.simulation.backends.numba.layout import aligned_zeros
+from sde_sim.simulation.backends.numba.noise import WIDTH, draw_flat
+from sde_sim.simulation.backends.protocol import Block, Step
+from sde_sim.simulation.backends.training_protocol import Training
+
 from .full_matrix import precondition
 from .least_squares import data_for, diffusion_gradients, minibatch_gradients
 from .stepping import Stepper, coefficients_at, decayed_gradient, denominator, displacement, first_moment, second_moment

@@ -4,12 +4,24 @@ from typing import Any
 
 import numpy as np
 
-from ....._checks import Array
-from ...protocol import Block, Step
-from ...training_protocol import Training
-from ..compiler import kernel
-from ..diagonal import ANCHOR, CHANGE, PUSH, SHIFT, SPREAD, SQUARES, SUM, WORKING, DiagonalEnsemble, fold
-from ..noise import WIDTH, draw_tile
+from sde_sim._support.checks import Array
+from sde_sim.simulation.backends.numba.compiler import kernel
+from sde_sim.simulation.backends.numba.diagonal import (
+    ANCHOR,
+    CHANGE,
+    PUSH,
+    SHIFT,
+    SPREAD,
+    SQUARES,
+    SUM,
+    WORKING,
+    DiagonalEnsemble,
+    fold,
+)
+from sde_sim.simulation.backends.numba.noise import WIDTH, draw_tile
+from sde_sim.simulation.backends.protocol import Block, Step
+from sde_sim.simulation.backends.training_protocol import Training
+
 from .stepping import Stepper, coefficients_at, decayed_gradient, denominator, displacement, first_moment, second_moment
 
 # Further rows of a tile. CHANGE holds the curvature, and PUSH the gradient at the anchor.

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..compiler import inlined, kernel
+from sde_sim.simulation.backends.numba.compiler import inlined, kernel
+
 from .stepping import denominator, second_moment
 
 _NEGLIGIBLE = 1e-26  # a squared correlation

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....._checks import Array
-from ...training_protocol import Training
-from ..compiler import inlined, kernel
-from ..layout import PairLayout
-from ..noise import LANES, WIDTH, draw_flat, next_word
+from sde_sim._support.checks import Array
+from sde_sim.simulation.backends.numba.compiler import inlined, kernel
+from sde_sim.simulation.backends.numba.layout import PairLayout
+from sde_sim.simulation.backends.numba.noise import LANES, WIDTH, draw_flat, next_word
+from sde_sim.simulation.backends.training_protocol import Training
 
 
 class Data(NamedTuple):

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..compiler import inlined, kernel, summing_kernel
+from sde_sim.simulation.backends.numba.compiler import inlined, kernel, summing_kernel
+
 from .stepping import coefficients_at, decayed_gradient, denominator, displacement, first_moment, second_moment
 
 HALF_SQUARED, SQUARED, CROSS_ENTROPY, COSINE = range(4)

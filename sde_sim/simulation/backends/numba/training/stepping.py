@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ....._checks import Array
-from .....errors import DivergenceError
-from .....optimizers import rule
-from .....optimizers.rule import Coefficients
-from ...training_protocol import Training
-from ..compiler import inlined
+from sde_sim._support.checks import Array
+from sde_sim.errors import DivergenceError
+from sde_sim.optimizers import rule
+from sde_sim.optimizers.rule import Coefficients
+from sde_sim.simulation.backends.numba.compiler import inlined
+from sde_sim.simulation.backends.training_protocol import Training
 
 decayed_gradient, displacement = inlined(rule.decayed_gradient), inlined(rule.displacement)
 first_moment, second_moment = inlined(rule.first_moment), inlined(rule.second_moment)

@@ -1,0 +1,1 @@
+"""What any program needs: checks, memory limits, progress, devices and files."""

@@ -1,0 +1,144 @@
+"""Checks on what callers pass in. Every message gives the offending value and what to do."""
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sde_sim.errors import InputError
+
+from .memory import require_memory
+
+Array = NDArray[Any]
+EPSILON = float(np.finfo(np.float64).eps)
+# Relative to the largest entry: about a hundred float32 roundings, as a float32 Hessian has.
+ROUNDING_ALLOWANCE = 1e-5
+
+
+def frozen(array: Array) -> Array:
+    array.flags.writeable = False
+    return array
+
+
+def real_array(name: str, value: Any) -> Array:
+    """A finite, read-only float64 array that the caller's later edits cannot reach."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = (value.double() if value.is_floating_point() else value).numpy()
+    if hasattr(value, "toarray"):
+        require_memory(8 * math.prod(value.shape), f"{name}, of shape {value.shape},")
+        value = value.toarray()
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise InputError(f"{name} must be a rectangular array of numbers; its rows differ in length.") from error
+    if array.dtype.kind not in "iufc":
+        raise InputError(f"{name} must hold numbers, not values of type {array.dtype}.")
+    if array.size == 0:
+        raise InputError(f"{name} is empty (shape {array.shape}); it needs at least one entry.")
+    require_memory(8 * array.size, f"{name}, of shape {array.shape},")
+    if not np.isfinite(array).all():
+        index = tuple(int(i) for i in np.argwhere(~np.isfinite(array))[0])
+        raise InputError(f"{name} must be finite, but holds {array[index]} at index {list(index)}.")
+    if array.dtype.kind == "c":
+        if (imaginary := np.abs(array.imag).max()) > ROUNDING_ALLOWANCE * np.abs(array.real).max():
+            raise InputError(f"{name} must be real, but has imaginary parts up to {imaginary:.3g}.")
+        array = array.real
+    if array.dtype == np.float64 and array.flags.owndata and array.flags.c_contiguous and not array.flags.writeable:
+        return array
+    return frozen(np.array(array, dtype=np.float64, order="C"))
+
+
+def vector(name: str, value: Any, size: int | None = None) -> Array:
+    """A 1-D array. Where the size is known, one number stands for every entry."""
+    array = real_array(name, value)
+    if array.ndim == 0:
+        return np.broadcast_to(array, (size or 1,))
+    if array.ndim != 1 or size not in (None, array.size):
+        expected = "a vector" if size is None else f"a vector of length {size}"
+        raise InputError(f"{name} has shape {array.shape}, but must be {expected}.")
+    return array
+
+
+def square_matrix(name: str, value: Any) -> Array:
+    array = real_array(name, value)
+    if array.ndim != 2 or array.shape[0] != array.shape[1]:
+        raise InputError(f"{name} must be a square matrix, but has shape {array.shape}.")
+    return array
+
+
+def symmetric_matrix(name: str, value: Any) -> Array:
+    array = square_matrix(name, value)
+    gap = np.abs(array - array.T)
+    if gap.max() > ROUNDING_ALLOWANCE * np.abs(array).max():
+        i, j = np.unravel_index(gap.argmax(), gap.shape)
+        raise InputError(
+            f"{name} is not symmetric: entry [{i}, {j}] is {array[i, j]:.6g} and [{j}, {i}] is {array[j, i]:.6g}. "
+            "If the difference is estimation noise, pass (M + M.T) / 2."
+        )
+    return frozen(array / 2 + array.T / 2)
+
+
+def covariance_like(name: str, value: Any, size: int | None = None) -> Array:
+    """A vector of variances or a positive semidefinite matrix."""
+    array = real_array(name, value)
+    if array.ndim < 2:
+        array = spectrum = vector(name, array, size)
+        allowance = 0.0
+    else:
+        array = symmetric_matrix(name, array)
+        if size not in (None, len(array)):
+            raise InputError(f"{name} has shape {array.shape}, but must be {size} x {size}.")
+        spectrum = np.linalg.eigvalsh(array)
+        allowance = ROUNDING_ALLOWANCE * max(spectrum[-1], 0.0)
+    if spectrum.min() < -allowance:
+        raise InputError(f"{name} must be positive semidefinite, but has the negative variance {spectrum.min():.6g}.")
+    return array
+
+
+def number(name: str, value: Any, *, above: float | None = None, least: float | None = None,
+           below: float | None = None, most: float | None = None) -> float:  # fmt: skip
+    """A finite float within the given limits; `above` and `below` are strict."""
+    if getattr(value, "shape", None) == ():
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise InputError(f"{name} must be a finite number, got {value!r}.")
+    result = float(value)
+    for limit, words, holds in (
+        (above, "greater than", result.__gt__),
+        (least, "at least", result.__ge__),
+        (below, "less than", result.__lt__),
+        (most, "at most", result.__le__),
+    ):
+        if limit is not None and not holds(limit):
+            raise InputError(f"{name} must be {words} {limit:g}, got {result:g}.")
+    return result
+
+
+def count(name: str, value: Any, *, least: int = 1) -> int:
+    """A whole number; 1e6 counts as one, and so does the 7.999999999999999 of a geometric range."""
+    if not math.isclose(found := number(name, value, least=least, most=2.0**62), round(found), rel_tol=1e-14):
+        raise InputError(f"{name} must be a whole number, got {value!r}.")
+    return int(value) if found.is_integer() else round(found)
+
+
+def choice(name: str, value: Any, options: Collection[Any]) -> Any:
+    if not any(isinstance(value, type(option)) and value == option for option in options):
+        raise InputError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}.")
+    return value
+
+
+def precision(dtype: Any) -> str:
+    """The name of a float type given as a string, or as NumPy's or torch's type."""
+    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+    return str(choice("dtype", name, ("float64", "float32")))
+
+
+def generator(rng: Any) -> np.random.Generator:
+    try:
+        return np.random.default_rng(rng)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"rng must be a non-negative integer seed, a Generator or None, got {rng!r}.") from error

@@ -1,0 +1,64 @@
+"""Optional libraries and torch devices. What is asked for and missing is an error, never a fall back."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from sde_sim.errors import InputError
+
+
+def installed(module: str) -> bool:
+    return find_spec(module) is not None
+
+
+def require_extra(module: str, purpose: str, extra: str = "torch") -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        platform = " (on Linux only)" if module == "triton" else ""
+        raise InputError(
+            f'{purpose} needs {module}{platform}. In the project\'s folder, run: pip install ".[{extra}]"'
+        ) from error
+
+
+def available_devices() -> list[str]:
+    import torch
+
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    return ["cpu", *gpus, *(["mps"] if torch.backends.mps.is_available() else [])]
+
+
+def has_float64(device: Any) -> bool:
+    return bool(device.type != "mps")
+
+
+def torch_device(name: Any, dtype: str) -> Any:
+    """The named device, checked. None is the GPU if CUDA has one, and otherwise the CPU."""
+    torch = require_extra("torch", f"The device {name!r}")
+    name = ("cuda" if torch.cuda.is_available() else "cpu") if name is None else name
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f"{name!r} is not a device. Those present are {', '.join(available_devices())}.") from error
+    if dtype == "float64" and not has_float64(device):
+        raise InputError(f'The device {name!r} has no float64. Pass dtype="float32" (--dtype float32).')
+    try:
+        probe = torch.zeros(1, device=device)
+        probe.item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        present = ", ".join(available_devices())
+        raise InputError(f"The device {name!r} is not available. Those present are {present}.") from error
+    return probe.device
+
+
+@contextmanager
+def torch_setting(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """One global switch, put back afterwards. `cudnn.flags` sets them all, and fails once `fp32_precision` is used."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)

@@ -1,0 +1,1 @@
+"""Reading problems and results from files."""

@@ -1,0 +1,116 @@
+"""From a file to a quadratic."""
+
+import csv
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from sde_sim._support.devices import torch_device
+from sde_sim.errors import InputError
+from sde_sim.problems.quadratic import Quadratic
+
+from .layout import interpret
+from .readers import READERS
+from .stored_problems import is_stored, restored
+
+EXAMPLE = Path(__file__).parent.parent / "data" / "diabetes_least_squares.npz"
+_DAMAGE = (
+    OSError,
+    ValueError,
+    EOFError,
+    OverflowError,
+    RecursionError,
+    TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+    csv.Error,
+)
+_LOCATIONS = ("minimum", "center", "center_norm")
+
+
+def load_quadratic(
+    path: str | os.PathLike[str],
+    *,
+    values: str | int | None = None,
+    weights: str | int | None = None,
+    dim: int | None = None,
+    diagonal: bool = False,
+    minimum: ArrayLike | None = None,
+    center: ArrayLike | None = None,
+    center_norm: float | None = None,
+    negative: str | None = None,
+    floor: float | None = None,
+    device: Any = None,
+) -> Quadratic:
+    """Read a Hessian, eigenvalues, or nodes and weights from .npy, .npz, .csv, .tsv, .txt, .json, .mtx or .mat.
+
+    A square array is a matrix, and a list is a spectrum unless `diagonal` says that it is the Hessian's diagonal.
+    `values` and `weights` name keys or columns that are not known; unnamed columns count from 0. Weights need `dim`.
+    The other arguments are `Quadratic`'s, and take the place of what the file holds.
+
+    >>> load_quadratic(EXAMPLE, center_norm=2.0).dim
+    10
+    """
+    file = Path(path)
+    if not file.is_file():
+        raise InputError(f"{file}: {'this is a folder, not a file' if file.is_dir() else 'no such file'}.")
+    if file.suffix.lower() not in READERS:
+        raise InputError(f"{file}: unknown file type {file.suffix!r}; the types read are {', '.join(READERS)}.")
+    if device not in (None, "cpu"):
+        torch_device(device, "float32")  # before a long read, and so that the file is not blamed
+    asked = dict(zip(_LOCATIONS, (minimum, center, center_norm), strict=True), dim=dim, negative=negative, floor=floor)
+    asked = {key: value for key, value in asked.items() if value is not None}
+    with _reading(file):
+        contents = READERS[file.suffix.lower()](file)
+        if is_stored(contents):
+            problem = restored(contents, **{key: value for key, value in asked.items() if key != "dim"})
+            return _of_dim(problem, dim)
+        layout = interpret(contents, values, weights)
+        replaced = _LOCATIONS if asked.keys() & set(_LOCATIONS) else ()
+        options = {
+            key: np.squeeze(part) if key in ("minimum", "center") else part for key, part in layout.extras.items()
+        }
+        options = {key: part for key, part in options.items() if key not in replaced} | asked
+        if layout.kind == "spectrum" and not diagonal:
+            return Quadratic.from_spectrum(layout.values, **options)
+        if options.keys() & {"weights", "multiplicities"}:
+            raise InputError("it has weights or multiplicities, so it is a spectrum. Leave diagonal (--diagonal) out.")
+        dim = options.pop("dim", None)
+        if layout.kind == "matrix":
+            return _of_dim(Quadratic.from_matrix(layout.values, device=device, **options), dim)
+        return _of_dim(Quadratic.from_diagonal(layout.values, **options), dim)
+
+
+def _of_dim(problem: Quadratic, dim: Any) -> Quadratic:
+    if dim is not None and dim != problem.dim:
+        raise InputError(
+            f"dim = {dim}, but it holds a {problem.kind} with d = {problem.dim}. Leave dim out, of the file too."
+        )
+    return problem
+
+
+def example_quadratic() -> Quadratic:
+    """Least squares on the standardised diabetes data of Efron, Hastie, Johnstone and Tibshirani (2004).
+
+    >>> example_quadratic().dim
+    10
+    """
+    return load_quadratic(EXAMPLE)
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from error
+    except _DAMAGE as error:
+        raise InputError(f"{file}: cannot be read as {file.suffix}; is it damaged or cut short? ({error})") from error

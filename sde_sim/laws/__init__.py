@@ -1,0 +1,1 @@
+"""Gaussian laws, linear SDEs and their transitions."""

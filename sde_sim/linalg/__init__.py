@@ -1,0 +1,1 @@
+"""Linear operators, their decompositions, and Lanczos quadrature."""

@@ -1,0 +1,109 @@
+"""Where the real optimizer settles: its update, linearised about its own fixed point."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from sde_sim._support.checks import Array
+from sde_sim._support.memory import require_memory
+from sde_sim.errors import OutOfRangeError
+from sde_sim.laws.gaussian import Gaussian
+from sde_sim.laws.process import DENSE_COPIES
+from sde_sim.linalg import arrays as linear
+from sde_sim.models.assembly import require_confinement
+from sde_sim.models.provenance import marked
+from sde_sim.optimizers import Optimizer, require_optimizer
+from sde_sim.problems import Quadratic, require_problem
+
+from .balance import Balance, Landscape
+from .frozen import frozen_process
+from .linearised import Fluctuations, fluctuations
+from .validity import require_in_range
+
+_TOLERANCE = 1e-6
+_MOST_ROUNDS = 100
+
+
+@dataclass(frozen=True, eq=False)
+class Settled:
+    landscape: Landscape
+    balance: Balance
+    fluctuations: Fluctuations
+
+
+def predict(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
+    """The law that the real optimizer settles at, with its momentum and finite step size.
+
+    With G = H (plus λI for an ℓ2 term), S = C/b and mean gradient ḡ, the second moment settles at
+    v = diag S + ḡ² + diag(G M G). The covariance M solves the Lyapunov equation of one step, linearised
+    in (x, m, v). The two are iterated until they agree. Where that picture fails, it raises `OutOfRangeError`.
+
+    >>> from sde_sim import AdamW, lemma4
+    >>> problem, optimizer = Quadratic.from_diagonal([1.0]), AdamW(weight_decay=0.1, batch_size=64)
+    >>> (predict(problem, optimizer).variances / lemma4(problem, optimizer).variances).round(1)
+    array([8.7])
+    """
+    require_problem(problem)
+    require_optimizer(optimizer)
+    return marked(_predicted_law, problem, optimizer)
+
+
+def _predicted_law(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
+    state = settle_in_range(problem, optimizer)
+    balance, covariance = state.balance, state.fluctuations.covariance
+    if not (state.landscape.dense and linear.is_singular(balance.noise)):
+        return Gaussian._of(balance.mean, covariance)
+    # This process has the same slow directions, so it knows how much of a variance is rounding.
+    similar = frozen_process(state.landscape, balance.preconditioner, balance.mean, balance.noise)
+    return similar._law(balance.mean, covariance, similar._lyapunov)
+
+
+def gradient_at_location(problem: Quadratic, optimizer: Optimizer) -> Array | float:
+    """Zero at a minimum. At a center, the gradient that balances the weight decay there."""
+    if problem.center is None or not (optimizer.weight_decay and problem.center.any()):
+        return 0.0
+    if not optimizer.decoupled:
+        return -optimizer.weight_decay * problem.center
+    return settle(problem, optimizer).balance.gradient
+
+
+def settle_in_range(problem: Quadratic, optimizer: Optimizer) -> Settled:
+    state = settle(problem, optimizer)
+    require_in_range(state.landscape, state.balance, state.fluctuations)
+    return state
+
+
+def settle(problem: Quadratic, optimizer: Optimizer) -> Settled:
+    problem._require_basis("What the real optimizer does")
+    require_confinement(problem, optimizer)
+    landscape = Landscape(problem, optimizer)
+    if landscape.dense:
+        what = f"A dense prediction with d = {problem.dim:,}"
+        require_memory(8 * DENSE_COPIES * (3 * problem.dim) ** 2, what, "Pass the Hessian's diagonal")
+    balance, swing, before = landscape.balance(), None, np.zeros(problem.dim)
+    for _ in range(_MOST_ROUNDS):
+        edge = landscape.stiffness(balance.preconditioner) / landscape.stability_limit
+        if edge.max() >= 1 or landscape.rule.shrink >= 2:
+            raise OutOfRangeError(
+                f"lr = {optimizer.lr:g} is past the edge of stability for {optimizer.label} here, so the paths "
+                "diverge. Lower lr."
+            )
+        found = fluctuations(landscape, balance)
+        variances = linear.diagonal_of(found.covariance)
+        if not variances.max() < 1e100:
+            break
+        if balance.converged and (np.abs(variances - before) <= _TOLERANCE * variances + 1e-14 * variances.max()).all():
+            return Settled(landscape, balance, found)
+        if swing is None:
+            swing = np.maximum(balance.second_moment - linear.diagonal_of(balance.noise) - balance.gradient**2, 0)
+        # Newton's step for one coordinate: the swing falls as v rises, the more steeply the nearer the edge.
+        slope = balance.share(found.swing) / (2 * (1 - edge)) * optimizer.adaptive
+        swing, before = swing + (found.swing - swing) / (1 + slope), variances
+        balance = landscape.balance(
+            swing=swing, spread=found.covariance, bias=found.bias, start=balance.second_moment, tolerance=1e-8
+        )
+    require_in_range(landscape, balance, found)
+    raise OutOfRangeError(
+        "The prediction does not converge: the gradient noise and the spread of the paths feed each other. "
+        "Lower lr, or measure with run_optimizer."
+    )

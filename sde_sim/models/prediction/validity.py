@@ -1,0 +1,43 @@
+"""The range in which the linearised optimizer holds.
+
+The limits were set on some thousands of random hostile cases. validation/prediction_range.py tests them on others.
+"""
+
+import numpy as np
+
+from sde_sim.errors import OutOfRangeError
+from sde_sim.linalg.arrays import diagonal_of
+
+from .balance import Balance, Landscape
+from .linearised import Fluctuations
+
+_EDGE = "The step is at or past the edge of stability: the paths' own motion, not the noise, sets Adam's v"
+_PULL = "The noise is too small beside the mean gradient"
+_STALL = "AdamW stalls near |x| = 1 / weight_decay. Lower weight_decay or batch_size"
+_JITTER = "v is too unsteady to linearise about"
+_STEADY = "Raise betas[1] or alpha; for heavy-tailed minibatches, raise batch_size"
+
+
+def require_in_range(landscape: Landscape, balance: Balance, found: Fluctuations) -> None:
+    """SGD's update is linear, so its prediction is exact wherever it settles."""
+    if not landscape.optimizer.adaptive:
+        return
+    c, pull = landscape.rule, balance.share(balance.gradient**2).max()
+    swing = 1.0 if balance.held else balance.share(found.swing).max()
+    jitter = 2 * np.sqrt(np.abs(found.jitter).max())  # v's standard deviation over its mean
+    spread_noise = balance.share(diagonal_of(balance.noise - landscape.noise_at(balance.mean))).max()
+    limits = (
+        (_PULL, "the mean gradient's share of v", pull, 0.95, _STALL),
+        (_EDGE, "its share", swing, 0.6, "Lower lr or batch_size"),
+        (_JITTER, "the share that each step replaces", c.v_take, 0.0501, _STEADY),
+        (_JITTER, "its relative standard deviation", jitter, 0.23, _STEADY),
+        (_JITTER, "the motion's share of it x (1 - beta2) / (1 - beta1)", swing * c.v_take / c.m_take, 0.05, _STEADY),
+        (_PULL, "the mean gradient's share of v x v's relative standard deviation", pull * jitter, 0.03, _STEADY),
+        ("The noise hangs on where the paths are", "that part's share of v", spread_noise, 0.05, "Lower lr"),
+    )
+    for trouble, measure, value, limit, remedy in limits:
+        if value > limit:
+            raise OutOfRangeError(
+                f"{trouble}: {measure} is {value:.3g}, over the limit of {limit:.2g}. {remedy}, or measure with "
+                "run_optimizer."
+            )

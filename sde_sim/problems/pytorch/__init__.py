@@ -1,0 +1,1 @@
+"""PyTorch models as problems. Importing these modules imports torch."""
