@@ -6,6 +6,7 @@ import sys
 import pytest
 
 os.environ["MPLBACKEND"] = "Agg"
+os.environ["MKL_NUM_THREADS"] = "1"  # torch's threads spin, and the tests already fill the cores
 
 
 @pytest.fixture(autouse=True)

@@ -15,12 +15,14 @@ from .errors import (
     TooFewSamplesError,
 )
 from .io.loading import example_quadratic, load_quadratic
+from .io.stored_runs import load_run
 from .laws.gaussian import Gaussian
 from .laws.process import OrnsteinUhlenbeck
 from .models import lemma4, predict, sde
-from .optimizers import SGD, Adagrad, AdamL2, AdamW, Optimizer, RMSprop
-from .problems import Quadratic
-from .simulation import Run, load_run, run_optimizer, simulate
+from .optimizers import SGD, Adagrad, AdamL2, AdamW, Lion, Optimizer, RMSprop, SignSGD
+from .problems import Objective, Quadratic
+from .simulation import Run, run_optimizer, simulate
+from .studies.reality import reality
 from .studies.sweep import sweep
 from .studies.weight_decay import best_weight_decay
 
@@ -35,12 +37,15 @@ __all__ = [
     "DivergenceError",
     "Gaussian",
     "InputError",
+    "Lion",
+    "Objective",
     "Optimizer",
     "OrnsteinUhlenbeck",
     "OutOfRangeError",
     "Quadratic",
     "RMSprop",
     "Run",
+    "SignSGD",
     "TooFewSamplesError",
     "__version__",
     "best_weight_decay",
@@ -54,6 +59,7 @@ __all__ = [
     "pac_bayes",
     "plot",
     "predict",
+    "reality",
     "run_optimizer",
     "sde",
     "simulate",

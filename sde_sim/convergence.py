@@ -3,7 +3,8 @@
 The guarantees are proven only for weight_decay = 0.
 """
 
-from .studies.convergence.objectives import Objective, nonconvex_example, pl_example, quadratic_constants
+from .problems import Objective
+from .studies.convergence.objectives import nonconvex_example, pl_example, quadratic_constants
 from .studies.convergence.runs import run, stagewise
 from .studies.convergence.theorems import Constants, theorem1, theorem2, theorem3
 

@@ -18,7 +18,7 @@ class ConventionWarning(UserWarning):
 
 
 class OutOfRangeError(InputError):
-    """`predict` cannot be trusted for these settings. `run_optimizer` still measures them."""
+    """A theory, such as `predict`, does not cover this optimizer or these settings. `run_optimizer` measures them."""
 
 
 class DivergenceError(InputError):

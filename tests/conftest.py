@@ -1,4 +1,7 @@
+import json
 import os
+import sys
+from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -7,6 +10,7 @@ import pytest
 from hypothesis import settings
 
 import sde_sim as ss
+from sde_sim.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -34,3 +38,28 @@ def rotate():
 @pytest.fixture(scope="session")
 def reference_problem():
     return ss.Quadratic.from_matrix([[4, 1], [1, 1]], minimum=[1, -2])
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out, parse_constant=pytest.fail)
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("SDE_SIM_DEBUG", raising=False)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["sde-sim", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return Outcome(stop.value.code, *capsys.readouterr())
+
+    return run

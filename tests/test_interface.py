@@ -14,8 +14,9 @@ def public(module=ss):
     for name in set(module.__all__) - {"__version__"}:
         member = getattr(module, name)
         yield from public(member) if inspect.ismodule(member) else [(name, member)]
+        # An optimizer's `update` is written, not called, and the base class's example shows how.
         for method, value in vars(member).items() if inspect.isclass(member) else ():
-            if method[0] != "_" and inspect.isroutine(value) and not hasattr(value, "attrname"):
+            if method[0] != "_" and method != "update" and inspect.isroutine(value) and not hasattr(value, "attrname"):
                 yield method, getattr(member, method)
 
 

@@ -2,12 +2,14 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sde_sim.errors import InputError
 
@@ -30,17 +32,29 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def write_archive(path: str | os.PathLike[str], kind: str, version: int, arrays: dict[str, Any]) -> None:
-    if Path(path).suffix.lower() != ".npz":
-        raise InputError(f"A {kind} is saved as .npz, not as {Path(path).name!r}.")
-    arrays = arrays | {FORMAT_KEY: f"{kind} {version}"}
-    with replacing(path) as draft, draft.open("wb") as stream:
-        np.savez(stream, **arrays)
+@dataclass(frozen=True)
+class Format:
+    kind: str
+    version: int  # the one that is written; earlier ones are still read
 
+    @property
+    def stamp(self) -> str:
+        return f"{self.kind} {self.version}"
 
-def require_format(stamp: Any, kind: str, version: int) -> None:
-    found, _, number = str(stamp).rpartition(" ")
-    if found != kind:
-        raise InputError(f"it holds a saved {found or 'object of unknown kind'}, not a {kind}.")
-    if not number.isdigit() or int(number) > version:
-        raise InputError(f"its format has version {number}, and this sde_sim reads up to {version}. Upgrade sde_sim.")
+    def write(self, path: str | os.PathLike[str], arrays: Mapping[str, ArrayLike]) -> None:
+        if Path(path).suffix.lower() != ".npz":
+            raise InputError(f"A {self.kind} is saved as .npz, not as {Path(path).name!r}.")
+        members: dict[str, Any] = {**arrays, FORMAT_KEY: self.stamp}
+        with replacing(path) as draft, draft.open("wb") as stream:
+            np.savez(stream, **members)
+
+    def version_of(self, stamp: object) -> int:
+        """Refuses another kind of file, and a later version."""
+        found, _, number = str(stamp).rpartition(" ")
+        if found != self.kind:
+            raise InputError(f"it holds a saved {found or 'object of unknown kind'}, not a {self.kind}.")
+        if not number.isdigit() or int(number) > self.version:
+            raise InputError(
+                f"its format has version {number}, and this sde_sim reads up to {self.version}. Upgrade sde_sim."
+            )
+        return int(number)

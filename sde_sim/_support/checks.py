@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from sde_sim.errors import InputError
 from .memory import require_memory
 
 Array = NDArray[Any]
+Seed = int | Sequence[int] | np.random.Generator | np.random.SeedSequence | np.random.BitGenerator | None
 EPSILON = float(np.finfo(np.float64).eps)
 # Relative to the largest entry: about a hundred float32 roundings, as a float32 Hessian has.
 ROUNDING_ALLOWANCE = 1e-5
@@ -131,13 +132,19 @@ def choice(name: str, value: Any, options: Collection[Any]) -> Any:
     return value
 
 
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InputError(f"{name} must be True or False, got {value!r}.")
+    return bool(value)
+
+
 def precision(dtype: Any) -> str:
     """The name of a float type given as a string, or as NumPy's or torch's type."""
     name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
     return str(choice("dtype", name, ("float64", "float32")))
 
 
-def generator(rng: Any) -> np.random.Generator:
+def generator(rng: Seed) -> np.random.Generator:
     try:
         return np.random.default_rng(rng)
     except (TypeError, ValueError) as error:

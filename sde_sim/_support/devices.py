@@ -4,9 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from sde_sim.errors import InputError
+
+if TYPE_CHECKING:
+    import torch
+
+Device: TypeAlias = "str | torch.device | None"
+Precision: TypeAlias = "str | type | torch.dtype"
 
 
 def installed(module: str) -> bool:
@@ -30,11 +36,11 @@ def available_devices() -> list[str]:
     return ["cpu", *gpus, *(["mps"] if torch.backends.mps.is_available() else [])]
 
 
-def has_float64(device: Any) -> bool:
+def has_float64(device: "torch.device") -> bool:
     return bool(device.type != "mps")
 
 
-def torch_device(name: Any, dtype: str) -> Any:
+def torch_device(name: Device, dtype: str) -> "torch.device":
     """The named device, checked. None is the GPU if CUDA has one, and otherwise the CPU."""
     torch = require_extra("torch", f"The device {name!r}")
     name = ("cuda" if torch.cuda.is_available() else "cpu") if name is None else name
@@ -54,7 +60,7 @@ def torch_device(name: Any, dtype: str) -> Any:
 
 
 @contextmanager
-def torch_setting(owner: Any, name: str, value: Any) -> Iterator[None]:
+def torch_setting(owner: object, name: str, value: object) -> Iterator[None]:
     """One global switch, put back afterwards. `cudnn.flags` sets them all, and fails once `fp32_precision` is used."""
     before = getattr(owner, name)
     setattr(owner, name, value)

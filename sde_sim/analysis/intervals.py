@@ -6,11 +6,10 @@ import numpy as np
 import scipy
 
 from sde_sim._support.checks import Array
-from sde_sim.linalg import arrays as linear
+from sde_sim.linalg import symmetrised
 from sde_sim.linalg.decomposition import eigh, eigvalsh
 
 RISK = 0.005
-FEWEST_GROUPS = 4
 UNBOUNDED = 1e12  # stands for an infinite limit inside matrix algebra
 
 
@@ -52,8 +51,9 @@ def covariance_limits(covariance: Array, errors: Array) -> tuple[Array, Array]:
     # With so few samples that some direction is unknown, one never visited would look certain.
     if reach.max() >= 1:
         return 0 * covariance, UNBOUNDED * np.eye(len(values))
-    (lower, upper), frame = _limits(reach), (basis * np.sqrt(values)) @ axes
-    return linear.from_eigen(lower, frame), linear.from_eigen(upper, frame)
+    frame = (basis * np.sqrt(values)) @ axes
+    lower, upper = (symmetrised((frame * limit) @ frame.T) for limit in _limits(reach))
+    return lower, upper
 
 
 def _congruent(matrices: Array, frame: Array) -> Array:

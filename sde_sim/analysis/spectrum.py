@@ -20,12 +20,14 @@ class SpectrumSummary:
 
 
 def summarise_spectrum(problem: Quadratic) -> SpectrumSummary:
-    values, counts, probes = problem._signed, problem.multiplicities, problem._probes
+    curvature = problem._curvature
+    values = curvature.signed
+    counts = curvature.multiplicities
     zero = np.abs(values) <= problem.dim * EPSILON * np.abs(values).max()
     masks: dict[str, Array] = {"below_one": np.abs(values) < 1, "negative": (values < 0) & ~zero, "zero": zero}
-    count, errors = None if probes is None else int(probes.max()) + 1, None
-    if probes is not None and count and count > 1:
-        by_probe = {name: np.bincount(probes, mask * counts) / problem.dim for name, mask in masks.items()}
-        errors = {name: float(parts.std(ddof=1) * math.sqrt(count)) for name, parts in by_probe.items()}
     shares = {name: sum_over_modes(mask, counts) / problem.dim for name, mask in masks.items()}
-    return SpectrumSummary(float(values.min()), float(values.max()), count, shares, errors)
+    errors = None
+    if curvature.probes is not None and curvature.probes.max() > 0:
+        by_probe = {name: np.bincount(curvature.probes, mask * counts) / problem.dim for name, mask in masks.items()}
+        errors = {name: float(parts.std(ddof=1) * math.sqrt(parts.size)) for name, parts in by_probe.items()}
+    return SpectrumSummary(float(values.min()), float(values.max()), curvature.probe_count, shares, errors)

@@ -52,9 +52,11 @@ class Training:
     lr: Annotated[float, Option(help="The learning rate.")] = 1e-3
     weight_decay: Annotated[float, Option(help="The weight decay, lambda.")] = 0.1
     batch_size: Annotated[int, Option(help="Examples in a minibatch.")] = 64
-    betas: Annotated[tuple[float, float] | None, Option(help="Adam's, as in PyTorch. By default 0.9 0.999.")] = None
+    betas: Annotated[tuple[float, float] | None, Option(help="Adam's or Lion's, as in PyTorch.")] = None
     eps: Annotated[float | None, Option(help="By default as in PyTorch.")] = None
     momentum: Annotated[float | None, Option(help="SGD's. By default 0.")] = None
+    nesterov: Annotated[bool | None, Option("--nesterov", help="SGD with Nesterov's momentum.")] = None
+    amsgrad: Annotated[bool | None, Option("--amsgrad", help="Adam with the largest v so far.")] = None
 
     def optimizers(self) -> list[Optimizer]:
         check.choice("--optimizer", self.optimizer, ("both", *OPTIMIZERS))

@@ -26,14 +26,13 @@ def reality(
     output: Output,
 ) -> None:
     """Run the real optimizer, and show how far each model is from it."""
-    optimizers, seed = training.optimizers(), output.chosen_seed()
+    optimizers = training.optimizers()
+    seed = output.chosen_seed()
     check.number("--prior-variance", prior_variance, above=0)
     source, problem = reading.load(file)
     output.prepare("reality", file)
-    results = [
-        measure(problem, each, prior_variance=prior_variance, rng=seed, **asdict(running)) for each in optimizers
-    ]
+    results = measure(problem, optimizers, prior_variance=prior_variance, rng=seed, **asdict(running))
     settings = {"file": file, **asdict(training), "prior_variance": prior_variance, **asdict(reading)}
     settings |= asdict(running) | {"seed": seed}
     record = document("reality", problem, settings, [*map(reality_record, results)])
-    output.deliver("reality", reality_page(source, problem, results, seed), record, settings)
+    output.deliver("reality", reality_page(source, problem, results), record, settings)

@@ -13,6 +13,7 @@ from sde_sim.errors import InputError
 from sde_sim.studies.sweep.grid import unknown_key
 
 _WORDS = ("optimizer", "model", "noise", "method", "dtype", "convention")
+_SWITCHES = {"true": True, "false": False}
 _WHOLE = ("batch_size", "samples", "paths", "steps", "burn_in")
 
 
@@ -41,11 +42,15 @@ def parse_setting(name: str, value: Any) -> Any:
     """One value, a list such as 0.01,0.1, or a range: lin:0:1:11 or log:1e-4:1e-2:5. A list may hold ranges."""
     if name == "betas":
         return _pairs(value)
+    if name in ("weight_decay", "lr_scale") and isinstance(value, list):
+        return [tuple(item) if isinstance(item, list) else item for item in value]
     if not isinstance(value, str):
         return value
     items = [item.strip() for item in value.split(",")]
     if name in _WORDS:
         values: list[Any] = [word for item in items for word in (["adamw", "adam-l2"] if item == "both" else [item])]
+    elif name in ("amsgrad", "nesterov"):
+        values = [_SWITCHES[check.choice(name, item.lower(), _SWITCHES)] for item in items]
     else:
         values = [number for item in items for number in _numbers(name, item)]
     return values if len(values) > 1 or ":" in value else values[0]

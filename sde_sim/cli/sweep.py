@@ -11,6 +11,7 @@ from typer import Argument, Exit, Option
 from sde_sim._support.devices import require_extra
 from sde_sim.analysis.verdict.evidence import AGREE, worst
 from sde_sim.errors import InputError
+from sde_sim.optimizers import OPTIMIZERS
 from sde_sim.report.export import to_csv, to_netcdf
 from sde_sim.report.pages.page import describe
 from sde_sim.report.pages.sweep import sweep_page
@@ -33,9 +34,7 @@ def _axis(words: str) -> Any:
 
 @dataclass
 class Axes:
-    optimizer: Annotated[list[str] | None, _axis("adamw, adam-l2, sgd, rmsprop. By default both: the first two.")] = (
-        None
-    )
+    optimizer: Annotated[list[str] | None, _axis(f"{', '.join(OPTIMIZERS)}. By default both: AdamW, Adam+L2.")] = None
     model: Annotated[list[str] | None, _axis("paper (the default), diagonal, self-consistent, nonlinear, predict.")] = (
         None
     )
@@ -44,6 +43,8 @@ class Axes:
     weight_decay: Annotated[list[str] | None, _axis("By default 0.1.")] = None
     batch_size: Annotated[list[str] | None, _axis("By default 64.")] = None
     momentum: Annotated[list[str] | None, _axis("SGD's.")] = None
+    nesterov: Annotated[list[str] | None, _axis("SGD's: true, false or both in a list.")] = None
+    amsgrad: Annotated[list[str] | None, _axis("Adam's, likewise.")] = None
     eps: Annotated[list[str] | None, _axis("By default as in PyTorch.")] = None
     prior_variance: Annotated[list[str] | None, _axis("Numbers, or best. By default 0.1.")] = None
     samples: Annotated[list[str] | None, _axis("By default 50000.")] = None

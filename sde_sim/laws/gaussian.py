@@ -2,19 +2,19 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
-from sde_sim._support.checks import Array, frozen
+from sde_sim._support.checks import Array, Seed, frozen
 from sde_sim._support.memory import require_memory
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError
-from sde_sim.linalg import arrays as linear
+from sde_sim.linalg import Axes, Operator, as_operator
 
-from .provenance import Provenance
+from .provenance import UNKNOWN, Doubt, Provenance
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -31,31 +31,34 @@ class Gaussian:
 
     mean: Array
     multiplicities: Array | None
-    _covariance: Array  # variances, a matrix, or the eigenvalues that go with _basis
-    _basis: Array | None
-    _provenance = Provenance()
+    _covariance: Operator
+    _provenance: Provenance
+    _doubts: "tuple[Doubt[Gaussian], ...]"
 
     def __init__(self, mean: ArrayLike, covariance: ArrayLike, *, multiplicities: ArrayLike | None = None) -> None:
         spread = check.covariance_like("covariance", covariance)
         counts = None if multiplicities is None else node_counts(multiplicities, spread)
-        vars(self).update(
-            mean=check.vector("mean", mean, len(spread)), multiplicities=counts, _covariance=spread, _basis=None
-        )
+        checked = self._of(check.vector("mean", mean, len(spread)), as_operator(spread), counts)
+        vars(self).update(vars(checked))
 
     @classmethod
     def _of(
         cls,
         mean: Array,
-        covariance: Array,
-        basis: Array | None = None,
+        covariance: Operator,
         counts: Array | None = None,
-        provenance: Provenance = _provenance,
+        provenance: Provenance = UNKNOWN,
+        doubts: "tuple[Doubt[Gaussian], ...]" = (),
     ) -> Self:
-        """Wrap arrays that the package computed, without a check or a copy."""
+        """From what the package computed, without a check or a copy."""
         law = cls.__new__(cls)
-        vars(law).update(mean=frozen(mean), multiplicities=counts, _covariance=frozen(covariance), _basis=basis)
-        vars(law)["_provenance"] = provenance
+        vars(law).update(
+            mean=frozen(mean), multiplicities=counts, _covariance=covariance, _provenance=provenance, _doubts=doubts
+        )
         return law
+
+    def _marked(self, provenance: Provenance, doubts: "tuple[Doubt[Gaussian], ...]") -> Self:
+        return self._of(self.mean, self._covariance, self.multiplicities, provenance, doubts)
 
     @property
     def dim(self) -> int:
@@ -64,48 +67,47 @@ class Gaussian:
 
     @property
     def is_diagonal(self) -> bool:
-        return self._covariance.ndim == 1 and self._basis is None
+        return self._covariance.is_diagonal
 
     @property
     def variances(self) -> Array:
         """The diagonal of the covariance."""
-        if self._basis is None:
-            return linear.diagonal_of(self._covariance)
-        return np.square(self._basis) @ self._covariance
+        return frozen(self._covariance.diagonal())
 
     @property
     def covariance(self) -> Array:
         """The covariance as a matrix, built on demand."""
         size = self.mean.size
         require_memory(8 * size**2, f"A {size} x {size} covariance matrix", "Use .variances")
-        return linear.as_matrix(self._operator)
+        return frozen(self._covariance.matrix)
 
     @property
     def eigenvalues(self) -> Array:
         """The variances along the principal axes; for a diagonal law, `variances`."""
-        return self._axes[0]
-
-    @property
-    def _operator(self) -> Array:
-        return linear.from_eigen(self._covariance, self._basis)
+        return self._principal[0]
 
     @cached_property
-    def _axes(self) -> tuple[Array, Array | None]:
-        if self._covariance.ndim == 1:
-            return self._covariance, self._basis
-        values, basis = linear.covariance_eigh(self._covariance)
-        return frozen(values), basis
+    def _principal(self) -> tuple[Array, Axes]:
+        values, axes = self._covariance.eigen()
+        return frozen(values), axes
 
-    def sample(self, n: int, *, rng: Any = None) -> Array:
+    def _whitener(self) -> tuple[Array, Array]:
+        """W with Wᵀ M W = I on the law's support, and a basis of the pinned directions."""
+        values, axes = self._principal
+        basis = axes.columns(values.size)
+        return basis[:, values > 0] / np.sqrt(values[values > 0]), basis[:, values == 0]
+
+    def sample(self, n: int, *, rng: Seed = None) -> Array:
         """n independent draws, one in each row.
 
         >>> Gaussian([0, 1], [1, 4]).sample(5, rng=0).shape
         (5, 2)
         """
-        n, (values, basis) = check.count("n", n), self._axes
+        n = check.count("n", n)
+        values, axes = self._principal
         require_memory(24 * n * values.size, f"{n:,} samples of {values.size:,} coordinates")
         draws = check.generator(rng).standard_normal((n, values.size)) * np.sqrt(values)
-        return self.mean + (draws if basis is None else draws @ basis.T)
+        return self.mean + axes.out_of(draws)
 
     def __repr__(self) -> str:
         kind = "diagonal" if self.is_diagonal else "full"

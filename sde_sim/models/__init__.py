@@ -1,12 +1,12 @@
 """From a problem and an optimizer to a process or a prediction."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, overload
 
 from sde_sim._support import checks as check
 from sde_sim.laws.process import OrnsteinUhlenbeck
-from sde_sim.optimizers import Optimizer, require_optimizer
+from sde_sim.optimizers import Optimizer, Theory, require_optimizer
 from sde_sim.problems import Quadratic, require_problem
 
 from .assembly import require_confinement
@@ -32,7 +32,7 @@ MODELS = {
     "nonlinear": Model(nonlinear_sde, "problem", linear=False),
 }
 
-__all__ = ["MODELS", "NonlinearSDE", "lemma4", "predict", "sde", "with_noise"]
+__all__ = ["MODELS", "NonlinearSDE", "lemma4", "predict", "sde"]
 
 
 @overload
@@ -48,7 +48,8 @@ def sde(problem: Quadratic, optimizer: Optimizer, *, model: str, noise: str | No
 def sde(problem: Quadratic, optimizer: Optimizer, *, model: str = "paper", noise: str | None = None) -> Any:
     """The SDE dx = −[Q H (x − x*) + λ D x] dt + √(η/b) Q C^½ dW. One optimizer step is time η.
 
-    D is I for AdamW and Q otherwise. For SGD, Q = I / (1 − momentum) in every model.
+    D is I for AdamW and Q otherwise. For SGD, Q = I / (1 − momentum) in every model. Settings for each
+    coordinate make λ diagonal, and `lr_scale` multiplies that coordinate's drift and diffusion.
 
     - "paper": Q = H^−½, and C = H unless `noise="problem"`.
     - "diagonal": Q = diag(H)^−½, and C likewise.
@@ -62,15 +63,10 @@ def sde(problem: Quadratic, optimizer: Optimizer, *, model: str = "paper", noise
     require_problem(problem)
     require_optimizer(optimizer)
     chosen = MODELS[check.choice("model", model, MODELS)]
-    problem = with_noise(problem, chosen.noise if noise is None else noise)
+    optimizer._require(Theory.SDE)
+    problem = problem._with_noise(chosen.noise if noise is None else noise)
     require_confinement(problem, optimizer)
     if chosen.linear or not optimizer.adaptive:
         build: Callable[..., Any] = chosen.build if chosen.linear else paper_sde
         return marked(build, problem, optimizer)
     return chosen.build(problem, optimizer)
-
-
-def with_noise(problem: Quadratic, noise: str) -> Quadratic:
-    if check.choice("noise", noise, ("hessian", "problem")) == "problem" or problem.noise is None:
-        return problem
-    return replace(problem, noise=None, _examples=None)

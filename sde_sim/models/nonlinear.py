@@ -1,20 +1,26 @@
 """The nonlinear Adam SDE of Malladi, Lyu, Panigrahi and Arora (2022), with weight decay added."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError
-from sde_sim.linalg.arrays import diagonal_of
-from sde_sim.optimizers import Optimizer
-from sde_sim.optimizers.adam import Adam
-from sde_sim.optimizers.rule import Coefficients
+from sde_sim.optimizers import Optimizer, Theory
+from sde_sim.optimizers.adam import FORGOTTEN, decay_switches, decayed_gradient, move
+from sde_sim.optimizers.adaptive import denominator
+from sde_sim.optimizers.rule import Coefficients, Number, Rule, Values
 from sde_sim.problems import Quadratic
 
 from .prediction.balance import Landscape
+
+
+def _update(c: Coefficients, x: Number, gradient: Number, size: Number, m: Number, u: Number) -> tuple[Number, ...]:
+    """Adam's, except that u follows the size of the noise and not the gradient."""
+    m = c.m_keep * m + c.m_take * decayed_gradient(c, x, gradient)
+    u = c.v_keep * u + c.v_take * size * size
+    return move(c, x, m / denominator(c, u)), m, u
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -31,7 +37,7 @@ class NonlinearSDE:
     """
 
     problem: Quadratic
-    optimizer: Adam
+    optimizer: Optimizer
 
     @property
     def dim(self) -> int:
@@ -42,30 +48,37 @@ class NonlinearSDE:
         """Where x begins; m and u begin at zero."""
         return self.problem._location
 
-    def _coefficients(self, count: Any, length: float) -> Coefficients:
-        """The update rule for solver step `count`, which is `length` optimizer steps long.
+    def _rule(self) -> Rule:
+        values = self._coefficients(1.0, 0, 1)
+        return Rule.of("The nonlinear SDE", _update, values, grouped=self.optimizer._grouped, sees_noise=True)
+
+    def _coefficients(self, length: float, first: int, steps: int) -> Values:
+        """For the solver steps that follow `first` earlier ones, each `length` optimizer steps long.
 
         m and u decay exactly, and x then moves with their new values, so t = 0 is never evaluated.
         """
-        settled = self.optimizer._coefficients(np.inf)
-        first, second = settled.m_take * length, settled.v_take * length
-        corrected = self.optimizer.convention == "torch"
-        m_take, v_take = (np.where(corrected | (count > 1), -np.expm1(-rate), 1.0) for rate in (first, second))
-        m_built, v_built = (-np.expm1(-rate * count) if corrected else 1.0 for rate in (first, second))
-        moments = {"m_keep": 1 - m_take, "m_take": m_take, "v_keep": 1 - v_take, "v_take": v_take}
-        step, shrink = length * settled.step / m_built, length * settled.shrink
-        return settled._replace(step=step, shrink=shrink, v_scale=1 / v_built, **moments)
+        settled = self.optimizer._linearisation()
+        rates = settled.m_take * length, settled.v_take * length
+        steady = first * min(rates) > FORGOTTEN
+        count = first + np.arange(1.0, 2 if steady else steps + 1)
+        corrected = vars(self.optimizer)["convention"] == "torch"
+        m_take, v_take = (np.where(corrected | (count > 1), -np.expm1(-rate), 1.0) for rate in rates)
+        m_built, v_built = (-np.expm1(-rate * count) if corrected else 1.0 for rate in rates)
+        form = settled._replace(
+            m_keep=1 - m_take, m_take=m_take, m_scale=1 / m_built, v_keep=1 - v_take, v_take=v_take, v_scale=1 / v_built
+        )
+        values = self.optimizer._rates() | form._asdict() | decay_switches(self.optimizer.decoupled)
+        return values | {"lr": length * values["lr"]}
 
     def __repr__(self) -> str:
         return summary(f"Nonlinear Adam SDE in (x, m, u), d = {self.dim:,}", {"optimizer": self.optimizer})
 
 
 def nonlinear_sde(problem: Quadratic, optimizer: Optimizer) -> NonlinearSDE:
-    if not isinstance(optimizer, Adam):
-        raise InputError(f'The "nonlinear" model is for AdamW and Adam+L2, not {optimizer.label}.')
-    problem._require_basis('The "nonlinear" model')
+    optimizer._require(Theory.NONLINEAR_SDE)
+    problem._curvature.require_basis('The "nonlinear" model')
     landscape = Landscape(problem, optimizer)
-    quiet = (diagonal_of(landscape.noise_at(problem._location)) <= 0) & (diagonal_of(landscape.curvature) > 0)
+    quiet = (landscape.noise_at(problem._location).diagonal() <= 0) & (landscape.curvature.diagonal() > 0)
     if quiet.any():
         raise InputError(
             f'The "nonlinear" model holds where noise dominates the gradient, and coordinate {quiet.argmax()} has '

@@ -1,12 +1,14 @@
 """The paper's model, Q = H^−½, and its stationary law as Lemma 4 prints it."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from sde_sim._support.checks import Array
+from sde_sim._support.checks import Array, frozen
 from sde_sim.errors import InputError
 from sde_sim.laws.gaussian import Gaussian
 from sde_sim.laws.process import OrnsteinUhlenbeck
-from sde_sim.optimizers import Optimizer, require_optimizer
+from sde_sim.optimizers import Optimizer, Theory, require_optimizer
 from sde_sim.problems import Quadratic, require_problem
 
 from .assembly import assemble, inverse_root, require_confinement
@@ -14,7 +16,7 @@ from .provenance import marked
 
 
 def paper_sde(problem: Quadratic, optimizer: Optimizer) -> OrnsteinUhlenbeck:
-    return assemble(problem, optimizer, lambda: inverse_root(problem.curvatures, problem._basis))
+    return assemble(problem, optimizer, lambda: inverse_root(problem.curvatures, problem._curvature.axes))
 
 
 def lemma4(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
@@ -33,8 +35,12 @@ def lemma4(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
     """
     require_problem(problem)
     require_optimizer(optimizer)
-    if not optimizer.adaptive:
-        raise InputError(f"Lemma 4 is about AdamW and Adam+L2. For {optimizer.label}, use sde(...).stationary().")
+    optimizer._require(Theory.LEMMA4)
+    if optimizer._grouped and not problem._hessian.is_diagonal:
+        raise InputError(
+            "Lemma 4 treats each eigenvector of H alone, and settings for each coordinate couple them. "
+            "sde(...).stationary() solves the same SDE."
+        )
     return modal_gaussian(problem, optimizer)
 
 
@@ -44,22 +50,31 @@ def modal_gaussian(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
     return marked(_printed_law, problem, optimizer)
 
 
-def modal_law(sigma: Array, optimizer: Optimizer, decay: float | Array) -> tuple[Array, Array, Array]:
-    """Each mode's variance at lr / batch_size = 1, the factor from x* to its mean, and its rate."""
+class ModalLaw(NamedTuple):
+    variances: Array  # at lr / batch_size = 1
+    shrinkage: Array  # the factor from x* to the mean
+    rates: Array
+
+
+def modal_law(sigma: Array, optimizer: Optimizer, decay: float | Array) -> ModalLaw:
     root = np.sqrt(sigma)
+    scale = optimizer._scale
     if optimizer.decoupled:
-        return 0.5 / (rates := root + decay), root / rates, rates
+        rates = root + decay
+        return ModalLaw(scale / 2 / rates, root / rates, scale * rates)
     curvature = sigma + decay
     if not optimizer.adaptive:
-        return optimizer._gain / 2 * sigma / curvature, sigma / curvature, optimizer._gain * curvature
+        gain = scale * optimizer._linearisation().gain
+        return ModalLaw(gain / 2 * sigma / curvature, sigma / curvature, gain * curvature)
     with np.errstate(divide="ignore"):
-        return root / 2 / curvature, sigma / curvature, curvature / root
+        return ModalLaw(scale / 2 * root / curvature, sigma / curvature, scale * curvature / root)
 
 
 def _printed_law(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
-    basis, (variances, shrinkage) = problem._basis, modal_law(problem.curvatures, optimizer, optimizer.weight_decay)[:2]
+    axes = problem._curvature.axes
+    variances, shrinkage = modal_law(problem.curvatures, optimizer, optimizer._decay)[:2]
     variances *= optimizer.lr / optimizer.batch_size
     mean = problem._location
     if problem.minimum is not None and mean.any():
-        mean = shrinkage * mean if basis is None else basis @ (shrinkage * (basis.T @ mean))
-    return Gaussian._of(mean, variances, basis, problem.multiplicities)
+        mean = axes.out_of(shrinkage * axes.into(mean))
+    return Gaussian._of(mean, axes.operator(frozen(variances)), problem.multiplicities)

@@ -4,10 +4,8 @@ from sde_sim.laws.process import OrnsteinUhlenbeck
 from sde_sim.optimizers import Optimizer
 from sde_sim.problems import Quadratic
 
-from .prediction.frozen import frozen_process
 from .prediction.settling import settle_in_range
 
 
 def self_consistent_sde(problem: Quadratic, optimizer: Optimizer) -> OrnsteinUhlenbeck:
-    state = settle_in_range(problem, optimizer)
-    return frozen_process(state.landscape, state.balance.preconditioner, state.balance.mean, state.balance.noise)
+    return settle_in_range(problem, optimizer).frozen_process()

@@ -1,11 +1,24 @@
-"""Optimizers: their settings, checked once, and their coefficients in the one update rule."""
+"""Optimizers: their settings, checked once, and their update rules, one to a file."""
 
 from .adagrad import Adagrad
 from .adam import AdamL2, AdamW
-from .base import Optimizer, require_optimizer
+from .base import OPTIMIZERS, Optimizer, require_optimizer
+from .lion import Lion
 from .rmsprop import RMSprop
 from .sgd import SGD
+from .sign_sgd import SignSGD
+from .theories import Theory
 
-OPTIMIZERS: dict[str, type[Optimizer]] = {kind.name: kind for kind in (AdamW, AdamL2, SGD, RMSprop, Adagrad)}
-
-__all__ = ["OPTIMIZERS", "SGD", "Adagrad", "AdamL2", "AdamW", "Optimizer", "RMSprop", "require_optimizer"]
+__all__ = [
+    "OPTIMIZERS",
+    "SGD",
+    "Adagrad",
+    "AdamL2",
+    "AdamW",
+    "Lion",
+    "Optimizer",
+    "RMSprop",
+    "SignSGD",
+    "Theory",
+    "require_optimizer",
+]

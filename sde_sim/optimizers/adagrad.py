@@ -1,12 +1,14 @@
 """Adagrad."""
 
+import math
 from dataclasses import dataclass
-from typing import Any
 
 from sde_sim._support import checks as check
 
-from .base import Adaptive
-from .rule import Coefficients
+from .adaptive import Adaptive, denominator
+from .linearisation import Linearisation
+from .rule import Coefficients, Number
+from .theories import Theory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +36,21 @@ class Adagrad(Adaptive):
         for name in ("lr_decay", "initial_accumulator_value"):
             self._set(**{name: check.number(name, getattr(self, name), least=0)})
 
-    def _coefficients(self, count: Any, **scheduled: Any) -> Coefficients:
-        step = scheduled.get("lr", self.lr) / (1 + (count - 1) * self.lr_decay)
-        start = self.initial_accumulator_value  # v never forgets it, so it is a constant under the root
-        return self._placed_eps(Coefficients(step=step, l2=self.weight_decay, v_keep=1.0, v_take=1.0, eps_inside=start))
+    @staticmethod
+    def update(c: Coefficients, x: Number, gradient: Number, v: Number) -> tuple[Number, Number]:
+        gradient = gradient + c.weight_decay * x
+        v = v + gradient * gradient
+        return -c.lr * c.m_scale * (gradient / denominator(c, v)), v
+
+    def _linearisation(self, count: Number = math.inf) -> Linearisation:
+        return Linearisation(
+            m_scale=1 / (1 + (count - 1) * self.lr_decay),
+            v_keep=1.0,
+            v_take=1.0,
+            eps_inside=self._eps_inside + self.initial_accumulator_value,  # v never forgets where it started
+            eps_outside=self._eps_outside,
+        )
+
+    @property
+    def _theories(self) -> frozenset[Theory]:
+        return frozenset({Theory.FULL_MATRIX})

@@ -1,16 +1,47 @@
-"""Adam, with either kind of weight decay."""
+"""Adam (Kingma and Ba, 2015), with either kind of weight decay, and AMSGrad (Reddi, Kale and Kumar, 2018)."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from sde_sim._support import checks as check
 from sde_sim._support.warning import warn
-from sde_sim.errors import ConventionWarning, InputError
+from sde_sim.errors import ConventionWarning
 
-from .base import Adaptive
-from .rule import Coefficients
+from .adaptive import Adaptive, denominator
+from .base import checked_betas
+from .groups import Setting
+from .linearisation import Linearisation
+from .rule import Coefficients, Number, Values
+from .theories import Theory
+
+FORGOTTEN = 40  # after this many time constants a bias correction is 1 to rounding
+
+
+def decayed_gradient(c: Coefficients, x: Number, gradient: Number) -> Number:
+    return gradient + c.coupled * c.weight_decay * x
+
+
+def move(c: Coefficients, x: Number, direction: Number) -> Number:
+    return -(c.lr * c.decoupled * c.weight_decay * x + c.lr * c.m_scale * direction)
+
+
+def _moments(c: Coefficients, x: Number, gradient: Number, m: Number, v: Number) -> tuple[Number, Number]:
+    gradient = decayed_gradient(c, x, gradient)
+    return c.m_keep * m + c.m_take * gradient, c.v_keep * v + c.v_take * gradient * gradient
+
+
+def _amsgrad(c: Coefficients, x: Number, gradient: Number, m: Number, v: Number, top: Number) -> tuple[Number, ...]:
+    m, v = _moments(c, x, gradient, m, v)
+    top = np.maximum(top, v)
+    return move(c, x, m / denominator(c, top)), m, v, top
+
+
+def decay_switches(decoupled: bool) -> dict[str, float]:
+    """Numbers rather than branches, so that one compiled kernel serves both kinds of decay."""
+    return {"decoupled": float(decoupled), "coupled": float(not decoupled)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,13 +49,12 @@ class Adam(Adaptive):
     _schedulable = ("lr", "betas")
 
     betas: tuple[float, float] = (0.9, 0.999)
+    amsgrad: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not hasattr(self.betas, "__len__") or len(self.betas) != 2:
-            raise InputError(f"betas must be a pair such as (0.9, 0.999), got {self.betas!r}.")
-        first, second = (check.number(f"betas[{i}]", beta, least=0, below=1) for i, beta in enumerate(self.betas))
-        self._set(betas=(first, second))
+        self._set(betas=checked_betas(self.betas), amsgrad=check.flag("amsgrad", self.amsgrad))
+        first, second = self.betas
         if first < 0.5 and second <= 0.2:
             warn(
                 f"betas = {self.betas} look like the AdamW paper's convention, whose betas are one minus PyTorch's. "
@@ -32,16 +62,49 @@ class Adam(Adaptive):
                 ConventionWarning,
             )
 
-    def _coefficients(self, count: Any, **scheduled: Any) -> Coefficients:
-        lr, (first, second) = scheduled.get("lr", self.lr), scheduled.get("betas", self.betas)
+    @staticmethod
+    def update(c: Coefficients, x: Number, gradient: Number, m: Number, v: Number) -> tuple[Number, ...]:
+        m, v = _moments(c, x, gradient, m, v)
+        return move(c, x, m / denominator(c, v)), m, v
+
+    def _update(self) -> Callable[..., Number]:
+        return _amsgrad if self.amsgrad else self.update
+
+    def _coefficients(self, count: Number) -> Values:
+        return {**super()._coefficients(count), **decay_switches(self.decoupled)}
+
+    def _linearisation(self, count: Number = math.inf) -> Linearisation:
+        betas: Number = self.betas
+        first, second = betas
         if self.convention == "paper":
             # The first step's moments are the gradient and its square.
-            first, second, step, scale = np.where(count > 1, first, 0.0), np.where(count > 1, second, 0.0), lr, 1.0
+            first, second = (np.where(count > 1, beta, 0.0) for beta in betas)
+            m_scale = v_scale = 1.0
         else:
-            step, scale = lr / (1 - first**count), 1 / (1 - second**count)
-        decay = {"shrink": lr * self.weight_decay} if self.decoupled else {"l2": self.weight_decay}
-        moments = {"m_keep": first, "m_take": 1 - first, "v_keep": second, "v_take": 1 - second}
-        return self._placed_eps(Coefficients(step=step, v_scale=scale, **moments, **decay))
+            m_scale = 1 / (1 - first**count)
+            v_scale = 1 / (1 - second**count)
+        return Linearisation(
+            m_keep=first,
+            m_take=1 - first,
+            m_scale=m_scale,
+            v_keep=second,
+            v_take=1 - second,
+            v_scale=v_scale,
+            eps_inside=self._eps_inside,
+            eps_outside=self._eps_outside,
+        )
+
+    @property
+    def _steady_after(self) -> float:
+        return FORGOTTEN / (1 - max(self.betas))
+
+    @property
+    def _theories(self) -> frozenset[Theory]:
+        return frozenset() if self.amsgrad else frozenset(Theory)
+
+    @property
+    def _title(self) -> str:
+        return f"{self.label} with amsgrad" if self.amsgrad else self.label
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +112,8 @@ class AdamW(Adam):
     """`torch.optim.AdamW`: x ← (1 − lr·weight_decay) x − lr·m / (√v + eps).
 
     m and v are bias-corrected running means of the gradient and its square, with PyTorch's `betas`.
-    `convention="paper"` takes √(v + eps) and no bias correction, and starts m and v from the first
-    gradient. The betas are PyTorch's in either convention.
+    `amsgrad` divides by the largest v so far. `convention="paper"` takes √(v + eps) and no bias correction,
+    and starts m and v from the first gradient. The betas are PyTorch's in either convention.
 
     >>> AdamW(batch_size=64).weight_decay
     0.01
@@ -61,14 +124,14 @@ class AdamW(Adam):
     decoupled = True
     _torch_name = "AdamW"
 
-    weight_decay: float = 1e-2
+    weight_decay: Setting = 1e-2
 
 
 @dataclass(frozen=True, kw_only=True)
 class AdamL2(Adam):
     """`torch.optim.Adam`: weight_decay·x joins the gradient, then x ← x − lr·m / (√v + eps).
 
-    `betas` and `convention` are as in `AdamW`.
+    `betas`, `amsgrad` and `convention` are as in `AdamW`.
 
     >>> AdamL2(weight_decay=0.1, batch_size=64).betas
     (0.9, 0.999)

@@ -1,86 +1,226 @@
-"""What every optimizer's settings have in common."""
+"""What every optimizer has: settings, an update rule, and the theories that cover it."""
 
-from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+import math
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from sde_sim._support import checks as check
-from sde_sim.errors import InputError
+from sde_sim._support.checks import Array
+from sde_sim.errors import InputError, OutOfRangeError
 
-from .rule import Coefficients
+from .conversion import settings_of
+from .groups import PerCoordinate, Setting, checked_setting, numbers_of
+from .linearisation import Linearisation
+from .rule import Number, Rule, Values, is_ours
+from .theories import Theory
+
+if TYPE_CHECKING:
+    import torch
+
+OPTIMIZERS: "dict[str, type[Optimizer]]" = {}  # our own, by name
+
+# A sweep's store finds a cell by its optimizer's settings. These are left out where they have these values,
+# so that stores from before they existed are still found.
+_LATER_SETTINGS = {"lr_scale": 1.0, "amsgrad": False, "nesterov": False}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Optimizer:
-    """The base of all optimizers: settings named as in `torch.optim`, and the batch size, which sets the noise."""
+    """The base of all optimizers: settings named as in `torch.optim`, and the batch size, which sets the noise.
+
+    `weight_decay`, and `lr_scale`, which multiplies `lr`, may hold one value for each coordinate.
+
+    An optimizer of your own is a frozen dataclass under this one, with a static method
+    `update(c, x, gradient, *state)` for one coordinate. `c` holds the numeric settings, and `c.count` counts the
+    steps from 1. Further parameters name the state, which starts at their defaults or at zero. It returns the
+    change in x, then the new state.
+
+    >>> @dataclass(frozen=True, kw_only=True)
+    ... class HeavyBall(Optimizer):
+    ...     momentum: float = 0.9
+    ...
+    ...     @staticmethod
+    ...     def update(c, x, gradient, velocity):
+    ...         velocity = c.momentum * velocity - c.lr * (gradient + c.weight_decay * x)
+    ...         return velocity, velocity
+    >>> HeavyBall(batch_size=8).label
+    'HeavyBall'
+    """
 
     name: ClassVar[str]  # on the command line and in JSON
     label: ClassVar[str]  # in tables and figures
-    adaptive: ClassVar[bool] = True  # divides by the root of a second moment
+    update: ClassVar[Callable[..., Number]]
+    adaptive: ClassVar[bool] = True  # its step does not grow with the gradient's scale
     decoupled: ClassVar[bool] = False  # decays the weights directly, not through the gradient
-    _torch_name: ClassVar[str]
+    _torch_name: ClassVar[str | None] = None
     _schedulable: ClassVar[tuple[str, ...]] = ("lr",)
     _never_settles: ClassVar[str | None] = None  # why it has no stationary law
 
     lr: float = 1e-3
-    weight_decay: float = 0.0
+    weight_decay: Setting = 0.0
+    lr_scale: Setting = 1.0
     batch_size: int
+
+    def __init_subclass__(cls) -> None:
+        own = vars(cls)
+        if is_ours(cls) and "name" in own:
+            OPTIMIZERS[cls.name] = cls
+        if hasattr(cls, "update") and not is_ours(cls.update):
+            # What is true of a parent's rule says nothing of a new one.
+            for inherited in ("_theories", "_coefficients", "_update", "_steady_after", "_title", "_never_settles"):
+                setattr(cls, inherited, vars(Optimizer)[inherited])
+            cls.label = own.get("label", cls.__name__)
+            cls.name = own.get("name", cls.__name__.lower())
 
     def __post_init__(self) -> None:
         self._set(
             lr=check.number("lr", self.lr, above=0),
-            weight_decay=check.number("weight_decay", self.weight_decay, least=0),
+            weight_decay=checked_setting("weight_decay", self.weight_decay, zero_allowed=True),
+            lr_scale=checked_setting("lr_scale", self.lr_scale, zero_allowed=False),
             batch_size=check.count("batch_size", self.batch_size),
         )
+        if len(set(self._lengths.values())) > 1:
+            found = " and ".join(f"{name} has {length:,}" for name, length in self._lengths.items())
+            raise InputError(f"Each setting needs one value for each coordinate, but {found}.")
 
     @classmethod
-    def from_torch(cls, optimizer: Any, *, batch_size: int, group: int | None = None) -> Self:
-        """The current settings of a `torch.optim` instance. Where its parameter groups differ, name one by `group`.
+    def from_torch(
+        cls,
+        optimizer: "torch.optim.Optimizer",
+        *,
+        batch_size: int,
+        group: int | None = None,
+        model: "torch.nn.Module | None" = None,
+    ) -> Self:
+        """The current settings of a `torch.optim` instance.
 
-        Options that change the update and have no counterpart here, such as `amsgrad`, are refused.
+        Where its parameter groups differ, give the `model`: `lr_scale` and `weight_decay` then have one value for
+        each trainable weight, in the order of `model.parameters()`. Or take one group's settings, by `group`.
+        Options that change the update and have no counterpart here, such as `maximize`, are refused.
 
         >>> import torch
         >>> Optimizer.from_torch(torch.optim.Adam([torch.zeros(1)]), batch_size=8).label
         'Adam+L2'
         """
-        from .conversion import convert
-
-        result = convert(optimizer, batch_size, group)
+        kinds = {kind._torch_name: kind for kind in OPTIMIZERS.values() if kind._torch_name}
+        known = {name: {field.name for field in fields(kind)} for name, kind in kinds.items()}
+        name, settings = settings_of(optimizer, known, group, model)
+        result = kinds[name](batch_size=batch_size, **settings)
         if not isinstance(result, cls):
             raise InputError(f"This torch optimizer is {result.label}, not {cls.label}. Use Optimizer.from_torch.")
         return result
 
-    def _set(self, **checked: Any) -> None:
+    def _set(self, **checked: object) -> None:
         vars(self).update(checked)
 
-    def _coefficients(self, count: Any, **scheduled: Any) -> Coefficients:
-        """The rule for step number `count`, from 1. Arrays give many steps, and infinity the settled rule."""
-        raise NotImplementedError
+    # The rule.
+
+    def _update(self) -> Callable[..., Number]:
+        return type(self).update
+
+    def _coefficients(self, count: Number) -> Values:
+        """What `update` reads, at step number `count`, from 1. Arrays give many steps."""
+        settings = {field.name: getattr(self, field.name) for field in fields(self)}
+        others = {name: value for name, value in settings.items() if name not in ("lr", "weight_decay", "lr_scale")}
+        numeric = {name: _numeric(value) for name, value in others.items()}
+        return {
+            **self._rates(),
+            **{name: value for name, value in numeric.items() if value is not None},
+            "count": count,
+        }
+
+    def _rates(self) -> dict[str, Number]:
+        """With groups, the kernel brings in each coordinate's own scale and decay."""
+        if self._grouped:
+            return {"lr": self.lr, "weight_decay": 0.0}
+        return {"lr": self.lr * self._scale, "weight_decay": self.weight_decay}
 
     @property
-    def _gain(self) -> float:
-        """How far, in units of lr, a steady preconditioned gradient of 1 moves x in a step."""
-        return 1.0
+    def _steady_after(self) -> float:
+        """From this step on, the coefficients no longer depend on the count."""
+        return math.inf
+
+    def _rule(self) -> Rule:
+        return Rule.of(self._title, self._update(), self._coefficients(1.0), grouped=self._grouped)
+
+    # The theories.
+
+    @property
+    def _theories(self) -> frozenset[Theory]:
+        return frozenset()
+
+    def _linearisation(self, count: Number = math.inf) -> Linearisation:
+        """At step number `count`; by default once it has settled. Any optimizer that names a theory has one."""
+        raise NotImplementedError
+
+    def _require(self, theory: Theory) -> None:
+        if theory not in self._theories:
+            raise OutOfRangeError(theory.refusal(self._title, self._theories))
+
+    # The groups.
+
+    @property
+    def _scale(self) -> float | Array:
+        return numbers_of(self.lr_scale)
+
+    @property
+    def _decay(self) -> float | Array:
+        return numbers_of(self.weight_decay)
+
+    @property
+    def _lengths(self) -> dict[str, int]:
+        settings = {"weight_decay": self.weight_decay, "lr_scale": self.lr_scale}
+        return {name: len(value) for name, value in settings.items() if isinstance(value, PerCoordinate)}
+
+    @property
+    def _grouped(self) -> bool:
+        return bool(self._lengths)
+
+    def _require_size(self, dim: int) -> None:
+        for name, length in self._lengths.items():
+            if length != dim:
+                raise InputError(
+                    f"{name} has {length:,} values, but the problem has {dim:,} coordinates. "
+                    "Give one number, or one for each coordinate."
+                )
+
+    # What tells it from others.
+
+    @property
+    def _title(self) -> str:
+        """The label, with any option that changes the rule."""
+        return self.label
+
+    def _identity(self) -> dict[str, Any]:
+        settings = {field.name: getattr(self, field.name) for field in fields(self)}
+        settings |= {name: settings[name].digest for name in self._lengths}
+        identity = {name: value for name, value in settings.items() if (name, value) not in _LATER_SETTINGS.items()}
+        rule = self._rule()
+        return identity if is_ours(rule.update) else identity | {"update": rule.digest}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Adaptive(Optimizer):
-    eps: float = 1e-8
-    convention: str = "torch"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._set(eps=check.number("eps", self.eps, least=0))
-        check.choice("convention", self.convention, ("torch", "paper"))
-
-    def _placed_eps(self, coefficients: Coefficients) -> Coefficients:
-        if self.convention == "paper":
-            return coefficients._replace(eps_inside=coefficients.eps_inside + self.eps)
-        return coefficients._replace(eps_outside=self.eps)
+def _numeric(value: object) -> Number:
+    """A number or a tuple of them, each of which a schedule may have made an array over steps; or None."""
+    if isinstance(value, tuple | list):
+        parts = tuple(map(_numeric, value))
+        return parts if parts and all(part is not None and not isinstance(part, tuple) for part in parts) else None
+    return value if isinstance(value, numbers.Real) or hasattr(value, "dtype") else None
 
 
-def require_optimizer(optimizer: Any, *, settling: bool = True) -> None:
+def require_optimizer(optimizer: object, *, settling: bool = True) -> None:
     if not isinstance(optimizer, Optimizer):
         advice = " Convert it with sde_sim.Optimizer.from_torch." if hasattr(optimizer, "param_groups") else ""
         raise InputError(f"Expected an optimizer such as sde_sim.AdamW(batch_size=64), got {optimizer!r}.{advice}")
+    if not hasattr(optimizer, "update"):
+        raise InputError(f"{type(optimizer).__name__} has no update. help(sde_sim.Optimizer) shows how to write one.")
     if settling and optimizer._never_settles:
         raise InputError(f"{optimizer._never_settles} Use run_optimizer with steps.")
+
+
+def checked_betas(betas: Any) -> tuple[float, float]:
+    if not hasattr(betas, "__len__") or len(betas) != 2:
+        raise InputError(f"betas must be a pair such as (0.9, 0.999), got {betas!r}.")
+    first, second = (check.number(f"betas[{i}]", beta, least=0, below=1) for i, beta in enumerate(betas))
+    return first, second

@@ -1,33 +1,96 @@
 """From a `torch.optim` instance to our settings."""
 
-from dataclasses import fields
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from sde_sim._support import checks as check
 from sde_sim.errors import InputError
 
-from . import OPTIMIZERS, Optimizer
+if TYPE_CHECKING:
+    import torch
 
-# Each changes the update when it is set, unless the optimizer has a field of that name.
-_ALTERING = ("amsgrad", "maximize", "nesterov", "dampening", "centered", "momentum")
+Settings = dict[str, Any]
+# Each changes the update when it is set, unless our optimizer has a setting of that name.
+_ALTERING = ("maximize", "dampening", "centered", "momentum")
+_BY_GROUP = ("lr", "weight_decay")
 
 
-def convert(optimizer: Any, batch_size: int, group: int | None) -> Optimizer:
-    kinds, source = {kind._torch_name: kind for kind in OPTIMIZERS.values()}, type(optimizer)
+def settings_of(
+    optimizer: "torch.optim.Optimizer",
+    known: Mapping[str, set[str]],
+    group: int | None,
+    model: "torch.nn.Module | None",
+) -> tuple[str, Settings]:
+    """`known` holds the names of the settings of each torch class that we model. Returns that class's name too."""
+    source = type(optimizer)
     # A subclass may have a step of its own, so only torch's classes themselves are known.
-    if not source.__module__.startswith("torch.optim.") or source.__name__ not in kinds:
-        raise InputError(f"Expected an instance of torch.optim's {', '.join(kinds)}, got {source.__name__}.")
+    if not source.__module__.startswith("torch.optim.") or source.__name__ not in known:
+        raise InputError(f"Expected an instance of torch.optim's {', '.join(known)}, got {source.__name__}.")
     groups = optimizer.param_groups
     if group is not None:
+        if model is not None:
+            raise InputError("Give model, for all the parameter groups, or group, for one of them; not both.")
         groups = [groups[check.choice("group", group, range(len(groups)))]]
-    found = []
-    for settings in groups:
-        kind = kinds["AdamW" if settings.get("decoupled_weight_decay") else source.__name__]
-        names = {field.name for field in fields(kind)}
-        for option in _ALTERING:
-            if settings.get(option) and option not in names:
-                raise InputError(f"{source.__name__} with {option}={settings[option]!r} is not supported.")
-        found.append(kind(batch_size=batch_size, **{name: settings[name] for name in names & set(settings)}))
-    if len(set(found)) > 1:
-        raise InputError(f"The parameter groups differ: {found}. Choose one with group=0 to {len(found) - 1}.")
-    return found[0]
+    if model is None:
+        found = [_of_group(source.__name__, each, known) for each in groups]
+        if any(each != found[0] for each in found):
+            raise InputError(
+                f"The parameter groups differ in {', '.join(_differences(found))}. "
+                f"Take them all with model=, or choose one with group=0 to {len(found) - 1}."
+            )
+        return found[0]
+    sizes, owners = _weights_by_group(model, groups)
+    found = [_of_group(source.__name__, groups[owner], known) for owner in owners]
+    if others := [name for name in _differences(found) if name not in _BY_GROUP]:
+        raise InputError(
+            f"The parameter groups differ in {', '.join(others)}, and only lr and weight_decay may. "
+            f"Choose one group with group=0 to {len(groups) - 1}."
+        )
+    name, leading = found[owners.index(min(owners))]
+    scales = [settings["lr"] / leading["lr"] for _, settings in found]
+    decays = [settings["weight_decay"] for _, settings in found]
+    return name, leading | {"lr_scale": _spread(scales, sizes), "weight_decay": _spread(decays, sizes)}
+
+
+def _of_group(source: str, group: Settings, known: Mapping[str, set[str]]) -> tuple[str, Settings]:
+    name = "AdamW" if group.get("decoupled_weight_decay") else source
+    for option in _ALTERING:
+        if group.get(option) and option not in known[name]:
+            raise InputError(f"{source} with {option}={group[option]!r} is not supported.")
+    return name, {key: _plain(group[key]) for key in sorted(known[name] & group.keys() - {"lr_scale", "batch_size"})}
+
+
+def _plain(value: Any) -> Any:
+    """torch allows tensors of one element as rates and betas."""
+    if isinstance(value, tuple | list):
+        return tuple(map(_plain, value))
+    return value.item() if hasattr(value, "item") else value
+
+
+def _differences(found: list[tuple[str, Settings]]) -> list[str]:
+    first_name, first = found[0]
+    keys = [key for key in first if any(settings[key] != first[key] for _, settings in found)]
+    return keys + ["decoupled_weight_decay"] * any(name != first_name for name, _ in found)
+
+
+def _weights_by_group(model: "torch.nn.Module", groups: list[Settings]) -> tuple[list[int], list[int]]:
+    """The size of each trainable tensor, in the order of `model.parameters()`, and the index of its group."""
+    if not hasattr(model, "named_parameters"):
+        raise InputError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
+    owner_of = {id(tensor): index for index, group in enumerate(groups) for tensor in group["params"]}
+    trainable = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
+    if not owner_of.keys() & set(map(id, trainable.values())):
+        raise InputError("The optimizer trains none of this model's parameters. Was it made for a copy of the model?")
+    for name, tensor in trainable.items():
+        if id(tensor) not in owner_of or not groups[owner_of[id(tensor)]]["lr"]:
+            raise InputError(
+                f"The optimizer does not move the model's {name}: it is in no group, or its group's lr is 0. "
+                "To leave it out of the problem, call requires_grad_(False) on it."
+            )
+    return [tensor.numel() for tensor in trainable.values()], [owner_of[id(tensor)] for tensor in trainable.values()]
+
+
+def _spread(values: list[float], sizes: list[int]) -> float | check.Array:
+    return values[0] if len(set(values)) == 1 else np.repeat(values, sizes)

@@ -1,12 +1,14 @@
 """RMSprop."""
 
+import math
 from dataclasses import dataclass
-from typing import Any
 
 from sde_sim._support import checks as check
 
-from .base import Adaptive
-from .rule import Coefficients
+from .adaptive import Adaptive, denominator
+from .linearisation import Linearisation
+from .rule import Coefficients, Number
+from .theories import Theory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,17 @@ class RMSprop(Adaptive):
         super().__post_init__()
         self._set(alpha=check.number("alpha", self.alpha, least=0, below=1))
 
-    def _coefficients(self, count: Any, **scheduled: Any) -> Coefficients:
-        lr, alpha = scheduled.get("lr", self.lr), scheduled.get("alpha", self.alpha)
-        return self._placed_eps(Coefficients(step=lr, l2=self.weight_decay, v_keep=alpha, v_take=1 - alpha))
+    @staticmethod
+    def update(c: Coefficients, x: Number, gradient: Number, v: Number) -> tuple[Number, Number]:
+        gradient = gradient + c.weight_decay * x
+        v = c.v_keep * v + c.v_take * gradient * gradient
+        return -c.lr * (gradient / denominator(c, v)), v
+
+    def _linearisation(self, count: Number = math.inf) -> Linearisation:
+        return Linearisation(
+            v_keep=self.alpha, v_take=1 - self.alpha, eps_inside=self._eps_inside, eps_outside=self._eps_outside
+        )
+
+    @property
+    def _theories(self) -> frozenset[Theory]:
+        return frozenset(Theory) - {Theory.NONLINEAR_SDE}

@@ -1,10 +1,12 @@
-"""An optimizer's coefficients over a run, with any schedules."""
+"""An optimizer's settings over a run."""
 
-from collections.abc import Mapping
+import copy
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
@@ -12,31 +14,29 @@ from sde_sim._support.memory import require_memory
 from sde_sim.errors import InputError
 
 from .base import Optimizer
-from .rule import Coefficients
+from .rule import Values
 
-_FORGOTTEN = 40  # after this many time constants a bias correction is 1 to rounding
+Changes = Mapping[str, Callable[[int], ArrayLike] | ArrayLike]  # what users pass as `schedule`
 
 
-class Timetable:
-    """A schedule's functions are called here, once for each step and in order, and never during the run."""
+class Schedule:
+    """The user's functions are called here, once for each step and in order, and never during the run."""
 
-    def __init__(self, optimizer: Optimizer, schedule: Mapping[str, Any] | None = None, length: int = 0) -> None:
-        if not isinstance(schedule, Mapping | None):
-            raise InputError(f'schedule must be a dict such as {{"lr": function_of_the_step}}, got {schedule!r}.')
+    def __init__(self, optimizer: Optimizer, changes: Changes | None = None, length: int = 0) -> None:
+        if not isinstance(changes, Mapping | None):
+            raise InputError(f'schedule must be a dict such as {{"lr": function_of_the_step}}, got {changes!r}.')
         self.optimizer = optimizer
-        self._values = {name: self._evaluate(name, source, length) for name, source in (schedule or {}).items()}
-        changes = [np.flatnonzero((np.atleast_2d(v) != v[..., -1:]).any(axis=0)) for v in self._values.values()]
-        self.last_change = max((int(steps[-1]) + 1 for steps in changes if steps.size), default=0)
-        self._steady_from = np.inf
-        if not optimizer._never_settles:
-            settled = self.final._coefficients(np.inf)
-            self._steady_from = self.last_change + _FORGOTTEN / (1 - max(settled.m_keep, settled.v_keep))
+        self._values = {name: self._evaluate(name, source, length) for name, source in (changes or {}).items()}
+        self.last_change = max(map(_last_change, self._values.values()), default=0)
+        self._steady_from = self.last_change + self.final._steady_after
         if self.final is optimizer and self._values:
-            self._steady_from = np.inf
+            self._steady_from = math.inf
 
-    def _evaluate(self, name: str, source: Any, length: int) -> Array:
+    def _evaluate(self, name: str, source: Callable[[int], ArrayLike] | ArrayLike, length: int) -> Array:
+        """With the steps along the last axis."""
         check.choice(f"A schedule's key for {self.optimizer.label}", name, self.optimizer._schedulable)
-        label, shape = f"schedule[{name!r}]", (length, *np.shape(getattr(self.optimizer, name)))
+        label = f"schedule[{name!r}]"
+        shape = (length, *np.shape(getattr(self.optimizer, name)))
         require_memory(128 * length, f"A schedule of {length:,} steps")
         values = check.real_array(label, [source(step) for step in range(length)] if callable(source) else source)
         if values.shape != shape:
@@ -50,14 +50,31 @@ class Timetable:
     def final(self) -> Optimizer:
         """The settings at the last step; the optimizer's own if its learning rate ends at zero."""
         last = {name: values[..., -1].tolist() for name, values in self._values.items()}
-        return replace(self.optimizer, **last) if last and last.get("lr") != 0 else self.optimizer
+        if not last or last.get("lr") == 0:
+            return self.optimizer
+        return replace(self.optimizer, **last)
 
     @property
     def highest_lr(self) -> float:
         return float(np.max(self._values.get("lr", 0.0))) or self.optimizer.lr
 
-    def coefficients(self, first: int, steps: int) -> Coefficients:
-        """For the steps that follow `first` earlier ones. Where they are all alike, for one of them."""
+    def stretch(self, first: int, steps: int) -> tuple[Optimizer, Array]:
+        """The steps that follow `first` earlier ones, or where they are all alike, one of them.
+
+        Returns a copy of the optimizer whose scheduled settings are arrays over those steps, and their counts.
+        """
         steps = 1 if first >= self._steady_from else steps
-        scheduled = {name: values[..., first : first + steps] for name, values in self._values.items()}
-        return self.optimizer._coefficients(np.arange(first + 1.0, first + steps + 1), **scheduled)
+        varying = copy.copy(self.optimizer)
+        for name, values in self._values.items():
+            part = values[..., first : first + steps]
+            varying._set(**{name: part if part.ndim == 1 else tuple(part)})
+        return varying, np.arange(first + 1.0, first + steps + 1)
+
+    def coefficients(self, first: int, steps: int) -> Values:
+        varying, counts = self.stretch(first, steps)
+        return varying._coefficients(counts)
+
+
+def _last_change(values: Array) -> int:
+    differing = np.flatnonzero((np.atleast_2d(values) != values[..., -1:]).any(axis=0))
+    return int(differing[-1]) + 1 if differing.size else 0

@@ -1,17 +1,21 @@
-"""Stochastic gradient descent with heavy-ball momentum."""
+"""Stochastic gradient descent with heavy-ball or Nesterov momentum."""
 
+import math
 from dataclasses import dataclass
-from typing import Any
 
 from sde_sim._support import checks as check
 
 from .base import Optimizer
-from .rule import Coefficients
+from .linearisation import Linearisation
+from .rule import Coefficients, Number
+from .theories import Theory
 
 
 @dataclass(frozen=True, kw_only=True)
 class SGD(Optimizer):
     """`torch.optim.SGD`: m ← momentum·m + g + weight_decay·x, then x ← x − lr·m.
+
+    `nesterov` steps along g + weight_decay·x + momentum·m instead.
 
     >>> SGD(lr=0.1, momentum=0.9, batch_size=8).momentum
     0.9
@@ -24,15 +28,28 @@ class SGD(Optimizer):
     _schedulable = ("lr", "momentum")
 
     momentum: float = 0.0
+    nesterov: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set(momentum=check.number("momentum", self.momentum, least=0, below=1))
+        self._set(
+            momentum=check.number("momentum", self.momentum, least=0, below=1),
+            nesterov=check.flag("nesterov", self.nesterov),
+        )
 
-    def _coefficients(self, count: Any, **scheduled: Any) -> Coefficients:
-        lr, momentum = scheduled.get("lr", self.lr), scheduled.get("momentum", self.momentum)
-        return Coefficients(step=lr, l2=self.weight_decay, m_keep=momentum, v_scale=0.0, eps_outside=1.0)
+    @staticmethod
+    def update(c: Coefficients, x: Number, gradient: Number, m: Number) -> tuple[Number, Number]:
+        new = c.momentum * m + (gradient + c.weight_decay * x)
+        return -c.lr * (new + c.nesterov * c.momentum * (new - m)), new
+
+    def _linearisation(self, count: Number = math.inf) -> Linearisation:
+        lookahead = self.nesterov * self.momentum
+        return Linearisation(m_keep=self.momentum, lookahead=lookahead, v_scale=0.0, eps_outside=1.0)
 
     @property
-    def _gain(self) -> float:
-        return 1 / (1 - self.momentum)
+    def _theories(self) -> frozenset[Theory]:
+        return frozenset({Theory.SDE, Theory.PREDICTION})
+
+    @property
+    def _title(self) -> str:
+        return f"{self.label} with nesterov" if self.nesterov else self.label

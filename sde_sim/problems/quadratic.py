@@ -3,27 +3,35 @@
 import os
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
-from sde_sim._support.archive import write_archive
-from sde_sim._support.checks import Array, frozen
-from sde_sim._support.devices import torch_device
+from sde_sim._support.archive import Format
+from sde_sim._support.checks import Array, Seed, frozen
+from sde_sim._support.devices import Device, Precision, require_extra, torch_device
 from sde_sim._support.memory import require_memory
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError
 from sde_sim.laws.gaussian import Gaussian, dimension, sum_over_modes
-from sde_sim.laws.process import DENSE_COPIES
-from sde_sim.linalg import arrays as linear
-from sde_sim.linalg.decomposition import decomposing_on, eigh
+from sde_sim.linalg import Operator, as_operator
+from sde_sim.linalg.decomposition import decomposing_on
 from sde_sim.linalg.lanczos import Quadrature
 
-from .curvature import CurvaturePolicy, apply_policy
-from .examples import Examples, checked_examples
+from .curvature import Curvature, MatrixCurvature, Spectrum, require_dense
+from .least_squares import Examples, LeastSquares, checked_examples
+from .measurement import Measurement, WholeMatrix, from_scipy, measure
+from .place import Place
+from .policy import CurvaturePolicy
+from .quadratic_loss import QuadraticLoss
 from .spectrum import nodes_and_counts, per_node
+
+if TYPE_CHECKING:
+    import torch
+
+FORMAT = Format("quadratic", 1)
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -43,20 +51,9 @@ class Quadratic:
     array([1., 3.])
     """
 
-    kind: str  # "matrix", "diagonal" or "spectrum"
-    curvatures: Array  # the eigenvalues of H, after the policy
-    multiplicities: Array | None
     noise: Array | None
-    minimum: Array | None  # None if a center was given
-    center: Array | None
-    center_norm: float | None  # if only this was given; `center` is then the point of that length with equal entries
-    policy: CurvaturePolicy
-    _basis: Array | None = None
-    _given: Array  # the matrix or values before the policy
-    _signed: Array  # the eigenvalues before the policy
-    _probes: Array | None  # for each node, the Lanczos probe that gave it
-    _located: bool  # whether a minimum, a center or its norm was given
-    _rotated: bool = False  # of the minimum or center, only the length in each eigenspace is kept
+    _curvature: Curvature
+    _place: Place
     _examples: Examples | None = None
 
     @classmethod
@@ -70,7 +67,7 @@ class Quadratic:
         center_norm: float | None = None,
         negative: str = "abs",
         floor: float | None = None,
-        device: Any = None,
+        device: Device = None,
     ) -> Self:
         """From a symmetric matrix, dense or sparse. A sparse diagonal one is never made dense.
 
@@ -80,18 +77,18 @@ class Quadratic:
         array([1., 3.])
         """
         source: Any = hessian
-        rest = (noise, minimum, center, center_norm, negative, floor)
+        place = minimum, center, center_norm
         device = getattr(source, "device", None) if device in (None, "cpu") else torch_device(device, "float32")
         shape: tuple[int, ...] = getattr(source, "shape", ())
         if len(shape) == 2 and shape[0] == shape[1] > 0:
             if hasattr(source, "tocoo") and np.array_equal(source.tocoo().row, source.tocoo().col):
                 require_memory(64 * shape[0], f"A diagonal Hessian with d = {shape[0]:,}")
-                values = check.vector("hessian", source.diagonal())
-                return cls._build("diagonal", values, None, None, *rest)
+                diagonal = check.vector("hessian", source.diagonal())
+                return cls._build(Curvature.of(diagonal, negative, floor), noise, *place)
             require_dense(shape[0])
         matrix = check.symmetric_matrix("hessian", hessian)
         with decomposing_on(device):
-            return cls._build("matrix", matrix, None, None, *rest)
+            return cls._build(MatrixCurvature.of(matrix, negative, floor), noise, *place)
 
     @classmethod
     def from_diagonal(
@@ -110,8 +107,8 @@ class Quadratic:
         >>> Quadratic.from_diagonal([0, 4], floor=0.5).curvatures
         array([0.5, 4. ])
         """
-        diagonal = check.vector("values", values)
-        return cls._build("diagonal", diagonal, None, None, noise, minimum, center, center_norm, negative, floor)
+        curvature = Curvature.of(check.vector("values", values), negative, floor)
+        return cls._build(curvature, noise, minimum, center, center_norm)
 
     @classmethod
     def from_spectrum(
@@ -142,8 +139,8 @@ class Quadratic:
         whole = None if multiplicities is None else counts
         minimum, rotated_minimum = per_node("minimum", minimum, whole, kept)
         center, rotated_center = per_node("center", center, whole, kept)
-        problem = cls._build("spectrum", nodes, counts, probes, noise, minimum, center, center_norm, negative, floor)
-        return replace(problem, _rotated=rotated_minimum or rotated_center)
+        curvature = Spectrum.of(nodes, negative, floor, counts, probes)
+        return cls._build(curvature, noise, minimum, center, center_norm, rotated=rotated_minimum or rotated_center)
 
     @classmethod
     def from_least_squares(cls, X: ArrayLike, y: ArrayLike) -> Self:
@@ -155,14 +152,15 @@ class Quadratic:
         array([[1.]])
         """
         examples = checked_examples(X, y)
-        require_dense((features := examples.features).shape[1])
+        features = examples.features
+        require_dense(features.shape[1])
         minimum = np.linalg.lstsq(features, examples.targets, rcond=None)[0]
         problem = cls.from_matrix(features.T @ features / len(features), minimum=minimum)
         return replace(problem, noise=frozen(examples.covariance(minimum)), _examples=examples)
 
     @staticmethod
     def from_operator(
-        operator: Any,
+        operator: object,
         *,
         method: str = "auto",
         probes: int = 8,
@@ -172,7 +170,7 @@ class Quadratic:
         negative: str = "abs",
         floor: float | None = None,
         progress: bool | None = None,
-        rng: Any = None,
+        rng: Seed = None,
     ) -> "Quadratic":
         """From a symmetric SciPy LinearOperator or sparse matrix.
 
@@ -183,16 +181,15 @@ class Quadratic:
         >>> Quadratic.from_operator(2 * scipy.sparse.identity(10**6), probes=1, rng=0).curvatures.round(9)
         array([2.])
         """
-        from .matrix_free import from_operator
-
-        options = {"center": center, "center_norm": center_norm, "negative": negative, "floor": floor}
-        return from_operator(operator, Quadrature.checked(method, probes, steps, rng), progress, **options)
+        quadrature = Quadrature.checked(method, probes, steps, rng)
+        found = measure(from_scipy(operator), quadrature, center, center_norm, progress)
+        return Quadratic._measured(found, negative, floor)
 
     @staticmethod
     def from_torch(
-        model: Any,
-        loss_fn: Any,
-        data: Any,
+        model: "torch.nn.Module",
+        loss_fn: object,
+        data: object,
         *,
         curvature: str = "hessian",
         method: str = "auto",
@@ -200,10 +197,10 @@ class Quadratic:
         steps: int = 100,
         negative: str = "abs",
         floor: float | None = None,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: "Precision | None" = None,
         progress: bool | None = None,
-        rng: Any = None,
+        rng: Seed = None,
     ) -> "Quadratic":
         """From the mean of `loss_fn(model(inputs), targets)` over `data`, about the model's trainable weights.
 
@@ -218,83 +215,131 @@ class Quadratic:
         >>> Quadratic.from_torch(model, torch.nn.MSELoss(), data).hessian
         array([[18.]])
         """
-        from .matrix_free import from_torch
+        quadrature = Quadrature.checked(method, probes, steps, rng)
+        require_extra("torch", "from_torch")
+        from .pytorch.measurement import measure_model
 
-        parts, quadrature = (model, loss_fn, data), Quadrature.checked(method, probes, steps, rng)
-        return from_torch(parts, curvature, quadrature, device, dtype, progress, negative=negative, floor=floor)
+        found = measure_model(
+            model,
+            loss_fn,
+            data,
+            curvature=curvature,
+            quadrature=quadrature,
+            device=device,
+            dtype=dtype,
+            progress=progress,
+        )
+        return Quadratic._measured(found, negative, floor)
+
+    @classmethod
+    def _measured(cls, found: Measurement, negative: str, floor: float | None) -> Self:
+        build = cls.from_matrix if isinstance(found, WholeMatrix) else cls.from_spectrum
+        return build(**vars(found), negative=negative, floor=floor)
 
     @classmethod
     def _build(
         cls,
-        kind: str,
-        given: Array,
-        counts: Array | None,
-        probes: Array | None,
+        curvature: Curvature,
         noise: ArrayLike | None = None,
         minimum: ArrayLike | None = None,
         center: ArrayLike | None = None,
         center_norm: float | None = None,
-        negative: str = "abs",
-        floor: float | None = None,
+        *,
+        rotated: bool = False,
     ) -> Self:
-        places = sum(place is not None for place in (minimum, center, center_norm))
-        if places > 1:
-            raise InputError(
-                "Give minimum (x*, before weight decay), center (the mean itself) or center_norm; not both."
-            )
-        size = len(given)
-        if center_norm is not None:
-            center_norm = check.number("center_norm", center_norm, least=0)
-            center = center_norm / dimension(size, counts) ** 0.5
-        noise = None if noise is None else check.covariance_like("noise", noise, size)
-        location = check.vector("minimum", 0.0 if minimum is None else minimum, size) if center is None else None
-        center = None if center is None else check.vector("center", center, size)
-        values, basis = (given, None) if given.ndim == 1 else eigh(given)
-        curvatures, policy = apply_policy(values, counts, negative, floor)
-        values = curvatures if np.array_equal(curvatures, values) else values
-        return cls(
-            kind=kind,
-            curvatures=curvatures,
-            multiplicities=counts,
-            noise=noise,
-            minimum=location,
-            center=center,
-            center_norm=center_norm,
-            policy=policy,
-            _basis=basis,
-            _given=values if basis is None else given,
-            _signed=values,
-            _probes=probes,
-            _located=places > 0,
-        )
+        size = curvature.values.size
+        place = Place.checked(minimum, center, center_norm, size=size, dim=dimension(size, curvature.multiplicities))
+        covariance = None if noise is None else check.covariance_like("noise", noise, size)
+        return cls(noise=covariance, _curvature=curvature, _place=replace(place, rotated=rotated))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a versioned .npz, which `load_quadratic` reads back whole.
 
         >>> Quadratic.from_diagonal([1, 4]).save("problem.npz")
         """
-        from sde_sim.io.stored_problems import FORMAT, stored_arrays
+        FORMAT.write(path, self._stored())
 
-        write_archive(path, *FORMAT, stored_arrays(self))
+    def _stored(self) -> dict[str, ArrayLike]:
+        """All that defines the problem, from before the curvature policy."""
+        parts = {
+            "kind": self.kind,
+            "given": self._curvature.given,
+            "counts": self.multiplicities,
+            "probes": self._curvature.probes,
+            "noise": self.noise,
+            "minimum": self.minimum if self._place.given else None,
+            "center": self.center if self.center_norm is None else None,
+            "center_norm": self.center_norm,
+            "rotated": self._place.rotated or None,
+            "negative": self.policy.negative,
+            "floor": self.policy.floor,
+            **(vars(self._examples) if self._examples else {}),
+        }
+        return {name: part for name, part in parts.items() if part is not None}
+
+    @property
+    def kind(self) -> str:
+        """How H is known: "matrix", "diagonal" or "spectrum"."""
+        return self._curvature.kind
+
+    @property
+    def curvatures(self) -> Array:
+        """The eigenvalues of H, after the policy."""
+        return self._curvature.values
+
+    @property
+    def multiplicities(self) -> Array | None:
+        return self._curvature.multiplicities
+
+    @property
+    def policy(self) -> CurvaturePolicy:
+        return self._curvature.policy
+
+    @property
+    def minimum(self) -> Array | None:
+        """None if a center was given."""
+        return None if self._place.is_center else self._place.point
+
+    @property
+    def center(self) -> Array | None:
+        """If only its norm was given, the point of that length with equal entries."""
+        return self._place.point if self._place.is_center else None
+
+    @property
+    def center_norm(self) -> float | None:
+        """If only this was given."""
+        return self._place.norm
 
     @property
     def dim(self) -> int:
         """The number of coordinates, multiplicities counted."""
         return dimension(self.curvatures.size, self.multiplicities)
 
-    @cached_property
+    @property
     def hessian(self) -> Array:
         """H after the curvature policy: a matrix, or its diagonal where the problem has no matrix."""
-        if self._basis is not None and not (self.policy.negative_share or self.policy.floored_share):
-            return self._given
-        return frozen(linear.from_eigen(self.curvatures, self._basis))
+        return self._hessian.array
+
+    @property
+    def _hessian(self) -> Operator:
+        return self._curvature.operator
 
     @property
     def _location(self) -> Array:
         """x*, or the center that stands in for it."""
-        location = self.minimum if self.center is None else self.center
-        assert location is not None
-        return location
+        return self._place.point
+
+    @cached_property
+    def _loss(self) -> QuadraticLoss:
+        covariance = self._hessian if self.noise is None else as_operator(self.noise)
+        if self._examples is None:
+            return QuadraticLoss(self._location, self._hessian, covariance)
+        return LeastSquares(self._location, self._hessian, covariance, self._examples)
+
+    def _with_noise(self, noise: str) -> Self:
+        if check.choice("noise", noise, ("hessian", "problem")) == "problem" or self.noise is None:
+            return self
+        return replace(self, noise=None, _examples=None)
 
     def gradient_covariance(self, x: ArrayLike) -> Array:
         """C(x), the covariance of one example's gradient: a matrix or its diagonal. Only least squares' varies.
@@ -303,9 +348,7 @@ class Quadratic:
         array([[16.]])
         """
         point = check.vector("x", x, self.curvatures.size)
-        if self._examples is not None:
-            return self._examples.covariance(point)
-        return self.hessian if self.noise is None else self.noise
+        return self._loss.noise(point).array
 
     def excess_loss(self, law: Gaussian) -> float:
         """E F(x) − F(x*) under the law: ½ tr(H M) + ½ (μ − x*)ᵀ H (μ − x*). A center stands in for x*.
@@ -315,20 +358,12 @@ class Quadratic:
         """
         if law.mean.size != self.curvatures.size:
             raise InputError(f"The law has {law.mean.size} entries and the problem {self.curvatures.size}.")
-        if self.hessian.ndim == 1:
-            return sum_over_modes(self.hessian * law.variances, self.multiplicities) / 2 + self._loss_at(law.mean)
-        return float(np.vdot(self.hessian, law.covariance)) / 2 + self._loss_at(law.mean)
+        spread = self._hessian.diagonal_of_product(law._covariance)
+        return sum_over_modes(spread, self.multiplicities) / 2 + self._loss_at(law.mean)
 
     def _loss_at(self, point: Array) -> float:
         shift = point - self._location
-        return sum_over_modes(shift * linear.apply(self.hessian, shift), self.multiplicities) / 2
-
-    def _require_basis(self, purpose: str) -> None:
-        if self.kind == "spectrum":
-            raise InputError(
-                f"{purpose} depends on the coordinates, and a spectrum has no eigenvectors. "
-                "If the Hessian really is diagonal, use Quadratic.from_diagonal (--diagonal)."
-            )
+        return sum_over_modes(shift * self._hessian.apply(shift), self.multiplicities) / 2
 
     def __repr__(self) -> str:
         return summary(
@@ -336,7 +371,7 @@ class Quadratic:
             {
                 "curvatures": self.curvatures,
                 "policy": str(self.policy),
-                "Lanczos probes": None if self._probes is None else int(self._probes.max()) + 1,
+                "Lanczos probes": self._curvature.probe_count,
                 "minimum": self.minimum,
                 "center": self.center if self.center_norm is None else f"of norm {self.center_norm:.6g}",
                 "noise": "C = H" if self.noise is None else self.noise,
@@ -344,11 +379,7 @@ class Quadratic:
         )
 
 
-def require_dense(size: int) -> None:
-    require_memory(8 * DENSE_COPIES * size**2, f"A dense Hessian with d = {size:,}", "Pass its spectrum")
-
-
-def require_problem(problem: Any) -> None:
+def require_problem(problem: object) -> None:
     if not isinstance(problem, Quadratic):
         raise InputError(
             f"Expected a Quadratic, got a {type(problem).__name__}. Build one with Quadratic.from_matrix, "

@@ -9,7 +9,7 @@ import numpy as np
 
 from sde_sim._version import __version__
 from sde_sim.problems import Quadratic
-from sde_sim.studies.reality import Reality
+from sde_sim.studies.reality import Measured
 from sde_sim.studies.validation import Finding
 
 from .export import tidy
@@ -69,10 +69,9 @@ def finding_record(finding: Finding) -> dict[str, Any]:
     }
 
 
-def reality_record(result: Reality) -> dict[str, Any]:
-    record = asdict(result) | {"optimizer": result.optimizer.name}
-    record["models"] = record.pop("accounts")
-    return record
+def reality_record(result: Measured) -> dict[str, Any]:
+    numbers = {name: getattr(result, name) for name in ("run", "sampling_error", "warning", "excess_loss", "kl")}
+    return {"optimizer": result.optimizer.name, **numbers, "models": [*map(asdict, result.accounts)]}
 
 
 def notes(finding: Finding) -> list[str]:

@@ -1,8 +1,7 @@
-"""Planning, running and summarising ensembles of paths."""
+"""Stepping ensembles of paths, and reducing them to numbers."""
 
 from .optimizer_run import run_optimizer
 from .run import Run
 from .simulate import simulate
-from .storage import load_run
 
-__all__ = ["Run", "load_run", "run_optimizer", "simulate"]
+__all__ = ["Run", "run_optimizer", "simulate"]

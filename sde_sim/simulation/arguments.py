@@ -4,13 +4,14 @@ import numbers
 import secrets
 import time
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
-from sde_sim._support.checks import Array
+from sde_sim._support.checks import Array, Seed
+from sde_sim._support.devices import Precision
 from sde_sim.errors import InputError
 
 
@@ -29,18 +30,25 @@ class Options:
 
     @classmethod
     def checked(
-        cls, record_every: Any, keep_final: bool | None, threads: Any, dtype: Any, progress: bool | None, rng: Any
+        cls,
+        record_every: int | None,
+        keep_final: bool | None,
+        threads: int | None,
+        dtype: Precision,
+        progress: bool | None,
+        rng: Seed,
     ) -> Self:
-        record_every, threads = optional_count("record_every", record_every), optional_count("threads", threads)
+        record_every = optional_count("record_every", record_every)
+        threads = optional_count("threads", threads)
         dtype = check.precision(dtype)
         return cls(time.perf_counter(), record_every, keep_final, threads, dtype, progress, *seed_and_key(rng))
 
 
-def optional_count(name: str, value: Any, least: int = 1) -> int | None:
+def optional_count(name: str, value: int | None, least: int = 1) -> int | None:
     return None if value is None else check.count(name, value, least=least)
 
 
-def seed_and_key(rng: Any) -> tuple[int | None, int]:
+def seed_and_key(rng: Seed) -> tuple[int | None, int]:
     """The seed to record, and the 64-bit key of all the run's noise."""
     rng = fresh_seed() if rng is None else rng
     key = int(check.generator(rng).integers(2**64, dtype=np.uint64))

@@ -4,22 +4,27 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 
-from .backends.protocol import Block, Capacity
+from .backends.protocol import Capacity
+from .protocols import Block
 
 
-def cut(size: int, edges: Array, dense: bool, capacity: Capacity) -> list[list[Block]]:
-    """Columns of blocks. A column covers one range of coordinates, in all paths."""
-    updates, groups, workers = size * int(edges[-1]), len(edges) - 1, capacity.workers
+def cut(size: int, edges: Array, dense: bool, capacity: Capacity) -> list[Block]:
+    """Column by column, where a column covers one range of coordinates in all paths."""
+    updates = size * int(edges[-1])
+    groups = len(edges) - 1
+    workers = capacity.workers
     pieces = min(workers, max(updates // capacity.least, 1))
     if updates > pieces * capacity.most:
         pieces = workers * -(-updates // (workers * capacity.most))
     # A few coordinates would divide unevenly, so those runs are cut over paths.
     columns = 1 if dense or (size < 16 * pieces and pieces <= groups) else min(pieces, size)
     rows = min(-(-pieces // columns), groups)
-    across, down = even_edges(size, columns), even_edges(groups, rows)
+    across = even_edges(size, columns)
+    down = even_edges(groups, rows)
     return [
-        [Block(slice(int(across[i]), int(across[i + 1])), edges[down[j] : down[j + 1] + 1]) for j in range(rows)]
+        Block(slice(int(across[i]), int(across[i + 1])), edges[down[j] : down[j + 1] + 1])
         for i in range(columns)
+        for j in range(rows)
     ]
 
 

@@ -1,13 +1,16 @@
 """Moments with error bars. Paths are independent, so groups of them are too, whatever their memory in time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim.linalg.arrays import symmetrised
+from sde_sim.laws.gaussian import Gaussian
+from sde_sim.laws.provenance import UNKNOWN, Provenance
+from sde_sim.linalg import COORDINATES, Axes, Operator, as_operator, symmetrised
 
 POOLED_ABOVE = 10_000  # modes; beyond this a verdict is pooled, and a few groups serve
+FEWEST_GROUPS = 4  # for an error bar
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,15 +22,43 @@ class Moments:
     mean_errors: Array
     covariance_errors: Array
     shares: Array  # of the paths, for each group
+    axes: Axes = COORDINATES  # along which all these are taken
 
     @property
     def groups(self) -> int:
         return len(self.shares)
 
+    @property
+    def spread(self) -> Operator:
+        return as_operator(self.covariance)
+
+    @property
+    def mean_noise(self) -> Operator:
+        """The covariance of the mean's error."""
+        errors = self.mean_errors
+        return as_operator(np.square(errors).sum(axis=0) if self.spread.is_diagonal else errors.T @ errors)
+
+    def law(self, multiplicities: Array | None = None, provenance: Provenance = UNKNOWN) -> Gaussian:
+        """In the original coordinates."""
+        covariance = self.axes.operator(self.covariance) if self.spread.is_diagonal else self.spread
+        return Gaussian._of(self.axes.out_of(self.mean), covariance, multiplicities, replace(provenance, probes=None))
+
     def part(self, modes: slice) -> "Moments":
-        """Some of the independent modes, in float64."""
+        """Some of the independent modes, in float64. Coupled ones are never divided."""
+        if not self.spread.is_diagonal:
+            return self
         errors = (values[:, modes].astype(np.float64) for values in (self.mean_errors, self.covariance_errors))
         return Moments(self.mean[modes], self.covariance[modes], next(errors), next(errors), self.shares)
+
+    def variances_along(self, axes: Axes) -> tuple[Array, Array]:
+        """The variance along each of these axes of the original coordinates, and each group's deviation in it."""
+        if self.spread.is_diagonal and axes is COORDINATES and self.axes is COORDINATES:
+            return self.covariance, self.covariance_errors
+        columns = self.axes.into(axes.columns(self.mean.size).T).T
+        if self.spread.is_diagonal:
+            return self.covariance @ np.square(columns), self.covariance_errors @ np.square(columns)
+        variances = (columns * (self.covariance @ columns)).sum(axis=0)
+        return variances, (columns * (self.covariance_errors @ columns)).sum(axis=1)
 
 
 def group_count(paths: int, size: int, dense: bool) -> int:
@@ -59,7 +90,8 @@ def centre_sums(origin: Array, totals: Array, products: Array, samples: Array) -
 
 def summarise(means: Array, spreads: Array, sizes: Array) -> Moments:
     """Combine the groups. Overwrites `spreads`."""
-    groups, shares = len(sizes), sizes / sizes.sum()
+    groups = len(sizes)
+    shares = sizes / sizes.sum()
     mean = means[0] + np.einsum("g,gi->i", shares, means - means[0])
     deviations = means - mean
     # The factor restores, without bias, what each group loses by centring on its own mean.

@@ -1,52 +1,66 @@
 """Running the real optimizer on an ensemble."""
 
-from collections.abc import Mapping
+import math
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
+from sde_sim._support.checks import Array, Seed
+from sde_sim._support.devices import Precision
 from sde_sim._support.memory import require_memory
 from sde_sim.errors import InputError
-from sde_sim.models.prediction.balance import Landscape
+from sde_sim.models.prediction.balance import Landscape, require_weights
 from sde_sim.models.prediction.settling import gradient_at_location
-from sde_sim.optimizers import Optimizer, require_optimizer
-from sde_sim.optimizers.schedule import Timetable
-from sde_sim.problems import Quadratic, require_problem
-from sde_sim.problems.quadratic import require_dense
+from sde_sim.optimizers import Optimizer, Theory, require_optimizer
+from sde_sim.optimizers.rule import Values, is_ours
+from sde_sim.optimizers.schedule import Changes, Schedule
+from sde_sim.problems import Objective, Quadratic, require_problem
+from sde_sim.problems.curvature import require_dense
+from sde_sim.problems.objective import ObjectiveLoss
 
 from .arguments import Options, optional_count, starting_points
-from .backends.training_protocol import Training
-from .execution import execute
-from .plan import Request, default_paths
+from .backends.training import Training
+from .dynamics.arrays import ArrayDynamics
+from .dynamics.optimizer import OptimizerDynamics, is_coupled, runaway_distance
+from .pilot import blind_stride, piloted_lengths
+from .planning.lengths import LONGEST_STRIDE, Lengths, Request, default_paths
+from .planning.stand_in import chain_of, settling_steps, stand_in
 from .run import Run
-from .training import runaway_distance, training_backend
-from .training_plan import gradient_step, plan_training, settling_steps, stand_in
+from .sampling import sample
+from .systematic import LinearErrors, NoLaw, SystematicErrors
+
+_ARRAY_PATHS = 64
+_UNCONFINED = (
+    "Some direction has no curvature and no weight decay to hold it, so there is no stationary law. "
+    "Set a floor or a weight_decay."
+)
 
 
 def run_optimizer(
-    problem: Quadratic,
+    problem: Quadratic | Objective,
     optimizer: Optimizer,
     *,
     paths: int | None = None,
     steps: int | None = None,
     burn_in: int | None = None,
     x0: ArrayLike | None = None,
-    schedule: Mapping[str, Any] | None = None,
+    schedule: Changes | None = None,
     preconditioner: str = "elementwise",
     record_every: int | None = None,
     keep_final: bool | None = None,
     threads: int | None = None,
-    dtype: Any = "float64",
+    dtype: Precision = "float64",
     progress: bool | None = None,
-    rng: Any = None,
+    rng: Seed = None,
 ) -> Run:
     """Run the optimizer's own update on independent paths, and stream their moments, as `simulate` does.
 
     A gradient is H (x − x*) plus Gaussian noise of covariance C / batch_size; for least squares it is a real
-    minibatch's, drawn with replacement. A run that diverges raises `DivergenceError`.
+    minibatch's, drawn with replacement. An `Objective` gives its own, and needs `x0` and `steps`.
+    A run that diverges raises `DivergenceError`.
 
     - `schedule`: from "lr", "betas", "momentum" or "alpha" to its value at each step, burn-in included:
       a function of the step, from 0, or an array. It needs `steps`, and `burn_in` is then 0 by default.
@@ -60,65 +74,157 @@ def run_optimizer(
     array([[1.]])
     """
     options = Options.checked(record_every, keep_final, threads, dtype, progress, rng)
-    require_problem(problem)
     require_optimizer(optimizer, settling=False)
-    problem._require_basis("What the real optimizer does")
-    start, paths = starting_points(x0, problem._location, optional_count("paths", paths))
-    steps, burn_in = optional_count("steps", steps), optional_count("burn_in", burn_in, least=0)
+    request = Request(
+        paths=optional_count("paths", paths),
+        steps=optional_count("steps", steps),
+        burn_in=optional_count("burn_in", burn_in, least=0),
+    )
     if schedule is not None:
-        if steps is None:
-            raise InputError("A schedule needs a length. Give steps.")
-        burn_in = burn_in or 0
-    timetable = Timetable(optimizer, schedule, (burn_in or 0) + (steps or 0))
+        request = _with_steps(request, "A schedule needs a length. Give steps.")
+    settings = Schedule(optimizer, schedule, (request.burn_in or 0) + (request.steps or 0))
     full_matrix = check.choice("preconditioner", preconditioner, ("elementwise", "full")) == "full"
+    if isinstance(problem, Objective):
+        if full_matrix or options.dtype != "float64":
+            raise InputError("An Objective runs in float64, elementwise. Leave out dtype and preconditioner.")
+        return _on_objective(problem, settings, x0, request, options)
+    require_problem(problem)
+    require_weights(problem, optimizer)
+    start, paths = starting_points(x0, problem._location, request.paths)
     if full_matrix:
         _require_full_matrix(problem, optimizer, paths)
-    landscape = Landscape(problem, timetable.final, dense=full_matrix)
-    process, delay = optimizer._never_settles, 0
-    if process is None:
+    return _OnQuadratic(problem, settings, start, options, full_matrix).run(replace(request, paths=paths))
+
+
+def _with_steps(request: Request, refusal: str) -> Request:
+    """For a run that has no length of its own. It has no burn-in by default either."""
+    if request.steps is None:
+        raise InputError(refusal)
+    return replace(request, burn_in=request.burn_in or 0)
+
+
+def _as_given(request: Request, paths: int, longest_stride: int = 1) -> Lengths:
+    assert request.steps is not None and request.burn_in is not None
+    stride = min(longest_stride, max(request.steps // 8, 1))
+    return Lengths(paths=request.paths or paths, steps=request.steps, burn_in=request.burn_in, stride=stride)
+
+
+def _on_objective(
+    objective: Objective, schedule: Schedule, x0: ArrayLike | None, request: Request, options: Options
+) -> Run:
+    if x0 is None:
+        raise InputError("An Objective has no start and no dimension of its own. Give x0.")
+    optimizer = schedule.optimizer
+    points = np.atleast_1d(check.real_array("x0", x0))
+    start, paths = starting_points(points, np.zeros(points.shape[-1]), request.paths)
+    optimizer._require_size(start.shape[-1])
+    request = _with_steps(replace(request, paths=paths), "Nothing says how fast an Objective relaxes. Give steps.")
+    lengths = _as_given(request, _ARRAY_PATHS)
+    cause = "Lower lr, or check that stochastic_gradient is finite."
+    training = Training.of(schedule, lengths.burn_in + lengths.steps, cause=cause)
+    rng = np.random.default_rng(options.key)
+    dynamics = ArrayDynamics(ObjectiveLoss(objective, start), optimizer, training, start, rng)
+    dynamics.errors = NoLaw(optimizer._never_settles) if optimizer._never_settles else None
+    return sample(dynamics, lengths, options, delay=schedule.last_change)
+
+
+class _OnQuadratic:
+    def __init__(
+        self, problem: Quadratic, schedule: Schedule, start: Array, options: Options, full_matrix: bool
+    ) -> None:
+        self._problem = problem
+        self._schedule = schedule
+        self._start = start
+        self._options = options
+        self._full_matrix = full_matrix
+        self._coupled = full_matrix or is_coupled(problem)
+        self._default_paths = default_paths(problem.dim, self._coupled)
+        self._resting_gradient = gradient_at_location(problem, schedule.final)
+
+    def run(self, request: Request) -> Run:
+        errors, lengths = self._plan(request)
+        return sample(self._dynamics(errors, lengths), lengths, self._options, delay=self._schedule.last_change)
+
+    def _plan(self, request: Request) -> tuple[SystematicErrors | None, Lengths]:
+        optimizer = self._schedule.final
+        if optimizer._never_settles:
+            return self._without_law(optimizer._never_settles, request)
+        if self._problem._curvature.is_flat_within(optimizer._decay == 0):
+            return self._without_law(_UNCONFINED, request)
+        if Theory.PREDICTION in optimizer._theories:
+            return self._from_theory(request)
+        if request.steps is not None and request.burn_in is not None:
+            return None, _as_given(request, self._default_paths, blind_stride(request.steps))
+        cost = 1 + self._coupled * self._problem.dim / 40
+        return None, piloted_lengths(partial(self._dynamics, None), request, self._options, cost)
+
+    def _without_law(self, reason: str, request: Request) -> tuple[NoLaw, Lengths]:
+        request = _with_steps(request, f"{reason} To run it all the same, give steps.")
+        return NoLaw(reason), _as_given(request, self._default_paths, LONGEST_STRIDE)
+
+    def _from_theory(self, request: Request) -> tuple[SystematicErrors, Lengths]:
+        landscape = Landscape(self._problem, self._schedule.final)
         balance = landscape.balance()
-        delay = timetable.last_change + settling_steps(landscape, balance, start)
-    plan = plan_training(
-        landscape,
-        process or stand_in(landscape, balance, full_matrix=full_matrix),
-        Request(paths=paths, steps=steps, burn_in=burn_in),
-        start=start,
-        delay=delay,
-        gradient=gradient_step(landscape, gradient_at_location(problem, timetable.final)),
-        own_dt=optimizer.lr,
-    )
-    training = Training(
-        coefficients=timetable.coefficients,
-        sde_length=None,
-        examples=problem._examples,
-        batch_size=optimizer.batch_size,
-        full_matrix=full_matrix,
-        runaway=runaway_distance(landscape, start),
-        cause=_cause(Landscape(problem, replace(optimizer, lr=timetable.highest_lr)), options.dtype),
-    )
-    return execute(plan, training_backend(training, options), options, "optimizer")
+        similar = stand_in(landscape, balance, full_matrix=self._full_matrix)
+        if similar.rates.min() <= 0:
+            return self._without_law(_UNCONFINED, request)
+        chain = chain_of(landscape, similar, self._start)
+        delay = self._schedule.last_change + settling_steps(landscape, balance, self._start)
+        pace = chain.pace()
+        if request.steps is None:
+            pace.require_affordable("Give steps, or raise lr or weight_decay")
+        return LinearErrors(chain, delay), chain.lengths(pace, request, delay)
+
+    def _dynamics(self, errors: SystematicErrors | None, lengths: Lengths) -> OptimizerDynamics:
+        optimizer = self._schedule.optimizer
+        runaway = runaway_distance(self._problem, optimizer, self._start)
+        cause = _cause(self._problem, replace(optimizer, lr=self._schedule.highest_lr), self._options.dtype)
+        training = Training.of(self._schedule, lengths.burn_in + lengths.steps, runaway, cause)
+        if self._full_matrix:
+            training = replace(training, coefficients=self._full_matrix_coefficients)
+        return OptimizerDynamics(
+            self._problem,
+            optimizer,
+            training,
+            self._options,
+            start=self._start,
+            stride=lengths.stride,
+            resting_gradient=self._resting_gradient,
+            errors=errors,
+            full_matrix=self._full_matrix,
+        )
+
+    def _full_matrix_coefficients(self, first: int, steps: int) -> Values:
+        optimizer, counts = self._schedule.stretch(first, steps)
+        return {"lr": optimizer.lr, "decoupled": optimizer.decoupled, **optimizer._linearisation(counts)._asdict()}
 
 
 def _require_full_matrix(problem: Quadratic, optimizer: Optimizer, paths: int | None) -> None:
-    if not optimizer.adaptive:
-        raise InputError(f'{optimizer.label} has no preconditioner. Leave out preconditioner="full".')
-    if problem.center is not None and problem.center.any() and optimizer.decoupled and optimizer.weight_decay:
+    optimizer._require(Theory.FULL_MATRIX)
+    if problem.center is not None and optimizer.decoupled and (optimizer._decay * problem.center).any():
         raise InputError('AdamW with preconditioner="full" has no known resting point. Give a minimum, not a center.')
     require_dense(problem.dim)
     paths = paths or default_paths(problem.dim, True)
     require_memory(16 * paths * problem.dim**2, f"A full preconditioner for each of {paths:,} paths", "Lower paths")
 
 
-def _cause(landscape: Landscape, dtype: str) -> str:
-    optimizer, c = landscape.optimizer, landscape.rule
-    if c.shrink > 2:
-        return f"lr x weight_decay = {c.shrink:g} is over 2, so the decay overshoots. Lower one of them."
+def _cause(problem: Quadratic, optimizer: Optimizer, dtype: str) -> str:
+    """Of a divergence, should one come."""
+    shrink = optimizer.lr * np.max(optimizer._scale * optimizer._decay)
+    if optimizer.decoupled and shrink > 2:
+        return f"lr x weight_decay = {shrink:g} is over 2, so the decay overshoots. Lower one of them."
+    if not is_ours(optimizer.update):
+        return (
+            f"Lower lr, or check that {optimizer.label}'s update returns the change in x, and not the new x, "
+            "and that its state stays finite."
+        )
     if not optimizer.adaptive:
-        limit = 2 * (1 + c.m_keep) / max(landscape.problem.curvatures.max() + c.l2, np.finfo(float).tiny)
-        if optimizer.lr >= limit:
+        landscape = Landscape(problem, optimizer)
+        if (edge := landscape.edge(np.ones(problem.dim)).max()) >= 1:
+            limit = optimizer.lr / edge
             return f"lr = {optimizer.lr:g} is past the stability limit of {limit:.6g} for this curvature. Lower lr."
-        if landscape.problem._examples is not None:
+        if problem._examples is not None:
             return "Minibatch noise grows with the error faster than a step removes it. Lower lr or raise batch_size."
-    elif not (c.eps_inside or c.eps_outside):
+    elif getattr(optimizer, "eps", math.inf) == 0:
         return "eps is 0, so a zero gradient gives 0 / 0. Raise eps."
     return f"Its numbers outgrew {dtype}. Lower lr, or rescale the problem."

@@ -1,14 +1,20 @@
 """The result of a simulation."""
 
+import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
+from sde_sim._support.archive import Format
 from sde_sim._support.checks import Array
 from sde_sim._support.text import summary
 from sde_sim.laws.gaussian import Gaussian
 
 from .moments import Moments
-from .plan import Plan
+from .systematic import SystematicErrors, Transient
+
+FORMAT = Format("run", 2)
+KEPT = ("final", "times", "trajectories")
+MOMENTS = ("mean", "covariance", "mean_errors", "covariance_errors", "shares")
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -31,13 +37,16 @@ class Run:
     seed: int | None  # as `rng`, it repeats the run; None if a Generator was passed
     seconds: float
     optimizer: str | None  # its name, such as "adamw"; None for a process that was built by hand
-    _moments: Moments  # in the plan's coordinates
-    _plan: Plan
+    _dt: float
+    _rates: Array | None  # with per-mode steps, `_dt` is divided by these
+    _start: Array  # along the simulated axes, as the moments are
+    _moments: Moments
+    _errors: SystematicErrors
 
     @property
     def dt(self) -> float | Array:
         """The step size; with per-mode steps, one for each mode."""
-        return self._plan.dt()
+        return self._dt if self._rates is None else self._dt / self._rates
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a versioned .npz, which `load_run` reads back whole.
@@ -45,9 +54,31 @@ class Run:
         >>> from sde_sim import OrnsteinUhlenbeck, simulate
         >>> simulate(OrnsteinUhlenbeck([2.0], [1.0]), steps=50, rng=0).save("run.npz")
         """
-        from .storage import save_run
+        errors, arrays = self._errors.stored()
+        public = {field.name: getattr(self, field.name) for field in fields(self) if field.name[0] != "_"}
+        record = {
+            "run": {name: value for name, value in public.items() if name not in ("estimate", *KEPT)},
+            "dt": self._dt,
+            "per_mode": self._rates is not None,
+            "mean": self.estimate._provenance.mean,
+            "errors": {"kind": self._errors.kind, **errors},
+        }
+        parts = {
+            **arrays,
+            **{name: public[name] for name in KEPT},
+            **{name: getattr(self._moments, name) for name in MOMENTS},
+            "start": self._start,
+            "basis": self._moments.axes.basis,
+            "multiplicities": self.estimate.multiplicities,
+            "settings": json.dumps(record),
+        }
+        FORMAT.write(path, {name: part for name, part in parts.items() if part is not None})
 
-        save_run(self, path)
+    def _settled_laws(self, modes: slice = slice(None)) -> tuple[Gaussian, Gaussian]:
+        return self._errors.settled_laws(self._moments, modes)
+
+    def _leftover(self, *, mode_by_mode: bool) -> Transient:
+        return self._errors.leftover(self.burn_in, self.steps, mode_by_mode)
 
     def __repr__(self) -> str:
         return summary(

@@ -1,11 +1,10 @@
 """Simulating a process."""
 
-from typing import Any
-
 from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
-from sde_sim._support.devices import torch_device
+from sde_sim._support.checks import Seed
+from sde_sim._support.devices import Device, Precision, torch_device
 from sde_sim.errors import InputError
 from sde_sim.laws.process import OrnsteinUhlenbeck
 from sde_sim.linalg.decomposition import decomposing_on
@@ -13,10 +12,12 @@ from sde_sim.models import NonlinearSDE
 
 from .arguments import Options, optional_count, starting_points
 from .backends import BACKENDS, fastest_backend, open_backend
-from .execution import execute
-from .nonlinear_run import simulate_nonlinear
-from .plan import Request, make_plan
+from .dynamics.linear import LinearDynamics
+from .dynamics.nonlinear import nonlinear_dynamics
+from .planning.lengths import Request
+from .planning.shortcuts import plan_linear
 from .run import Run
+from .sampling import sample
 
 
 def simulate(
@@ -34,10 +35,10 @@ def simulate(
     keep_final: bool | None = None,
     threads: int | None = None,
     backend: str = "numba",
-    device: Any = None,
-    dtype: Any = "float64",
+    device: Device = None,
+    dtype: Precision = "float64",
     progress: bool | None = None,
-    rng: Any = None,
+    rng: Seed = None,
 ) -> Run:
     """Run independent paths of x ← x + (forcing − drift x) dt + diffusion √dt z, and stream their moments.
 
@@ -79,15 +80,15 @@ def simulate(
     if isinstance(process, NonlinearSDE):
         if backend not in ("numba", "auto") or str(device) not in ("None", "cpu"):
             raise InputError('The "nonlinear" model runs on the CPU only, with backend="numba".')
-        return simulate_nonlinear(process, start, request, options)
+        return sample(*nonlinear_dynamics(process, start, request, options), options)
     # "auto" needs the plan, but a named device is checked first, and helps to make it.
     engine = None if automatic else open_backend(backend, device=device, dtype=options.dtype, threads=options.threads)
     if automatic and device not in (None, "cpu"):
         device = torch_device(device, options.dtype)
     with decomposing_on(engine.device if engine else device):
-        plan = make_plan(process, start, request)
+        chain, lengths = plan_linear(process, start, request)
     if engine is None:
-        size, dense = len(process.drift), not plan.process.is_diagonal
-        backend = fastest_backend(device, size=size, dense=dense, paths=plan.paths, steps=plan.burn_in + plan.steps)
+        total = lengths.burn_in + lengths.steps
+        backend = fastest_backend(device, size=chain.size, dense=chain.coupled, paths=lengths.paths, steps=total)
         engine = open_backend(backend, device=device, dtype=options.dtype, threads=options.threads)
-    return execute(plan, engine, options, method)
+    return sample(LinearDynamics(chain, lengths.stride, engine, process._provenance), lengths, options)

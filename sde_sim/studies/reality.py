@@ -1,24 +1,25 @@
 """Every model against a run of the real optimizer."""
 
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from sde_sim._support.checks import Array
+from sde_sim._support import checks as check
+from sde_sim._support.checks import Array, Seed
+from sde_sim._support.text import summary
 from sde_sim.analysis.pac_bayes.divergence import kl
 from sde_sim.analysis.pac_bayes.kl_estimation import kl_estimate
-from sde_sim.analysis.systematic import whitener
 from sde_sim.analysis.verdict.comparison import compare
+from sde_sim.analysis.verdict.frames import frame_of
 from sde_sim.errors import InputError, TooFewSamplesError
 from sde_sim.laws.gaussian import Gaussian
-from sde_sim.laws.process import OrnsteinUhlenbeck
-from sde_sim.linalg import arrays as linear
-from sde_sim.models import MODELS, predict, sde
+from sde_sim.models import MODELS, NonlinearSDE, predict, sde
 from sde_sim.optimizers import Optimizer, require_optimizer
-from sde_sim.problems import Quadratic
+from sde_sim.problems import Quadratic, require_problem
 from sde_sim.simulation import run_optimizer, simulate
+from sde_sim.simulation.arguments import seed_and_key
 
 from .validation import run_settings
 
@@ -35,36 +36,105 @@ class Account:
     excess_loss: float | None = None
     kl: float | None = None
 
+    def __str__(self) -> str:
+        if self.refusal:
+            return f"refused: {self.refusal}"
+        ratios = f"{self.lowest_ratio:.2f} to {self.highest_ratio:.2f}"
+        return f"{ratios} times the measured variance, mean off by {self.mean_error:.2f} sd"
 
-@dataclass(frozen=True, kw_only=True)
-class Reality:
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Measured:
+    """Where one optimizer settled, and what each model made of it."""
+
     optimizer: Optimizer
-    run: dict[str, Any]
+    estimate: Gaussian
+    run: dict[str, Any]  # its settings
     sampling_error: float
     warning: str | None  # if the run had not settled
     excess_loss: float
     kl: float
     accounts: tuple[Account, ...]
 
+    def __repr__(self) -> str:
+        title = f"{self.optimizer._title}: excess loss {self.excess_loss:.4g}, KL {self.kl:.5g}"
+        rows = {"sampling error": f"{self.sampling_error:.1%}", "warning": self.warning}
+        return summary(title, rows | {account.model: account for account in self.accounts})
 
-def reality(problem: Quadratic, optimizer: Optimizer, *, prior_variance: float, **options: Any) -> Reality:
-    """`options` are `run_optimizer`'s. Lengths, if given, count optimizer steps in the nonlinear SDE too."""
-    require_optimizer(optimizer)
-    run = run_optimizer(problem, optimizer, keep_final=False, **options)
-    measured, check = run.estimate, compare(run, run.estimate)
-    dt = optimizer.lr if options.get("steps") or options.get("burn_in") else None
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Reality:
+    """One result for each optimizer, in the order given. It can be indexed and iterated."""
+
+    results: tuple[Measured, ...]
+    seed: int  # as `rng`, it repeats the runs
+
+    def __getitem__(self, index: int) -> Measured:
+        return self.results[index]
+
+    def __iter__(self) -> Iterator[Measured]:
+        return iter(self.results)
+
+    def __len__(self) -> int:
+        return len(self.results)
+
+    def __repr__(self) -> str:
+        return "\n".join(map(repr, self.results))
+
+
+def reality(
+    problem: Quadratic,
+    optimizers: Optimizer | Sequence[Optimizer],
+    *,
+    prior_variance: float = 0.1,
+    paths: int | None = None,
+    steps: int | None = None,
+    burn_in: int | None = None,
+    threads: int | None = None,
+    progress: bool | None = None,
+    rng: Seed = None,
+) -> Reality:
+    """Run each real optimizer, and set each SDE model and `predict` against it, as `sde-sim reality` does.
+
+    A model that does not cover an optimizer gives its reason. The lengths are `run_optimizer`'s; if given, they
+    count optimizer steps in the nonlinear SDE too.
+
+    >>> from sde_sim import SGD
+    >>> (sgd,) = reality(Quadratic.from_diagonal([1.0]), SGD(lr=0.5, batch_size=1), rng=0)
+    >>> {account.model: account for account in sgd.accounts}["predict"].lowest_ratio > 0.98
+    True
+    """
+    require_problem(problem)
+    chosen: list[Any] = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
+    if not chosen:
+        raise InputError("optimizers is empty. Give at least one, such as sde_sim.AdamW(batch_size=64).")
+    for optimizer in chosen:
+        require_optimizer(optimizer)
+    rho = check.number("prior_variance", prior_variance, above=0)
+    seed, key = seed_and_key(rng)
+    seed = key if seed is None else seed
+    options = {"paths": paths, "steps": steps, "burn_in": burn_in, "threads": threads, "progress": progress}
+    return Reality(tuple(_measure(problem, each, rho, seed, options) for each in chosen), seed)
+
+
+def _measure(problem: Quadratic, optimizer: Optimizer, rho: float, seed: int, options: dict[str, Any]) -> Measured:
+    run = run_optimizer(problem, optimizer, keep_final=False, rng=seed, **options)
+    measured = run.estimate
+    own_check = compare(run, measured)
 
     def law_of(model: str) -> Gaussian:
+        if model == "predict":
+            return predict(problem, optimizer)
         process = sde(problem, optimizer, model=model)
-        if isinstance(process, OrnsteinUhlenbeck):
+        if not isinstance(process, NonlinearSDE):
             return process.stationary()
+        dt = optimizer.lr if options["steps"] or options["burn_in"] else None
         # Noise of its own, so that it does not agree with the run by sharing its luck.
-        own: dict[str, Any] = options | {"rng": np.random.default_rng([options["rng"], 1])}
-        return simulate(process, dt=dt, keep_final=False, **own).estimate
+        return simulate(process, dt=dt, keep_final=False, rng=[seed, 1], **options).estimate
 
-    def account(model: str, build: Callable[[str], Gaussian]) -> Account:
+    def account(model: str) -> Account:
         try:
-            law = build(model)
+            law = law_of(model)
         except InputError as error:
             return Account(model=model, refusal=str(error))
         ratios, mean_error = _discrepancy(law, measured)
@@ -74,29 +144,25 @@ def reality(problem: Quadratic, optimizer: Optimizer, *, prior_variance: float, 
             highest_ratio=float(ratios.max()),
             mean_error=mean_error,
             excess_loss=problem.excess_loss(law),
-            kl=kl(law, prior_variance=prior_variance),
+            kl=kl(law, prior_variance=rho),
         )
 
     try:
-        divergence = kl_estimate(run, prior_variance=prior_variance).value
+        divergence = kl_estimate(run, prior_variance=rho).value
     except TooFewSamplesError:
-        divergence = kl(measured, prior_variance=prior_variance)
-    return Reality(
+        divergence = kl(measured, prior_variance=rho)
+    return Measured(
         optimizer=optimizer,
+        estimate=measured,
         run=run_settings(run),
-        sampling_error=check.sampling_error,
-        warning=check.reason if check.burn_in_error > check.tolerance / 5 else None,
+        sampling_error=own_check.sampling_error,
+        warning=own_check.reason if own_check.burn_in_error > own_check.tolerance / 5 else None,
         excess_loss=problem.excess_loss(measured),
         kl=divergence,
-        accounts=(*(account(m, law_of) for m in MODELS), account("predict", lambda _: predict(problem, optimizer))),
+        accounts=tuple(map(account, (*MODELS, "predict"))),
     )
 
 
 def _discrepancy(law: Gaussian, measured: Gaussian) -> tuple[Array, float]:
-    shift = law.mean - measured.mean
-    if law.is_diagonal and measured.is_diagonal:
-        moving = measured.variances > 0
-        variances = measured.variances[moving]
-        return law.variances[moving] / variances, float(np.linalg.norm(shift[moving] / np.sqrt(variances)))
-    whiten = whitener(measured)[0]
-    return np.linalg.eigvalsh(whiten.T @ linear.product(law._operator, whiten)), float(np.linalg.norm(shift @ whiten))
+    frame = frame_of(measured, law)
+    return frame.whitened(law._covariance).eigenvalues(), float(np.linalg.norm(frame.points(law.mean - measured.mean)))

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from sde_sim._support.checks import Array
 from sde_sim.analysis.pac_bayes.bounds import Bound, certificate, gap_bound, printed_bound
 from sde_sim.analysis.pac_bayes.divergence import err_term
 from sde_sim.analysis.pac_bayes.kl_estimation import KLEstimate, kl_estimate
@@ -12,7 +13,7 @@ from sde_sim.analysis.verdict.comparison import Comparison, compare
 from sde_sim.errors import TooFewSamplesError
 from sde_sim.laws.gaussian import Gaussian, sum_over_modes
 from sde_sim.models import lemma4, sde
-from sde_sim.optimizers import Optimizer
+from sde_sim.optimizers import Optimizer, Theory
 from sde_sim.problems import Quadratic
 from sde_sim.simulation import Run, simulate
 
@@ -53,7 +54,9 @@ def study(
     run_options: dict[str, Any] | None = None,
 ) -> Finding:
     """The closed forms and, given `run_options`, a simulation."""
-    is_lemma4 = model == "paper" and optimizer.adaptive and (noise == "hessian" or problem.noise is None)
+    is_lemma4 = (
+        model == "paper" and Theory.LEMMA4 in optimizer._theories and (noise == "hessian" or problem.noise is None)
+    )
     law = lemma4(problem, optimizer) if is_lemma4 else sde(problem, optimizer, model=model, noise=noise).stationary()
     confidence: dict[str, Any] = {"samples": samples, "failure_probability": failure_probability}
     bound = gap_bound(law, prior_variance=prior_variance, **confidence)
@@ -91,10 +94,10 @@ def run_settings(run: Run) -> dict[str, Any]:
     return {name: getattr(run, name) for name in _RECORDED} | {"dt_min": np.min(run.dt), "dt_max": np.max(run.dt)}
 
 
-def _distances(law: Gaussian, shift: Any) -> tuple[float, float]:
+def _distances(law: Gaussian, shift: Array) -> tuple[float, float]:
     """The shift's length, and its length in the law's standard deviations, pinned directions aside."""
-    values, basis = law._axes
-    squares = np.square(shift if basis is None else shift @ basis)
+    values, axes = law._principal
+    squares = np.square(axes.into(shift))
     length = sum_over_modes(squares, law.multiplicities) ** 0.5
     squares[values == 0] = 0
     np.divide(squares, values, out=squares, where=values > 0)

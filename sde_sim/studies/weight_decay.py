@@ -9,6 +9,7 @@ import numpy as np
 from sde_sim._support import checks as check
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError
+from sde_sim.optimizers import Optimizer
 from sde_sim.problems import Quadratic
 
 from .sweep import sweep
@@ -65,6 +66,12 @@ def best_weight_decay(
         or any(map(is_axis, (optimizer, *settings.values())))
     ):
         raise InputError("best_weight_decay takes one problem and single settings, and its range as low and high.")
+
+    if isinstance(optimizer, Optimizer) and "weight_decay" in optimizer._lengths:
+        raise InputError(
+            "best_weight_decay looks for one weight decay for all the coordinates, and this optimizer has one for "
+            "each. Sweep a list of such tuples instead."
+        )
 
     def search(prior: float) -> tuple[Any, float, bool]:
         """The best cell, its value, and whether it borders on cells that have none."""

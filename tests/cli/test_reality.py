@@ -1,5 +1,9 @@
+import dataclasses
+
 import numpy as np
 import pytest
+
+import sde_sim as ss
 
 
 @pytest.fixture
@@ -31,3 +35,21 @@ def test_the_other_commands_point_here(cli, hessian):
     assert "sde-sim reality" in cli("bound", hessian).out
     assert "sde-sim reality" in cli("bound", hessian, "--model", "nonlinear").err
     assert "no --momentum" in cli("bound", hessian, "--momentum", 0.9).err
+
+
+def test_the_python_form_gives_the_commands_numbers(cli, hessian):
+    flags = ["--optimizer", "sgd", "--momentum", 0.5, "--nesterov", "--lr", 0.1, "--seed", 3, "--json"]
+    (record,) = cli("reality", hessian, *flags).json["results"]
+    optimizer = ss.SGD(lr=0.1, momentum=0.5, nesterov=True, weight_decay=0.1, batch_size=64)
+    (result,) = ss.reality(ss.load_quadratic(hessian), [optimizer], rng=3)
+    assert (result.kl, [*map(dataclasses.asdict, result.accounts)]) == (record["kl"], record["models"])
+    assert result.accounts[-1].lowest_ratio == pytest.approx(1, abs=0.03)
+    assert "SGD with nesterov" in repr(result)
+
+
+@pytest.mark.parametrize("flags", ["--optimizer lion", "--optimizer sign-sgd", "--optimizer adamw --amsgrad"])
+def test_an_optimizer_that_no_model_covers_is_still_measured(cli, flags, tmp_path):
+    np.save(tmp_path / "h.npy", [1.0, 4.0])
+    result = cli("reality", "h.npy", "--diagonal", *flags.split(), "--lr", 0.003, "--seed", 0, "--out", "out")
+    assert result.status == 0 and "No model here covers" in result.out and "not settled" not in result.out
+    assert (tmp_path / "out" / "reality.png").stat().st_size > 0

@@ -19,6 +19,16 @@ def test_sgd_with_momentum_has_the_heavy_balls_variance():
     np.testing.assert_allclose(law.mean, h / g)
 
 
+def test_nesterovs_variance_and_stability_limit_are_those_of_its_recursion():
+    h, lr, beta = 13.0, 0.1, 0.9  # the limit is lr h = 2 (1 + β) / (1 + 2β) = 1.357
+    optimizer = ss.SGD(lr=lr, momentum=beta, nesterov=True, batch_size=1)
+    step, kick = np.array([[1 - lr * (1 + beta) * h, -lr * beta**2], [h, beta]]), np.array([-lr * (1 + beta), 1])
+    expected = scipy.linalg.solve_discrete_lyapunov(step, np.outer(kick, kick))[0, 0]
+    assert ss.predict(ss.Quadratic.from_diagonal([h], noise=1.0), optimizer).variances == pytest.approx(expected)
+    with pytest.raises(ss.OutOfRangeError, match="edge of stability"):
+        ss.predict(ss.Quadratic.from_diagonal([13.6]), optimizer)
+
+
 @pytest.mark.parametrize("kind", [ss.AdamW, ss.AdamL2, ss.RMSprop])
 def test_the_diagonal_and_the_dense_solver_agree(kind):
     options, optimizer = (

@@ -13,6 +13,9 @@ TORCH_OPTIMIZERS = {
     "Adam": lambda x: torch.optim.Adam([x], lr=0.01, weight_decay=0.3),
     "Adam, decoupled": lambda x: torch.optim.Adam([x], weight_decay=0.3, decoupled_weight_decay=True),
     "SGD": lambda x: torch.optim.SGD([x], lr=0.01, weight_decay=0.3, momentum=0.9),
+    "AdamW, amsgrad": lambda x: torch.optim.AdamW([x], lr=0.01, weight_decay=0.3, betas=(0.8, 0.9), amsgrad=True),
+    "Adam, amsgrad": lambda x: torch.optim.Adam([x], lr=0.01, weight_decay=0.3, amsgrad=True),
+    "SGD, nesterov": lambda x: torch.optim.SGD([x], lr=0.01, weight_decay=0.3, momentum=0.9, nesterov=True),
     "RMSprop": lambda x: torch.optim.RMSprop([x], weight_decay=0.3, alpha=0.9, eps=1e-3),
     "Adagrad": lambda x: torch.optim.Adagrad([x], lr=0.1, weight_decay=0.3, lr_decay=0.01, initial_accumulator_value=2),
 }
@@ -54,6 +57,35 @@ def test_follows_torch(landscape, name):
     assert np.abs(ours - torch_path(x, theirs, *gradients)).max() < 1e-10
 
 
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(torch.optim.AdamW, {}), (torch.optim.Adam, {}), (torch.optim.SGD, {"momentum": 0.9, "nesterov": True})],
+)
+def test_follows_torchs_groups(landscape, kind, options):
+    (problem, hessian, kicks), model = landscape, torch.nn.Linear(2, 1).double()
+    torch.nn.utils.vector_to_parameters(torch.tensor(START), model.parameters())
+    groups = [{"params": [model.bias], "lr": 0.003, "weight_decay": 0}, {"params": [model.weight]}]
+    theirs, points = kind(groups, lr=0.01, weight_decay=0.3, **options), [START]
+    ours = path(problem, ss.Optimizer.from_torch(theirs, batch_size=4, model=model))
+    for kick in kicks:
+        gradient = torch.tensor(hessian @ (points[-1] - MINIMUM) + kick)
+        model.weight.grad, model.bias.grad = gradient[None, :2], gradient[2:]
+        theirs.step()
+        points.append(torch.nn.utils.parameters_to_vector(model.parameters()).detach().numpy())
+    assert np.abs(ours - points).max() < 1e-10
+
+
+@pytest.mark.parametrize(("kind", "first", "second"), [(ss.Lion, 0.9, 0.99), (ss.SignSGD, 0, 0)])
+def test_lion_and_sign_descent_follow_their_published_updates(landscape, kind, first, second):
+    problem, hessian, kicks = landscape
+    points, m = [START], 0
+    for kick in kicks:
+        g = hessian @ (points[-1] - MINIMUM) + kick
+        points.append(points[-1] - 0.01 * (np.sign(first * m + (1 - first) * g) + 0.3 * points[-1]))
+        m = second * m + (1 - second) * g
+    assert np.abs(path(problem, kind(lr=0.01, weight_decay=0.3, batch_size=4)) - points).max() < 1e-10
+
+
 def test_follows_a_one_cycle_schedule_of_lr_and_betas(landscape):
     (problem, *gradients), x = landscape, torch.tensor(START)
     theirs = torch.optim.AdamW([x])
@@ -87,8 +119,8 @@ def test_the_papers_convention_follows_its_algorithm(landscape, preconditioner):
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda x: torch.optim.Adam([x], amsgrad=True), "amsgrad"),
-        (lambda x: torch.optim.SGD([x], momentum=0.9, nesterov=True), "nesterov"),
+        (lambda x: torch.optim.Adam([x], maximize=True), "maximize"),
+        (lambda x: torch.optim.SGD([x], momentum=0.9, dampening=0.5), "dampening"),
         (lambda x: torch.optim.RMSprop([x], momentum=0.9), "momentum"),
         (lambda x: torch.optim.NAdam([x]), "NAdam"),
         (lambda x: torch.optim.AdamW([{"params": [x]}, {"params": [x + 1], "weight_decay": 0}]), "group=0 to 1"),

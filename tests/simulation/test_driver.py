@@ -1,3 +1,4 @@
+import itertools
 import signal
 import subprocess
 import sys
@@ -10,6 +11,8 @@ import pytest
 from threadpoolctl import threadpool_info
 
 import sde_sim as ss
+from sde_sim.simulation.driver import drive
+from sde_sim.simulation.protocols import Block, Dynamics, Observer
 
 
 def test_memory_does_not_grow_with_the_steps(process):
@@ -68,3 +71,37 @@ def test_cutting_over_coordinates_changes_nothing():
 def test_importing_loads_no_heavy_library():
     script = "import sys, sde_sim; print([m for m in ('torch', 'matplotlib', 'pandas', 'xarray') if m in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+def test_an_observer_that_is_done_stops_its_block():
+    class Counter:
+        steps = 0
+
+        def advance(self, steps):
+            self.steps += steps
+
+    class Counting(Dynamics):
+        workers = 2
+
+        def launch(self, block, key):
+            return Counter()
+
+    class FirstPassage(Observer):
+        def __init__(self):
+            self.seen = {}
+
+        def marks(self):
+            return itertools.count(0, 10)
+
+        def observe(self, block, ensemble, step):
+            self.seen[block.paths.start] = ensemble.steps
+
+        def done(self, block):
+            return self.seen.get(block.paths.start, 0) >= 25 * block.paths.stop
+
+        def result(self):
+            return self.seen
+
+    observer, blocks = FirstPassage(), [Block(slice(0, 1), np.array([first, first + 1])) for first in range(3)]
+    drive(Counting(), [observer], blocks, steps=100, key=0, progress=False)
+    assert observer.result() == {0: 30, 1: 50, 2: 80}

@@ -5,7 +5,8 @@ import pytest
 
 import sde_sim as ss
 from sde_sim.simulation import backends
-from sde_sim.simulation.backends.protocol import Block, Step
+from sde_sim.simulation.backends.protocol import Step
+from sde_sim.simulation.protocols import Block
 
 torch = pytest.importorskip("torch")
 torchsde = pytest.importorskip("torchsde")

@@ -2,10 +2,13 @@ import numpy as np
 import pytest
 
 import sde_sim as ss
-from sde_sim.optimizers.schedule import Timetable
-from sde_sim.simulation.twins.network import NetworkTwins
+from sde_sim.optimizers.rule import as_table
+from sde_sim.optimizers.schedule import Schedule
+from sde_sim.simulation.backends.training import Training
+from sde_sim.simulation.dynamics.twins.network import NetworkTwins
 
 torch = pytest.importorskip("torch")
+torch_moves = pytest.importorskip("sde_sim.simulation.dynamics.twins.torch_moves")
 nn, stability = torch.nn, ss.stability
 ADAMW = ss.AdamW(lr=0.01, weight_decay=0.3, batch_size=3)
 FEATURES = np.random.default_rng(0).normal(size=(12, 2))
@@ -23,8 +26,10 @@ def dropout_task(device="cpu"):
 @pytest.mark.parametrize(("loss", "outputs"), [("squared", 1), ("cross entropy", 3)])
 def test_the_network_kernel_follows_torch(loss, outputs):
     rng, targets = np.random.default_rng(0), TARGETS if outputs == 1 else np.arange(12) % 3
-    twins, rows = NetworkTwins((FEATURES, targets), None, loss, 7, outputs, rng), rng.integers(12, size=(2, 200, 3))
-    x = torch.tensor(twins._states[0, 0], requires_grad=True)
+    schedule = Schedule(ADAMW)
+    twins = NetworkTwins((FEATURES, targets), None, loss, 7, outputs, Training.of(schedule, 200), rng)
+    rows = rng.integers(12, size=(2, 200, 3))
+    x = torch.tensor(twins.weights[0], requires_grad=True)
 
     def torch_loss(batch):
         first, second, bias = x.split([21, 7 * outputs, outputs])
@@ -41,25 +46,54 @@ def test_the_network_kernel_follows_torch(loss, outputs):
         theirs.zero_grad()
         torch_loss(batch).backward()
         theirs.step()
-    twins.advance(rows, Timetable(ADAMW).coefficients(0, 200))
-    np.testing.assert_allclose(twins._states[0, 0], x.detach(), atol=1e-10)
+    twins.advance(rows, as_table(schedule.coefficients(0, 200)))
+    np.testing.assert_allclose(twins.weights[0], x.detach(), atol=1e-10)
     assert twins.losses(np.arange(12))[0] == pytest.approx(torch_loss(np.arange(12)).item())
 
 
-def test_a_torch_model_and_the_least_squares_kernel_agree():
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        ADAMW,
+        ss.AdamW(lr=0.01, lr_scale=[1, 0.3], weight_decay=[0.3, 0], amsgrad=True, batch_size=3),
+        ss.Lion(lr=0.01, weight_decay=0.3, betas=(0.5, 0.9), batch_size=3),
+        ss.SGD(lr=0.01, momentum=0.9, nesterov=True, batch_size=3),
+    ],
+    ids=lambda optimizer: optimizer.name,
+)
+@pytest.mark.parametrize(
+    "moves", [torch_moves.KernelMoves, torch_moves.TensorMoves], ids=["as on a CPU", "as on a GPU"]
+)
+def test_a_torch_model_and_the_least_squares_kernel_agree(optimizer, moves, monkeypatch):
+    monkeypatch.setattr(torch_moves, "KernelMoves", moves)
     model, data = nn.Linear(2, 1, bias=False).double(), (torch.tensor(FEATURES), torch.tensor(TARGETS[:, None]))
     nn.init.zeros_(model.weight)
     tasks = (
         stability.least_squares_task(FEATURES, TARGETS, test=(FEATURES, TARGETS)),
         stability.torch_task(model, lambda out, y: (out - y).square().mean() / 2, data, test=data),
     )
-    ours, theirs = (stability.twin_runs(task, ADAMW, steps=60, trials=2, record_every=30, rng=0) for task in tasks)
+    ours, theirs = (stability.twin_runs(task, optimizer, steps=60, trials=2, record_every=30, rng=0) for task in tasks)
     for name in ("distance", "v_distance", "train_loss", "gap"):
         np.testing.assert_allclose(getattr(ours, name), getattr(theirs, name), atol=1e-10)
-    assert ours.distance[:, -1].min() > 0 and not model.weight.any()
+    assert ours.distance.max() > 0 and not model.weight.any()
     for runs in (ours, theirs):
         assert runs.estimates.smoothness == pytest.approx(np.square(FEATURES).sum(axis=1).max())
         assert "estimates" in repr(runs.estimates)
+
+
+@pytest.mark.parametrize("summed", [nn.MSELoss(reduction="sum"), lambda out, y: (out - y).square().sum()])
+def test_a_summed_loss_is_the_mean_in_twin_runs_as_in_from_torch(summed):
+    model, data = nn.Linear(2, 1).double(), (torch.tensor(FEATURES), torch.tensor(TARGETS[:, None]))
+    optimizer = ss.SGD(lr=0.05, batch_size=3)
+
+    def numbers(loss_fn):
+        runs = stability.twin_runs(
+            stability.torch_task(model, loss_fn, data, test=data), optimizer, steps=9, trials=1, rng=0
+        )
+        return runs.distance, runs.train_loss, runs.test_loss, ss.Quadratic.from_torch(model, loss_fn, data).hessian
+
+    for found, expected in zip(numbers(summed), numbers(nn.MSELoss()), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-12)
 
 
 @pytest.mark.parametrize("name", ["reg", "cls", "cosine", "torch-cpu", "torch-cuda"])

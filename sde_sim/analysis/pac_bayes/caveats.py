@@ -5,7 +5,6 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sde_sim.errors import InputError
 from sde_sim.laws.gaussian import Gaussian
 
 from .divergence import PINNED_NOTE, kl
@@ -25,7 +24,8 @@ def probe_error(law: Gaussian, prior_variance: float) -> float | None:
 
 def caveats(law: Gaussian, value: float, prior_variance: float, prior_mean: ArrayLike | None) -> tuple[str, ...]:
     """`value` is the law's KL."""
-    origin, notes = law._provenance, []
+    origin = law._provenance
+    notes = []
     if origin.mean == "missing":
         notes.append(
             "The KL has no mean term, because a spectrum does not say where the weights are. "
@@ -35,11 +35,11 @@ def caveats(law: Gaussian, value: float, prior_variance: float, prior_mean: Arra
         return (PINNED_NOTE, *notes)
     if origin.probes is not None and origin.probes.max() == 0:
         notes.append("One Lanczos probe gives no error bar.")
-    for doubt in origin.doubts:
-        try:
-            change = kl(doubt.other_law(), prior_variance=prior_variance, prior_mean=prior_mean) - value
-        except InputError:
-            change = math.inf
+    for doubt in law._doubts:
+        other = (
+            math.inf if doubt.other is None else kl(doubt.other, prior_variance=prior_variance, prior_mean=prior_mean)
+        )
+        change = other - value
         if abs(change) > _WORTH_SAYING * value:
             notes.append(doubt.words.format(change=f"{change:+.4g} ({change / max(value, 1e-300):+.1%})"))
     return tuple(notes)

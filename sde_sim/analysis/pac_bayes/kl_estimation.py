@@ -14,11 +14,10 @@ from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import slices
 from sde_sim._support.text import summary
-from sde_sim.analysis.intervals import FEWEST_GROUPS, student
-from sde_sim.analysis.systematic import settled_laws, transient
+from sde_sim.analysis.intervals import student
 from sde_sim.errors import InputError, TooFewSamplesError
 from sde_sim.simulation import Run
-from sde_sim.simulation.moments import POOLED_ABOVE, Moments
+from sde_sim.simulation.moments import FEWEST_GROUPS, POOLED_ABOVE, Moments
 
 from .divergence import PINNED_NOTE, prior_centre, statistics
 
@@ -89,11 +88,14 @@ def kl_estimate(run: Run, *, prior_variance: float = 0.1, prior_mean: ArrayLike 
 
 
 def kl_curve(run: Run, prior_mean: ArrayLike | None = None) -> KLCurve:
-    plan, moments, centre = run._plan, run._moments, prior_centre(prior_mean, run.estimate)
-    dense, counts = moments.covariance.ndim == 2, run.estimate.multiplicities
-    parts, step_bias = [slice(None)] if dense else list(slices(moments.mean.size)), np.zeros(2)
+    moments = run._moments
+    centre = prior_centre(prior_mean, run.estimate)
+    counts = run.estimate.multiplicities
+    dense = not moments.spread.is_diagonal
+    parts = [slice(None)] if dense else list(slices(moments.mean.size))
+    step_bias = np.zeros(2)
     for modes in parts:
-        continuous, chain = map(statistics, settled_laws(plan, modes))
+        continuous, chain = map(statistics, run._settled_laws(modes))
         if math.isinf(continuous.log_determinant):
             return KLCurve(dim=run.estimate.dim, value=(math.inf,))
         step_bias += (continuous.log_determinant - chain.log_determinant) / 2, (chain.trace - continuous.trace) / 2
@@ -101,16 +103,15 @@ def kl_curve(run: Run, prior_mean: ArrayLike | None = None) -> KLCurve:
         raise TooFewSamplesError(
             f"Too few samples: an error bar needs independent paths. Raise paths from {run.paths}."
         )
-    if (leftover := transient(plan, mode_by_mode=moments.mean.size > POOLED_ABOVE)).size > _LARGEST_TRANSIENT:
-        needed = leftover.burn_in_for(_LARGEST_TRANSIENT / 20, plan)
-        raise TooFewSamplesError(f"The paths have not forgotten their start. Raise burn_in to about {needed:,}.")
+    if (leftover := run._leftover(mode_by_mode=moments.mean.size > POOLED_ABOVE)).size > _LARGEST_TRANSIENT:
+        raise TooFewSamplesError(leftover.advice(_LARGEST_TRANSIENT / 20, run.burn_in))
     shortage = (
         f"Too few samples for a KL in d = {run.estimate.dim:,}: {run.paths:,} paths of {run.steps:,} steps leave "
         "the covariance too uncertain. Raise steps or paths."
     )
     if run.estimate.eigenvalues.min() <= 0:
         raise TooFewSamplesError(shortage)
-    distance = moments.mean - (centre if plan.basis is None else centre @ plan.basis)
+    distance = moments.mean - moments.axes.into(centre)
     sums: dict[str, Any] = defaultdict(float)
     for modes in parts:
         weights = 1.0 if counts is None else counts[modes]

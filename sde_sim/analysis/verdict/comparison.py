@@ -7,13 +7,11 @@ import numpy as np
 
 from sde_sim._support import checks as check
 from sde_sim._support.text import summary
-from sde_sim.analysis.intervals import FEWEST_GROUPS
-from sde_sim.analysis.systematic import transient
 from sde_sim.errors import InputError
 from sde_sim.laws.gaussian import Gaussian
 from sde_sim.linalg.decomposition import decomposing_on
 from sde_sim.simulation import Run
-from sde_sim.simulation.moments import POOLED_ABOVE
+from sde_sim.simulation.moments import FEWEST_GROUPS, POOLED_ABOVE
 
 from . import every_direction, pooled
 from .evidence import AGREE, DISAGREE, INCONCLUSIVE, Directions, Evidence, worst
@@ -86,13 +84,12 @@ def compare(run: Run, law: Gaussian, *, tolerance: float = 0.05) -> Comparison:
     is_pooled = law.mean.size > POOLED_ABOVE and law.is_diagonal and run.estimate.is_diagonal
     is_pooled = is_pooled and int(np.count_nonzero(law.variances)) >= pooled.FEWEST_MODES
     with decomposing_on(run.device):
-        leftover = transient(run._plan, mode_by_mode=is_pooled)
+        leftover = run._leftover(mode_by_mode=is_pooled)
         found = (pooled if is_pooled else every_direction).examine(run, law, tolerance, leftover)
     covariance_verdict, mean_verdict = DISAGREE if found.strays else found.covariance_verdict, found.mean_verdict
     if leftover.size > _UNSETTLED * tolerance:
         covariance_verdict = mean_verdict = INCONCLUSIVE
-        needed = leftover.burn_in_for(tolerance / 100, run._plan)
-        reason = f"The paths have not forgotten their start. Raise burn_in from {run.burn_in:,} to about {needed:,}."
+        reason = leftover.advice(tolerance / 100, run.burn_in)
     else:
         reason = _reason(run, found, covariance_verdict, tolerance, is_pooled)
     return Comparison(

@@ -15,11 +15,11 @@ import scipy
 
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import slices
-from sde_sim.analysis.intervals import FEWEST_GROUPS, RISK
-from sde_sim.analysis.systematic import Transient, settled_laws
+from sde_sim.analysis.intervals import RISK
 from sde_sim.laws.gaussian import Gaussian
 from sde_sim.simulation import Run
-from sde_sim.simulation.moments import Moments
+from sde_sim.simulation.moments import FEWEST_GROUPS, Moments
+from sde_sim.simulation.systematic import Transient
 
 from .evidence import AGREE, DISAGREE, INCONCLUSIVE, STRAY_VARIANCE, Directions, Evidence, targets_chain, verdict
 
@@ -96,7 +96,7 @@ def examine(run: Run, reference: Gaussian, tolerance: float, leftover: Transient
         moments, moving = run._moments.part(modes), reference.variances[modes] > 0
         stray = moments.covariance[~moving].max(initial=stray)
         variances, centre = reference.variances[modes][moving], reference.mean[modes]
-        continuous, chain = (law.variances[moving] / variances for law in settled_laws(run._plan, modes))
+        continuous, chain = (law.variances[moving] / variances for law in run._settled_laws(modes))
         step_bias, chain_gap = (chain - continuous).max(initial=step_bias), np.abs(chain - 1).max(initial=chain_gap)
         shifts, own, second_moments = (values[:, moving] for values in _by_group(moments, centre))
         means.add(shifts / np.sqrt(variances))

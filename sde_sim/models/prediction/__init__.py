@@ -1,1 +1,1 @@
-"""Where the real optimizer settles."""
+"""Where the real optimizer settles: its update, linearised about its own fixed point."""

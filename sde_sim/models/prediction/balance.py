@@ -7,9 +7,10 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim.errors import InputError, OutOfRangeError
-from sde_sim.linalg import arrays as linear
-from sde_sim.linalg.decomposition import eigvalsh
-from sde_sim.optimizers import Optimizer, rule
+from sde_sim.linalg import Diagonal, Operator, alike
+from sde_sim.models.assembly import require_fit
+from sde_sim.optimizers import Optimizer
+from sde_sim.optimizers.linearisation import Linearisation
 from sde_sim.problems import Quadratic
 
 _HELD_EDGE = 0.95  # v is never let fall so far that the step comes closer than this to the stability limit
@@ -19,7 +20,7 @@ _HELD_EDGE = 0.95  # v is never let fall so far that the step comes closer than 
 class Balance:
     mean: Array
     gradient: Array  # the mean gradient, any ℓ2 term included
-    noise: Array  # S, a minibatch's covariance
+    noise: Operator  # S, a minibatch's covariance
     second_moment: Array  # v
     preconditioner: Array  # Q
     held: bool  # v is up only because the step would otherwise be unstable
@@ -30,63 +31,85 @@ class Balance:
         return np.divide(part, self.second_moment, out=np.zeros(part.size), where=self.second_moment > 0)
 
 
-class Landscape:
-    """A problem as an optimizer sees it. Its operators are all vectors, or all matrices."""
+def require_weights(problem: Quadratic, optimizer: Optimizer) -> None:
+    problem._curvature.require_basis("What the real optimizer does")
+    if problem.center_norm is not None:
+        raise InputError("What the real optimizer does depends on each weight. Give center, not center_norm.")
+    require_fit(problem, optimizer)
 
-    def __init__(self, problem: Quadratic, optimizer: Optimizer, *, dense: bool = False) -> None:
-        if problem.center_norm is not None:
-            raise InputError("What the real optimizer does depends on each weight. Give center, not center_norm.")
-        self.problem, self.optimizer = problem, optimizer
-        self.rule = rule.Coefficients(*map(float, optimizer._coefficients(1.0 if optimizer._never_settles else np.inf)))
-        noise = problem.hessian if problem.noise is None else problem.noise
-        self.dense = dense or noise.ndim == 2 or problem.hessian.ndim == 2
-        shaped = linear.as_matrix if self.dense else np.asarray
-        self.curvature = shaped(linear.total(problem.hessian, np.full(problem.dim, self.rule.l2)))  # G
-        self._noise = shaped(noise) / optimizer.batch_size
-        self.decay = self.rule.shrink / self.rule.step  # λ where it is decoupled
-        if problem.center is not None and self.decay * (reach := np.abs(problem.center).max()) >= 1:
+
+class Landscape:
+    """A problem as an optimizer with a linearisation sees it."""
+
+    def __init__(self, problem: Quadratic, optimizer: Optimizer) -> None:
+        require_weights(problem, optimizer)
+        self.problem = problem
+        self.optimizer = optimizer
+        self.form = Linearisation(*map(float, optimizer._linearisation()))
+        self.scale = np.broadcast_to(optimizer._scale, problem.dim)
+        self.decay = np.broadcast_to(optimizer._decay * optimizer.decoupled, problem.dim)  # λ where it is decoupled
+        self.l2 = np.broadcast_to(optimizer._decay * (not optimizer.decoupled), problem.dim)
+        self.curvature = alike(problem._hessian + Diagonal(self.l2), problem._loss.covariance)[0]  # G
+        if problem.center is not None:
+            self._require_within_reach(np.abs(problem.center))
+
+    def _require_within_reach(self, sizes: Array) -> None:
+        farthest = (self.decay * sizes).argmax()
+        if self.decay[farthest] * sizes[farthest] >= 1:
             raise OutOfRangeError(
-                f"AdamW cannot rest at this center: it has an entry of size {reach:g}, and weight decay keeps every "
-                f"weight within 1 / weight_decay = {1 / self.decay:g}. Lower weight_decay."
+                f"AdamW cannot rest at this center: it has an entry of size {sizes[farthest]:g}, and weight decay "
+                f"keeps that weight within 1 / weight_decay = {1 / self.decay[farthest]:g}. Lower weight_decay."
             )
 
     @property
-    def stability_limit(self) -> float:
-        """The largest eigenvalue of Q G for which a step is stable."""
-        return max(2 - self.rule.shrink, 1e-3) * (1 + self.rule.m_keep) / (self.rule.m_take * self.rule.step)
+    def rates(self) -> Array:
+        """Each coordinate's learning rate."""
+        return self.optimizer.lr * self.scale
+
+    @property
+    def shrink(self) -> Array:
+        """The share of x that decoupled decay removes in a step."""
+        return self.rates * self.decay
+
+    @cached_property
+    def _load(self) -> Array:
+        """Each coordinate's rate over its stability limit."""
+        return self.rates / self.form.stability_limit(self.shrink)
 
     def stiffness(self, preconditioner: Array) -> Array:
-        """The eigenvalues of Q G; for a matrix, only the largest."""
-        if not self.dense:
-            return preconditioner * self.curvature
-        root = np.sqrt(preconditioner)
-        return eigvalsh(root[:, None] * self.curvature * root)[-1:]
+        """For each coordinate, the largest eigenvalue of Q G that it takes part in."""
+        root = Diagonal(np.sqrt(preconditioner))
+        return (root @ self.curvature @ root).bounds()
+
+    def edge(self, preconditioner: Array) -> Array:
+        """The step is stable while this is below 1."""
+        return self.stiffness(preconditioner * self._load)
 
     @cached_property
     def _least_second_moment(self) -> Array:
-        diagonal, c = linear.diagonal_of(self.curvature), self.rule
+        form = self.form
+        diagonal = self.curvature.diagonal()
         reach = self.stiffness(np.divide(1, diagonal, out=np.zeros(diagonal.size), where=diagonal > 0))
-        root = np.maximum(diagonal * reach / (_HELD_EDGE * self.stability_limit) - c.eps_outside, 0)
-        return np.maximum(root**2 - c.eps_inside, 0.0 if c.eps_inside or c.eps_outside else 1e-100)
+        root = np.maximum(diagonal * reach * self._load / _HELD_EDGE - form.eps_outside, 0)
+        return np.maximum(root**2 - form.eps_inside, 0.0 if form.eps_inside or form.eps_outside else 1e-100)
 
-    def noise_at(self, mean: Array, spread: Array | None = None) -> Array:
-        examples = self.problem._examples
-        return self._noise if examples is None else examples.covariance(mean, spread) / self.optimizer.batch_size
+    def noise_at(self, mean: Array, spread: Operator | None = None) -> Operator:
+        return 1 / self.optimizer.batch_size * self.problem._loss.noise(mean, spread)
 
     def _rest(self, preconditioner: Array, bias: Array | float) -> tuple[Array, Array]:
         """The mean and the mean gradient that solve Q (gradient + bias) + decay · mean = 0."""
-        mean, drag = self.problem._location, self.decay / preconditioner
-        if self.problem.center is None:
-            system, pull = linear.total(self.curvature, drag), (self.rule.l2 + drag) * mean + bias
-            if pull.any():  # without decay the system may be singular
-                mean = mean - (np.linalg.solve(system, pull) if self.dense else pull / system)
+        mean = self.problem._location
+        drag = self.decay / preconditioner
+        pull = (self.l2 + drag) * mean + bias
+        if self.problem.center is None and pull.any():  # without decay the system may be singular
+            mean = mean - (self.curvature + Diagonal(drag)).solve(pull)
         return mean, -drag * mean - bias
 
     def balance(
         self,
         *,
         swing: Array | None = None,
-        spread: Array | None = None,
+        spread: Operator | None = None,
         bias: Array | float = 0.0,
         start: Array | None = None,
         tolerance: float = 1e-3,
@@ -97,19 +120,23 @@ class Landscape:
         Without a swing, one is guessed as if the coordinates were independent. `noise_only` takes v = diag S.
         """
         noise = self.noise_at(self.problem._location, spread)
-        moment = np.maximum(linear.diagonal_of(noise), self._least_second_moment) if start is None else start
+        least = self._least_second_moment
+        moment = np.maximum(noise.diagonal(), least) if start is None else start
         for _ in range(round(-60 * np.log10(tolerance))):
-            preconditioner = 1 / rule.denominator(self.rule, moment)
+            preconditioner = 1 / self.form.denominator(moment)
             mean, gradient = self._rest(preconditioner, bias)
             noise = self.noise_at(mean, spread)
-            wanted, held = np.maximum(linear.diagonal_of(noise), 0), False
+            wanted = np.maximum(noise.diagonal(), 0)
+            held = False
             if self.optimizer.adaptive and not noise_only:
-                guess = wanted * self.rule.step * preconditioner * linear.diagonal_of(self.curvature) / 2
-                wanted = wanted + gradient**2 + (guess if swing is None else swing)
-                held = bool((wanted < self._least_second_moment).any())
-                wanted = np.maximum(wanted, self._least_second_moment)
+                motion = (
+                    wanted * self.rates * preconditioner * self.curvature.diagonal() / 2 if swing is None else swing
+                )
+                wanted = wanted + gradient**2 + motion
+                held = bool((wanted < least).any())
+                wanted = np.maximum(wanted, least)
             converged = bool((np.abs(wanted - moment) <= tolerance * wanted).all())
             if converged:
                 break
-            moment = np.maximum(wanted, 1e-100 * (self._least_second_moment > 0))
+            moment = np.maximum(wanted, 1e-100 * (least > 0))
         return Balance(mean, gradient, noise, moment, preconditioner, held, converged)

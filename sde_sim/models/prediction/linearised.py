@@ -4,80 +4,102 @@ The states are scaled to have no units: x / lr, Q m, and w, the relative change 
 """
 
 from dataclasses import dataclass
+from functools import reduce
 from itertools import combinations_with_replacement
+from operator import add
 
 import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import slices
 from sde_sim.laws.transition import Transition
-from sde_sim.linalg import arrays as linear
+from sde_sim.linalg import Diagonal, Operator, as_operator
 
 from .balance import Balance, Landscape
 
-_Blocks = list[list[Array]]
+_Blocks = list[list[Operator]]
 _PAIRS = list(combinations_with_replacement(range(3), 2))
 
 
 @dataclass(frozen=True, eq=False)
 class Fluctuations:
-    covariance: Array  # of x; NaN where the step is unstable
+    covariance: Operator  # of x; NaN where the step is unstable
     swing: Array  # diag(G M G), what the motion of x adds to v
     bias: Array  # what the curvature of m / √v adds to the mean gradient
     jitter: Array  # the variance of w
 
 
-def fluctuations(landscape: Landscape, balance: Balance) -> Fluctuations:
-    c, q, curvature = landscape.rule, balance.preconditioner, landscape.curvature
-    root = np.sqrt(balance.second_moment + c.eps_inside)
-    inverse_root = np.divide(1, root, out=np.zeros(root.size), where=root > 0)
-    to_m, to_w, push = c.m_take * q, c.v_take * q * inverse_root / 2, q * balance.gradient
+class _LinearStep:
+    """Φ − I and the noise covariance of a step, as 3 × 3 blocks."""
 
-    def system(modes: slice) -> tuple[_Blocks, _Blocks]:
-        """Φ − I and the noise covariance of a step, as 3 × 3 blocks."""
-        a, b, g, p, noise = to_m[modes], to_w[modes], balance.gradient[modes], push[modes], balance.noise[modes]
-        one = np.ones(a.size)
-        # ξ² less its mean has this covariance with ξ and with itself, and its mean has this slope in x.
-        skew, squares, slopes = 0 * noise, 2 * noise**2, 0 * noise
-        if (examples := landscape.problem._examples) is not None:
-            (third, fourth), batch = examples.cumulants(balance.mean), float(landscape.optimizer.batch_size)
-            skew, squares = third / batch**2, squares + fourth / batch**3
-            slopes = examples.variance_slopes(balance.mean) / batch
-        m_from_x = linear.product(c.step * a, curvature[modes])
-        w_from_x = linear.product(c.step * b, linear.product(2 * g, curvature[modes]) + slopes)
-        x_from_x = linear.total(linear.product(p, w_from_x) - m_from_x, -c.shrink * one)
-        change = [
-            [x_from_x, -c.m_keep * one, c.v_keep * p],
-            [m_from_x, (c.m_keep - 1) * one, 0 * one],
-            [w_from_x, 0 * one, (c.v_keep - 1) * one],
+    def __init__(self, landscape: Landscape, balance: Balance) -> None:
+        self._landscape = landscape
+        self._balance = balance
+        self._shape = landscape.problem._loss.noise_shape(balance.mean)
+        root = np.sqrt(balance.second_moment + landscape.form.eps_inside)
+        self.inverse_root = np.divide(1, root, out=np.zeros(root.size), where=root > 0)
+
+    def blocks(self, modes: slice) -> tuple[_Blocks, _Blocks]:
+        form = self._landscape.form
+        lr = self._landscape.optimizer.lr
+        batch = float(self._landscape.optimizer.batch_size)
+        scale = self._landscape.scale[modes]
+        curvature = self._landscape.curvature.part(modes)
+        q = self._balance.preconditioner[modes]
+        gradient = self._balance.gradient[modes]
+        one = np.ones(q.size)
+        to_w = form.v_take * q * self.inverse_root[modes] / 2
+        w_to_x = scale * q * gradient
+
+        slopes = 1 / batch * self._shape.slopes.part(modes)
+        w_from_x = Diagonal(lr * to_w) @ (Diagonal(2 * gradient) @ curvature + slopes)
+        pull = Diagonal(lr * form.lead * scale * q) @ curvature + Diagonal(lr * scale * self._landscape.decay[modes])
+        change: _Blocks = [
+            [Diagonal(w_to_x) @ w_from_x - pull, Diagonal(-form.carry * scale), Diagonal(form.v_keep * w_to_x)],
+            [Diagonal(lr * form.m_take * q) @ curvature, Diagonal((form.m_keep - 1) * one), Diagonal(0 * one)],
+            [w_from_x, Diagonal(0 * one), Diagonal((form.v_keep - 1) * one)],
         ]
-        # How the gradient noise ξ, and ξ² less its mean, enter each state.
-        loads = [[2 * g * b * p - a, b * p], [a, 0 * one], [2 * g * b, b]]
-        sources = {(0, 0): noise, (0, 1): skew, (1, 0): skew.T, (1, 1): squares}
 
-        def between(left: list[Array], right: list[Array]) -> Array:
-            terms = [linear.product(linear.product(left[k], part), right[n]) for (k, n), part in sources.items()]
-            return np.sum(terms, axis=0)
+        # The gradient noise ξ, and ξ² less its mean: their covariances, and how each enters each state.
+        noise = self._balance.noise.part(modes)
+        skew = batch**-2 * self._shape.third.part(modes)
+        squares = as_operator(2 * noise.array**2) + batch**-3 * self._shape.fourth.part(modes)
+        sources = {(0, 0): noise, (0, 1): skew, (1, 0): skew.T, (1, 1): squares}
+        loads = [
+            [2 * gradient * to_w * w_to_x - form.lead * scale * q, to_w * w_to_x],
+            [form.m_take * q, 0 * one],
+            [2 * gradient * to_w, to_w],
+        ]
+
+        def between(left: list[Array], right: list[Array]) -> Operator:
+            return reduce(add, (Diagonal(left[k]) @ part @ Diagonal(right[n]) for (k, n), part in sources.items()))
 
         return change, [[between(left, right) for right in loads] for left in loads]
 
-    if landscape.dense:
-        x, cross, jitter = _solve_matrix(*system(slice(None)))
+
+def fluctuations(landscape: Landscape, balance: Balance) -> Fluctuations:
+    step = _LinearStep(landscape, balance)
+    q = balance.preconditioner
+    curvature = landscape.curvature
+    if curvature.is_diagonal:
+        pieces = [_solve_modes(*step.blocks(modes)) for modes in slices(q.size, 2**13)]
+        x, cross, jitter = np.concatenate(pieces, axis=1)
     else:
-        x, cross, jitter = np.concatenate([_solve_modes(*system(modes)) for modes in slices(q.size, 2**13)], axis=1)
-    covariance = c.step**2 * x
+        x, cross, jitter = _solve_matrix(*step.blocks(slice(None)))
+    covariance = as_operator(landscape.optimizer.lr**2 * x)
     return Fluctuations(
         covariance=covariance,
-        swing=linear.diagonal_of(linear.product(linear.product(curvature, covariance), curvature)),
-        bias=(push * jitter * (1 + inverse_root / (2 * q)) - cross) / q,
+        swing=(curvature @ covariance).diagonal_of_product(curvature),
+        bias=balance.gradient * jitter * (1 + step.inverse_root / (2 * q)) - cross / q,
         jitter=jitter,
     )
 
 
 def _solve_matrix(change: _Blocks, noise: _Blocks) -> tuple[Array, Array, Array]:
     """By squaring the step until it has forgotten its start."""
-    matrix, covariance = (np.block([[linear.as_matrix(b) for b in row] for row in part]) for part in (change, noise))
-    step, size = Transition(matrix, np.zeros(len(matrix)), covariance), len(matrix) // 3
+    matrix, covariance = (np.block([[b.matrix for b in row] for row in part]) for part in (change, noise))
+    step = Transition(matrix, np.zeros(len(matrix)), covariance)
+    size = len(matrix) // 3
     with np.errstate(over="ignore", invalid="ignore"):
         for _ in range(64):
             if not 1e-9 < (memory := np.abs(step.matrix).max()) < 1e50:
@@ -89,12 +111,13 @@ def _solve_matrix(change: _Blocks, noise: _Blocks) -> tuple[Array, Array, Array]
 
 def _solve_modes(change: _Blocks, noise: _Blocks) -> Array:
     """C M + M Cᵀ + C M Cᵀ = −N for each coordinate, as six equations in the six entries of M."""
-    equations = np.zeros((6, 6, change[0][0].size))
+    c = [[block.array for block in row] for row in change]
+    equations = np.zeros((6, 6, c[0][0].size))
     for row, (i, j) in enumerate(_PAIRS):
         for k, n in np.ndindex(3, 3):
-            term = change[i][k] * change[j][n] + (i == k) * change[j][n] + (j == n) * change[i][k]
+            term = c[i][k] * c[j][n] + (i == k) * c[j][n] + (j == n) * c[i][k]
             equations[row, _PAIRS.index((min(k, n), max(k, n)))] += term
-    known = -np.array([noise[i][j] for i, j in _PAIRS])
+    known = -np.array([noise[i][j].array for i, j in _PAIRS])
     solved = np.linalg.solve(equations.transpose(2, 0, 1), known.T[..., None])[..., 0].T
     solved[:, solved[0] < 0] = np.nan
     return solved[[_PAIRS.index(pair) for pair in ((0, 0), (1, 2), (2, 2))]]

@@ -1,4 +1,4 @@
-"""Where the real optimizer settles: its update, linearised about its own fixed point."""
+"""Iterating the balance and the fluctuations about it until they agree."""
 
 from dataclasses import dataclass
 
@@ -6,13 +6,13 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import require_memory
-from sde_sim.errors import OutOfRangeError
+from sde_sim.errors import InputError, OutOfRangeError
 from sde_sim.laws.gaussian import Gaussian
-from sde_sim.laws.process import DENSE_COPIES
-from sde_sim.linalg import arrays as linear
+from sde_sim.laws.process import DENSE_COPIES, OrnsteinUhlenbeck
+from sde_sim.linalg import Diagonal
 from sde_sim.models.assembly import require_confinement
 from sde_sim.models.provenance import marked
-from sde_sim.optimizers import Optimizer, require_optimizer
+from sde_sim.optimizers import Optimizer, Theory, require_optimizer
 from sde_sim.problems import Quadratic, require_problem
 
 from .balance import Balance, Landscape
@@ -30,6 +30,10 @@ class Settled:
     balance: Balance
     fluctuations: Fluctuations
 
+    def frozen_process(self) -> OrnsteinUhlenbeck:
+        balance = self.balance
+        return frozen_process(self.landscape, Diagonal(balance.preconditioner), balance.mean, balance.noise)
+
 
 def predict(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
     """The law that the real optimizer settles at, with its momentum and finite step size.
@@ -45,25 +49,33 @@ def predict(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
     """
     require_problem(problem)
     require_optimizer(optimizer)
+    optimizer._require(Theory.PREDICTION)
     return marked(_predicted_law, problem, optimizer)
 
 
 def _predicted_law(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
     state = settle_in_range(problem, optimizer)
-    balance, covariance = state.balance, state.fluctuations.covariance
-    if not (state.landscape.dense and linear.is_singular(balance.noise)):
+    balance = state.balance
+    covariance = state.fluctuations.covariance
+    if covariance.is_diagonal or not balance.noise.is_singular():
         return Gaussian._of(balance.mean, covariance)
     # This process has the same slow directions, so it knows how much of a variance is rounding.
-    similar = frozen_process(state.landscape, balance.preconditioner, balance.mean, balance.noise)
-    return similar._law(balance.mean, covariance, similar._lyapunov)
+    similar = state.frozen_process()
+    return similar._law(balance.mean, covariance, similar._drift.lyapunov)
 
 
 def gradient_at_location(problem: Quadratic, optimizer: Optimizer) -> Array | float:
     """Zero at a minimum. At a center, the gradient that balances the weight decay there."""
-    if problem.center is None or not (optimizer.weight_decay and problem.center.any()):
+    if problem.center is None or not (optimizer._decay * problem.center).any():
         return 0.0
+    if not optimizer._theories:
+        raise InputError(
+            f"A center is where the gradient balances the weight decay, and that gradient is not known for "
+            f"{optimizer._title}. Set weight_decay to 0, or give a minimum: for a problem p, "
+            "Quadratic.from_matrix(p.hessian, noise=p.noise, minimum=p.center) takes the center for one."
+        )
     if not optimizer.decoupled:
-        return -optimizer.weight_decay * problem.center
+        return -optimizer._decay * problem.center
     return settle(problem, optimizer).balance.gradient
 
 
@@ -74,31 +86,33 @@ def settle_in_range(problem: Quadratic, optimizer: Optimizer) -> Settled:
 
 
 def settle(problem: Quadratic, optimizer: Optimizer) -> Settled:
-    problem._require_basis("What the real optimizer does")
-    require_confinement(problem, optimizer)
     landscape = Landscape(problem, optimizer)
-    if landscape.dense:
+    require_confinement(problem, optimizer)
+    if not landscape.curvature.is_diagonal:
         what = f"A dense prediction with d = {problem.dim:,}"
         require_memory(8 * DENSE_COPIES * (3 * problem.dim) ** 2, what, "Pass the Hessian's diagonal")
-    balance, swing, before = landscape.balance(), None, np.zeros(problem.dim)
+    balance = landscape.balance()
+    swing = None
+    before = np.zeros(problem.dim)
     for _ in range(_MOST_ROUNDS):
-        edge = landscape.stiffness(balance.preconditioner) / landscape.stability_limit
-        if edge.max() >= 1 or landscape.rule.shrink >= 2:
+        edge = landscape.edge(balance.preconditioner)
+        if edge.max() >= 1 or landscape.shrink.max() >= 2:
             raise OutOfRangeError(
-                f"lr = {optimizer.lr:g} is past the edge of stability for {optimizer.label} here, so the paths "
+                f"lr = {optimizer.lr:g} is past the edge of stability for {optimizer._title} here, so the paths "
                 "diverge. Lower lr."
             )
         found = fluctuations(landscape, balance)
-        variances = linear.diagonal_of(found.covariance)
+        variances = found.covariance.diagonal()
         if not variances.max() < 1e100:
             break
         if balance.converged and (np.abs(variances - before) <= _TOLERANCE * variances + 1e-14 * variances.max()).all():
             return Settled(landscape, balance, found)
         if swing is None:
-            swing = np.maximum(balance.second_moment - linear.diagonal_of(balance.noise) - balance.gradient**2, 0)
+            swing = np.maximum(balance.second_moment - balance.noise.diagonal() - balance.gradient**2, 0)
         # Newton's step for one coordinate: the swing falls as v rises, the more steeply the nearer the edge.
         slope = balance.share(found.swing) / (2 * (1 - edge)) * optimizer.adaptive
-        swing, before = swing + (found.swing - swing) / (1 + slope), variances
+        swing = swing + (found.swing - swing) / (1 + slope)
+        before = variances
         balance = landscape.balance(
             swing=swing, spread=found.covariance, bias=found.bias, start=balance.second_moment, tolerance=1e-8
         )

@@ -6,7 +6,6 @@ The limits were set on some thousands of random hostile cases. validation/predic
 import numpy as np
 
 from sde_sim.errors import OutOfRangeError
-from sde_sim.linalg.arrays import diagonal_of
 
 from .balance import Balance, Landscape
 from .linearised import Fluctuations
@@ -22,10 +21,11 @@ def require_in_range(landscape: Landscape, balance: Balance, found: Fluctuations
     """SGD's update is linear, so its prediction is exact wherever it settles."""
     if not landscape.optimizer.adaptive:
         return
-    c, pull = landscape.rule, balance.share(balance.gradient**2).max()
+    c = landscape.form
+    pull = balance.share(balance.gradient**2).max()
     swing = 1.0 if balance.held else balance.share(found.swing).max()
     jitter = 2 * np.sqrt(np.abs(found.jitter).max())  # v's standard deviation over its mean
-    spread_noise = balance.share(diagonal_of(balance.noise - landscape.noise_at(balance.mean))).max()
+    spread_noise = balance.share((balance.noise - landscape.noise_at(balance.mean)).diagonal()).max()
     limits = (
         (_PULL, "the mean gradient's share of v", pull, 0.95, _STALL),
         (_EDGE, "its share", swing, 0.6, "Lower lr or batch_size"),

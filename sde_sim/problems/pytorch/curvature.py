@@ -16,7 +16,8 @@ from sde_sim._support.devices import torch_setting
 from sde_sim._support.memory import require_memory, slices
 from sde_sim._support.progress import Progress
 from sde_sim.errors import InputError
-from sde_sim.linalg.arrays import symmetrised
+from sde_sim.linalg import symmetrised
+from sde_sim.linalg.matrix_free import MatrixFree
 
 from .loss import MeanLoss
 
@@ -126,7 +127,10 @@ class Network:
         return torch.func.functional_call(self._model, tensors | self._fixed, (self._placed(inputs),))
 
     def _loss(self, outputs: Any, targets: torch.Tensor) -> torch.Tensor:
-        return self._mean_loss(outputs, self._placed(targets))
+        loss = self._mean_loss(outputs, self._placed(targets))
+        if not torch.isfinite(loss):
+            raise InputError(f"The loss is {loss.item()} on a batch of this data, so it has no curvature.")
+        return loss
 
     def _batch_product(self, inputs: torch.Tensor, targets: torch.Tensor, shares: Array) -> Product:
         """One batch's share of the matrix, applied to rows. It keeps the batch's graph alive."""
@@ -154,16 +158,31 @@ class Network:
     def vector(self, values: Array) -> torch.Tensor:
         return torch.from_numpy(values).to(self._device).to(self._dtype)
 
-    def matrix_and_noise(self, display: Progress) -> tuple[Array, Array]:
-        """The whole matrix, and the covariance of one example's gradient."""
+    def curvature(self, display: Progress) -> MatrixFree:
+        return MatrixFree(
+            size=self.weights.numel(),
+            product=self.product,
+            to_vector=self.vector,
+            to_array=lambda vector: vector.cpu().numpy(),
+            assemble=lambda: self._matrix(display),
+        )
+
+    def _matrix(self, display: Progress) -> Array:
         size = self.weights.numel()
-        matrix, products = np.zeros((2, size, size))
-        mean, cross, squares = np.zeros(size), np.zeros(size), 0.0
-        for done, (inputs, targets, shares) in enumerate(self._batches):
-            product = self._batch_product(inputs, targets, shares)
+        matrix = np.zeros((size, size))
+        for done, batch in enumerate(self._batches):
+            product = self._batch_product(*batch)
             for rows in slices(size, _COLUMNS):
                 matrix[rows] += product(self.vector(np.eye(rows.stop - rows.start, size, rows.start))).cpu().numpy()
                 display.update((done + rows.stop / size) / len(self._batches))
+        return symmetrised(matrix)
+
+    def noise(self) -> Array:
+        """The covariance of one example's gradient."""
+        size = self.weights.numel()
+        products = np.zeros((size, size))
+        mean, cross, squares = np.zeros(size), np.zeros(size), 0.0
+        for done, (inputs, targets, shares) in enumerate(self._batches):
             counted = np.flatnonzero(shares)
             losses = (self._loss(self._outputs(inputs[i : i + 1]), targets[i : i + 1]) for i in counted)
             gradients = torch.stack([torch.autograd.grad(loss, self.weights)[0] for loss in losses]).cpu().double()
@@ -176,4 +195,4 @@ class Network:
             squares += shares @ shares
         # To first order in a minibatch's error, C = n Σ shareᵢ² (gᵢ − mean)(gᵢ − mean)ᵀ.
         centring = np.outer(cross - squares / 2 * mean, mean)
-        return symmetrised(matrix), self._examples * (products - centring - centring.T)
+        return self._examples * (products - centring - centring.T)

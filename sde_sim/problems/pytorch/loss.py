@@ -16,7 +16,7 @@ _PROBED = 16  # examples on which a plain function's reduction is found out
 class MeanLoss:
     """A batch's loss is Σ mᵢ ℓᵢ / Σ mᵢ. The masses mᵢ are 1, unless classes are weighted or ignored."""
 
-    def __init__(self, loss_fn: Any, device: Any, dtype: torch.dtype) -> None:
+    def __init__(self, loss_fn: Any, device: Any, dtype: torch.dtype | None) -> None:
         if isinstance(loss_fn, type):
             raise InputError(f"loss_fn is the class {loss_fn.__name__}. Pass an instance: {loss_fn.__name__}().")
         if not callable(loss_fn):
@@ -25,10 +25,7 @@ class MeanLoss:
         self._summed = getattr(loss_fn, "reduction", None) == "sum"
 
     def __call__(self, outputs: Any, targets: torch.Tensor) -> torch.Tensor:
-        loss = self._as_given(outputs, targets)
-        if not torch.isfinite(loss):
-            raise InputError(f"The loss is {loss.item()} on a batch of this data, so it has no curvature.")
-        return loss / (len(targets) if self._summed else 1)
+        return self._as_given(outputs, targets) / (len(targets) if self._summed else 1)
 
     def _as_given(self, outputs: Any, targets: torch.Tensor) -> torch.Tensor:
         loss = self._function(outputs, targets)

@@ -40,7 +40,7 @@ def findings_page(source: str, problem: Quadratic, findings: Sequence[Finding], 
         notes=[
             *(f"{label}: {remark}" for label, own in remarks.items() for remark in own if remark not in shared),
             *shared,
-            *["No minimum was given, so x* is 0."] * (problem.kind != "spectrum" and not problem._located),
+            *["No minimum was given, so x* is 0."] * (problem._curvature.has_basis and not problem._place.given),
             f"This describes {whose} SDE, not torch.optim. For that, run: sde-sim reality",
         ],
         panels=[
@@ -75,7 +75,7 @@ def _closed_form_rows(finding: Finding, problem: Quadratic) -> list[tuple[str, s
         ("  prior variance", f"{bound.prior_variance:.4g}"),
         ("  KL, closed form", f"{bound.kl:.6g}"),
     ]
-    if problem._probes is not None:
+    if problem._curvature.probe_count:
         rows.append(("    error across probes", f"+/- {error:.2g}" if (error := bound.kl_standard_error) else "none"))
     if finding.run:
         rows += [

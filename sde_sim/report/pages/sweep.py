@@ -22,10 +22,19 @@ _COLUMNS = {
     "kl_simulated": "measured KL",
     "verdict": "verdict",
 }
+_MEASURED_COLUMNS = {
+    "kl_simulated": "measured KL",
+    "gap_bound_simulated": "measured gap bound",
+    "excess_loss_simulated": "measured loss",
+}
 
 
 def sweep_page(lines: Sequence[str], dataset: Any) -> Page:
-    bounds, axes = dataset.gap_bound.values.ravel(), list(dataset.gap_bound.dims)
+    # An optimizer that no theory covers has only its measured bound.
+    measured_only = "gap_bound_simulated" in dataset and bool(dataset.gap_bound.isnull().all())
+    bound = "gap_bound_simulated" if measured_only else "gap_bound"
+    bounds = dataset[bound].values.ravel()
+    axes = list(dataset[bound].dims)
 
     def cell(flat: int) -> Any:
         return dataset.isel(dict(zip(axes, np.unravel_index(flat, dataset.gap_bound.shape), strict=True)))
@@ -33,7 +42,9 @@ def sweep_page(lines: Sequence[str], dataset: Any) -> Page:
     def place(one: Any) -> str:
         return ", ".join(text_of(name, one[name].item()) for name in axes) or "the one cell"
 
-    ranked, columns = np.argsort(bounds, kind="stable"), [name for name in _COLUMNS if name in dataset]
+    ranked = np.argsort(bounds, kind="stable")
+    titles = _MEASURED_COLUMNS if measured_only else _COLUMNS
+    columns = [name for name in titles if name in dataset]
     shown = [*map(cell, ranked[:_MOST_ROWS] if bounds.size > _MOST_ROWS else range(bounds.size))]
     answer, lowest = "No cell has a finite gap bound.", bounds[ranked[0]]
     if math.isfinite(lowest):
@@ -50,7 +61,7 @@ def sweep_page(lines: Sequence[str], dataset: Any) -> Page:
     if failures:
         notes.append(f"{failures.total():,} of {bounds.size:,} cells lack some values. The commonest reasons:")
     notes += [f"{count:,} cell(s): {reason}" for reason, count in failures.most_common(3)]
-    panels, caption = _panels(dataset) if math.isfinite(lowest) else ([], "")
+    panels, caption = _panels(dataset, bound) if math.isfinite(lowest) else ([], "")
     return Page(
         answer=answer,
         lines=[
@@ -58,7 +69,7 @@ def sweep_page(lines: Sequence[str], dataset: Any) -> Page:
             *([f"Fixed: {', '.join(fixed)}"] if fixed else []),
             f"Cells: {' x '.join(f'{dataset.sizes[name]} {name}' for name in axes) or 1}, seed {dataset.attrs['seed']}",
         ],
-        header=[*(name.replace("_", " ") for name in axes), *(_COLUMNS[name] for name in columns)],
+        header=[*(name.replace("_", " ") for name in axes), *(titles[name] for name in columns)],
         rows=[
             [*(_setting(name, one[name].item()) for name in axes), *(_shown(one[name].item()) for name in columns)]
             for one in shown
@@ -77,7 +88,7 @@ def _shown(value: Any) -> str:
     return value if isinstance(value, str) else "-" if math.isnan(value) else f"{value:.5g}"
 
 
-def _panels(dataset: Any) -> tuple[list[Panel], str]:
+def _panels(dataset: Any, bound: str) -> tuple[list[Panel], str]:
     """Curves along the longest numeric axis, and maps over the two longest. Other axes are held at their middle."""
     axes = sorted(dataset.gap_bound.dims, key=lambda name: (dataset[name].dtype.kind not in "if", -dataset.sizes[name]))
     if not axes:
@@ -100,8 +111,8 @@ def _panels(dataset: Any) -> tuple[list[Panel], str]:
         if "optimizer" in axes[2:]:
             maps = {text_of("optimizer", name): plane.sel(optimizer=name) for name in plane.optimizer.values}
         for label, grid in maps.items():
-            draw = partial(lambda grid, ax: heatmap(grid, x=x, y=y, value="gap_bound", ax=ax), grid)
+            draw = partial(lambda grid, ax: heatmap(grid, x=x, y=y, value=bound, ax=ax), grid)
             panels.append(Panel(draw, ", ".join(filter(None, [label, where]))))
-    return panels, "Lines are closed forms." + " Points are measured, with bands of two standard errors." * (
-        "verdict" in dataset
-    )
+    closed = "Lines are closed forms. " * (bound == "gap_bound")
+    measured = "Points are measured, with bands of two standard errors." * ("verdict" in dataset)
+    return panels, (closed + measured).strip()

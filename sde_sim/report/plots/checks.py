@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sde_sim.studies.reality import Reality
+from sde_sim.studies.reality import Measured
 from sde_sim.studies.validation import Finding
 
 from .style import label_log_axes, legend, remember, some_by_rank, style_of
@@ -51,9 +51,10 @@ def simulated_against_closed_form(findings: Sequence[Finding], as_ratio: bool, a
     label_log_axes(ax)
 
 
-def models_against_optimizer(results: Sequence[Reality], ax: "Axes") -> None:
+def models_against_optimizer(results: Sequence[Measured], ax: "Axes") -> None:
     for index, result in enumerate(results):
-        style, label = style_of(result.optimizer.name), result.optimizer.label
+        style = style_of(result.optimizer.name)
+        label = result.optimizer._title
         ax.plot([], [], markersize=4, label=label, **style)
         for row, account in enumerate(result.accounts):
             place = row + 0.28 * (index - (len(results) - 1) / 2)

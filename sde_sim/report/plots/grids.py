@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _NAMES = {"kl": "KL", "lr": "learning rate", "kl_simulated": "KL, measured", "trace": "trace of the covariance"}
+_NAMES |= {"gap_bound_simulated": "gap bound, measured"}
 
 
 def _name(variable: str) -> str:
@@ -85,7 +86,8 @@ def curves(dataset: Any, *, x: str, y: str = "kl", ax: "Axes | None" = None) -> 
             _band(ax, points, f"{label}, measured", row, x, places, values, f"{y}_standard_error")
     ax.set(xlabel=_name(x), ylabel=_name(y))
     ax.set_xscale(**_scale(dataset[x].values))
-    ax.set_yscale("log" if _scale(variable.values)["value"] == "log" else "linear")
+    heights = variable.fillna(dataset.get(f"{y}_simulated", variable)).values
+    ax.set_yscale("log" if _scale(heights)["value"] == "log" else "linear")
     if not numeric:
         ax.set_xticks(
             places, [plain(text_of(x, value)) for value in dataset[x].values.tolist()], rotation=20, ha="right"

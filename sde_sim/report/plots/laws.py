@@ -6,11 +6,10 @@ import numpy as np
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
-from sde_sim.analysis.run_sums import variances_along
 from sde_sim.errors import InputError
 from sde_sim.laws.gaussian import Gaussian
 from sde_sim.laws.process import OrnsteinUhlenbeck
-from sde_sim.linalg import arrays as linear
+from sde_sim.linalg import Dense
 from sde_sim.problems import Quadratic, require_problem
 from sde_sim.simulation import Run
 
@@ -47,7 +46,9 @@ def variances(
     'curvature'
     """
     require_problem(problem)
-    style, label, basis = style_of(_optimizer_of(subject)), _label(subject, label), problem._basis
+    style = style_of(_optimizer_of(subject))
+    label = _label(subject, label)
+    axes = problem._curvature.axes
     law, curved = subject.estimate if isinstance(subject, Run) else subject, np.flatnonzero(problem.curvatures)
     if law.mean.size != problem.curvatures.size or not curved.size:
         raise InputError(
@@ -59,12 +60,12 @@ def variances(
     )
     x = problem.curvatures[shown]
     if isinstance(subject, Run):
-        values, deviations = variances_along(subject, basis)
+        values, deviations = subject._moments.variances_along(axes)
         y, reach = values[shown], 2 * np.linalg.norm(deviations[:, shown], axis=0)
         points = ax.errorbar(x, y, reach, linestyle="none", markersize=4, label=plain(label), **style).lines[0]
         remember(points, label, x=x, y=y, lower=y - reach, upper=y + reach)
     else:
-        y = (law.variances if basis is None else (basis * linear.product(law._operator, basis)).sum(axis=0))[shown]
+        y = axes.variances(law._covariance)[shown]
         marks = {"markevery": max(x.size // 8, 1), "markerfacecolor": "none", "markersize": 7, "markeredgewidth": 0.6}
         remember(ax.plot(x, y, label=plain(label), **style, **marks)[0], label, x=x, y=y)
     ax.set(xscale="log", yscale="log", xlabel="curvature", ylabel="stationary variance")
@@ -120,7 +121,9 @@ def paths(
 def _ellipse(law: Gaussian, pair: list[int]) -> Array:
     covariance = np.diag(law.variances[pair]) if law.is_diagonal else law.covariance[np.ix_(pair, pair)]
     angles = np.linspace(0, 2 * np.pi, 121)
-    return law.mean[pair, None] + _INSIDE_95 * linear.root(covariance) @ np.array([np.cos(angles), np.sin(angles)])
+    return law.mean[pair, None] + _INSIDE_95 * Dense(covariance).root().matrix @ np.array(
+        [np.cos(angles), np.sin(angles)]
+    )
 
 
 def relaxation(
@@ -149,10 +152,10 @@ def relaxation(
     ax.fill_between(times, mean - spread, mean + spread, color=style["color"], alpha=0.2, linewidth=0)
     remember(line, label, x=times, y=mean, lower=mean - spread, upper=mean + spread)
     if process is not None:
-        if run._plan.start.ndim > 1 or not isinstance(process, OrnsteinUhlenbeck):
+        if run._start.ndim > 1 or not isinstance(process, OrnsteinUhlenbeck):
             raise InputError("A closed form needs a linear process and one starting point. Leave process out.")
         times = times[some_by_rank(times, 100)]
-        laws = [process.at(time, x0=run._plan.start) for time in times]
+        laws = [process.at(time, x0=run._start) for time in times]
         mean, spread = np.array([(law.mean[index], np.sqrt(law.variances[index])) for law in laws]).T
         lines = ax.plot(times, np.transpose([mean, mean - spread, mean + spread]), "--", color="0.15", linewidth=0.8)
         remember(lines[0], "closed form", x=times, y=mean, lower=mean - spread, upper=mean + spread)

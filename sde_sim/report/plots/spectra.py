@@ -22,7 +22,7 @@ def spectrum(problem: Quadratic, *, cumulative: bool = False, ax: "Axes | None" 
     'density'
     """
     require_problem(problem)
-    ax, values = axes_or_new(ax), problem._signed
+    ax, values = axes_or_new(ax), problem._curvature.signed
     masses = (
         np.broadcast_to(1.0 if problem.multiplicities is None else problem.multiplicities, values.shape) / problem.dim
     )

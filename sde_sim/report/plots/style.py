@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 # Okabe and Ito's colour-blind-safe colours. Markers tell them apart in greyscale.
 _STYLES = {"adamw": ("#0072B2", "o"), "adam-l2": ("#D55E00", "s"), "sgd": ("#009E73", "^")}
 _STYLES |= {"rmsprop": ("#CC79A7", "D"), "adagrad": ("#E69F00", "v")}
+_STYLES |= {"lion": ("#56B4E9", "X"), "sign-sgd": ("#000000", "<")}
 DASHES = ("-", "--", ":", "-.", (0, (6, 1.5, 1, 1.5, 1, 1.5)), (0, (9, 2)))
 DATA = "_sde_sim_data"
 
@@ -23,7 +24,7 @@ def style_of(optimizer: str | None) -> dict[str, Any]:
 def text_of(name: str, value: Any) -> str:
     """A setting and its value, as a label shows them."""
     if name == "optimizer":
-        return OPTIMIZERS[value].label if value in OPTIMIZERS else ""
+        return OPTIMIZERS[value].label if value in OPTIMIZERS else value or ""
     if name in ("problem", "model"):
         return str(value)
     return f"{name.replace('_', ' ')} {value:.3g}" if isinstance(value, float) else f"{name.replace('_', ' ')} {value}"

@@ -20,7 +20,7 @@ def twins(runs: TwinRuns, *, quantity: str = "distance", label: str | None = Non
     'step'
     """
     (mean, spread), style, ax = runs.band(quantity), style_of(runs.optimizer.name), axes_or_new(ax)
-    label = runs.optimizer.label if label is None else label
+    label = runs.optimizer._title if label is None else label
     earlier = sum(DATA in vars(line) and line.get_color() == style["color"] for line in ax.lines)
     dashes, every = DASHES[earlier % len(DASHES)], max(mean.size // 6, 1)
     style["fillstyle"] = ("full", "none", "left", "top")[earlier % 4]

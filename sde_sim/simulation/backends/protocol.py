@@ -1,4 +1,4 @@
-"""What the driver asks of a back end."""
+"""What linear dynamics ask of a back end."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from sde_sim._support.checks import Array
+from sde_sim.simulation.protocols import Block, Paths
 
 # States are a float64 anchor plus a displacement in the working precision, which is folded into the
 # anchor this often. So float32 resolves the noise however far the mean is from zero. The period is
@@ -23,35 +24,9 @@ class Step:
     spread: Array
     stride: int  # a back end may observe only every stride-th step
 
-
-@dataclass(frozen=True, eq=False)
-class Block:
-    """Whole groups of paths, in a range of coordinates."""
-
-    coordinates: slice
-    edges: Array  # the first path of each group, then one past the last path
-
-    @property
-    def paths(self) -> slice:
-        return slice(int(self.edges[0]), int(self.edges[-1]))
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.paths.stop - self.paths.start, self.coordinates.stop - self.coordinates.start
-
-
-class Ensemble(Protocol):
-    """A block in motion. Its states do not depend on how the steps are cut into calls."""
-
-    def advance(self, steps: int) -> None: ...
-
-    def begin_observing(self) -> None: ...
-
-    def positions(self) -> Array:
-        """The current states, (paths, coordinates)."""
-
-    def moments(self) -> tuple[Array, Array]:
-        """Each group's mean, and its variances or covariance about that mean. Called once, at the end."""
+    def part(self, modes: slice) -> "Step":
+        """Coupled coordinates are never divided, so their `modes` are all of them."""
+        return Step(self.change[modes], self.offset[modes], self.spread[modes], self.stride)
 
 
 @dataclass(frozen=True)
@@ -73,5 +48,5 @@ class Backend(Protocol):
     def session(self, dense: bool, announce: Callable[[str], None]) -> AbstractContextManager[None]:
         """Held for the length of a run, in the calling thread."""
 
-    def launch(self, step: Step, start: Array, block: Block, key: int) -> Ensemble:
+    def launch(self, step: Step, start: Array, block: Block, key: int) -> Paths:
         """`start` has the block's shape; `key` is the run's 64-bit seed."""

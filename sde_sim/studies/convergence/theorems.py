@@ -105,7 +105,7 @@ class _Setting:
             steps=math.ceil(steps),
             target=self.target,
             constants=self.constants,
-            notes=(*notes, *[UNPROVEN] * (self._base.weight_decay > 0)),
+            notes=(*notes, *[UNPROVEN] * (self._base.weight_decay != 0)),
             _shift=shift,
         )
 

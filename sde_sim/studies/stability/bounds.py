@@ -1,7 +1,6 @@
 """The stability paper's bounds, corrected, and computed in logs: on networks they overflow any float."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +10,9 @@ import scipy
 from sde_sim._support import checks as check
 from sde_sim._support.text import summary
 from sde_sim.optimizers import Optimizer
+from sde_sim.optimizers.schedule import Changes
 
 from .terms import Constants, Terms, assume
-
-Schedule = Mapping[str, Any] | None
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -59,7 +57,7 @@ def _loss_bound(name: str, log_distance: Any, start: float, constants: Constants
 
 
 def recursion(
-    constants: Constants, optimizer: Optimizer, *, steps: int, schedule: Schedule = None, start: int = 0
+    constants: Constants, optimizer: Optimizer, *, steps: int, schedule: Changes | None = None, start: int = 0
 ) -> StabilityBound:
     """Iterate the 2 × 2 recursion of Theorems 2, 3 and 5 for the mean distances Δ in x and Σ in v, from 0 at `start`:
 
@@ -84,7 +82,7 @@ def recursion(
 
 
 def lemma2(
-    constants: Constants, optimizer: Optimizer, *, steps: int, schedule: Schedule = None, start: int = 1
+    constants: Constants, optimizer: Optimizer, *, steps: int, schedule: Changes | None = None, start: int = 1
 ) -> StabilityBound:
     """The mean difference in loss is at most 2M t₀ / n + μ Δ, with Δ from `recursion` and t₀ = `start`.
 
@@ -98,7 +96,7 @@ def lemma2(
 
 
 def theorem4(
-    constants: Constants, optimizer: Optimizer, *, steps: int, schedule: Schedule = None, start: int = 0
+    constants: Constants, optimizer: Optimizer, *, steps: int, schedule: Changes | None = None, start: int = 0
 ) -> StabilityBound:
     """For lr = c / t: Δ ≤ (E / n) Σₜ exp(D₂ Σ_{k>t} αₖ) (T / t)^p (c Y / t + αₜ Z), over t > `start`.
 
@@ -119,7 +117,7 @@ def theorem4(
 
 
 def corollary1(
-    constants: Constants, optimizer: Optimizer, *, steps: int, schedule: Schedule = None, start: int = 1
+    constants: Constants, optimizer: Optimizer, *, steps: int, schedule: Changes | None = None, start: int = 1
 ) -> StabilityBound:
     """For lr = c / t and a constant β: 2M t₀ / n + (μ E / n) exp((1 − β) D₂ T) T^p (Y / √D₁ + (1 − β) Z Σₜ t^−p).
 
@@ -145,7 +143,7 @@ def _power_law(terms: Terms) -> tuple[float, float]:
 
 
 def corollary2(
-    constants: Constants, optimizer: Optimizer, *, steps: int, schedule: Schedule = None, start: float = 1
+    constants: Constants, optimizer: Optimizer, *, steps: int, schedule: Changes | None = None, start: float = 1
 ) -> StabilityBound:
     """For lr = c / t and 1 − βₜ ≤ α / t: (2M t₀ + B (T / t₀)^A) / n, with A = p + α D₂ and B = μ E (c Y + α Z) / A.
 
@@ -162,7 +160,9 @@ def corollary2(
     return _loss_bound("Corollary 2", log_distance, start, constants, steps)
 
 
-def corollary3(constants: Constants, optimizer: Optimizer, *, steps: int, schedule: Schedule = None) -> StabilityBound:
+def corollary3(
+    constants: Constants, optimizer: Optimizer, *, steps: int, schedule: Changes | None = None
+) -> StabilityBound:
     """Corollary 2 at its best start, t₀ = (A B / 2M)^(1/(A+1)) T^(A/(A+1)), kept within 1 and min(n, T).
 
     >>> from sde_sim import RMSprop, stability

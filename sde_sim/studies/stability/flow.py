@@ -11,7 +11,6 @@ from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError
-from sde_sim.linalg import arrays as linear
 from sde_sim.problems import Quadratic
 
 Rate = float | Callable[[float], float]
@@ -52,12 +51,12 @@ def adaptive_flow(
     if grid.size < 2 or np.diff(grid).min() <= 0:
         raise InputError("times must be at least two increasing numbers.")
     if isinstance(gradient, Quadratic):
-        gradient._require_basis("The adaptive flow")
+        gradient._curvature.require_basis("The adaptive flow")
         start = check.vector("x0", x0, gradient.dim)
 
     def slope(x: Array) -> Array:
         if isinstance(gradient, Quadratic):
-            return linear.apply(gradient.hessian, x - gradient._location)
+            return gradient._loss.gradient(x)
         return check.vector("The gradient", gradient(x), x.size)
 
     def drift(time: float, state: Array) -> Array:

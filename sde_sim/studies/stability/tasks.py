@@ -1,7 +1,7 @@
 """What twins are trained on."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,13 @@ from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
-from sde_sim._support.devices import require_extra, torch_device
+from sde_sim._support.devices import Device, require_extra, torch_device
 from sde_sim._support.memory import require_memory
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError
-from sde_sim.problems.examples import checked_examples
-from sde_sim.simulation.twins.protocol import Twins
+from sde_sim.problems.least_squares import checked_examples
+from sde_sim.simulation.backends.training import Training
+from sde_sim.simulation.dynamics.twins.protocol import MakeTwins, Twins
 
 from .terms import Constants
 
@@ -26,7 +27,7 @@ class Task:
     """A model, a loss and data for `twin_runs`. Build one with a function whose name ends in `_task`."""
 
     name: str
-    _twins: Callable[[np.random.Generator], Twins]
+    _twins: MakeTwins
     constants: Constants | None = None  # where they are known exactly
     _threaded: bool = True
 
@@ -35,7 +36,7 @@ class Task:
 
 
 def _network(*arguments: Any) -> Twins:
-    from sde_sim.simulation.twins.network import NetworkTwins
+    from sde_sim.simulation.dynamics.twins.network import NetworkTwins
 
     return NetworkTwins(*arguments)
 
@@ -57,14 +58,14 @@ def paper_task(name: str, *, hidden: int | None = None) -> Task:
     width, size = (128 if regression else 1024) if hidden is None else check.count("hidden", hidden), _TRAIN + _TEST
     require_memory(4000 * width, f"A network of {width:,} hidden units")
 
-    def twins(rng: np.random.Generator) -> Twins:
+    def twins(training: Training, rng: np.random.Generator) -> Twins:
         if regression:
             points = rng.uniform(-1, 1, (size, 2))
             data = _split(points, np.square(points).sum(axis=1) + rng.normal(0, 0.5, size), _TRAIN)
-            return _network(*data, "squared", width, 1, rng)
+            return _network(*data, "squared", width, 1, training, rng)
         labels = rng.permutation(size) % 3
         points = rng.uniform(-10, 10, (3, 2))[labels] + rng.normal(size=(size, 2))
-        return _network(*_split(points, labels, _TRAIN), "cross entropy", width, 3, rng)
+        return _network(*_split(points, labels, _TRAIN), "cross entropy", width, 3, training, rng)
 
     return Task(name.upper(), twins)
 
@@ -79,7 +80,7 @@ def least_squares_task(X: ArrayLike, y: ArrayLike, *, test: tuple[ArrayLike, Arr
     if held and held.features.shape[1] != train.features.shape[1]:
         raise InputError(f"X has {train.features.shape[1]} columns, and the test set's has {held.features.shape[1]}.")
     data = (train.features, train.targets), held and (held.features, held.targets)
-    return Task("least squares", lambda rng: _network(*data, "half squared", 0, 1, rng))
+    return Task("least squares", partial(_network, *data, "half squared", 0, 1))
 
 
 def cosine_task(*, examples: int = 30, dim: int = 2, radius: float = 1.0) -> Task:
@@ -94,15 +95,15 @@ def cosine_task(*, examples: int = 30, dim: int = 2, radius: float = 1.0) -> Tas
     radius, size = check.number("radius", radius, above=0), examples + 1 + _TEST
     require_memory(64 * size * dim, f"{size:,} examples in d = {dim:,}")
 
-    def twins(rng: np.random.Generator) -> Twins:
+    def twins(training: Training, rng: np.random.Generator) -> Twins:
         points = rng.normal(size=(size, dim))
         points *= radius / np.linalg.norm(points, axis=1, keepdims=True)
-        return _network(*_split(points, rng.uniform(0, 2 * np.pi, size), examples + 1), "cosine", 0, 1, rng)
+        return _network(*_split(points, rng.uniform(0, 2 * np.pi, size), examples + 1), "cosine", 0, 1, training, rng)
 
     return Task("cosine", twins, Constants(examples=examples, lipschitz=radius, smoothness=radius**2, loss_bound=1))
 
 
-def torch_task(model: Any, loss_fn: Any, train: Any, *, test: Any = None, device: Any = "cpu") -> Task:
+def torch_task(model: object, loss_fn: object, train: object, *, test: object = None, device: Device = "cpu") -> Task:
     """Any PyTorch model. It is copied; a function that builds one gives each trial new weights.
 
     `train` and `test` are as `data` in `Quadratic.from_torch`, and are held in memory.
@@ -111,13 +112,14 @@ def torch_task(model: Any, loss_fn: Any, train: Any, *, test: Any = None, device
     >>> torch_task(lambda: torch.nn.Linear(2, 1), torch.nn.MSELoss(), (torch.ones(5, 2), torch.ones(5, 1)))
     Stability task: PyTorch model
     """
-    torch, target = require_extra("torch", "torch_task"), torch_device(device, "float32")
+    torch = require_extra("torch", "torch_task")
+    target = torch_device(device, "float32")
     from sde_sim.problems.pytorch.curvature import read_batches
-    from sde_sim.simulation.twins.torch_model import TorchTwins
+    from sde_sim.simulation.dynamics.twins.torch_model import TorchTwins
 
     def whole(data: Any) -> Any:
         with torch.random.fork_rng(devices=[]):
             return None if data is None else tuple(map(torch.cat, zip(*read_batches(data), strict=True)))
 
     data = whole(train), whole(test)
-    return Task("PyTorch model", lambda rng: TorchTwins(model, loss_fn, *data, target, rng), _threaded=False)
+    return Task("PyTorch model", partial(TorchTwins, model, loss_fn, *data, target), _threaded=False)

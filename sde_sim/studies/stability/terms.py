@@ -1,7 +1,6 @@
 """The constants of the stability paper, and the assumptions under which its theorems hold."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +10,8 @@ from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import require_memory
 from sde_sim.errors import InputError
-from sde_sim.optimizers import Optimizer, require_optimizer
-from sde_sim.optimizers.schedule import Timetable
+from sde_sim.optimizers import Optimizer, Theory, require_optimizer
+from sde_sim.optimizers.schedule import Changes, Schedule
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -54,13 +53,12 @@ def assume(holds: Any, assumption: str) -> None:
 class Terms:
     """The paper's U, V, W, Y and Z, and the step sizes η and shares α = 1 − β of steps 1 to T."""
 
-    def __init__(
-        self, constants: Constants, optimizer: Optimizer, steps: int, schedule: Mapping[str, Any] | None
-    ) -> None:
+    def __init__(self, constants: Constants, optimizer: Optimizer, steps: int, schedule: Changes | None) -> None:
         if not isinstance(constants, Constants):
             raise InputError(f"Expected stability.Constants, such as a twin run's estimates, got {constants!r}.")
         require_optimizer(optimizer, settling=False)
-        assume(optimizer.adaptive and not optimizer._never_settles, "a running mean v of g²: AdamW, AdamL2 or RMSprop")
+        optimizer._require(Theory.STABILITY)
+        assume(not optimizer._grouped, "one learning rate and one weight decay for all the weights")
         assume(
             getattr(optimizer, "convention", "") == "paper",
             'eps inside the root and no bias correction: convention="paper"',
@@ -69,18 +67,22 @@ class Terms:
         assume(optimizer.decoupled or not optimizer.weight_decay, "that any weight decay is decoupled, as in AdamW")
         self.steps = check.count("steps", steps)
         require_memory(400 * self.steps, f"A bound over {self.steps:,} steps")
-        c = Timetable(optimizer, schedule, self.steps).coefficients(0, self.steps)
+        varying, counts = Schedule(optimizer, schedule, self.steps).stretch(0, self.steps)
+        c = varying._linearisation(counts)
         assume(c.m_keep == 0, "no momentum: betas[0] = 0")
         self.counts = np.arange(1, self.steps + 1)
-        self.eta, self.alpha = (np.broadcast_to(part, self.steps) for part in (c.step, c.v_take))
-        self.decay = optimizer.weight_decay
+        self.eta = np.broadcast_to(varying.lr * optimizer._scale, self.steps)
+        self.alpha = np.broadcast_to(c.v_take, self.steps)
+        self.decay = float(optimizer._decay)
         assume(self.eta * self.decay <= 1 + 1e-12, "lr x weight_decay <= 1")
-        self._floor, self._mu = constants.least_v + c.eps_inside, constants.lipschitz
+        self._floor = constants.least_v + c.eps_inside
+        self._mu = constants.lipschitz
         assume(self._floor > 1e-150, "least_v + eps > 0")
         self._shared = 1 - 1 / constants.examples  # the chance that the twins draw the same example
         self._smoothness = constants.smoothness
         self.W = 2 * self._shared * constants.smoothness * self._mu
-        self.Y, self.Z = 2 * self._mu / math.sqrt(self._floor), 2 * self._mu**2
+        self.Y = 2 * self._mu / math.sqrt(self._floor)
+        self.Z = 2 * self._mu**2
 
     def U(self, alpha: float | Array) -> Any:
         return self._shared * self._smoothness / math.sqrt(self._floor) * (1 + self._mu**2 * alpha / self._floor)

@@ -1,32 +1,29 @@
 """Training on two data sets that differ in one example."""
 
-import math
-import threading
-import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from sde_sim._support import checks as check
-from sde_sim._support.checks import Array
+from sde_sim._support.checks import Array, Seed
 from sde_sim._support.memory import require_memory
-from sde_sim._support.progress import Progress
 from sde_sim._support.text import summary
-from sde_sim.errors import DivergenceError, InputError
+from sde_sim.errors import InputError
 from sde_sim.optimizers import Optimizer, require_optimizer
-from sde_sim.optimizers.schedule import Timetable
+from sde_sim.optimizers.schedule import Changes, Schedule
 from sde_sim.simulation.arguments import core_count, optional_count, seed_and_key
+from sde_sim.simulation.backends.training import Training
+from sde_sim.simulation.driver import drive
+from sde_sim.simulation.dynamics.twins.trial import Trial, TwinDynamics
+from sde_sim.simulation.observers.distance import Extremes, TwinDistances, TwinExtremes
+from sde_sim.simulation.protocols import Block, Observer
 
 from .tasks import Task
 from .terms import Constants
 
 QUANTITIES = ("distance", "v_distance", "train_loss", "test_loss", "gap")
-_RECORDS, _PROBED_RECORDS, _PROBED_EXAMPLES = 100, 10, 32
-_REACH = 0.1  # of the secant that estimates L; a much shorter one would measure a ReLU's kinks
-_CALL_SECONDS, _LONGEST_CALL = 0.04, 2**16  # the second counts examples
+_RECORDS = 100
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -36,7 +33,7 @@ class TwinRuns:
     optimizer: Optimizer
     steps: Array  # at which the curves were recorded, from 0
     distance: Array  # ‖x − x′‖
-    v_distance: Array  # ‖v − v′‖
+    v_distance: Array  # ‖v − v′‖; zero for an optimizer whose state has no v
     train_loss: Array
     test_loss: Array
     gap: Array
@@ -55,7 +52,7 @@ class TwinRuns:
             name.replace("_", " "): "{:.4g} +/- {:.2g}".format(*(part[-1] for part in self.band(name)))
             for name in QUANTITIES
         }
-        title = f"{len(self.distance)} twin runs of {self.optimizer.label}: mean and sd after {self.steps[-1]:,} steps"
+        title = f"{len(self.distance)} twin runs of {self.optimizer._title}: mean and sd after {self.steps[-1]:,} steps"
         return summary(title, rows | {"estimates": self.estimates})
 
 
@@ -65,13 +62,13 @@ def twin_runs(
     *,
     steps: int,
     trials: int = 20,
-    schedule: Mapping[str, Any] | None = None,
+    schedule: Changes | None = None,
     record_every: int | None = None,
     identical: bool = False,
     estimate: bool = True,
     threads: int | None = None,
     progress: bool | None = None,
-    rng: Any = None,
+    rng: Seed = None,
 ) -> TwinRuns:
     """Train twins from equal weights on two data sets that differ in one example, with shared batches.
 
@@ -90,103 +87,43 @@ def twin_runs(
     if not isinstance(task, Task):
         raise InputError(f'twin_runs takes a task, such as paper_task("reg"), not a {type(task).__name__}.')
     require_optimizer(optimizer, settling=False)
-    steps, trials = check.count("steps", steps), check.count("trials", trials)
+    steps = check.count("steps", steps)
+    trials = check.count("trials", trials)
     every = optional_count("record_every", record_every) or -(-steps // _RECORDS)
     require_memory(160 * trials * (steps // every + 2), "Recording these curves", "Raise record_every")
-    marks, timetable = np.append(np.arange(0, steps, every), steps), Timetable(optimizer, schedule, steps)
-    (seed, key), stop, done = seed_and_key(rng), threading.Event(), np.zeros(trials)
-
-    def trial(index: int) -> _Trial:
-        def report(step: int) -> None:
-            done[index] = step / steps
-            if stop.is_set():
-                raise CancelledError
-
-        return _run_trial(task, timetable, marks, np.random.default_rng([key, index]), identical, estimate, report)
-
+    marks = [*range(0, steps, every), steps]
+    seed, key = seed_and_key(rng)
     workers = (optional_count("threads", threads) or core_count()) if task._threaded else 1
-    with Progress(progress, "Training twins") as display, ThreadPoolExecutor(workers) as pool:
-        try:
-            futures = [pool.submit(trial, index) for index in range(trials)]
-            while (waited := wait(futures, 0.1, FIRST_EXCEPTION)).not_done:
-                display.update(float(done.mean()))
-                for future in waited.done:
-                    future.result()
-            results = [future.result() for future in futures]
-        finally:
-            stop.set()
-            pool.shutdown(cancel_futures=True)
-    layers = {name: np.array([result.layers[name] for result in results]) for name in results[0].layers}
-    in_v, train, test = np.array([result.curves for result in results]).transpose(1, 0, 2)
-    loss, slope, change = np.max([result.largest for result in results], axis=0)
-    least = min(result.least_v for result in results)
+    training = Training.of(Schedule(optimizer, schedule, steps), steps)
+    dynamics = TwinDynamics(task._twins, training, optimizer.batch_size, identical, workers)
+    distances = TwinDistances(marks, trials)
+    extremes = TwinExtremes(marks, trials)
+    observers: list[Observer[Trial, Any]] = [distances, extremes] if estimate else [distances]
+    blocks = [Block(slice(0, 1), np.array([trial, trial + 1])) for trial in range(trials)]
+    drive(dynamics, observers, blocks, steps=steps, key=key, progress=progress)
+    curves = distances.result()
     return TwinRuns(
         optimizer=optimizer,
-        steps=marks,
-        distance=np.sqrt(sum(part**2 for part in layers.values())),
-        v_distance=in_v,
-        train_loss=train,
-        test_loss=test,
-        gap=np.abs(train - test),
-        layer_distances=layers,
-        estimates=Constants(
-            examples=results[0].examples,
-            lipschitz=slope,
-            smoothness=change,
-            loss_bound=loss,
-            least_v=least,
-            estimated=True,
-        )
-        if min(loss, slope, change) > 0
-        else None,
+        steps=np.array(marks),
+        distance=np.sqrt(sum(part**2 for part in curves.layers.values())),
+        v_distance=curves.v_distance,
+        train_loss=curves.train_loss,
+        test_loss=curves.test_loss,
+        gap=np.abs(curves.train_loss - curves.test_loss),
+        layer_distances=curves.layers,
+        estimates=_constants(extremes.result()),
         seed=seed,
     )
 
 
-@dataclass
-class _Trial:
-    examples: int
-    layers: dict[str, Array]
-    curves: Array  # the distance in v, the training loss and the test loss
-    largest: Array  # |f|, ‖∇f‖, and the gradient's rate of change
-    least_v: float = math.inf
-
-
-def _run_trial(
-    task: Task,
-    timetable: Timetable,
-    marks: Array,
-    rng: np.random.Generator,
-    identical: bool,
-    estimate: bool,
-    report: Callable[[int], None],
-) -> _Trial:
-    twins, batch = task._twins(rng.spawn(1)[0]), timetable.optimizer.batch_size
-    if twins.examples < 2:
-        raise InputError("Twins need at least two training examples, as one is held back.")
-    require_memory(64 * batch, f"A batch of {batch:,} examples")
-    order = rng.permutation(twins.examples)
-    members = np.stack([order[1:], order[1:]])
-    members[1, 0] = order[1 if identical else 0]
-    layers = {name: np.zeros(marks.size) for name in twins.distances()[0]}
-    result, step, call = _Trial(members.shape[1], layers, np.zeros((3, marks.size)), np.zeros(3)), 0, 1
-    probed = np.linspace(0, marks.size - 1, _PROBED_RECORDS if estimate else 0).round()
-    for record, mark in enumerate(marks):
-        while step < mark:
-            taken, began = min(call, mark - step), time.perf_counter()
-            draws = (rng.random((taken, batch)) * result.examples).astype(int)
-            twins.advance(members.take(draws, axis=1), timetable.coefficients(step, taken))
-            if taken == call and time.perf_counter() - began < _CALL_SECONDS and call * batch < _LONGEST_CALL:
-                call *= 2
-            report(step := step + taken)
-        with np.errstate(over="ignore", invalid="ignore"):
-            distances, in_v = twins.distances()
-        result.curves[:, record] = in_v, *twins.losses(members[0])
-        if not math.isfinite(sum(distances.values()) + result.curves[:2, record].sum()):
-            raise DivergenceError(f"The twins diverged by step {mark:,}. Lower lr, or raise eps if it is 0.")
-        for name, distance in distances.items():
-            layers[name][record] = distance
-        result.least_v = min(result.least_v, twins.least_second_moment()) if mark else math.inf
-        for row in order[:_PROBED_EXAMPLES] if record in probed else ():
-            result.largest = np.maximum(result.largest, np.abs(twins.probe(row, _REACH)))
-    return result
+def _constants(found: Extremes) -> Constants | None:
+    if not min(found.loss, found.slope, found.change) > 0:
+        return None
+    return Constants(
+        examples=found.examples,
+        lipschitz=found.slope,
+        smoothness=found.change,
+        loss_bound=found.loss,
+        least_v=found.least_v,
+        estimated=True,
+    )

@@ -11,9 +11,8 @@ from sde_sim.analysis.pac_bayes.kl_estimation import kl_curve
 from sde_sim.analysis.run_sums import trace_and_loss
 from sde_sim.analysis.verdict.comparison import compare
 from sde_sim.errors import TooFewSamplesError
-from sde_sim.io.stored_problems import stored_arrays
 from sde_sim.laws.gaussian import Gaussian
-from sde_sim.models import MODELS, predict, sde, with_noise
+from sde_sim.models import MODELS, predict, sde
 from sde_sim.optimizers import Optimizer
 from sde_sim.problems import Quadratic
 from sde_sim.simulation import Run, run_optimizer, simulate
@@ -25,7 +24,7 @@ Record = dict[str, Any]
 
 def fingerprint(problem: Quadratic) -> str:
     digest = hashlib.sha256()
-    for name, part in sorted(stored_arrays(problem).items()):
+    for name, part in sorted(problem._stored().items()):
         array = np.ascontiguousarray(part)
         digest.update(f"{name}{array.shape}".encode())
         digest.update(array.view(np.uint8).data)
@@ -33,7 +32,7 @@ def fingerprint(problem: Quadratic) -> str:
 
 
 def _digest(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class Cell:
 
     @property
     def _subject(self) -> list[Any]:
-        return [self.problem, self.optimizer.name, asdict(self.optimizer), self.noise]
+        return [self.problem, self.optimizer.name, self.optimizer._identity(), self.noise]
 
     @property
     def key(self) -> str:
@@ -86,7 +85,7 @@ def compute(problems: dict[str, Quadratic], cells: list[Cell]) -> list[Record]:
 
 def cell_law(problem: Quadratic, cell: Cell) -> Gaussian:
     if cell.model == "predict":
-        return predict(with_noise(problem, cell.noise or "problem"), cell.optimizer)
+        return predict(problem._with_noise(cell.noise or "problem"), cell.optimizer)
     if not MODELS[cell.model].linear:
         raise ValueError(f'The "{cell.model}" model has no closed form. simulate=True measures it.')
     law: Gaussian = sde(problem, cell.optimizer, model=cell.model, noise=cell.noise).stationary()
@@ -103,7 +102,7 @@ def _run(problem: Quadratic, cell: Cell) -> Run:
     options = {name: value for name, value in cell.options if name not in ignored}
     options |= {"threads": 1, "keep_final": False, "progress": False, "rng": cell.seed}
     if cell.measure == "optimizer":
-        return run_optimizer(with_noise(problem, cell.noise or "problem"), cell.optimizer, **options)
+        return run_optimizer(problem._with_noise(cell.noise or "problem"), cell.optimizer, **options)
     return simulate(sde(problem, cell.optimizer, model=cell.model, noise=cell.noise), **options)
 
 

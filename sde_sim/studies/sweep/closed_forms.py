@@ -8,7 +8,7 @@ from sde_sim.analysis.pac_bayes.divergence import statistics
 from sde_sim.laws.gaussian import Gaussian
 from sde_sim.models import MODELS
 from sde_sim.models.paper import modal_law
-from sde_sim.optimizers import Optimizer
+from sde_sim.optimizers import Optimizer, Theory
 from sde_sim.problems import Quadratic
 
 SUMS = ("log_determinant", "trace", "squared_mean", "spread_loss", "mean_loss", "relaxation_time")
@@ -22,7 +22,9 @@ def scales(model: str) -> bool:
 
 def is_modal(problem: Quadratic, optimizer: Optimizer, model: str, noise: str | None) -> bool:
     """Whether the Hessian's own decomposition gives the law."""
-    if not scales(model) or optimizer._never_settles:
+    if not scales(model) or Theory.SDE not in optimizer._theories:
+        return False
+    if optimizer._grouped:
         return False
     same_noise = problem.noise is None or (noise or MODELS[model].noise) == "hessian"
     return same_noise and (model == "paper" or problem.kind == "diagonal" or not optimizer.adaptive)
@@ -30,9 +32,10 @@ def is_modal(problem: Quadratic, optimizer: Optimizer, model: str, noise: str | 
 
 def modal_sums(problem: Quadratic, optimizer: Optimizer, decays: Array) -> dict[str, Array]:
     """For each weight decay, at lr / batch_size = 1. It is NaN where nothing confines the paths."""
-    sigma, basis, location = problem.curvatures, problem._basis, problem._location
+    sigma = problem.curvatures
+    location = problem._location
     counts = np.ones(sigma.size) if problem.multiplicities is None else problem.multiplicities
-    squares = counts * np.square(location if basis is None else location @ basis)
+    squares = counts * np.square(problem._curvature.axes.into(location))
     membership = _membership(problem)
     sums = {name: np.full(decays.size, np.nan) for name in SUMS + PROBE_SUMS}
     confined = np.flatnonzero((decays > 0) | (sigma.min() > 0))
@@ -59,9 +62,11 @@ def modal_sums(problem: Quadratic, optimizer: Optimizer, decays: Array) -> dict[
 
 def _membership(problem: Quadratic) -> Array | None:
     """Each node's dimensions, in the column of its probe. None without several probes."""
-    if problem._probes is None or problem.multiplicities is None or (probes := problem._probes.max() + 1) < 2:
+    curvature = problem._curvature
+    count = curvature.probe_count or 0
+    if curvature.multiplicities is None or count < 2:
         return None
-    return problem.multiplicities[:, None] * np.eye(probes)[problem._probes]
+    return curvature.multiplicities[:, None] * np.eye(count)[curvature.probes]
 
 
 def _probe_sums(membership: Array | None, variances: Array) -> dict[str, Array]:

@@ -103,7 +103,8 @@ def labelled(grid: Grid, arrays: dict[str, Array], attributes: dict[str, Any]) -
                 ]
                 for p in grid.values["problem"]
             ]
-            own = xarray.DataArray(table, dims=("problem", "optimizer"))
+            cells = _coordinate([value for row in table for value in row]).reshape(len(table), -1)
+            own = xarray.DataArray(cells, dims=("problem", "optimizer"))
             coordinates[name] = own.isel({dim: 0 for dim in own.dims if (own == own.isel({dim: 0})).all()})
     settings = {
         name: values if name in grid.axes else values[0] for name, values in grid.values.items() if values != [""]

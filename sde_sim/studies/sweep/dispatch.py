@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import count
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -29,8 +30,11 @@ Submit = Callable[[Job, bool], Future[Any]]  # the flag asks for the problems to
 _received: dict[str, Problems] = {}  # in a worker: the problems of the latest sweep
 
 
-def _compute_remotely(digest: str, path: str, payload: bytes | None, job: Job) -> list[Record] | str:
-    """A worker that cannot see the sender's files returns its name, to ask for the payload."""
+def _compute_remotely(digest: str, path: str, payload: bytes | None, job: Job, attempt: int) -> list[Record] | str:
+    """A worker that cannot see the sender's files returns its name, to ask for the payload.
+
+    `attempt` tells a second asking from the first, for an executor that remembers answers, as Dask's does.
+    """
     if (problems := _received.get(digest)) is None:
         payload = payload or (Path(path).read_bytes() if Path(path).is_file() else None)
         # Only the very bytes that the sender made are ever unpickled.
@@ -61,7 +65,13 @@ def _to_executor(problems: Problems, executor: Executor) -> Iterator[Submit]:
     digest = hashlib.sha256(payload).hexdigest()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         (path := Path(folder, "problems")).write_bytes(payload)
-        yield lambda job, along: executor.submit(_compute_remotely, digest, str(path), payload if along else None, job)
+        attempts = count()
+
+        def submit(job: Job, along: bool) -> Future[Any]:
+            work = partial(_compute_remotely, attempt=next(attempts))
+            return executor.submit(work, digest, str(path), payload if along else None, job)
+
+        yield submit
 
 
 @contextmanager
@@ -75,8 +85,8 @@ def _to_dask(problems: Problems, client: Any) -> Iterator[Submit]:
 def _route(problems: Problems, executor: Any) -> Any:
     if executor is None or isinstance(executor, ThreadPoolExecutor):
         return _to_threads(problems, executor)
-    if hasattr(client := getattr(executor, "_client", executor), "get_executor"):
-        return _to_dask(problems, client)
+    if hasattr(executor, "get_executor"):
+        return _to_dask(problems, executor)
     return _to_executor(problems, executor)
 
 

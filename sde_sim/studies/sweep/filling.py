@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sde_sim._support import checks as check
+from sde_sim._support.checks import Seed
 from sde_sim._support.progress import Progress
+from sde_sim._support.text import brief
 from sde_sim.analysis.pac_bayes.bounds import gap_bound
 from sde_sim.errors import InputError
 from sde_sim.models.assembly import UNCONFINED
@@ -36,15 +38,16 @@ def sweep(
     store: str | os.PathLike[str] | None = None,
     executor: Any = None,
     progress: bool | None = None,
-    rng: Any = None,
+    rng: Seed = None,
     **settings: Any,
 ) -> "xarray.Dataset":
     """The KL, the gap bound and more over a grid, with one dimension for each argument that is a list or an array.
 
     - `problem`: a Quadratic, or a dict from labels to Quadratics or to (Quadratic, optimizer) pairs.
-    - `optimizer`: a class, a name or an instance, or a list of them.
+    - `optimizer`: a class, a name or an instance, or a list of them. Your own need `simulate="optimizer"`.
     - `settings`: the optimizers'; `model` (an SDE's, or "predict") and `noise`; the bound's `prior_variance`,
       `samples` and `failure_probability`; a run's `tolerance`, `paths`, `steps`, `burn_in`, `dt`, `method`, `dtype`.
+      A tuple is one value, such as `betas`, or a `weight_decay` for each coordinate.
     - `simulate`: True also simulates each cell's SDE, and "optimizer" runs the real optimizer instead.
     - `store`: a folder that keeps each cell as it ends, so that the sweep resumes and a wider one reuses it.
     - `executor`: a concurrent.futures executor or a Dask client. By default the local cores.
@@ -104,12 +107,14 @@ class _Filling:
             self._plan(index, point, marks[point["problem"]])
 
     def _plan(self, index: tuple[int, ...], point: dict[str, Any], mark: str) -> None:
-        problem, optimizer = self._grid.problems[point["problem"]], self._grid.optimizer_at(point)
+        problem = self._grid.problems[point["problem"]]
+        optimizer = self._grid.optimizer_at(point)
         base = Cell(mark, optimizer, point["model"], point.get("noise"))
         decays, rates, batches = (self._grid.values.get(name, [getattr(optimizer, name)]) for name in SCALING)
         factors = np.divide.outer(rates, np.array(batches, float))
         self.found["dim"][index] = problem.dim
-        if is_modal(problem, optimizer, base.model, base.noise):
+        single = all(isinstance(decay, float) for decay in decays)
+        if single and is_modal(problem, optimizer, base.model, base.noise):
             sums = {name: row[:, None, None] for name, row in modal_sums(problem, optimizer, np.array(decays)).items()}
             for name, values in rescaled(sums, factors, problem.dim).items():
                 self.found[name][index] = values
@@ -152,7 +157,7 @@ def _notes(grid: Grid) -> list[str]:
         with suppress(ValueError, ArithmeticError, MemoryError):  # the cell's own `failure` says why
             modal = is_modal(problem, optimizer, model, cell.noise)
             law = modal_gaussian(problem, optimizer) if modal else cell_law(problem, cell)
-            where = [label, optimizer.label, model * (len(models) > 1), f"weight decay {optimizer.weight_decay:g}"]
+            where = [label, optimizer.label, model * (len(models) > 1), f"weight decay {brief(optimizer.weight_decay)}"]
             found = gap_bound(law, prior_variance=middle["prior_variance"]).notes
             notes += [f"{', '.join(filter(None, where))}: {note}" for note in found]
     return notes

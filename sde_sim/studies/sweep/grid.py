@@ -13,7 +13,9 @@ from sde_sim._support import checks as check
 from sde_sim._support.memory import require_memory
 from sde_sim.errors import InputError
 from sde_sim.models import MODELS
+from sde_sim.models.assembly import require_fit
 from sde_sim.optimizers import OPTIMIZERS, Optimizer, require_optimizer
+from sde_sim.optimizers.groups import PerCoordinate, checked_setting
 from sde_sim.problems import Quadratic
 
 SCALING = ("weight_decay", "lr", "batch_size")  # closed forms are vectorised over these
@@ -21,6 +23,12 @@ BOUND = ("prior_variance", "samples", "failure_probability")  # no law depends o
 RUN = ("tolerance", "paths", "steps", "burn_in", "dt", "method", "dtype")
 DEFAULTS: dict[str, Any] = {"model": "paper", "prior_variance": 0.1, "samples": 50_000, "failure_probability": 0.05}
 _BYTES_PER_CELL = 400
+_BY_COORDINATE = " A list is an axis; one value for each coordinate is a tuple."
+_HINTS = {
+    "weight_decay": _BY_COORDINATE,
+    "lr_scale": _BY_COORDINATE,
+    "optimizer": " To compare its settings, make them axes, as in amsgrad=[False, True].",
+}
 _OTHER_NAMES = {
     "wd": "weight_decay",
     "lambda": "weight_decay",
@@ -37,7 +45,8 @@ def _prior_variance(name: str, value: Any) -> Any:
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "model": partial(check.choice, options=(*MODELS, "predict")),
     "noise": partial(check.choice, options=("hessian", "problem")),
-    "weight_decay": partial(check.number, least=0),
+    "weight_decay": partial(checked_setting, zero_allowed=True),
+    "lr_scale": partial(checked_setting, zero_allowed=False),
     "lr": partial(check.number, above=0),
     "batch_size": check.count,
     "prior_variance": _prior_variance,
@@ -83,8 +92,6 @@ class Grid:
 
 
 def make_grid(subject: Any, optimizer: Any, settings: dict[str, Any]) -> Grid:
-    for key in settings.keys() - set(SETTINGS):
-        raise unknown_key(key, [*SETTINGS, "simulate", "store", "executor", "rng", "progress"])
     settings = {name: value for name, value in settings.items() if value is not None}
     labelled = (
         {str(label): entry for label, entry in subject.items()} if isinstance(subject, Mapping) else {"": subject}
@@ -103,6 +110,9 @@ def make_grid(subject: Any, optimizer: Any, settings: dict[str, Any]) -> Grid:
         choices = [_base(each, settings) for each in (optimizer if is_axis(optimizer) else [optimizer or own])]
         names = _distinct("optimizer", [each.name if own is None else "" for each in choices])
         optimizers |= {(label, name): each for name, each in zip(names, choices, strict=True)}
+    known = {*SETTINGS, *(field.name for each in optimizers.values() for field in fields(each))}
+    for key in settings.keys() - known:
+        raise unknown_key(key, [*sorted(known), "simulate", "store", "executor", "rng", "progress"])
     values: dict[str, list[Any]] = {"problem": list(pairs), "optimizer": names}
     for name, given in (settings | DEFAULTS | settings).items():
         listed = (given.tolist() if hasattr(given, "tolist") else list(given)) if is_axis(given) else [given]
@@ -111,13 +121,34 @@ def make_grid(subject: Any, optimizer: Any, settings: dict[str, Any]) -> Grid:
     require_memory(_BYTES_PER_CELL * cells, f"A sweep of {cells:,} cells", "Shorten an axis")
     axes = ["problem"] * isinstance(subject, Mapping) + ["optimizer"] * is_axis(optimizer)
     axes += [name for name, given in settings.items() if is_axis(given)]
-    return Grid(values, axes, {label: pair[0] for label, pair in pairs.items()}, optimizers)
+    grid = Grid(values, axes, {label: pair[0] for label, pair in pairs.items()}, optimizers)
+    _require_fitting_groups(grid)
+    return grid
+
+
+def _require_fitting_groups(grid: Grid) -> None:
+    """At once, rather than as a failure in every cell."""
+    names = "weight_decay", "lr_scale"
+    for (label, key), optimizer in grid.optimizers.items():
+        for name in names:
+            given = grid.values.get(name, [getattr(optimizer, name)])
+            if name in optimizer._lengths and not any(isinstance(value, PerCoordinate) for value in given):
+                raise InputError(
+                    f"The optimizer's {name} has a value for each coordinate, and one number in its place would undo "
+                    f"its groups. To scale it, sweep a list of tuples: {name}=[tuple(k * np.array(optimizer.{name})) "
+                    "for k in factors]."
+                )
+            for value in given:
+                if isinstance(value, PerCoordinate):
+                    require_fit(
+                        grid.problems[label], grid.optimizer_at({"problem": label, "optimizer": key, name: value})
+                    )
 
 
 def _base(optimizer: Any, settings: dict[str, Any]) -> Optimizer:
     if isinstance(optimizer, str):
         optimizer = OPTIMIZERS[check.choice("optimizer", optimizer, OPTIMIZERS)]
-    if isinstance(optimizer, type) and optimizer in OPTIMIZERS.values():
+    if isinstance(optimizer, type) and issubclass(optimizer, Optimizer):
         if "batch_size" not in settings:
             raise InputError("Give batch_size: it sets the gradient noise.")
         optimizer = optimizer(batch_size=1)
@@ -139,5 +170,7 @@ def _distinct(name: str, values: list[Any]) -> list[Any]:
         raise InputError(f"{name} is an empty list. Give at least one value.")
     if len(set(values)) < len(values):
         repeated = next(value for index, value in enumerate(values) if values.index(value) < index)
-        raise InputError(f"{name} lists {repeated!r} twice. Each value labels a cell, so give it once.")
+        raise InputError(
+            f"{name} lists {repeated!r} twice. Each value labels a cell, so give it once.{_HINTS.get(name, '')}"
+        )
     return values

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from sde_sim._support.archive import FORMAT_KEY, replacing, require_format
+from sde_sim._support.archive import FORMAT_KEY, Format, replacing
 from sde_sim._version import __version__
 from sde_sim.errors import InputError
 
 from .cells import Cell, Record
 
-FORMAT = ("sweep store", 1)
+FORMAT = Format("sweep store", 1)
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def opened(path: str | os.PathLike[str] | None, fingerprints: dict[str, str], se
     except Timeout as error:
         raise InputError(f"The store {folder} is in use by another sweep. Wait for it, or name another.") from error
     with lock:
-        fresh: Record = {FORMAT_KEY: "{} {}".format(*FORMAT), "version": __version__, "seed": seed, "problems": {}}
+        fresh: Record = {FORMAT_KEY: FORMAT.stamp, "version": __version__, "seed": seed, "problems": {}}
         record = _read_manifest(manifest, fingerprints) if manifest.exists() else fresh
         if (problems := record["problems"] | fingerprints) != record["problems"]:
             _write(manifest, record | {"problems": problems})
@@ -71,7 +71,7 @@ def opened(path: str | os.PathLike[str] | None, fingerprints: dict[str, str], se
 def _read_manifest(path: Path, fingerprints: dict[str, str]) -> Record:
     try:
         record: Record = json.loads(path.read_bytes())
-        require_format(record[FORMAT_KEY], *FORMAT)
+        FORMAT.version_of(record[FORMAT_KEY])
         known = record["problems"]
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is not the manifest of a store that can be used: {error}") from error

@@ -10,7 +10,8 @@ from sde_sim._support.blas import single_threaded_blas
 from sde_sim._support.checks import Array
 from sde_sim.errors import InputError
 from sde_sim.simulation.arguments import core_count
-from sde_sim.simulation.backends.protocol import Block, Capacity, Ensemble, Step
+from sde_sim.simulation.backends.protocol import Capacity, Step
+from sde_sim.simulation.protocols import Block, Paths
 
 from .compiler import announcing_compilation
 from .dense import DenseEnsemble
@@ -34,19 +35,26 @@ class NumbaBackend:
     @contextmanager
     def session(self, dense: bool, announce: Callable[[str], None]) -> Iterator[None]:
         # Compile here rather than in a worker, where Ctrl-C cannot reach.
-        zero = np.zeros(1)
-        step = Step(np.zeros((1, 1)) if dense else zero, zero, np.zeros((1, 1)) if dense else zero, 1)
         with announcing_compilation(announce):
-            trial = self.launch(step, np.zeros((2, 1)), Block(slice(0, 1), np.array([0, 2])), 0)
-            trial.begin_observing()
-            trial.advance(1)
-            trial.moments()
+            self._compile(dense)
         with single_threaded_blas() if dense else nullcontext():
             yield
 
-    def launch(self, step: Step, start: Array, block: Block, key: int) -> Ensemble:
+    def _compile(self, dense: bool) -> None:
+        trial = self.launch(*rehearsal(dense))
+        trial.begin_observing()
+        trial.advance(1)
+        trial.moments()
+
+    def launch(self, step: Step, start: Array, block: Block, key: int) -> Paths:
         kind = DiagonalEnsemble if step.change.ndim == 1 else DenseEnsemble
         return kind(step, start, block, key, self.dtype)
+
+
+def rehearsal(dense: bool) -> tuple[Step, Array, Block, int]:
+    """The arguments that launch two paths of one coordinate."""
+    zero = np.zeros((1, 1) if dense else 1)
+    return Step(zero, np.zeros(1), zero, 1), np.zeros((2, 1)), Block(slice(0, 1), np.array([0, 2])), 0
 
 
 def create(device: str | None, dtype: str, threads: int | None) -> NumbaBackend:

@@ -2,29 +2,36 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeAlias
 
 import numba
 from numba.core import event
 
+from sde_sim._support.code import fingerprint
+
 # "reassoc" would undo the exponent tricks in noise.py, and "nnan" would hide divergence.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "nsz"}}
+# Numba's cache sees an edit only in a kernel's own file, so every kernel's name carries a digest of them all.
+_SOURCES = fingerprint(*(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))))[:8]
+Kernel: TypeAlias = Any  # a Numba dispatcher
 
 
-def kernel(function: Callable[..., Any], **changes: Any) -> Any:
+def kernel(function: Callable[..., Any], **changes: Any) -> Kernel:
     """Compile an entry point, cached on disk where some folder is writable."""
+    function.__qualname__ += f"_{_SOURCES}"
     try:
         return numba.njit(cache=True, **_OPTIONS | changes)(function)
     except RuntimeError:
         return numba.njit(**_OPTIONS | changes)(function)
 
 
-def summing_kernel(function: Callable[..., Any]) -> Any:
+def summing_kernel(function: Callable[..., Any]) -> Kernel:
     """A kernel that draws no noise, and may reorder its sums so that they vectorise."""
     return kernel(function, fastmath={*_OPTIONS["fastmath"], "reassoc"})
 
 
-def inlined(function: Callable[..., Any]) -> Any:
+def inlined(function: Callable[..., Any]) -> Kernel:
     """Compile a helper into its callers, so that their loops still vectorise."""
     return numba.njit(forceinline=True, **_OPTIONS)(function)
 
@@ -33,11 +40,11 @@ class _FirstCompilation(event.Listener):
     def __init__(self, announce: Callable[[str], None]) -> None:
         self._waiting = [announce]
 
-    def on_start(self, _: Any) -> None:
+    def on_start(self, _: event.Event) -> None:
         if self._waiting:
             self._waiting.pop()("Compiling the kernels. This takes some seconds, the first time only.")
 
-    def on_end(self, _: Any) -> None:
+    def on_end(self, _: event.Event) -> None:
         pass
 
 

@@ -1,11 +1,12 @@
 """Streamed means and covariances of coupled coordinates, for each group of paths."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim.simulation.moments import centre_sums
+from sde_sim.simulation.protocols import Block
 
 from .compiler import inlined, kernel
 from .layout import PairLayout
@@ -39,7 +40,7 @@ def cross_sums(layout: PairLayout) -> CrossSums:
 
 
 @kernel
-def _flush(sums: Any) -> None:
+def _flush(sums: CrossSums) -> None:
     size = sums.origin.size
     product = np.empty((size, size))
     for group in range(len(sums.totals)):
@@ -54,7 +55,7 @@ def _flush(sums: Any) -> None:
 
 
 @inlined
-def observe(sums: Any, anchor: Any, shifts: Any) -> None:
+def observe(sums: CrossSums, anchor: Array, shifts: Array) -> None:
     """Add the states anchor + shifts, whose rows are the even paths and then the odd ones."""
     depth, pairs = sums.buffer.shape[1], len(shifts) // 2
     buffer, origin, slot = sums.buffer, sums.origin, sums.observed[0] % depth
@@ -67,8 +68,33 @@ def observe(sums: Any, anchor: Any, shifts: Any) -> None:
         _flush(sums)
 
 
-def finish(sums: CrossSums) -> tuple[Array, Array]:
+def moments_so_far(sums: CrossSums) -> tuple[Array, Array]:
     observed = int(sums.observed[0])
-    if waiting := observed % sums.buffer.shape[1]:
-        _flush(sums._replace(buffer=sums.buffer[:, :waiting].copy()))
-    return centre_sums(sums.origin, sums.totals, sums.products, observed * np.diff(sums.edges))
+    waiting = observed % sums.buffer.shape[1]
+    copy = sums._replace(
+        buffer=sums.buffer[:, :waiting].copy(), totals=sums.totals.copy(), products=sums.products.copy()
+    )
+    if waiting:
+        _flush(copy)
+    return centre_sums(copy.origin, copy.totals, copy.products, observed * np.diff(copy.edges))
+
+
+@kernel
+def _observe_once(sums: CrossSums, anchor: Array, shifts: Array) -> None:
+    observe(sums, anchor, shifts)
+
+
+class RowSums:
+    """The same sums, for points that are moved outside a kernel."""
+
+    def __init__(self, block: Block, origin: Array) -> None:
+        self._layout = PairLayout(block)
+        self._sums = cross_sums(self._layout)
+        self._sums.origin[:] = origin
+        self._zero = np.zeros(origin.size)
+
+    def add(self, points: Array) -> None:
+        _observe_once(self._sums, self._zero, self._layout.to_rows(points))
+
+    def moments(self) -> tuple[Array, Array]:
+        return moments_so_far(self._sums)

@@ -1,20 +1,37 @@
 """Coupled coordinates: all of a block's paths share one matrix product a step."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim.simulation.backends.protocol import BURN_IN_PERIOD, SAMPLING_PERIOD, Block, Step
+from sde_sim.simulation.backends.protocol import BURN_IN_PERIOD, SAMPLING_PERIOD, Step
+from sde_sim.simulation.protocols import Block
 
 from .compiler import inlined, kernel
-from .cross_moments import cross_sums, finish, observe
+from .cross_moments import CrossSums, cross_sums, moments_so_far, observe
 from .layout import PairLayout, aligned_zeros
 from .noise import LANES, WIDTH, draw_flat, draw_tile
 
 
+class DenseState(NamedTuple):
+    """A point is the anchor plus its row of `shifts`. Only the first three are always float64."""
+
+    exact_change: Array
+    offset: Array
+    anchor: Array
+    change: Array
+    mixing: Array  # of the noise; empty if each coordinate has its own,
+    scale: Array  # which is then of this size
+    shifts: Array
+    pushes: Array  # the drift at the anchor
+    pulls: Array  # scratch, as are the next two
+    draws: Array
+    kicks: Array
+
+
 @inlined
-def fold(exact_change: Any, offset: Any, anchor: Any, shifts: Any, pushes: Any) -> None:
+def fold(exact_change: Array, offset: Array, anchor: Array, shifts: Array, pushes: Array) -> None:
     """Move the anchor to the first path, and work out the drift there in float64."""
     first = shifts[0].copy()
     for j in range(anchor.size):
@@ -30,7 +47,7 @@ def fold(exact_change: Any, offset: Any, anchor: Any, shifts: Any, pushes: Any) 
 
 @inlined
 def _move_with_own_noise(
-    streams: Any, halves: Any, normals: Any, shifts: Any, pulls: Any, push: Any, scale: Any
+    streams: Array, halves: Array, normals: Array, shifts: Array, pulls: Array, push: Array, scale: Array
 ) -> None:
     """Each coordinate has noise of its own, so it is drawn and used while in L1."""
     half = push.size
@@ -45,7 +62,9 @@ def _move_with_own_noise(
 
 
 @kernel
-def _advance(streams: Any, state: Any, sums: Any, steps: int, clock: int, period: int, stride: int) -> None:
+def _advance(
+    streams: Array, state: DenseState, sums: CrossSums, steps: int, clock: int, period: int, stride: int
+) -> None:
     exact_change, offset, anchor, change, mixing, scale, shifts, pushes, pulls, draws, kicks = state
     halves, normals = np.empty(WIDTH, np.uint32), np.empty(WIDTH, shifts.dtype)
     flat_shifts, flat_pulls, flat_kicks, push = shifts.ravel(), pulls.ravel(), kicks.ravel(), pushes.ravel()
@@ -69,37 +88,42 @@ def _advance(streams: Any, state: Any, sums: Any, steps: int, clock: int, period
 class DenseEnsemble:
     def __init__(self, step: Step, start: Array, block: Block, key: int, dtype: str) -> None:
         self._layout = layout = PairLayout(block)
-        mixed, sources, rows = step.spread.ndim == 2, step.spread.shape[-1], 2 * layout.pairs
+        mixed = step.spread.ndim == 2
+        sources = step.spread.shape[-1]
+        rows = 2 * layout.pairs
         self._streams = layout.streams(key, sources)
-        self._anchor = start[0].copy()
-        self._shifts = aligned_zeros((rows, layout.size), dtype)
-        self._shifts[:] = layout.to_rows(start - self._anchor)
-        self._state = (
-            np.require(step.change, np.float64, ["C", "W"]),
-            np.require(step.offset, np.float64, ["C", "W"]),
-            self._anchor,
-            np.require(step.change, dtype, ["C", "W"]),
-            np.require(step.spread if mixed else np.empty((0, 0)), dtype, ["C", "W"]),
-            np.tile(np.empty(0) if mixed else step.spread, layout.pairs).astype(dtype),
-            self._shifts,
-            aligned_zeros((layout.pairs, layout.size), dtype),
-            aligned_zeros((rows, layout.size), dtype),
-            aligned_zeros((rows * mixed, sources), dtype),
-            aligned_zeros((rows * mixed, layout.size), dtype),
+        self._state = DenseState(
+            exact_change=np.require(step.change, np.float64, ["C", "W"]),
+            offset=np.require(step.offset, np.float64, ["C", "W"]),
+            anchor=start[0].copy(),
+            change=np.require(step.change, dtype, ["C", "W"]),
+            mixing=np.require(step.spread if mixed else np.empty((0, 0)), dtype, ["C", "W"]),
+            scale=np.tile(np.empty(0) if mixed else step.spread, layout.pairs).astype(dtype),
+            shifts=aligned_zeros((rows, layout.size), dtype),
+            pushes=aligned_zeros((layout.pairs, layout.size), dtype),
+            pulls=aligned_zeros((rows, layout.size), dtype),
+            draws=aligned_zeros((rows * mixed, sources), dtype),
+            kicks=aligned_zeros((rows * mixed, layout.size), dtype),
         )
-        self._sums, self._sampling_stride = cross_sums(layout), step.stride
-        self._clock, self._period, self._stride = 0, BURN_IN_PERIOD, 0
+        self._state.shifts[:] = layout.to_rows(start - start[0])
+        self._sums = cross_sums(layout)
+        self._sampling_stride = step.stride
+        self._clock = 0
+        self._period = BURN_IN_PERIOD
+        self._stride = 0
 
     def advance(self, steps: int) -> None:
         _advance(self._streams, self._state, self._sums, steps, self._clock, self._period, self._stride)
         self._clock += steps
 
     def begin_observing(self) -> None:
-        self._sums.origin[:] = self._anchor + self._shifts[0]
-        self._clock, self._period, self._stride = 0, SAMPLING_PERIOD, self._sampling_stride
+        self._sums.origin[:] = self._state.anchor + self._state.shifts[0]
+        self._clock = 0
+        self._period = SAMPLING_PERIOD
+        self._stride = self._sampling_stride
 
     def positions(self) -> Array:
-        return self._layout.from_rows(self._anchor + self._shifts)
+        return self._layout.from_rows(self._state.anchor + self._state.shifts)
 
     def moments(self) -> tuple[Array, Array]:
-        return finish(self._sums)
+        return moments_so_far(self._sums)

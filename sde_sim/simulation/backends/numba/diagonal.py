@@ -1,12 +1,11 @@
 """Independent coordinates, O(d) a step. A tile runs all its steps while it is in L1."""
 
-from typing import Any
-
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim.simulation.backends.protocol import BURN_IN_PERIOD, SAMPLING_PERIOD, Block, Step
+from sde_sim.simulation.backends.protocol import BURN_IN_PERIOD, SAMPLING_PERIOD, Step
 from sde_sim.simulation.moments import pool_paths
+from sde_sim.simulation.protocols import Block
 
 from .compiler import inlined, kernel
 from .layout import PairLayout, aligned_zeros
@@ -18,10 +17,11 @@ _EXACT_CHANGE, _OFFSET, ANCHOR, _ORIGIN, _TOTAL, _TOTAL_SQUARES, _EXACT = range(
 
 
 @inlined
-def fold(working: Any, exact: Any, steps: int) -> None:
+def fold(working: Array, exact: Array, steps: int) -> None:
     """Move the last `steps` steps' displacement and sums into float64."""
     for i in range(WIDTH):
-        gap, partial = exact[ANCHOR + i] - exact[_ORIGIN + i], np.float64(working[SUM + i])
+        gap = exact[ANCHOR + i] - exact[_ORIGIN + i]
+        partial = np.float64(working[SUM + i])
         exact[_TOTAL + i] += steps * gap + partial
         exact[_TOTAL_SQUARES + i] += gap * (steps * gap + 2 * partial) + working[SQUARES + i]
         exact[ANCHOR + i] += working[SHIFT + i]
@@ -30,10 +30,14 @@ def fold(working: Any, exact: Any, steps: int) -> None:
 
 
 @kernel
-def _advance(streams: Any, tiles: Any, exact_tiles: Any, steps: int, phase: int, period: int) -> None:
-    halves, normals = np.empty(WIDTH, np.uint32), np.empty(WIDTH, tiles.dtype)
+def _advance(streams: Array, tiles: Array, exact_tiles: Array, steps: int, phase: int, period: int) -> None:
+    halves = np.empty(WIDTH, np.uint32)
+    normals = np.empty(WIDTH, tiles.dtype)
     for tile in range(len(tiles)):
-        stream, working, exact, since_fold = streams[tile], tiles[tile], exact_tiles[tile], phase
+        stream = streams[tile]
+        working = tiles[tile]
+        exact = exact_tiles[tile]
+        since_fold = phase
         for _ in range(steps):
             draw_tile(stream, halves, normals)
             for i in range(WIDTH):
@@ -49,28 +53,42 @@ def _advance(streams: Any, tiles: Any, exact_tiles: Any, steps: int, phase: int,
 
 
 @kernel
-def _fold_all(tiles: Any, exact_tiles: Any, steps: int) -> None:
+def _fold_all(tiles: Array, exact_tiles: Array, steps: int) -> None:
     for tile in range(len(tiles)):
         fold(tiles[tile], exact_tiles[tile], steps)
 
 
-def _row(tiles: Array, offset: int) -> Array:
+@kernel
+def _moments(tiles: Array, exact_tiles: Array, unfolded: int, steps: int) -> Array:
+    """Each lane's mean and variance so far. It folds copies, so that the run can go on as if it had not been asked."""
+    found = np.empty((2, len(tiles), WIDTH))
+    for tile in range(len(tiles)):
+        exact = exact_tiles[tile].copy()
+        fold(tiles[tile].copy(), exact, unfolded)
+        for i in range(WIDTH):
+            shift = exact[_TOTAL + i] / steps
+            found[0, tile, i] = exact[_ORIGIN + i] + shift
+            found[1, tile, i] = exact[_TOTAL_SQUARES + i] / steps - shift * shift
+    return found
+
+
+def row(tiles: Array, offset: int) -> Array:
     return tiles[:, offset : offset + WIDTH]
 
 
 class DiagonalEnsemble:
-    _width = WORKING  # of a tile in the working precision
-
-    def __init__(self, step: Step, start: Array, block: Block, key: int, dtype: str) -> None:
+    def __init__(self, step: Step, start: Array, block: Block, key: int, dtype: str, width: int = WORKING) -> None:
+        """`width` is that of a tile in the working precision."""
         self._layout = layout = PairLayout(block)
         self._streams = layout.streams(key)
-        self._working = aligned_zeros((layout.tiles, self._width), dtype)
+        self._working = aligned_zeros((layout.tiles, width), dtype)
         self._exact = aligned_zeros((layout.tiles, _EXACT))
-        _row(self._working, CHANGE)[:] = _row(self._exact, _EXACT_CHANGE)[:] = layout.to_tiles(step.change)
-        _row(self._working, SPREAD)[:] = layout.to_tiles(step.spread)
-        _row(self._exact, _OFFSET)[:] = layout.to_tiles(step.offset)
-        _row(self._exact, ANCHOR)[:] = layout.to_tiles(start)
-        self._clock, self._period = 0, BURN_IN_PERIOD
+        row(self._working, CHANGE)[:] = row(self._exact, _EXACT_CHANGE)[:] = layout.to_tiles(step.change)
+        row(self._working, SPREAD)[:] = layout.to_tiles(step.spread)
+        row(self._exact, _OFFSET)[:] = layout.to_tiles(step.offset)
+        row(self._exact, ANCHOR)[:] = layout.to_tiles(start)
+        self._clock = 0
+        self._period = BURN_IN_PERIOD
         self._fold()
 
     def _fold(self) -> None:
@@ -82,16 +100,16 @@ class DiagonalEnsemble:
 
     def begin_observing(self) -> None:
         self._fold()
-        _row(self._exact, _ORIGIN)[:] = _row(self._exact, ANCHOR)
-        _row(self._exact, _TOTAL)[:] = _row(self._exact, _TOTAL_SQUARES)[:] = 0
-        self._clock, self._period = 0, SAMPLING_PERIOD
+        row(self._exact, _ORIGIN)[:] = row(self._exact, ANCHOR)
+        row(self._exact, _TOTAL)[:] = row(self._exact, _TOTAL_SQUARES)[:] = 0
+        self._clock = 0
+        self._period = SAMPLING_PERIOD
 
     def positions(self) -> Array:
-        return self._layout.from_tiles(_row(self._exact, ANCHOR) + _row(self._working, SHIFT))
+        return self._layout.from_tiles(row(self._exact, ANCHOR) + row(self._working, SHIFT))
 
     def moments(self) -> tuple[Array, Array]:
-        self._fold()
-        shift = _row(self._exact, _TOTAL) / self._clock
-        means = self._layout.from_tiles(_row(self._exact, _ORIGIN) + shift)
-        variances = self._layout.from_tiles(_row(self._exact, _TOTAL_SQUARES) / self._clock - shift**2)
+        means, variances = _moments(self._working, self._exact, self._clock % self._period, self._clock)
+        means = self._layout.from_tiles(means)
+        variances = self._layout.from_tiles(variances)
         return pool_paths(means, variances, self._layout.block.edges)

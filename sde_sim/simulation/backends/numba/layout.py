@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim.simulation.backends.protocol import Block
+from sde_sim.simulation.protocols import Block
 
 from .noise import LANES, seed_streams
 

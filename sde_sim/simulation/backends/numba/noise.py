@@ -15,6 +15,8 @@ from numpy import float32 as f32
 from numpy import uint32 as u32
 from numpy import uint64 as u64
 
+from sde_sim._support.checks import Array
+
 from .compiler import inlined, kernel
 
 LANES = 128  # streams in a tile; a tile's working set stays in L1
@@ -84,7 +86,7 @@ def philox(counter: Any, key: Any) -> Any:
 
 
 @inlined
-def next_word(streams: Any, lane: int) -> Any:
+def next_word(streams: Array, lane: int) -> Any:
     """One step of xoshiro256++ (Blackman and Vigna, 2021) in a flat tile of 4 * LANES words."""
     s0, s1, s2, s3 = streams[lane], streams[LANES + lane], streams[2 * LANES + lane], streams[3 * LANES + lane]
     word = _rotate(s0 + s3, 23) + s0
@@ -136,7 +138,7 @@ def _pair32(squared_radius: Any, low: Any) -> Any:
 
 
 @inlined
-def box_muller(halves: Any, normals: Any) -> None:
+def box_muller(halves: Array, normals: Array) -> None:
     """Turn LANES high halves, then LANES low halves, into the even paths' normals, then the odd paths'."""
     # Two short loops overlap in the processor better than one long dependency chain.
     if normals.itemsize == 8:
@@ -152,7 +154,7 @@ def box_muller(halves: Any, normals: Any) -> None:
 
 
 @inlined
-def draw_tile(streams: Any, halves: Any, normals: Any) -> None:
+def draw_tile(streams: Array, halves: Array, normals: Array) -> None:
     """Advance a tile of streams by one step. `halves` is uint32 scratch of size WIDTH."""
     # A 64-bit value in the float32 loops would halve their vector width, so split the words here.
     for lane in range(LANES):
@@ -162,7 +164,7 @@ def draw_tile(streams: Any, halves: Any, normals: Any) -> None:
 
 
 @inlined
-def draw_flat(streams: Any, halves: Any, normals: Any, out: Any) -> None:
+def draw_flat(streams: Array, halves: Array, normals: Array, out: Array) -> None:
     """Fill out[0] for the even paths and out[1] for the odd ones, tile by tile."""
     for tile in range(len(streams)):
         draw_tile(streams[tile], halves, normals)
@@ -189,6 +191,6 @@ def seed_streams(key: Any, first_pair: int, pairs: int, first_coordinate: int, c
 
 
 @kernel
-def fill_normals(streams: Any, out: Any) -> None:
+def fill_normals(streams: Array, out: Array) -> None:
     """`draw_flat` for callers outside a kernel."""
     draw_flat(streams, np.empty(WIDTH, np.uint32), np.empty(WIDTH, out.dtype), out)

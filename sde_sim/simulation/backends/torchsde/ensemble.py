@@ -7,8 +7,9 @@ import torchsde
 from sde_sim._support.checks import Array
 from sde_sim._support.devices import has_float64
 from sde_sim.laws.torch_sde import LinearSDE
-from sde_sim.simulation.backends.protocol import BURN_IN_PERIOD, SAMPLING_PERIOD, Block, Step
+from sde_sim.simulation.backends.protocol import BURN_IN_PERIOD, SAMPLING_PERIOD, Step
 from sde_sim.simulation.backends.torch_common import to_device, wait_for
+from sde_sim.simulation.protocols import Block
 
 from .brownian import FreshIncrements
 from .sums import CrossSums, ModeSums

@@ -5,8 +5,9 @@ import os
 from sde_sim._support.checks import Array
 from sde_sim._support.devices import torch_device
 from sde_sim.errors import InputError
-from sde_sim.simulation.backends.protocol import Block, Capacity, Ensemble, Step
+from sde_sim.simulation.backends.protocol import Capacity, Step
 from sde_sim.simulation.backends.torch_common import TorchBackend
+from sde_sim.simulation.protocols import Block, Paths
 
 from .ensemble import FusedEnsemble
 
@@ -19,7 +20,7 @@ class TritonBackend(TorchBackend):
             raise InputError('The triton back end takes only diagonal processes. Use backend="torchsde" for this one.')
         return super().capacity(size, dense)
 
-    def launch(self, step: Step, start: Array, block: Block, key: int) -> Ensemble:
+    def launch(self, step: Step, start: Array, block: Block, key: int) -> Paths:
         return FusedEnsemble(step, start, block, key, self.target, self.dtype)
 
 

@@ -7,8 +7,9 @@ import torch
 import triton
 
 from sde_sim._support.checks import Array
-from sde_sim.simulation.backends.protocol import BURN_IN_PERIOD, SAMPLING_PERIOD, Block, Step
+from sde_sim.simulation.backends.protocol import BURN_IN_PERIOD, SAMPLING_PERIOD, Step
 from sde_sim.simulation.backends.torch_common import pool_on_device, to_device, wait_for
+from sde_sim.simulation.protocols import Block
 
 from . import kernel
 

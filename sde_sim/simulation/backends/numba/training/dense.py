@@ -1,95 +1,133 @@
-"""An optimizer on coupled coordinates: all of a block's paths share the matrix products of a step."""
+"""A rule on coupled coordinates: all of a block's paths share the matrix products of a step."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim.simulation.backends.numba.compiler import inlined, kernel
-from sde_sim.simulation.backends.numba.cross_moments import observe
-from sde_sim.simulation.backends.numba.dense import DenseEnsemble, fold
+from sde_sim.simulation.backends.numba.cross_moments import CrossSums, observe
+from sde_sim.simulation.backends.numba.dense import DenseEnsemble, DenseState, fold
 from sde_sim.simulation.backends.numba.layout import aligned_zeros
 from sde_sim.simulation.backends.numba.noise import WIDTH, draw_flat
-from sde_sim.simulation.backends.protocol import Block, Step
-from sde_sim.simulation.backends.training_protocol import Training
+from sde_sim.simulation.backends.protocol import Step
+from sde_sim.simulation.backends.training import Stepper, Training
+from sde_sim.simulation.protocols import Block
 
-from .full_matrix import precondition
-from .least_squares import data_for, diffusion_gradients, minibatch_gradients
-from .stepping import Stepper, coefficients_at, decayed_gradient, denominator, displacement, first_moment, second_moment
+from . import full_matrix
+from .least_squares import Data, Noise, data_for, diffusion_gradients, minibatch_gradients
+from .moves import move_all, moving_with
+
+MOVE_ALL: Any = None  # see moves.py
+
+
+class _Rows(NamedTuple):
+    """Each has a row for each path, so that a small d still fills the vector lanes."""
+
+    anchors: Array
+    anchor_gradients: Array
+    sizes: Array  # of a minibatch's noise
+    halves: Array  # scratch for one tile of noise, as is the next
+    normals: Array
 
 
 @inlined
-def _repeat(vector: Any, rows: Any) -> None:
+def _repeat(vector: Array, rows: Array) -> None:
     for row in range(len(rows)):
         for j in range(vector.size):
             rows[row, j] = vector[j]
 
 
 @kernel
+def _gradients(streams: Array, state: DenseState, own: _Rows, data: Data | None, refold: bool) -> None:
+    """Into `state.pulls`. Numba compiles only the branch that `data` leaves open."""
+    shifts = state.shifts
+    if refold:
+        fold(state.exact_change, state.offset, state.anchor, shifts, state.pushes)
+        _repeat(state.anchor, own.anchors)
+        _repeat(state.pushes[0], own.anchor_gradients)
+    if data is None:
+        np.dot(shifts, state.change.T, state.pulls)
+        draw_flat(streams, own.halves, own.normals, state.draws.reshape(2, -1))
+        np.dot(state.draws, state.mixing.T, state.kicks)
+        gradients = state.pulls.ravel()
+        pushes = own.anchor_gradients.ravel()
+        kicks = state.kicks.ravel()
+        for i in range(gradients.size):
+            gradients[i] = gradients[i] + pushes[i] + kicks[i]
+    else:
+        anchor = state.anchor
+        points = data.points
+        for row in range(len(shifts)):
+            for j in range(anchor.size):
+                points[row, j] = anchor[j] + shifts[row, j]
+        if data.sde_length:
+            diffusion_gradients(data, state.pulls, own.sizes)
+        else:
+            minibatch_gradients(data, state.pulls)
+
+
 def _advance(
-    streams: Any, state: Any, own: Any, sums: Any, data: Any, matrices: Any, table: Any, timing: Any, limit: Any
+    streams: Array,
+    state: DenseState,
+    own: _Rows,
+    sums: CrossSums,
+    data: Data | None,
+    groups: Array,
+    held: Any,
+    table: Array,
+    timing: tuple[int, int, int, int],
+    limit: float,
 ) -> int:
-    """Numba compiles only the branches that `data` and `matrices`, which may be None, leave open."""
-    hessian, offset, anchor, change, mixing, _, shifts, pushes, gradients, draws, kicks = state
-    (anchors, anchor_gradients, m, v, sizes, directions), (steps, clock, period, stride, is_sde) = own, timing
-    halves, normals = np.empty(WIDTH, np.uint32), np.empty(WIDTH, shifts.dtype)
-    # Flat views, so that a small d still fills the vector lanes.
-    base, push, shift, g = anchors.ravel(), anchor_gradients.ravel(), shifts.ravel(), gradients.ravel()
-    kick, ms, vs, size, direction = kicks.ravel(), m.ravel(), v.ravel(), sizes.ravel(), directions.ravel()
+    steps, clock, period, stride = timing
+    flat = own.anchors.ravel(), state.shifts.ravel(), state.pulls.ravel(), own.sizes.ravel()
     for step in range(steps):
-        if (clock + step) % period == 0:
-            fold(hessian, offset, anchor, shifts, pushes)
-            _repeat(anchor, anchors)
-            _repeat(pushes[0], anchor_gradients)
-        c, sound = coefficients_at(table, step), True
-        if data is None:
-            np.dot(shifts, change.T, gradients)
-            draw_flat(streams, halves, normals, draws.reshape(2, -1))
-            np.dot(draws, mixing.T, kicks)
-        else:
-            for row in range(len(shifts)):
-                for j in range(anchor.size):
-                    data.points[row, j] = anchor[j] + shifts[row, j]
-            if is_sde:
-                diffusion_gradients(data, gradients, sizes)
-            else:
-                minibatch_gradients(data, gradients)
-        for i in range(shift.size):
-            raw = g[i] + push[i] + kick[i] if data is None else g[i]
-            g[i] = decayed_gradient(c, base[i] + shift[i], raw)
-            ms[i] = first_moment(c, ms[i], g[i])
-        if matrices is None:
-            source = size if is_sde else g
-            for i in range(shift.size):
-                vs[i] = second_moment(c, vs[i], source[i], source[i])
-                direction[i] = ms[i] / denominator(c, vs[i]) + (vs[i] - vs[i])  # NaN if v has overflowed
-        else:
-            precondition(c, matrices, gradients, m, directions)
-        for i in range(shift.size):
-            shift[i] += displacement(c, base[i] + shift[i], direction[i])
-            sound &= abs(shift[i]) < limit
-        if not sound:
+        _gradients(streams, state, own, data, (clock + step) % period == 0)
+        if not MOVE_ALL(table, step, groups, *flat, held, limit):
             return step
         if stride > 0 and (clock + step + 1) % stride == 0:
-            observe(sums, anchor, shifts)
-    return int(steps)
+            observe(sums, state.anchor, state.shifts)
+    return steps
 
 
 class DenseTraining(DenseEnsemble):
-    def __init__(self, step: Step, start: Array, block: Block, key: int, dtype: str, training: Training) -> None:
+    def __init__(
+        self,
+        step: Step,
+        start: Array,
+        block: Block,
+        key: int,
+        dtype: str,
+        training: Training,
+        noise: Noise,
+        matrix_form: bool,
+    ) -> None:
         super().__init__(step, start, block, key, dtype)
-        self._stepper, self._is_sde = Stepper(training, dtype), training.sde_length is not None
-        self._own = tuple(aligned_zeros(self._shifts.shape, dtype) for _ in range(6))
-        self._own[4][:] = np.linalg.norm(step.spread, axis=1) * np.sqrt(training.sde_length or 0.0)
-        self._data, self._matrices = data_for(training, self._layout, key), None
-        if training.full_matrix:
-            size = self._layout.size
-            self._matrices = np.tile(np.stack([np.zeros((size, size)), np.eye(size)]), (len(self._shifts), 1, 1, 1))
+        rows, size = shape = self._state.shifts.shape
+        self._stepper = Stepper(training, dtype)
+        self._data = data_for(noise, self._layout, key)
+        self._groups = np.tile(training.groups(block.coordinates), rows).astype(dtype)
+        self._own = _Rows(
+            anchors=aligned_zeros(shape, dtype),
+            anchor_gradients=aligned_zeros(shape, dtype),
+            sizes=aligned_zeros(shape, dtype),
+            halves=np.empty(WIDTH, np.uint32),
+            normals=np.empty(WIDTH, dtype),
+        )
+        self._own.sizes[:] = np.linalg.norm(step.spread, axis=1) * np.sqrt(noise.sde_length)
+        self._held: Array | full_matrix.Moments
+        if matrix_form:
+            self._kernel = moving_with(_advance, full_matrix.move_all)
+            self._held = full_matrix.fresh_moments(rows, size)
+        else:
+            self._kernel = moving_with(_advance, move_all(training.rule))
+            self._held = training.rule.fresh_state(rows * size, dtype).ravel()
 
     def advance(self, steps: int) -> None:
-        self._stepper.advance(steps, self._take)
+        self._stepper.advance(steps, self.take)
 
-    def _take(self, table: Array, steps: int) -> int:
-        timing, self._clock = (steps, self._clock, self._period, self._stride, self._is_sde), self._clock + steps
-        state = self._streams, self._state, self._own, self._sums, self._data, self._matrices
-        return int(_advance(*state, table, timing, self._stepper.runaway))
+    def take(self, table: Array, steps: int) -> int:
+        timing = steps, self._clock, self._period, self._stride
+        self._clock += steps
+        state = self._streams, self._state, self._own, self._sums, self._data, self._groups, self._held
+        return int(self._kernel(*state, table, timing, self._stepper.runaway))

@@ -1,11 +1,10 @@
-"""An optimizer on independent coordinates. A tile runs all its steps while it is in L1."""
+"""A rule on independent coordinates. A tile runs all its steps while it is in L1."""
 
 from typing import Any
 
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim.simulation.backends.numba.compiler import kernel
 from sde_sim.simulation.backends.numba.diagonal import (
     ANCHOR,
     CHANGE,
@@ -17,43 +16,62 @@ from sde_sim.simulation.backends.numba.diagonal import (
     WORKING,
     DiagonalEnsemble,
     fold,
+    row,
 )
 from sde_sim.simulation.backends.numba.noise import WIDTH, draw_tile
-from sde_sim.simulation.backends.protocol import Block, Step
-from sde_sim.simulation.backends.training_protocol import Training
+from sde_sim.simulation.backends.protocol import Step
+from sde_sim.simulation.backends.training import Stepper, Training
+from sde_sim.simulation.protocols import Block
 
-from .stepping import Stepper, coefficients_at, decayed_gradient, denominator, displacement, first_moment, second_moment
+from .least_squares import Noise
+from .rules import specialised
 
+RULE: Any = None  # see rules.py
 # Further rows of a tile. CHANGE holds the curvature, and PUSH the gradient at the anchor.
-_M, _V, _ROUNDED_ANCHOR, _END = range(WORKING, WORKING + 4 * WIDTH, WIDTH)
+_ROUNDED_ANCHOR, _SCALE, _DECAY, _STATE = range(WORKING, WORKING + 4 * WIDTH, WIDTH)
 
 
-@kernel
 def _advance(
-    streams: Any, tiles: Any, exact_tiles: Any, table: Any, steps: int, phase: int, period: int, to_sd: Any, limit: Any
+    streams: Array,
+    tiles: Array,
+    exact_tiles: Array,
+    table: Array,
+    steps: int,
+    phase: int,
+    period: int,
+    to_size: float,
+    limit: float,
 ) -> int:
-    """`to_sd` is zero for an optimizer. For the SDE it turns a step's noise into one minibatch's."""
-    halves, normals = np.empty(WIDTH, np.uint32), np.empty(WIDTH, tiles.dtype)
+    """`to_size` turns a step's noise into one minibatch's, for a rule that sees it."""
+    halves = np.empty(WIDTH, np.uint32)
+    normals = np.empty(WIDTH, tiles.dtype)
     for tile in range(len(tiles)):
-        stream, working, exact, since_fold = streams[tile], tiles[tile], exact_tiles[tile], phase
+        stream = streams[tile]
+        working = tiles[tile]
+        exact = exact_tiles[tile]
+        since_fold = phase
         for step in range(steps):
             if step == 0 or since_fold == 0:
                 for i in range(WIDTH):
                     working[_ROUNDED_ANCHOR + i] = exact[ANCHOR + i]
             draw_tile(stream, halves, normals)
-            c, sound = coefficients_at(table, step), True
+            numbers = RULE.numbers_at(table, step)
+            sound = True
             for i in range(WIDTH):
-                shift, spread = working[SHIFT + i], working[SPREAD + i]
+                shift = working[SHIFT + i]
+                spread = working[SPREAD + i]
                 x = working[_ROUNDED_ANCHOR + i] + shift
-                gradient = decayed_gradient(c, x, working[CHANGE + i] * shift + working[PUSH + i]) + spread * normals[i]
-                size = spread * to_sd if to_sd else gradient
-                m = working[_M + i] = first_moment(c, working[_M + i], gradient)
-                v = working[_V + i] = second_moment(c, working[_V + i], size, size)
-                shift += displacement(c, x, m / denominator(c, v))
-                working[SHIFT + i] = shift
-                working[SUM + i] += shift
-                working[SQUARES + i] += shift * shift
-                sound &= abs(shift) + (v - v) < limit  # v - v is NaN if v has overflowed
+                gradient = working[CHANGE + i] * shift + working[PUSH + i] + spread * normals[i]
+                held = RULE.load(working, _STATE + i, WIDTH)
+                move, held, overflow = RULE.step(
+                    numbers, working[_SCALE + i], working[_DECAY + i], x, gradient, spread * to_size, held
+                )
+                RULE.store(working, _STATE + i, WIDTH, held)
+                moved = shift + move
+                working[SHIFT + i] = moved
+                working[SUM + i] += moved
+                working[SQUARES + i] += moved * moved
+                sound &= abs(moved) + overflow < limit
             if not sound:
                 steps = step
                 break
@@ -65,20 +83,29 @@ def _advance(
 
 
 class DiagonalTraining(DiagonalEnsemble):
-    _width = _END
-
-    def __init__(self, step: Step, start: Array, block: Block, key: int, dtype: str, training: Training) -> None:
-        super().__init__(step, start, block, key, dtype)
+    def __init__(
+        self, step: Step, start: Array, block: Block, key: int, dtype: str, training: Training, noise: Noise
+    ) -> None:
+        rule = training.rule
+        super().__init__(step, start, block, key, dtype, _STATE + len(rule.state) * WIDTH)
+        self._kernel = specialised(_advance, rule)
         self._stepper = Stepper(training, dtype)
-        self._to_sd = np.dtype(dtype).type(np.sqrt(training.sde_length or 0.0))
-        # With eps = 0 the padding would divide 0 by 0.
+        self._to_size = np.dtype(dtype).type(np.sqrt(noise.sde_length))
+        for index, value in enumerate(rule.state.values()):
+            row(self._working, _STATE + index * WIDTH)[:] = value
+        # The lanes that fill up the last tile must not divide 0 by 0, so they get noise and a rate.
         padding = self._layout.to_tiles(np.ones(1)) == 0
-        self._working[:, SPREAD : SPREAD + WIDTH][padding] = 1
+        row(self._working, SPREAD)[padding] = 1
+        if rule.grouped:
+            scales, decays = map(self._layout.to_tiles, training.groups(block.coordinates))
+            row(self._working, _SCALE)[:] = np.where(padding, scales[0, 0], scales)
+            row(self._working, _DECAY)[:] = decays
 
     def advance(self, steps: int) -> None:
-        self._stepper.advance(steps, self._take)
+        self._stepper.advance(steps, self.take)
 
-    def _take(self, table: Array, steps: int) -> int:
-        phase, self._clock = self._clock % self._period, self._clock + steps
+    def take(self, table: Array, steps: int) -> int:
+        phase = self._clock % self._period
+        self._clock += steps
         state = self._streams, self._working, self._exact
-        return int(_advance(*state, table, steps, phase, self._period, self._to_sd, self._stepper.runaway))
+        return int(self._kernel(*state, table, steps, phase, self._period, self._to_size, self._stepper.runaway))

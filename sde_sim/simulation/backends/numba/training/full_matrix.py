@@ -4,20 +4,29 @@ One gradient barely changes v, so a few Jacobi sweeps from the last U cost far l
 """
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
+from sde_sim._support.checks import Array
 from sde_sim.simulation.backends.numba.compiler import inlined, kernel
-
-from .stepping import denominator, second_moment
 
 _NEGLIGIBLE = 1e-26  # a squared correlation
 _MOST_SWEEPS = 30
 
 
+class Moments(NamedTuple):
+    m: Array  # (paths, d)
+    v: Array  # (paths, d, d): B, which each step brings back to a diagonal
+    axes: Array  # (paths, d, d): U
+
+
+def fresh_moments(paths: int, size: int) -> Moments:
+    return Moments(np.zeros((paths, size)), np.zeros((paths, size, size)), np.tile(np.eye(size), (paths, 1, 1)))
+
+
 @inlined
-def _rotate(moment: Any, axes: Any, p: int, q: int) -> None:
+def _rotate(moment: Array, axes: Array, p: int, q: int) -> None:
     gap, coupling = moment[q, q] - moment[p, p], moment[p, q]
     tangent = 2 * coupling / (gap + math.copysign(math.sqrt(gap * gap + 4 * coupling * coupling), gap))
     cosine = 1 / math.sqrt(1 + tangent * tangent)
@@ -30,36 +39,66 @@ def _rotate(moment: Any, axes: Any, p: int, q: int) -> None:
     moment[p, p], moment[q, q], moment[p, q], moment[q, p] = low, high, 0.0, 0.0
 
 
+@inlined
+def _diagonalise(moment: Array, axes: Array) -> None:
+    for _ in range(_MOST_SWEEPS):
+        rotations = 0
+        for p in range(len(axes)):
+            for q in range(p + 1, len(axes)):
+                if moment[p, q] ** 2 > _NEGLIGIBLE * abs(moment[p, p] * moment[q, q]):
+                    _rotate(moment, axes, p, q)
+                    rotations += 1
+        if rotations == 0:
+            break
+
+
+@inlined
+def _multiply(matrix: Array, vector: Array, product: Array) -> None:
+    for i in range(vector.size):
+        total = 0.0
+        for k in range(vector.size):
+            total += matrix[i, k] * vector[k]
+        product[i] = total
+
+
 @kernel
-def precondition(c: Any, matrices: Any, gradients: Any, m: Any, directions: Any) -> None:
-    """Add g gᵀ to each path's v, and put m over v's matrix denominator into `directions`."""
-    size = gradients.shape[1]
-    turned = np.empty(size)
-    for row in range(len(gradients)):
-        moment, axes = matrices[row, 0], matrices[row, 1]
+def move_all(
+    table: Array,
+    step: int,
+    groups: Array,
+    base: Array,
+    x: Array,
+    gradient: Array,
+    sizes: Array,
+    state: Moments,
+    limit: float,
+) -> bool:
+    """As in moves.py, for a linearisation whose v is a matrix. The table holds lr, `decoupled`, then its fields."""
+    row = table[min(step, len(table) - 1)]
+    lr, decoupled, m_keep, m_take, m_scale, _, v_keep, v_take, v_scale, eps_inside, eps_outside = row
+    paths, size = state.m.shape
+    decayed, turned, direction = np.empty(size), np.empty(size), np.empty(size)
+    sound = True
+    for path in range(paths):
+        first = path * size
+        m = state.m[path]
+        v = state.v[path]
+        axes = state.axes[path]
+        for j in range(size):
+            point = base[first + j] + x[first + j]
+            decayed[j] = gradient[first + j] + (1 - decoupled) * groups[1, j] * point
+            m[j] = m_keep * m[j] + m_take * decayed[j]
+        _multiply(axes, decayed, turned)
         for i in range(size):
-            turned[i] = 0
             for k in range(size):
-                turned[i] += axes[i, k] * gradients[row, k]
+                v[i, k] = v_keep * v[i, k] + v_take * turned[i] * turned[k]
+        _diagonalise(v, axes)
+        _multiply(axes, m, turned)
         for i in range(size):
-            for k in range(size):
-                moment[i, k] = second_moment(c, moment[i, k], turned[i], turned[k])
-        for _ in range(_MOST_SWEEPS):
-            rotations = 0
-            for p in range(size):
-                for q in range(p + 1, size):
-                    if moment[p, q] ** 2 > _NEGLIGIBLE * abs(moment[p, p] * moment[q, q]):
-                        _rotate(moment, axes, p, q)
-                        rotations += 1
-            if rotations == 0:
-                break
-        for i in range(size):
-            along = 0.0
-            for k in range(size):
-                along += axes[i, k] * m[row, k]
-            turned[i] = along / denominator(c, abs(moment[i, i]))
-        for k in range(size):
-            along = 0.0
-            for i in range(size):
-                along += axes[i, k] * turned[i]
-            directions[row, k] = along
+            turned[i] /= math.sqrt(v_scale * abs(v[i, i]) + eps_inside) + eps_outside
+        _multiply(axes.T, turned, direction)
+        for j in range(size):
+            point = base[first + j] + x[first + j]
+            x[first + j] -= lr * groups[0, j] * (decoupled * groups[1, j] * point + m_scale * direction[j])
+            sound &= abs(x[first + j]) < limit
+    return sound

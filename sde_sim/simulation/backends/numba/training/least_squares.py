@@ -1,14 +1,22 @@
 """Gradients of least squares, always in float64: a real minibatch's, or the diffusion that stands for it."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from sde_sim._support.checks import Array
+from sde_sim.problems.least_squares import Examples
 from sde_sim.simulation.backends.numba.compiler import inlined, kernel
 from sde_sim.simulation.backends.numba.layout import PairLayout
 from sde_sim.simulation.backends.numba.noise import LANES, WIDTH, draw_flat, next_word
-from sde_sim.simulation.backends.training_protocol import Training
+
+
+@dataclass(frozen=True)
+class Noise:
+    examples: Examples | None  # None for Gaussian noise
+    batch_size: int
+    sde_length: float  # optimizer steps in a step of the nonlinear SDE; zero for the optimizer itself
 
 
 class Data(NamedTuple):
@@ -21,13 +29,20 @@ class Data(NamedTuple):
     weights: Array  # (paths, n), scratch for the diffusion
 
 
-def data_for(training: Training, layout: PairLayout, key: int) -> Data | None:
-    if (examples := training.examples) is None:
+def data_for(noise: Noise, layout: PairLayout, key: int) -> Data | None:
+    if noise.examples is None:
         return None
-    length, rows, n = training.sde_length or 0.0, 2 * layout.pairs, len(examples.targets)
-    features, targets = (_read_only(part) for part in (examples.features, examples.targets))
-    scratch = np.empty((rows, layout.size)), np.empty((rows, n if length else 0))
-    return Data(features, targets, layout.streams(key, n if length else 2), training.batch_size, length, *scratch)
+    rows = 2 * layout.pairs
+    weights = len(noise.examples.targets) if noise.sde_length else 0
+    return Data(
+        features=_read_only(noise.examples.features),
+        targets=_read_only(noise.examples.targets),
+        streams=layout.streams(key, weights or 2),
+        batch_size=noise.batch_size,
+        sde_length=noise.sde_length,
+        points=np.empty((rows, layout.size)),
+        weights=np.empty((rows, weights)),
+    )
 
 
 def _read_only(array: Array) -> Array:
@@ -38,13 +53,13 @@ def _read_only(array: Array) -> Array:
 
 
 @inlined
-def _rows(stream: Any, lane: int, n: Any) -> Any:
+def _rows(stream: Array, lane: int, n: np.uint64) -> tuple[np.uint64, np.uint64]:
     word = next_word(stream, lane)
     return ((word >> np.uint64(32)) * n) >> np.uint64(32), ((word & np.uint64(0xFFFFFFFF)) * n) >> np.uint64(32)
 
 
 @kernel
-def minibatch_gradients(data: Any, gradients: Any) -> None:
+def minibatch_gradients(data: Data, gradients: Array) -> None:
     """Each path has a stream of its own. Four examples go at once, so that their sums overlap in the processor."""
     features, targets, points, batch = data.features, data.targets, data.points, data.batch_size
     n, size, pairs = np.uint64(len(targets)), np.uint64(points.shape[1]), len(points) // 2
@@ -70,7 +85,7 @@ def minibatch_gradients(data: Any, gradients: Any) -> None:
 
 
 @kernel
-def diffusion_gradients(data: Any, gradients: Any, sizes: Any) -> None:
+def diffusion_gradients(data: Data, gradients: Array, sizes: Array) -> None:
     """∇F plus Gaussian noise with each path's own covariance, and in `sizes` a minibatch's standard deviations.
 
     With a normal z for each example, Σ (z − mean z) gᵢ / √n has the covariance of one example's gradient.

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sde_sim.simulation.backends.numba.compiler import inlined, kernel, summing_kernel
-
-from .stepping import coefficients_at, decayed_gradient, denominator, displacement, first_moment, second_moment
+from sde_sim._support.checks import Array
+from sde_sim.simulation.backends.numba.compiler import inlined, summing_kernel
 
 HALF_SQUARED, SQUARED, CROSS_ENTROPY, COSINE = range(4)
+MOVE_ALL: Any = None  # see moves.py
 
 
 class Shape(NamedTuple):
@@ -24,7 +24,7 @@ class Shape(NamedTuple):
 
 
 @inlined
-def _loss_and_slopes(kind: int, outputs: Any, target: float) -> float:
+def _loss_and_slopes(kind: int, outputs: Array, target: float) -> float:
     """Overwrites the outputs with the loss's slopes in them."""
     if kind == CROSS_ENTROPY:
         top, chosen, total = outputs.max(), outputs[int(target)], 0.0
@@ -40,7 +40,7 @@ def _loss_and_slopes(kind: int, outputs: Any, target: float) -> float:
 
 
 @summing_kernel
-def loss_and_gradient(shape: Any, x: Any, features: Any, targets: Any, rows: Any, gradient: Any) -> float:
+def loss_and_gradient(shape: Shape, x: Array, features: Array, targets: Array, rows: Array, gradient: Array) -> float:
     """The means over these rows."""
     inputs, hidden, count, kind = shape
     width, begin = hidden or inputs, (inputs + 1) * hidden
@@ -79,13 +79,11 @@ def loss_and_gradient(shape: Any, x: Any, features: Any, targets: Any, rows: Any
     return float(total / rows.size)
 
 
-@kernel
-def train(shape: Any, state: Any, features: Any, targets: Any, batches: Any, table: Any) -> None:
-    x, m, v, gradient = state[0], state[1], state[2], np.empty(state.shape[1])
+def train(
+    shape: Shape, x: Array, groups: Array, state: Array, data: tuple[Array, Array], batches: Array, table: Array
+) -> None:
+    features, targets = data
+    gradient = np.empty(x.size)
     for step in range(len(batches)):
         loss_and_gradient(shape, x, features, targets, batches[step], gradient)
-        c = coefficients_at(table, step)
-        for i in range(x.size):
-            g = decayed_gradient(c, x[i], gradient[i])
-            m[i], v[i] = first_moment(c, m[i], g), second_moment(c, v[i], g, g)
-            x[i] += displacement(c, x[i], m[i] / denominator(c, v[i]))
+        MOVE_ALL(table, step, groups, None, x, gradient, None, state, np.inf)

@@ -1,0 +1,72 @@
+"""Reading back what `Run.save` wrote, in this version of the format or an earlier one."""
+
+import json
+import os
+import zipfile
+from typing import Any
+
+import numpy as np
+
+from sde_sim._support.archive import FORMAT_KEY
+from sde_sim._support.checks import Array
+from sde_sim._support.memory import require_memory
+from sde_sim.errors import InputError
+from sde_sim.laws.provenance import Provenance
+from sde_sim.linalg import COORDINATES, RotatedAxes
+from sde_sim.simulation.moments import Moments
+from sde_sim.simulation.run import FORMAT, KEPT, MOMENTS, Run
+from sde_sim.simulation.systematic import KINDS, LinearErrors, NoLaw
+
+Record = dict[str, Any]
+
+
+def load_run(path: str | os.PathLike[str]) -> Run:
+    """Read back what `Run.save` wrote.
+
+    >>> import tempfile
+    >>> from sde_sim import OrnsteinUhlenbeck, simulate
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     simulate(OrnsteinUhlenbeck([2.0], [1.0]), steps=50, rng=0).save(f"{folder}/run.npz")
+    ...     load_run(f"{folder}/run.npz").steps
+    50
+    """
+    try:
+        with zipfile.ZipFile(path) as members:
+            require_memory(sum(member.file_size for member in members.infolist()), "This run")
+        with np.load(path, allow_pickle=False) as archive:
+            version = FORMAT.version_of(archive.get(FORMAT_KEY, ""))
+            arrays = dict(archive)
+        record = json.loads(str(arrays["settings"]))
+        return _restored(_from_version_1(record) if version == 1 else record, arrays)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(f"{path}: cannot be read as a saved run ({error}).") from error
+
+
+def _from_version_1(record: Record) -> Record:
+    """Every run was stored with a linear chain, even one that has no law."""
+    plan = record["plan"]
+    reason = plan["never_settles"]
+    return {
+        "run": record["run"],
+        "dt": plan["own_dt"] or plan["step_size"],
+        "per_mode": plan["per_mode"],
+        "mean": plan["mean"],
+        "errors": {"kind": NoLaw.kind, "reason": reason} if reason else {"kind": LinearErrors.kind, **plan},
+    }
+
+
+def _restored(record: Record, arrays: dict[str, Array]) -> Run:
+    axes = RotatedAxes(arrays["basis"]) if "basis" in arrays else COORDINATES
+    moments = Moments(**{name: arrays[name] for name in MOMENTS}, axes=axes)
+    errors = record["errors"]
+    return Run(
+        estimate=moments.law(arrays.get("multiplicities"), Provenance(mean=record["mean"])),
+        **record["run"] | {name: arrays.get(name) for name in KEPT},
+        _dt=record["dt"],
+        _rates=arrays["drift"] if record["per_mode"] else None,
+        _start=arrays["start"],
+        _moments=moments,
+        _errors=KINDS[errors.pop("kind")].restored(errors, arrays),
+    )

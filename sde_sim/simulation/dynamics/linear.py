@@ -1,0 +1,68 @@
+"""A linear SDE, on any back end."""
+
+import math
+from contextlib import AbstractContextManager
+
+import numpy as np
+
+from sde_sim.laws.provenance import Provenance
+from sde_sim.linalg import as_operator
+from sde_sim.linalg.decomposition import decomposing_on
+from sde_sim.simulation.backends.protocol import Backend, Capacity, Step
+from sde_sim.simulation.planning.chain import Chain
+from sde_sim.simulation.protocols import Announce, Block, Paths
+from sde_sim.simulation.systematic import LinearErrors
+
+from .paths import Description, PathDynamics
+
+
+class LinearDynamics(PathDynamics[Paths]):
+    def __init__(self, chain: Chain, stride: int, backend: Backend, provenance: Provenance) -> None:
+        self._chain = chain
+        self._stride = stride
+        self._backend = backend
+        self._shared_step: Step | None = None
+        self.start = chain.start
+        self.coupled = chain.coupled
+        self.workers = self.capacity.workers
+        self.errors = LinearErrors(chain)
+        self.description = Description(
+            method=chain.method,
+            backend=backend.name,
+            device=backend.device,
+            dtype=backend.dtype,
+            dt=chain.step_size,
+            rates=chain.process.drift if chain.per_mode else None,
+            shortcut=chain.shortcut,
+            jump=2**chain.squarings,
+            axes=chain.axes,
+            multiplicities=chain.process.multiplicities,
+            provenance=provenance,
+        )
+
+    @property
+    def capacity(self) -> Capacity:
+        return self._backend.capacity(self._chain.size, self.coupled)
+
+    def session(self, announce: Announce) -> AbstractContextManager[None]:
+        if self.coupled:
+            with decomposing_on(self._backend.device):
+                self._shared_step = self._step(slice(None))
+        return self._backend.session(self.coupled, announce)
+
+    def launch(self, block: Block, key: int) -> Paths:
+        step = self._shared_step or self._step(block.coordinates)
+        return self._backend.launch(step, self.start_of(block), block, key)
+
+    def _step(self, modes: slice) -> Step:
+        chain = self._chain
+        transition = chain.transition(modes)
+        covariance = as_operator(transition.covariance)
+        diffusion = chain.process.diffusion
+        if covariance.is_uncorrelated(1e-10):
+            spread = np.sqrt(np.abs(covariance.diagonal()))
+        elif chain.method == "euler" and not chain.squarings and diffusion.shape[1] <= len(diffusion):
+            spread = math.sqrt(chain.step_size) * diffusion
+        else:
+            spread = covariance.root().matrix
+        return Step(transition.change, transition.offset, spread, self._stride)

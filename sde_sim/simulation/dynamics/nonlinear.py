@@ -1,0 +1,78 @@
+"""The nonlinear Adam SDE, which is a rule of its own on the optimizers' kernels."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+from sde_sim._support.checks import Array
+from sde_sim.errors import InputError
+from sde_sim.linalg import Diagonal
+from sde_sim.models import NonlinearSDE
+from sde_sim.models.prediction.balance import Balance, Landscape
+from sde_sim.models.prediction.frozen import frozen_process
+from sde_sim.simulation.arguments import Options
+from sde_sim.simulation.backends.training import Training
+from sde_sim.simulation.planning.lengths import Lengths, Request
+from sde_sim.simulation.planning.stand_in import chain_of
+from sde_sim.simulation.systematic import LinearErrors
+
+from .optimizer import OptimizerDynamics, runaway_distance
+
+_BIAS = 0.01  # of the fastest mode's variance, at the default step
+_MEMORY = 0.25  # the most that a default step takes of the momentum's time constant
+
+
+def nonlinear_dynamics(
+    process: NonlinearSDE, start: Array, request: Request, options: Options
+) -> tuple[OptimizerDynamics, Lengths]:
+    if request.method != "euler":
+        raise InputError('The "nonlinear" model has no exact transition. Use method="euler".')
+    problem = process.problem
+    optimizer = process.optimizer
+    landscape = Landscape(problem, optimizer)
+    balance = landscape.balance(noise_only=True)
+    length = request.dt / optimizer.lr if request.dt else _default_length(landscape, balance)
+    # The heavy-ball chain is stable, and biased, as Euler-Maruyama is with this shorter step.
+    equivalent = optimizer.lr * length * math.tanh(landscape.form.m_take * length / 2)
+    similar = frozen_process(landscape, Diagonal(balance.preconditioner), balance.mean, balance.noise)
+    similar._require_stationary()
+    if equivalent >= similar.max_stable_dt:
+        raise InputError(
+            f"dt = {optimizer.lr * length:g} is past the stability limit for this process. "
+            f"Any dt below {similar.max_stable_dt:.6g} is stable."
+        )
+    chain = chain_of(landscape, similar, start, length, equivalent)
+    pace = chain.pace()
+    if request.steps is None:
+        pace.require_affordable("Give steps, or raise lr or weight_decay")
+    lengths = chain.lengths(pace, request)
+    training = Training(
+        rule=process._rule(),
+        coefficients=partial(process._coefficients, length),
+        steps=lengths.burn_in + lengths.steps,
+        scale=optimizer._scale,
+        decay=optimizer._decay,
+        runaway=runaway_distance(problem, optimizer, start),
+        cause="The step is too long for the noise along the way, or eps is 0. Lower dt, or use run_optimizer.",
+    )
+    dynamics = OptimizerDynamics(
+        problem,
+        optimizer,
+        training,
+        options,
+        start=start,
+        stride=lengths.stride,
+        resting_gradient=0.0 if problem.center is None else balance.gradient - landscape.l2 * problem.center,
+        errors=LinearErrors(chain),
+        sde_length=length,
+    )
+    dynamics.description = replace(dynamics.description, dt=request.dt or optimizer.lr * length)
+    return dynamics, lengths
+
+
+def _default_length(landscape: Landscape, balance: Balance) -> float:
+    """In optimizer steps. Momentum smooths the noise, so the variance's bias is of second order."""
+    m_take = landscape.form.m_take
+    fastest = landscape.stiffness(landscape.rates * balance.preconditioner).max() + landscape.shrink.max()
+    accurate = math.sqrt(4 * _BIAS / (max(fastest, 1e-300) * m_take))
+    return min(accurate, _MEMORY / m_take)

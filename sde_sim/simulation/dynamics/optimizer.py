@@ -1,0 +1,83 @@
+"""A rule on a quadratic, in the fused kernels."""
+
+from contextlib import AbstractContextManager
+
+import numpy as np
+
+from sde_sim._support.checks import Array
+from sde_sim.linalg import Dense, alike
+from sde_sim.models.provenance import provenance_of
+from sde_sim.optimizers import Optimizer
+from sde_sim.problems import Quadratic
+from sde_sim.simulation.arguments import Options, core_count
+from sde_sim.simulation.backends.protocol import Capacity, Step
+from sde_sim.simulation.backends.training import Training
+from sde_sim.simulation.protocols import Announce, Block, Paths
+from sde_sim.simulation.systematic import SystematicErrors
+
+from .paths import Description, PathDynamics
+
+
+def runaway_distance(problem: Quadratic, optimizer: Optimizer, start: Array) -> float:
+    """A trillion times every length in the problem."""
+    gain = 1.0 if optimizer.adaptive or not optimizer._theories else optimizer._linearisation().gain
+    noise = np.sqrt(problem._loss.covariance.diagonal().max() / optimizer.batch_size)
+    kick = optimizer.lr * np.max(optimizer._scale) * gain * (1 + noise)
+    return 1e12 * float(np.abs(start).max() + np.abs(problem._location).max() + kick)
+
+
+def is_coupled(problem: Quadratic) -> bool:
+    return not (problem._hessian.is_diagonal and problem._loss.covariance.is_diagonal)
+
+
+class OptimizerDynamics(PathDynamics[Paths]):
+    """With `sde_length`, a step stands for that many of the optimizer's, and its noise is their Gaussian mean."""
+
+    def __init__(
+        self,
+        problem: Quadratic,
+        optimizer: Optimizer,
+        training: Training,
+        options: Options,
+        *,
+        start: Array,
+        stride: int,
+        resting_gradient: Array | float,
+        errors: SystematicErrors | None,
+        full_matrix: bool = False,
+        sde_length: float | None = None,
+    ) -> None:
+        from sde_sim.simulation.backends.numba.training import Noise, TrainingBackend
+
+        noise = 1 / (optimizer.batch_size * (sde_length or 1.0)) * problem._loss.covariance
+        hessian, noise = alike(Dense(problem._hessian.matrix) if full_matrix else problem._hessian, noise)
+        offset = resting_gradient - hessian.apply(problem._location)
+        self._gradient = Step(hessian.array, offset, noise.root().array, stride)
+        self._backend = TrainingBackend(
+            options.dtype,
+            options.threads or core_count(),
+            training=training,
+            noise=Noise(problem._examples, optimizer.batch_size, sde_length or 0.0),
+            full_matrix=full_matrix,
+        )
+        self.start = start
+        self.coupled = not hessian.is_diagonal
+        self.workers = self._backend.threads
+        self.errors = errors
+        self.description = Description(
+            method="optimizer" if sde_length is None else "euler",
+            backend="numba",
+            dtype=options.dtype,
+            dt=optimizer.lr * (sde_length or 1.0),
+            provenance=provenance_of(problem, optimizer),
+        )
+
+    @property
+    def capacity(self) -> Capacity:
+        return self._backend.capacity(self.start.shape[-1], self.coupled)
+
+    def session(self, announce: Announce) -> AbstractContextManager[None]:
+        return self._backend.session(self.coupled, announce)
+
+    def launch(self, block: Block, key: int) -> Paths:
+        return self._backend.launch(self._gradient.part(block.coordinates), self.start_of(block), block, key)

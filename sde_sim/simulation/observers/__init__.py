@@ -1,0 +1,1 @@
+"""What the driver can report of the paths."""

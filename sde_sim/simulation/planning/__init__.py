@@ -1,0 +1,1 @@
+"""Choosing the step, the lengths and any shortcut of a run."""

@@ -1,0 +1,98 @@
+"""How many paths and steps make a comparison decisive, and whether that is affordable."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from sde_sim._support.checks import Array
+from sde_sim.errors import InputError
+from sde_sim.simulation.moments import POOLED_ABOVE, group_count
+
+from .sample_size import observations_needed
+
+TOLERANCE = 0.05  # the default steps suit this one, and shrink in proportion to a tighter one
+# Work is counted in diagonal updates, about a nanosecond each, so a plan is the same on every machine.
+WORK_LIMIT = 1e12
+LONGEST_STRIDE = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What the caller fixed. None is ours to choose."""
+
+    paths: int | None
+    steps: int | None
+    burn_in: int | None
+    dt: float | None = None
+    method: str = "euler"
+    shortcuts: bool = False
+    tolerance: float = TOLERANCE
+
+    @property
+    def strictness(self) -> float:
+        """The tolerance aimed at over the default one, at most 1."""
+        return min(self.tolerance / TOLERANCE, 1.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lengths:
+    paths: int
+    steps: int
+    burn_in: int
+    stride: int = 1  # a back end may observe only every stride-th step
+
+
+def default_paths(size: int, coupled: bool) -> int:
+    if coupled or size < 8:
+        return 512
+    return 4 if size > POOLED_ABOVE else 256
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Pace:
+    """How fast the paths forget, and what a step costs."""
+
+    decays: Array  # −ln |Φ| for one step of each mode; of very many, only the extremes
+    biases: Array  # what the step size adds to each of those modes' variance
+    size: int
+    coupled: bool
+    cost: float  # of one update
+    strictness: float = 1.0
+
+    @property
+    def stride(self) -> int:
+        """Neighbouring steps are nearly equal, so observing a few in each relaxation time loses little."""
+        return int(np.clip(0.25 / max(self.decays.min(), 1e-9), 1, LONGEST_STRIDE))
+
+    def path_steps(self, paths: int) -> float:
+        groups = group_count(paths, self.size, self.coupled)
+        biases = self.biases / self.strictness
+        needed = observations_needed(self.stride * self.decays, biases, self.size, self.coupled, groups)
+        return self.stride * needed / self.strictness**2
+
+    @property
+    def work(self) -> float:
+        return self.path_steps(default_paths(self.size, self.coupled)) * self.size * self.cost
+
+    def require_affordable(self, remedy: str) -> None:
+        if self.work > WORK_LIMIT:
+            raise InputError(
+                f"The slowest mode relaxes in {1 / self.decays.min():.3g} steps, so a decisive run needs about "
+                f"{self.work:.1e} updates, over the limit of {WORK_LIMIT:.0e} for a length that you did not choose. "
+                f"{remedy}."
+            )
+
+    def lengths(self, request: Request, burn_in_needed: Callable[[], int]) -> Lengths:
+        paths = request.paths or default_paths(self.size, self.coupled)
+        steps = request.steps or math.ceil(self.path_steps(paths) / paths)
+        burn_in = request.burn_in
+        if burn_in is None:
+            burn_in = burn_in_needed()
+            if (work := float(burn_in) * paths * self.size) > WORK_LIMIT:
+                raise InputError(
+                    f"The slowest mode needs a burn-in of {burn_in:.1e} steps, or {work:.1e} updates, over the limit "
+                    f"of {WORK_LIMIT:.0e} for a length that you did not choose. Give burn_in, or longer steps."
+                )
+        return Lengths(paths=paths, steps=steps, burn_in=burn_in, stride=min(self.stride, max(steps // 8, 1)))

@@ -1,0 +1,85 @@
+"""From dynamics and lengths to a `Run`: the blocks, the observers and the memory that they need."""
+
+import time
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from sde_sim._support.memory import require_memory
+
+from .arguments import Options
+from .blocks import cut, even_edges
+from .driver import drive
+from .dynamics.paths import PathDynamics
+from .moments import group_count
+from .observers.moments import StreamedMoments, error_type
+from .observers.trajectories import Trajectories
+from .planning.lengths import Lengths
+from .protocols import Observer, Paths
+from .run import Run
+from .systematic import MeasuredErrors
+
+_KEEP_FINAL_UP_TO = 2**24  # values
+_BYTES_PER_STATE = 160  # of a block in motion, with its setup
+
+
+def sample(dynamics: PathDynamics[Paths], lengths: Lengths, options: Options, *, delay: int = 0) -> Run:
+    """`delay` counts the steps during which the settings still change."""
+    size = dynamics.start.shape[-1]
+    paths = lengths.paths
+    end = lengths.burn_in + lengths.steps
+    recorded = range(lengths.burn_in, end + 1, options.record_every) if options.record_every else range(0)
+    keep_final = paths * size <= _KEEP_FINAL_UP_TO if options.keep_final is None else options.keep_final
+    capacity = dynamics.capacity
+    groups = group_count(paths, size, dynamics.coupled)
+    _require_room(dynamics, paths, groups, len(recorded), keep_final)
+
+    edges = even_edges(paths, groups)
+    whole = StreamedMoments(lengths.burn_in, end, size, edges)
+    first_half = StreamedMoments(None, lengths.burn_in + (lengths.steps + 1) // 2, size, edges)
+    trajectories = Trajectories(recorded, paths, size)
+    final = Trajectories(range(end, end + keep_final), paths, size)
+    observers: list[Observer[Paths, Any]] = [trajectories, final, whole, *[first_half] * (dynamics.errors is None)]
+    blocks = cut(size, edges, dynamics.coupled, capacity)
+    drive(dynamics, observers, blocks, steps=end, key=options.key, progress=options.progress)
+
+    about = dynamics.description
+    moments = replace(whole.result(), axes=about.axes)
+    errors = dynamics.errors or MeasuredErrors.of(moments, first_half.result(), dynamics.start, lengths, delay)
+    return Run(
+        estimate=moments.law(about.multiplicities, about.provenance),
+        final=about.axes.out_of(final.result()[0]) if keep_final else None,
+        times=np.array(recorded) * about.dt if recorded else None,
+        trajectories=trajectories.result() if recorded else None,
+        paths=paths,
+        steps=lengths.steps,
+        burn_in=lengths.burn_in,
+        method=about.method,
+        shortcut=about.shortcut,
+        jump=about.jump,
+        backend=about.backend,
+        device=about.device,
+        dtype=about.dtype,
+        seed=options.seed,
+        optimizer=about.provenance.optimizer,
+        seconds=time.perf_counter() - options.began,
+        _dt=about.dt,
+        _rates=about.rates,
+        _start=dynamics.start,
+        _moments=moments,
+        _errors=errors,
+    )
+
+
+def _require_room(dynamics: PathDynamics[Paths], paths: int, groups: int, records: int, keep_final: bool) -> None:
+    size = dynamics.start.shape[-1]
+    what = f"Recording {records:,} x {paths:,} x {size:,} values (times x paths x d)"
+    require_memory(8 * records * paths * size, what, "Raise record_every, or lower paths or steps")
+    smallest_block = -(-paths // groups) * (size if dynamics.coupled else 1)
+    moving = _BYTES_PER_STATE * smallest_block * min(dynamics.workers, groups)
+    moments = 16 * groups * size**2 if dynamics.coupled else size * (16 + 2 * groups * error_type(size)().itemsize)
+    windows = 2 if dynamics.errors is None else 1
+    kept = 8 * (records + keep_final) * paths * size
+    what = f"A run of {paths:,} paths in d = {size:,}"
+    require_memory(windows * moments + kept + moving, what, "Lower paths or pass keep_final=False")

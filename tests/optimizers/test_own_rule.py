@@ -1,0 +1,153 @@
+"""Optimizers in a user's own file, starting with the one in CONTRIBUTING.md."""
+
+import math
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import sde_sim as ss
+
+EXAMPLE = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "CONTRIBUTING.md").read_text("utf-8"), re.S)[1]
+exec(EXAMPLE, scope := {})
+AdaMod = scope["AdaMod"]
+QUIET = ss.Quadratic.from_diagonal([0.5, 4.0], minimum=[1, -1], noise=0.0)
+ONE_PATH = {"x0": [3.0, 2.0], "paths": 1, "burn_in": 0}
+GAIN = 0.5
+
+
+def rule(update, base=ss.Optimizer):
+    return dataclass(frozen=True, kw_only=True)(type("Mine", (base,), {"update": staticmethod(update)}))(
+        lr=0.1, batch_size=1
+    )
+
+
+def adamod_by_hand(steps, lr, decay):
+    x, m, v, ceiling = np.array(ONE_PATH["x0"]), 0, 0, 0
+    for t in range(1, steps + 1):
+        gradient = QUIET.hessian * (x - QUIET.minimum)
+        m, v = 0.9 * m + 0.1 * gradient, 0.999 * v + 0.001 * gradient**2
+        rate = lr * math.sqrt(1 - 0.999**t) / (1 - 0.9**t) / (np.sqrt(v) + 1e-8)
+        ceiling = 0.999 * ceiling + 0.001 * rate
+        x = (1 - lr * decay) * x - np.minimum(rate, ceiling) * m
+    return x
+
+
+def test_the_example_is_short_and_steps_as_its_formulas_say_in_the_kernel_and_on_arrays():
+    assert len(EXAMPLE.splitlines()) < 30 and "sde_sim." not in EXAMPLE
+    optimizer = AdaMod(lr=0.05, weight_decay=0.2, batch_size=1)
+
+    def slope(x, *_):
+        return QUIET.hessian * (x - QUIET.minimum)
+
+    for problem in (QUIET, ss.Objective(loss=np.sum, gradient=slope, stochastic_gradient=slope)):
+        final = ss.run_optimizer(problem, optimizer, steps=300, **ONE_PATH).final[0]
+        np.testing.assert_allclose(final, adamod_by_hand(300, 0.05, 0.2), rtol=1e-10)
+
+
+def test_the_example_sweeps_over_its_own_settings_and_trains_twins():
+    problem = ss.Quadratic.from_diagonal([1.0])
+    grid = ss.sweep(problem, AdaMod, lr=0.01, batch_size=1, eps=[1e-8, 1.0], simulate="optimizer", rng=0)
+    # It is Adam with a rate that is a little lower, and √v is 1, so that eps = 1 halves the step.
+    np.testing.assert_allclose(grid.trace_simulated, [0.005, 0.0025], rtol=0.04)
+    assert grid.kl.isnull().all() and "AdaMod" in grid.failure.values[0]
+    twins = ss.stability.twin_runs(ss.stability.cosine_task(), AdaMod(lr=0.1, batch_size=1), steps=500, rng=0)
+    assert twins.distance[:, -1].min() > 0 and twins.v_distance[:, -1].min() > 0
+
+
+@pytest.mark.parametrize(
+    "theory",
+    [ss.lemma4, ss.predict, ss.sde, lambda *pair: ss.run_optimizer(*pair, preconditioner="full")],
+)
+@pytest.mark.parametrize(
+    ("optimizer", "name"),
+    [
+        (AdaMod(batch_size=1), "AdaMod"),
+        (ss.Lion(batch_size=1), "Lion"),
+        (ss.SignSGD(batch_size=1), "signSGD"),
+        (ss.AdamW(amsgrad=True, batch_size=1), "AdamW with amsgrad"),
+        (rule(lambda c, x, gradient: -c.lr * gradient, ss.AdamW), "Mine"),
+    ],
+)
+def test_a_theory_refuses_other_rules_by_name(theory, optimizer, name):
+    with pytest.raises(ss.OutOfRangeError, match=name):
+        theory(ss.Quadratic.from_diagonal([1.0]), optimizer)
+
+
+def test_a_subclass_that_keeps_the_rule_keeps_its_theories():
+    @dataclass(frozen=True, kw_only=True)
+    class Slow(ss.AdamW):
+        lr: float = 1e-5
+
+    problem = ss.Quadratic.from_diagonal([1.0])
+    assert ss.lemma4(problem, Slow(batch_size=1)).variances == pytest.approx(1e-5 / 2.02)
+
+
+def halved(value):
+    return GAIN * value
+
+
+def test_helpers_and_starting_values_work_and_a_changed_constant_is_seen(monkeypatch, tmp_path):
+    def update(c, x, gradient, left=2.0):
+        if left > 0:
+            return -halved(c.lr), left - 1
+        return 0.0, left
+
+    def moved():
+        settings = {"steps": 5, "burn_in": 0, "paths": 4, "simulate": "optimizer", "rng": 0}
+        loss = ss.sweep(
+            ss.Quadratic.from_diagonal([2.0]), rule(update), store=tmp_path, **settings
+        ).excess_loss_simulated
+        return ss.run_optimizer(QUIET, rule(update), steps=5, **ONE_PATH).final[0, 0] - 3, loss.item()
+
+    first = moved()
+    monkeypatch.setitem(globals(), "GAIN", 1.5)
+    assert (first[0], *np.divide(moved(), first)) == pytest.approx((-0.1, 3, 9))
+
+
+def test_an_edited_file_never_gets_the_old_kernel_from_the_disk(tmp_path):
+    (tmp_path / "mine.py").write_text("""
+from dataclasses import dataclass
+import sde_sim as ss
+import helpers
+
+@dataclass(frozen=True, kw_only=True)
+class Mine(ss.Optimizer):
+    @staticmethod
+    def update(c, x, gradient):
+        return helpers.STRIDE * c.lr
+
+problem = ss.Quadratic.from_diagonal([1.0])
+print(ss.run_optimizer(problem, Mine(lr=1, batch_size=1), steps=1, burn_in=0, paths=1).final.item())
+""")
+    for stride in (2.0, 3.0):
+        (tmp_path / "helpers.py").write_text(f"STRIDE = {stride}")
+        assert float(subprocess.check_output([sys.executable, "-B", "mine.py"], cwd=tmp_path)) == stride
+
+
+@pytest.mark.parametrize(
+    ("update", "words"),
+    [
+        (lambda c, x, gradient: -c.rate * gradient, r"cannot compile Mine's update: Unknown attribute 'rate'.*c\.lr"),
+        (
+            lambda c, x, gradient: float(Path("x").name),
+            r"cannot compile Mine's update: .*'Path'.*test_own_rule.py, line",
+        ),
+        (lambda c, x, gradient, m: -gradient, "must return numbers: the change in x, m"),
+        (lambda c, x, gradient: np.ones(2), "must return numbers: the change in x. It returns array"),
+        (lambda self, x, gradient: x, "static method"),
+        (lambda c, x, gradient, m=None: x, "m must start at a number"),
+    ],
+)
+def test_a_rule_that_cannot_be_compiled_names_the_cause(update, words):
+    with pytest.raises(ss.InputError, match=f"(?s){words}"):
+        ss.run_optimizer(QUIET, rule(update), steps=1, **ONE_PATH)
+
+
+def test_a_rule_that_returns_the_new_point_is_told_so():
+    with pytest.raises(ss.DivergenceError, match="not the new x"):
+        ss.run_optimizer(QUIET, rule(lambda c, x, gradient: x - c.lr * gradient), steps=1000, **ONE_PATH)
