@@ -1,0 +1,90 @@
+"""What each release offered still exists, and what it stored still opens. Each folder is named after its commit."""
+
+import dataclasses
+import functools
+import inspect
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas
+import pytest
+import typer.main
+import xarray
+
+import sde_sim as ss
+from sde_sim.cli import app
+from sde_sim.studies.sweep import cells
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.json"))
+OPTIMIZER = ss.AdamW(lr=0.01, weight_decay=0.1, batch_size=16)
+RUNS = {"run_sde.npz": "matrix.npz", "run_recorded.npz": "diagonal.npz", "run_optimizer.npz": "least_squares.npz"}
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def release(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path, dirs_exist_ok=True)
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+def test_names_and_arguments(release):
+    for name, arguments in read(release / "interface.json")["python"].items():
+        *path, last = name.split(".")
+        owner = functools.reduce(getattr, path, ss)
+        if not hasattr(owner, last):
+            assert last in [field.name for field in dataclasses.fields(owner)], name
+        elif arguments:
+            assert set(arguments) <= set(inspect.signature(getattr(owner, last)).parameters), name
+
+
+def test_flags(release):
+    commands = typer.main.get_command(app).commands
+    for name, flags in read(release / "interface.json")["commands"].items():
+        assert set(flags) <= {flag for option in commands[name].params for flag in option.opts}
+
+
+def test_problems(release):
+    for name, expected in read(release / "expected.json").items():
+        if name not in RUNS:
+            law = ss.lemma4(ss.load_quadratic(release / name), OPTIMIZER)
+            assert ss.pac_bayes.kl(law) == pytest.approx(expected["kl"], rel=1e-9)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_runs_open_whole_and_survive_the_present_format(release, name):
+    expected = read(release / "expected.json")[name]
+    law = (ss.predict if "optimizer" in name else ss.lemma4)(ss.load_quadratic(release / RUNS[name]), OPTIMIZER)
+    old = ss.load_run(release / name)
+    old.save(release / "again.npz")
+    with np.load(release / name) as stored:
+        settings = json.loads(str(stored["settings"]))
+        for run in (old, ss.load_run(release / "again.npz")):
+            assert run.estimate.variances.tolist() == expected["variances"]
+            assert ss.compare(run, law).verdict == expected["verdict"]
+            assert {key: getattr(run, key) for key in settings["run"]} == settings["run"]
+            assert run.dt == (settings["plan"]["own_dt"] or settings["plan"]["step_size"])
+            for kept in ("final", "times", "trajectories"):
+                np.testing.assert_equal(getattr(run, kept), stored.get(kept))
+
+
+def test_a_sweeps_store_is_reused_and_its_files_are_written_alike(release, cli, monkeypatch):
+    study = release / "study"
+    before = read(study / "sweep.json")["results"]
+    dataset, table = xarray.load_dataset(study / "sweep.nc"), pandas.read_csv(study / "sweep.csv")
+    monkeypatch.setattr(cells, "run_optimizer", lambda *_, **__: pytest.fail("a stored cell was computed again"))
+    flags = "--optimizer adamw --lr 0.01 --weight-decay 0.1,1 --batch-size 16 --real --out study --json"
+    after = cli("sweep", "matrix.npz", *flags.split()).json["results"]
+    assert [cell["kl_simulated"] for cell in after] == [cell["kl_simulated"] for cell in before]
+    xarray.testing.assert_allclose(xarray.load_dataset(study / "sweep.nc"), dataset, rtol=1e-12)
+    pandas.testing.assert_frame_equal(pandas.read_csv(study / "sweep.csv"), table)
+
+
+def test_json_keeps_its_keys(release, cli):
+    before = read(release / "validate.json")
+    after = cli("validate", "matrix.npz", "--seed", 0, "--json").json
+    assert before.keys() <= after.keys()
+    assert before["results"][0].keys() <= after["results"][0].keys()
