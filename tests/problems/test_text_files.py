@@ -125,6 +125,7 @@ def test_a_typed_matrix_of_whole_numbers_is_not_decimal_commas(load):
         ("run,rank,share\na,1,0.5\nb,2,0.25\n", "'run', 'rank', 'share'.*--values.*--weights"),
         ("eigenvalue,p\n1.5,0.5\n2.5,0.5\n", "'p'.*may be weights"),
         ("node,eigenvalue\n1.5,0.5\n2.5,0.5\n", "could each be meant"),
+        ("x,y,1.5\nx,y,2.5\nx\n", "line 3, column 3: the cell is empty"),
         ("", "no numbers"),
         ("1.5\n2.5\n".encode("utf-16"), "UTF-8"),
     ],
@@ -132,6 +133,28 @@ def test_a_typed_matrix_of_whole_numbers_is_not_decimal_commas(load):
 def test_what_is_wrong_or_ambiguous_is_named(load, text, words):
     with pytest.raises(ss.InputError, match=words):
         load(text)
+
+
+@pytest.mark.parametrize("cell", ["2.5  # a remark", '"2.5"', "(2.5+0j)"])
+def test_an_unusual_cell_far_down_is_read_in_its_place(load, cell):
+    lines = [f"{index}.25" for index in range(10_000)]
+    expected = [*map(float, lines)]
+    lines[7000], expected[7000] = cell, 2.5
+    assert load("\n".join(lines)).curvatures.tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("cell", "words"),
+    [
+        ("1e999", "line 7002, column 1: '1e999'"),
+        ("1_0", "line 7002, column 1: '1_0'"),
+        ("1 2", "line 7002: it has 2 cells"),
+        ("1,234", "line 2 has '1.5' and line 7002 has '1,234'"),
+    ],
+)
+def test_a_fault_far_down_is_named(load, cell, words):
+    with pytest.raises(ss.InputError, match=words):
+        load("\n".join(["# a remark", *["1.5"] * 7000, cell, *["1.5"] * 3000]))
 
 
 def test_columns_can_be_named(load):

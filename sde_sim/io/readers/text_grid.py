@@ -1,6 +1,5 @@
-"""Delimited text as a grid of cells: comments, the delimiter, the decimal mark, titles and the header."""
+"""Where the table in a text begins, how wide it is, and what its header says."""
 
-import csv
 import math
 import re
 from collections import Counter
@@ -11,168 +10,122 @@ from itertools import chain, islice
 from sde_sim.errors import InputError
 
 from .names import role_of
+from .text_cells import Delimiter, Line, content_lines, find_delimiter, number_in, split
 
-Line = tuple[int, str]
-Row = tuple[int, list[str]]
+Row = list[str]
 
-_SAMPLE = 100  # lines that decide the layout
-_COMMENT = re.compile(r'"?(#(?!N/A|[A-Z/0]+[!?])|%|//)')  # a spreadsheet's #N/A and #DIV/0! are cells
-_MISSING = re.compile(r"|n/?a|null|none|[+-]?(nan|inf|infinity)|#.*|[-?]+", re.IGNORECASE)
+_SAMPLE_LINES, _SAMPLE_CELLS = 100, 64  # that decide the layout
 _COMMON_FACTOR = re.compile(r"\s*1\.0*e[+-]\d+\s*\*\s*")
-_ONE_DECIMAL = re.compile(r"[+-]?\d+(,\d+([eE][+-]?\d+)?)?")
+_MISSING = re.compile(r"|n/?a|null|none|[+-]?(nan|inf|infinity)|#.*|[-?]+", re.IGNORECASE)
+_WORD = re.compile(r"^\D*$|[^\W\d]{2}|^[^\W\d_]_?\d+$")  # no digit, two letters in a row, or a name like w1
+_DECIMAL = re.compile(r"\d[.,]\d")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Grid:
-    header: list[str] | None
+    delimiter: Delimiter
+    header: Row  # empty if there is none
     width: int
+    first_line: int
     first_rows: list[Row]
-    rows: Iterator[Row]  # all of them, the first ones included
-    decimal_comma: bool  # whether a comma may be a decimal mark
-    grouping_comma: bool  # whether it may instead separate thousands
+    lines: Iterator[Line]  # of all the rows, the first ones included
 
-
-def number_in(cell: str, decimal_comma: bool) -> float:
-    """NaN for anything else. Lanczos codes save real numbers as complex ones."""
-    text = (cell.replace(",", ".") if decimal_comma else cell).replace("−", "-").strip()
-    try:
-        value = complex(text)
-    except ValueError:
-        return math.nan
-    # A spreadsheet's (0.25) is negative, and Python would read it as positive.
-    written = "_" not in text and any(map(str.isdigit, text)) and ("j" in text or "(" not in text)
-    return value.real if written and abs(value.imag) <= 1e-6 * max(abs(value.real), 1) else math.nan
+    def first_cells(self, column: int) -> list[str]:
+        return [row[column].strip() if column < len(row) else "" for row in self.first_rows]
 
 
 def read_grid(stream: Iterable[str]) -> Grid:
-    comments: list[str] = []
-    lines = _content(stream, comments)
-    sample = list(islice(lines, _SAMPLE))
+    comments = [""]
+    lines = content_lines(stream, comments)
+    sample = list(islice(lines, _SAMPLE_LINES))
+    _refuse_common_factor(sample)
     if not sample:
         raise InputError("it holds no numbers.")
+    delimiter = find_delimiter(sample)
+    rows = [split(line, delimiter) for _, line in sample]
+    widths = Counter(len(row) for row in reversed(rows) if _has_number(row, delimiter))  # later rows win a tie
+    if not widths:
+        number, line = sample[0]
+        raise InputError(f"line {number}: {line[:40]!r} is not a number. No line is, read as UTF-8.")
+    width = widths.most_common(1)[0][0]
+    start = _first_data_row(rows, width, delimiter)
+    header = _header(rows[start - 1] if start else [], comments[-1], width)
+    header, width = _aligned(header, width, rows[start:], delimiter)
+    if not header and _begins_with_pandas_header(rows[start:]):
+        header, start = rows[start], start + 1
+    return Grid(delimiter, header, width, sample[start][0], rows[start:], chain(sample[start:], lines))
+
+
+def counting(length: int, start: int = 0) -> Row:
+    return [str(start + index) for index in range(length)]
+
+
+def _refuse_common_factor(sample: list[Line]) -> None:
     for number, line in sample:
         if _COMMON_FACTOR.fullmatch(line):
             raise InputError(f"line {number}: MATLAB's display has taken out a common factor. Save with writematrix.")
-    delimiter = _delimiter(sample)
-    comma = delimiter != ","
-    rows = list(_split(sample, delimiter))
-    counted = [row for row in rows if any(not math.isnan(number_in(cell, comma)) for cell in row[1][:64])]
-    if not counted:
-        raise InputError(f"line {sample[0][0]}: {sample[0][1][:40]!r} is not a number. No line is, read as UTF-8.")
-    width = Counter(len(cells) for _, cells in reversed(counted)).most_common(1)[0][0]
-    start = _first_data_row([cells for _, cells in rows], width, comma)
-    if delimiter is None and _has_printed_header(rows[start:], width):
-        start += 1
-    header = rows[start - 1][1] if start else None
-    if header is None or not (len(header) == width or any(map(role_of, header))):
-        # np.savetxt writes its header as a comment.
-        spoken = [re.split(r"[\s,;]+", comment.strip('#%/" ')) for comment in comments[-1:]]
-        named = [cells for cells in spoken if len(cells) == width and any(map(role_of, cells))]
-        header = named[0] if named else header if header and len(header) == width - 1 > 1 else None
-    if (header is not None and len(header) == width - 1 and delimiter is not None) or _labels_its_rows(
-        header, rows[start:]
-    ):
-        header = ["", *(header or [])]  # R, and a printed DataFrame, leave the index without a heading
-    elif header is not None and len(header) != width:
-        width, header = (len(header), header) if delimiter and all(map(role_of, header)) else (width, None)
-    return Grid(header, width, rows[start:], chain(rows[start:], _split(lines, delimiter)), comma, delimiter != ";")
 
 
-def _first_data_row(rows: list[list[str]], width: int, decimal_comma: bool) -> int:
-    data = [_is_data(cells, width, decimal_comma) for cells in rows]
-    # An empty cell just above a header is a blank line, and not a missing number.
-    blank = [cells == [""] and any(map(role_of, below)) for cells, below in zip(rows, [*rows[1:], []], strict=True)]
-    start = next((index for index in range(len(rows)) if data[index] and not blank[index]), len(rows) - 1)
-    # Under a known header, a line with a decimal is a damaged row.
-    damaged = start > 1 and all(map(role_of, rows[start - 2])) and re.search(r"\d[.,]\d", " ".join(rows[start - 1]))
-    return start - bool(damaged)
+def _has_number(row: Row, delimiter: Delimiter) -> bool:
+    return any(not math.isnan(number_in(cell, delimiter)) for cell in row[:_SAMPLE_CELLS])
 
 
-def _has_printed_header(rows: list[Row], width: int) -> bool:
-    """A printed DataFrame's 0, 1, 2 and so on, one cell short for its index."""
-    header = rows[0][1]
-    return (
-        width > 2 and len(rows) > 1 and header == [*map(str, range(width - 1))] and _labels_its_rows(header, rows[1:])
-    )
+def _has_word(row: Row) -> bool:
+    cells = map(str.strip, row[:_SAMPLE_CELLS])
+    return any(_WORD.search(cell) and not _MISSING.fullmatch(cell) for cell in cells)
 
 
-def _labels_its_rows(header: list[str] | None, rows: list[Row]) -> bool:
-    """By counting them, or with the header's own words."""
-    if header is None or len(header) != len(rows[0][1]) - 1:
-        return False
-    first = [cells[0] for _, cells in rows]
-    return first in (header[: len(first)], *([str(i + base) for i in range(len(first))] for base in (0, 1)))
-
-
-def _content(stream: Iterable[str], comments: list[str]) -> Iterator[Line]:
-    """The lines that hold something. `comments` collects those that come before the first number."""
-    began = False
-    for number, line in enumerate(stream, 1):
-        text = line.strip()
-        if text[:1] in '#%/"' and _COMMENT.match(text):
-            comments += [] if began else [text]
-        elif text.strip(",; \t"):
-            began = began or not text[0].isalpha()
-            yield (
-                number,
-                re.split(r"\s#(?![A-Z])", line.rstrip("\r\n"), maxsplit=1)[0] if "#" in line else line.rstrip("\r\n"),
-            )
-
-
-def _delimiter(sample: list[Line]) -> str | None:
-    """None stands for runs of spaces."""
-
-    def own(line: str) -> str | None:
-        line = re.sub(r'"[^"]*"', "0", line[:2000].strip())
-        if ";" in line or ("\t" in line and ",\t" not in line):
-            return ";" if ";" in line else "\t"
-        words = line.split()[:20]
-        return "," if "," in line and not (len(words) > 1 and all(map(_ONE_DECIMAL.fullmatch, words))) else None
-
-    numeric = [(number, line) for number, line in sample if re.search(r'(^|[,;\s"])[-+−(.]*\d', line)]
-    votes = Counter(own(line) for _, line in reversed(numeric or sample))
-    delimiter = votes.most_common(1)[0][0]
-    if delimiter is None and len(votes) > 1 and "," not in votes:  # rows that lack their last cells
-        return next(found for found in votes if found)
-    plain = [(number, line.strip()) for number, line in numeric if not re.search(r"[^\W\deE]", line)]
-    if delimiter != "," or not plain or not all(_ONE_DECIMAL.fullmatch(line) for _, line in plain):
-        return delimiter
-    # Every line is like 0,25: one column with decimal commas, or two of whole numbers.
-    above = [line.split(",") for number, line in sample if number < plain[0][0]][-1:]
-    pairs = [line.split(",") for _, line in plain]
-    if (above and len(above[0]) == 2) or len(pairs) == 1:
-        return ","
-    if any(len(pair) == 1 or re.match(r"0\d|.*[eE]", pair[1]) for pair in pairs) or (above and role_of(above[0][0])):
-        return None
-    if len(pairs) == 2 and pairs[0][1] == pairs[1][0]:
-        return ","
-    raise InputError(
-        f"line {plain[0][0]}: {plain[0][1]!r} may be one number with a decimal comma, or two columns. "
-        "Add a header that names the columns, or use decimal points."
-    )
-
-
-def _split(lines: Iterable[Line], delimiter: str | None) -> Iterator[Row]:
-    for number, line in lines:
-        if '"' in line:
-            cells = next(
-                csv.reader([line if delimiter else line.strip()], delimiter=delimiter or " ", skipinitialspace=True)
-            )
-        else:
-            cells = line.split(delimiter)
-        while len(cells) > 1 and not cells[-1].strip():
-            cells.pop()
-        yield number, cells
-
-
-def _is_data(cells: list[str], width: int, decimal_comma: bool) -> bool:
+def _first_data_row(rows: list[Row], width: int, delimiter: Delimiter) -> int:
     """Titles and headers are made of words. A damaged first row must not pass for one."""
-    shown = [cell.strip() for cell in cells[:64]]
-    words = [
-        cell
-        for cell in shown
-        if not _MISSING.fullmatch(cell)
-        and (not re.search(r"\d", cell) or re.search(r"[^\W\d]{2}|^[^\W\d_]_?\d+$", cell))
-    ]
-    numbers = any(not math.isnan(number_in(cell, decimal_comma)) for cell in shown)
-    return not words or (numbers and len(cells) == width)
+    start = 0
+    for start, row in enumerate(rows):
+        below = rows[start + 1] if start + 1 < len(rows) else []
+        if row == [""] and any(map(role_of, below)):
+            continue  # just above a header, this is a blank line and not a missing number
+        if not _has_word(row) or (len(row) == width and _has_number(row, delimiter)):
+            break
+    if start > 1 and all(map(role_of, rows[start - 2])) and _DECIMAL.search(" ".join(rows[start - 1])):
+        start -= 1  # under a known header, a line with a decimal is a damaged row
+    # A printed DataFrame is headed 0, 1, 2 and so on, one cell short for its index.
+    printed = delimiter is None and width > 2 and rows[start] == counting(width - 1)
+    return start + 1 if printed and _lacks_index_heading(rows[start], rows[start + 1 :]) else start
+
+
+def _header(above: Row, comment: str, width: int) -> Row:
+    """The row above the numbers unless it is a title, or the comment in which np.savetxt writes a header."""
+    if len(above) == width or any(map(role_of, above)):
+        return above
+    commented = re.split(r"[\s,;]+", comment.strip('#%/" '))
+    if len(commented) == width and any(map(role_of, commented)):
+        return commented
+    return above if width > 2 and len(above) == width - 1 else []
+
+
+def _aligned(header: Row, width: int, rows: list[Row], delimiter: Delimiter) -> tuple[Row, int]:
+    """The header and the width, made to agree."""
+    if not header:
+        return header, width
+    if (delimiter and len(header) == width - 1) or _lacks_index_heading(header, rows):
+        return ["", *header], width  # R, and a printed DataFrame, leave the index without a heading
+    if len(header) == width or (delimiter and all(map(role_of, header))):
+        return header, len(header)  # known names count for more than rows that lack cells
+    return [], width
+
+
+def _lacks_index_heading(header: Row, rows: list[Row]) -> bool:
+    """Whether the rows have one more cell, which counts them or repeats the header's words."""
+    if not rows or len(rows[0]) != len(header) + 1:
+        return False
+    labels = [row[0] for row in rows]
+    return labels in (header[: len(rows)], counting(len(rows)), counting(len(rows), start=1))
+
+
+def _begins_with_pandas_header(rows: list[Row]) -> bool:
+    """Its default over an index: an empty cell or the index's name, then 0, 1, 2 and so on."""
+    if len(rows) < 2 or len(rows[0]) < 2:
+        return False
+    corner, *headings = map(str.strip, rows[0])
+    label = rows[1][0].strip()
+    if not label or not all(map(str.isdigit, headings)):
+        return False
+    return not corner or (corner[0].isalpha() and headings[0] == label == "0")
