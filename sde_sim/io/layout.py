@@ -11,7 +11,7 @@ from sde_sim._support.warning import warn
 from sde_sim.errors import CurvatureWarning, InputError
 
 from .readers.contents import UNNAMED, Contents, loaded
-from .readers.names import CURVATURE_ROLES, role_of
+from .readers.names import CURVATURE_ROLES, role_of, summary_of
 
 _ASK = "Name the Hessian or its eigenvalues with --values (values=), and any Lanczos weights with --weights (weights=)."
 _EXTRAS = ("noise", "minimum", "center", "center_norm", "dim")
@@ -22,6 +22,7 @@ class Layout:
     kind: str  # "matrix", "diagonal" or "spectrum"
     values: Any
     extras: dict[str, Any] = field(default_factory=dict)  # by the constructors' keywords
+    name: str = UNNAMED  # of a list of eigenvalues
 
 
 def interpret(contents: Contents, values: str | int | None, weights: str | int | None) -> Layout:
@@ -31,6 +32,8 @@ def interpret(contents: Contents, values: str | int | None, weights: str | int |
         return _unnamed(contents[UNNAMED].load())
     contents = {name: entry for name, entry in contents.items() if name != UNNAMED}
     name = _curvature_name(contents) if values is None else _find(contents, str(values))
+    if weights is None:
+        contents = _without_layers(contents, name)
     role, main = role_of(name), contents[name].load()
     extras = {key: contents[found].load() for key in _EXTRAS if (found := _only(contents, key)) not in (None, name)}
     shape: tuple[int, ...] = getattr(main, "shape", ())
@@ -56,7 +59,7 @@ def interpret(contents: Contents, values: str | int | None, weights: str | int |
         extras["multiplicities"] = np.ravel(contents[counts].load())
     elif values is None and (others := _companions(contents, name)):
         raise InputError(f"beside {name!r} it has {others}, which may be weights. {_ASK}")
-    return Layout("spectrum", _real_list(name, main), extras)
+    return Layout("spectrum", _real_list(name, main), extras, name)
 
 
 def _find(contents: Contents, wanted: str) -> str:
@@ -78,7 +81,35 @@ def _curvature_name(contents: Contents) -> str:
     for role in CURVATURE_ROLES:
         if name := _only(arrays, role):
             return str(name)
+    for role in CURVATURE_ROLES:
+        if name := _only(contents, role):
+            if _is_one_by_one(contents, name):
+                return str(name)
+            raise InputError(f"{name!r} is one number, which may be a setting; it has {_listed(contents)}. {_ASK}")
     raise InputError(f"none of its keys or columns is known: {_listed(contents)}. {_ASK}")
+
+
+def _is_one_by_one(contents: Contents, name: str) -> bool:
+    """Whether one number is the Hessian: MATLAB has no other way to store a 1 x 1 matrix."""
+    unknown = [
+        entry.shape
+        for other, entry in contents.items()
+        if other != name and entry.shape is not None and role_of(other) not in _EXTRAS
+    ]
+    if name.rpartition(".")[2] in ("H", "hess", "Hess"):
+        return not any(unknown)  # other numbers are settings, but an array may be the Hessian
+    return not unknown
+
+
+def _without_layers(contents: Contents, name: str) -> Contents:
+    """In a checkpoint, model.fc.weight is a layer's and not a Lanczos weight."""
+    struct, shape = name.rpartition(".")[0], contents[name].shape
+
+    def is_layer(other: str) -> bool:
+        owner, _, last = other.rpartition(".")
+        return owner not in ("", struct) and (last == "bias" or (last == "weight" and contents[other].shape != shape))
+
+    return {other: entry for other, entry in contents.items() if not is_layer(other)}
 
 
 def _listed(contents: Contents) -> str:
@@ -88,7 +119,8 @@ def _listed(contents: Contents) -> str:
 def _companions(contents: Contents, name: str) -> list[str]:
     """Arrays of unknown meaning with one number for each eigenvalue."""
     shape = contents[name].shape or ()
-    return [other for other, entry in contents.items() if entry.shape in (shape, shape[:1]) and not role_of(other)]
+    fitting = [other for other, entry in contents.items() if entry.shape in (shape, shape[:1])]
+    return [other for other in fitting if not role_of(other) and not summary_of(other, name)]
 
 
 def _warn_of_ignored(contents: Contents, name: str, length: tuple[int, ...]) -> None:

@@ -19,6 +19,7 @@ from sde_sim.problems.quadratic import Quadratic
 
 from .layout import interpret
 from .readers import READERS
+from .readers.completeness import require_whole_spectrum
 from .stored_problems import is_stored, restored
 
 EXAMPLE = Path(__file__).parent.parent / "data" / "diabetes_least_squares.npz"
@@ -50,8 +51,9 @@ def load_quadratic(
     floor: float | None = None,
     device: Any = None,
 ) -> Quadratic:
-    """Read a Hessian, eigenvalues, or nodes and weights from .npy, .npz, .csv, .tsv, .txt, .json, .mtx or .mat.
+    """Read a Hessian, eigenvalues, or nodes and weights from a file.
 
+    The types are .npy, .npz, .csv, .tsv, .txt, .json, .mtx, .mtx.gz, .mat, .pt, .pth and .safetensors.
     A square array is a matrix, and a list is a spectrum unless `diagonal` says that it is the Hessian's diagonal.
     `values` and `weights` name keys or columns that are not known; unnamed columns count from 0. Weights need `dim`.
     The other arguments are `Quadratic`'s, and take the place of what the file holds.
@@ -62,14 +64,15 @@ def load_quadratic(
     file = Path(path)
     if not file.is_file():
         raise InputError(f"{file}: {'this is a folder, not a file' if file.is_dir() else 'no such file'}.")
-    if file.suffix.lower() not in READERS:
+    suffix = next((known for known in READERS if file.name.lower().endswith(known)), None)
+    if suffix is None:
         raise InputError(f"{file}: unknown file type {file.suffix!r}; the types read are {', '.join(READERS)}.")
     if device not in (None, "cpu"):
         torch_device(device, "float32")  # before a long read, and so that the file is not blamed
     asked = dict(zip(_LOCATIONS, (minimum, center, center_norm), strict=True), dim=dim, negative=negative, floor=floor)
     asked = {key: value for key, value in asked.items() if value is not None}
-    with _reading(file):
-        contents = READERS[file.suffix.lower()](file)
+    with _reading(file, suffix):
+        contents = READERS[suffix](file)
         if is_stored(contents):
             problem = restored(contents, **{key: value for key, value in asked.items() if key != "dim"})
             return _of_dim(problem, dim)
@@ -80,6 +83,8 @@ def load_quadratic(
         }
         options = {key: part for key, part in options.items() if key not in replaced} | asked
         if layout.kind == "spectrum" and not diagonal:
+            if "weights" not in options:
+                require_whole_spectrum(contents, layout.name, layout.values, options.get("multiplicities"), dim)
             return Quadratic.from_spectrum(layout.values, **options)
         if options.keys() & {"weights", "multiplicities"}:
             raise InputError("it has weights or multiplicities, so it is a spectrum. Leave diagonal (--diagonal) out.")
@@ -107,10 +112,10 @@ def example_quadratic() -> Quadratic:
 
 
 @contextmanager
-def _reading(file: Path) -> Iterator[None]:
+def _reading(file: Path, suffix: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
         raise InputError(f"{file}: {error}") from error
     except _DAMAGE as error:
-        raise InputError(f"{file}: cannot be read as {file.suffix}; is it damaged or cut short? ({error})") from error
+        raise InputError(f"{file}: cannot be read as {suffix}; is it damaged or cut short? ({error})") from error

@@ -1,7 +1,11 @@
 """Write with each format's own library, then read."""
 
 import dataclasses
+import gzip
+import io
 import json
+import struct
+import sys
 
 import numpy as np
 import pytest
@@ -129,3 +133,160 @@ def test_an_unused_array_that_fits_the_hessian_is_named(tmp_path):
     np.savez(tmp_path / "h.npz", hessian=np.eye(3), x_star=np.ones(3), noise_cov=np.eye(3), losses=np.ones(50))
     with pytest.warns(ss.CurvatureWarning, match="^'x_star', 'noise_cov' beside 'hessian'.*'minimum'"):
         ss.load_quadratic(tmp_path / "h.npz")
+
+
+MATRIX = [[250.0, 1.0, 2.0], [1.0, 30.0, 0.0], [2.0, 0.0, 4.0]]
+DIAGONAL = "1 1 250\n2 2 30\n3 3 4\n"
+
+
+def load_mtx(folder, text):
+    (path := folder / "h.mtx").write_text(f"%%MatrixMarket matrix {text}")
+    return ss.load_quadratic(path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "coordinate real symmetric\n3 3 5\n1 1 2.5D+02\n2 2 .3d2\n3 3 4\n2 1 10.0D-01\n3 1 2\n",
+        f"coordinate real symmetric\n% upper\n\n3 3 5\n{DIAGONAL}1 2 1  % a remark\n1 3 2",
+        f"coordinate real symmetric\n3 3 7\n{DIAGONAL}1 2 1\n2 1 1\n1 3 2\n3 1 2\n",
+        f"coordinate integer symmetric\n3 3 6\n{DIAGONAL}1 2 1\n2 1 1\n1 3 2\n",
+        f"coordinate real symmetric\n3 3 6\n{DIAGONAL}1 2 0\n2 1 1\n3 1 2\n",
+        "coordinate complex hermitian\n3 3 6\n1 1 250 0\n2 2 30 0\n3 3 4 0\n1 2 1 0\n2 1 1 0\n3 1 2 0\n",
+        "array real symmetric\n3 3\n2.5D+02\n1\n2\n30\n0\n4\n",
+        "array real symmetric\n3 3\n250\n1\n2\n1\n30\n0\n2\n0\n4\n",
+        "array integer general\n3 3\n2.5e2\n1\n2\n1\n30\n0\n2\n0\n4\n",
+    ],
+)
+def test_matrix_market_as_other_programs_write_it(tmp_path, text):
+    assert load_mtx(tmp_path, text).hessian.tolist() == MATRIX
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        *(
+            (f"coordinate real general\n% a remark\n2 2 3\n1 1 1\n2 2 {junk}\n2 1 0\n", f"line 5: '2 2 {junk}'")
+            for junk in ("2,5", "2.5x", "2.5.1", "1.0-100", "2 5", "2.5e")
+        ),
+        ("array real general\n2 1\n1,5\n2\n", "line 3: '1,5' is not one number"),
+        ("coordinate real symmetric\n2 2 2\n1 2 1\n2 1 7\n", r"\(1, 2\) is 1 and \(2, 1\) is 7"),
+        ("coordinate real skew-symmetric\n2 2 1\n2 1 1\n", "skew-symmetric"),
+        (f"coordinate real general\n3 3 4\n{DIAGONAL}1 2 20\n", "only one triangle.*Write symmetric"),
+        ("coordinate real general\n2 2 2\n0 0 1\n1 1 1\n", r"\(0, 0\).*from 1"),
+        ("coordinate real general\n2 2 1\n1.5 1 1\n", r"\(1.5, 1\)"),
+        (f"coordinate real general\n3 3 2\n{DIAGONAL}", "2 entries, but it has more"),
+        ("array real symmetric\n2 2\n1\n2\n", "3 entries, but it has 2"),
+        ("array real symmetric\n2 1\n1\n2\n", "2 x 1"),
+    ],
+)
+def test_matrix_market_faults_are_named(tmp_path, text, words):
+    with pytest.raises(ss.InputError, match=words):
+        load_mtx(tmp_path, text)
+
+
+def test_repeated_matrix_market_entries_add_up_with_a_warning(tmp_path):
+    with pytest.warns(ss.CurvatureWarning, match=r"\(3, 1\) is listed 2 times"):
+        problem = load_mtx(tmp_path, f"coordinate real symmetric\n3 3 6\n{DIAGONAL}2 1 1\n3 1 0.5\n3 1 1.5\n")
+    assert problem.hessian.tolist() == MATRIX
+
+
+@pytest.mark.parametrize("name", ["h.mtx.gz", "run.2.MTX.GZ"])
+def test_gzipped_matrix_market(tmp_path, name):
+    scipy.io.mmwrite(stream := io.BytesIO(), scipy.sparse.coo_array(MATRIX))
+    (path := tmp_path / name).write_bytes(gzip.compress(stream.getvalue()))
+    assert ss.load_quadratic(path).hessian.tolist() == MATRIX
+    path.write_bytes(path.read_bytes()[:-12])
+    with pytest.raises(ss.InputError, match="cut short"):
+        ss.load_quadratic(path)
+
+
+def save_workspace(path, variables, **objects):
+    """SciPy cannot write objects. Each is an array of class 17: three names, then a handle."""
+
+    def tagged(kind, data):
+        return struct.pack("<2I", kind, len(data)) + data.ljust((len(data) + 7) // 8 * 8, b"\0")
+
+    stream = io.BytesIO()
+    scipy.io.savemat(stream, {"x": np.ones((6, 1), "u4")})
+    handle = stream.getvalue()[128:]
+    arrays = b""
+    for name, kind in objects.items():
+        names = b"".join(tagged(1, word.encode()) for word in (name, "MCOS", kind))
+        arrays += tagged(14, tagged(6, struct.pack("<2I", 17, 0)) + names + handle)
+    scipy.io.savemat(path, variables, do_compression=True)
+    saved = path.read_bytes()
+    path.write_bytes(saved[:128] + arrays + saved[128:])
+
+
+def test_objects_in_a_matlab_workspace(tmp_path):
+    save_workspace(path := tmp_path / "w.mat", {"run": {"H": MATRIX}}, log="table", title="string")
+    assert ss.load_quadratic(path).hessian.tolist() == MATRIX
+    save_workspace(path, {"eigs": [1.0, 2.0]}, H="table")
+    with pytest.raises(ss.InputError, match=r"'H' is a MATLAB object.*table2array"):
+        ss.load_quadratic(path)
+
+
+@pytest.mark.parametrize("variables", [{"H": 2.5}, {"run": {"H": 2.5, "lr": 0.1}}, {"A": 2.5, "minimum": 1.0}])
+def test_a_one_by_one_hessian(tmp_path, variables):
+    scipy.io.savemat(tmp_path / "h.mat", variables)
+    assert ss.load_quadratic(tmp_path / "h.mat").curvatures.tolist() == [2.5]
+
+
+@pytest.mark.parametrize("variables", [{"h": 0.01, "steps": 100}, {"H": 64, "K": MATRIX}])
+def test_a_setting_is_not_a_one_by_one_hessian(tmp_path, variables):
+    scipy.io.savemat(tmp_path / "h.mat", variables)
+    with pytest.raises(ss.InputError, match="one number, which may be a setting"):
+        ss.load_quadratic(tmp_path / "h.mat")
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("dtype", ["float64", "bfloat16", "int32"])
+@pytest.mark.parametrize("layout", ["to_dense", "to_sparse", "to_sparse_csr"])
+def test_tensors(tmp_path, torch, dtype, layout):
+    torch.save(getattr(torch.tensor(MATRIX, dtype=getattr(torch, dtype)), layout)(), tmp_path / "h.pt")
+    assert ss.load_quadratic(tmp_path / "h.pt").hessian.tolist() == MATRIX
+
+
+def test_tensors_in_dicts_and_lists(tmp_path, torch):
+    path, hessian = tmp_path / "run.pth", torch.tensor(MATRIX, requires_grad=True)
+    model = torch.nn.Sequential(torch.nn.Linear(5, 4), torch.nn.Linear(4, 2)).state_dict()
+    for tree in (list(hessian), {"model": model, "best": None, "log": [{"hessian": hessian}, "done"]}):
+        torch.save(tree, path)
+        assert ss.load_quadratic(path).hessian.tolist() == MATRIX
+    torch.save({"model": model, "eigenvalues": [torch.tensor(1.5), 2.0]}, path)
+    assert ss.load_quadratic(path).curvatures.tolist() == [1.5, 2]
+    torch.save({"nodes": [torch.tensor([1.0, 2.0])] * 2, "weights": [[0.75, 0.25]] * 2, "dim": 8}, path)
+    assert ss.load_quadratic(path).multiplicities.tolist() == [3, 1, 3, 1]
+
+
+def test_large_tensors_in_small_files(tmp_path, torch):
+    index = torch.arange(100_000)
+    torch.save(torch.sparse_coo_tensor(index.expand(2, -1), index + 1.0, check_invariants=True), tmp_path / "d.pt")
+    np.testing.assert_array_equal(ss.load_quadratic(tmp_path / "d.pt").hessian, index + 1)
+    torch.save(torch.ones(1).expand(10**6, 10**6), tmp_path / "huge.pt")
+    with pytest.raises(ss.InputError, match="memory limit"):
+        ss.load_quadratic(tmp_path / "huge.pt")
+
+
+def test_safetensors(tmp_path, torch):
+    tensors = {"hessian": torch.tensor(MATRIX).bfloat16(), "minimum": torch.tensor([1.0, 2, 3])}
+    pytest.importorskip("safetensors.torch").save_file(tensors, path := tmp_path / "h.safetensors")
+    problem = ss.load_quadratic(path)
+    assert (problem.hessian.tolist(), problem.minimum.tolist()) == (MATRIX, [1, 2, 3])
+    (cut := tmp_path / "cut.safetensors").write_bytes(path.read_bytes()[:-4])
+    with pytest.raises(ss.InputError, match="cut short"):
+        ss.load_quadratic(cut)
+
+
+@pytest.mark.parametrize(("name", "module"), [("h.pt", "torch"), ("h.safetensors", "safetensors")])
+def test_a_missing_library_is_named(tmp_path, monkeypatch, name, module):
+    monkeypatch.setitem(sys.modules, module, None)
+    (tmp_path / name).touch()
+    with pytest.raises(ss.InputError, match=rf"needs {module}.*\[torch\]"):
+        ss.load_quadratic(tmp_path / name)

@@ -9,6 +9,7 @@ from .matlab import read_mat
 from .matrix_market import read_mtx
 from .numpy_files import read_npy, read_npz
 from .text import read_text
+from .torch_files import read_safetensors, read_torch
 
 READERS: dict[str, Callable[[Path], Contents]] = {
     ".npy": read_npy,
@@ -18,5 +19,9 @@ READERS: dict[str, Callable[[Path], Contents]] = {
     ".txt": read_text,
     ".json": read_json,
     ".mtx": read_mtx,
+    ".mtx.gz": read_mtx,
     ".mat": read_mat,
+    ".pt": read_torch,
+    ".pth": read_torch,
+    ".safetensors": read_safetensors,
 }

@@ -32,7 +32,7 @@ def loaded(value: Any) -> Entry:
 def flattened(tree: Any, prefix: str = UNNAMED) -> Iterator[tuple[str, Entry]]:
     """The leaves of nested mappings, under dotted names."""
     if not isinstance(tree, Mapping):
-        yield prefix, loaded(tree)
+        yield prefix, tree if isinstance(tree, Entry) else loaded(tree)
         return
     for name, branch in tree.items():
         yield from flattened(branch, f"{prefix}.{name}" if prefix else str(name))
