@@ -3,6 +3,7 @@
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from pathlib import Path
 
 import numpy as np
 from growth import host_peak
@@ -16,10 +17,10 @@ CURVATURES = np.geomspace(0.01, 1, SIZE)
 OPTIMIZER = ss.AdamW(lr=1e-3, weight_decay=0.1, batch_size=64)
 
 
-def ours(dtype: str) -> Contender:
+def ours(dtype: str, optimizer: ss.Optimizer = OPTIMIZER) -> Contender:
     def run(steps: int) -> np.ndarray:
         problem, settings = ss.Quadratic.from_diagonal(CURVATURES), {"burn_in": 0, "progress": False, "rng": 0}
-        return ss.run_optimizer(problem, OPTIMIZER, paths=PATHS, steps=steps, dtype=dtype, **settings).final
+        return ss.run_optimizer(problem, optimizer, paths=PATHS, steps=steps, dtype=dtype, **settings).final
 
     return run
 
@@ -42,6 +43,19 @@ def fused_loop(dtype: str) -> Contender:
     return run
 
 
+def other_rules() -> dict[str, ss.Optimizer]:
+    """The last is the example of a user's own optimizer in CONTRIBUTING.md."""
+    guide = (Path(__file__).parent.parent / "CONTRIBUTING.md").read_text("utf-8")
+    exec(guide.partition("```python")[2].partition("```")[0], example := {})
+    settings = {"weight_decay": 0.1, "batch_size": 64}
+    return {
+        "AdamW in groups": ss.AdamW(lr_scale=np.resize([1, 0.1], SIZE), **settings),
+        "AMSGrad": ss.AdamW(amsgrad=True, **settings),
+        "Lion": ss.Lion(**settings),
+        "AdaMod": example["AdaMod"](**settings),
+    }
+
+
 def large_prediction() -> str:
     size, began = 10**6, time.perf_counter()
     ss.predict(ss.Quadratic.from_diagonal(np.geomspace(1e-3, 4, size), minimum=np.linspace(-1, 1, size)), OPTIMIZER)
@@ -58,11 +72,13 @@ def main() -> None:
         first, second = (np.mean(np.square(contender(200), dtype=float)) for contender in contenders.values())
         if abs(first / second - 1) > 5 * np.sqrt(4 / (SIZE * PATHS)):
             raise SystemExit(f"The two disagree in {dtype}: variances {first:.4g} and {second:.4g}.")
+        contenders |= {name: ours(dtype, rule) for name, rule in other_rules().items()}
         times = {who: 1e9 * step / (SIZE * PATHS) for who, (step, _) in race(contenders, 0.5, 3).items()}
         print(f"{dtype}: " + ", ".join(f"{who} {value:.3g} ns" for who, value in times.items()))
         targets.append(
             (f"{dtype}: fused torch loop / run_optimizer", times["fused torch loop"] / times["run_optimizer"], least)
         )
+        targets.append((f"{dtype}: AdamW / a user's AdaMod", times["run_optimizer"] / times["AdaMod"], 0.5))
     basis = Workload("", 100, 1).basis
     dense = ss.Quadratic.from_matrix((basis * np.geomspace(0.1, 1, 100)) @ basis.T, minimum=np.linspace(-1, 1, 100))
     ss.run_optimizer(dense, OPTIMIZER, steps=1, burn_in=0, progress=False)

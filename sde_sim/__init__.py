@@ -3,7 +3,9 @@
 The public interface is the names below. The subpackages are private.
 """
 
-from . import convergence, export, pac_bayes, plot, stability
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from ._version import __version__
 from .analysis.verdict.comparison import Comparison, compare
 from .errors import (
@@ -22,9 +24,14 @@ from .models import lemma4, predict, sde
 from .optimizers import SGD, Adagrad, AdamL2, AdamW, Lion, Optimizer, RMSprop, SignSGD
 from .problems import Objective, Quadratic
 from .simulation import Run, run_optimizer, simulate
-from .studies.reality import reality
-from .studies.sweep import sweep
-from .studies.weight_decay import best_weight_decay
+
+if TYPE_CHECKING:
+    from . import convergence, export, pac_bayes, plot, stability
+    from .studies.reality import reality
+    from .studies.sweep import sweep
+    from .studies.weight_decay import best_weight_decay
+
+_STUDIES = {"reality": "reality", "sweep": "sweep", "best_weight_decay": "weight_decay"}
 
 __all__ = [
     "SGD",
@@ -66,3 +73,16 @@ __all__ = [
     "stability",
     "sweep",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """The studies and the public submodules load when first used, which keeps a command's start short."""
+    if name in _STUDIES:
+        return getattr(import_module(f".studies.{_STUDIES[name]}", __name__), name)
+    if name in __all__:
+        return import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

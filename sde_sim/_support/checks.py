@@ -105,7 +105,8 @@ def number(name: str, value: Any, *, above: float | None = None, least: float | 
     """A finite float within the given limits; `above` and `below` are strict."""
     if getattr(value, "shape", None) == ():
         value = value.item()
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+    # Naming float first spares a sweep's many values the slow abstract check.
+    if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)) or not math.isfinite(value):
         raise InputError(f"{name} must be a finite number, got {value!r}.")
     result = float(value)
     for limit, words, holds in (

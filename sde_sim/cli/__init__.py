@@ -1,4 +1,4 @@
-"""The `sde-sim` command."""
+"""The `sde-sim` command. Each command imports its page and its study when it runs, so that --help is quick."""
 
 import io
 import os

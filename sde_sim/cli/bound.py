@@ -2,10 +2,6 @@
 
 from dataclasses import asdict
 
-from sde_sim.report.pages.findings import findings_page
-from sde_sim.report.records import document, finding_record
-from sde_sim.studies.validation import study
-
 from .groups import with_groups
 from .options import Reading, RequiredFile, Theory, Training
 from .output import Output
@@ -14,6 +10,10 @@ from .output import Output
 @with_groups
 def bound(file: RequiredFile, training: Training, theory: Theory, reading: Reading, output: Output) -> None:
     """PAC-Bayes bounds from the closed forms, without simulating."""
+    from sde_sim.report.pages.findings import findings_page
+    from sde_sim.report.records import document, finding_record
+    from sde_sim.studies.validation import study
+
     optimizers, assumptions = training.optimizers(), theory.arguments()
     source, problem = reading.load(file)
     output.prepare("bound", file)

@@ -6,9 +6,6 @@ from typing import Annotated
 from typer import Option
 
 from sde_sim._support import checks as check
-from sde_sim.report.pages.reality import reality_page
-from sde_sim.report.records import document, reality_record
-from sde_sim.studies.reality import reality as measure
 
 from .groups import with_groups
 from .options import OptionalFile, Reading, Running, Training
@@ -26,6 +23,10 @@ def reality(
     output: Output,
 ) -> None:
     """Run the real optimizer, and show how far each model is from it."""
+    from sde_sim.report.pages.reality import reality_page
+    from sde_sim.report.records import document, reality_record
+    from sde_sim.studies.reality import reality as measure
+
     optimizers = training.optimizers()
     seed = output.chosen_seed()
     check.number("--prior-variance", prior_variance, above=0)

@@ -2,10 +2,6 @@
 
 from dataclasses import asdict
 
-from sde_sim.analysis.spectrum import summarise_spectrum
-from sde_sim.report.pages.spectrum import spectrum_page
-from sde_sim.report.records import document
-
 from .groups import with_groups
 from .options import Reading, RequiredFile
 from .output import Output
@@ -14,6 +10,10 @@ from .output import Output
 @with_groups
 def spectrum(file: RequiredFile, reading: Reading, output: Output) -> None:
     """The shares of eigenvalues below 1, negative and zero. With --out, their density as a figure."""
+    from sde_sim.analysis.spectrum import summarise_spectrum
+    from sde_sim.report.pages.spectrum import spectrum_page
+    from sde_sim.report.records import document
+
     source, problem = reading.load(file)
     output.prepare("spectrum", file)
     summary = summarise_spectrum(problem)

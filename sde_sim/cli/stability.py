@@ -7,10 +7,6 @@ from typer import Option
 
 from sde_sim._support import checks as check
 from sde_sim.optimizers import Adagrad, AdamL2, AdamW
-from sde_sim.report.pages.stability import final_values, stability_page
-from sde_sim.report.records import plain_document
-from sde_sim.studies.stability.tasks import paper_task
-from sde_sim.studies.stability.twin_runs import twin_runs
 
 from .groups import with_groups
 from .output import Output
@@ -37,6 +33,11 @@ class Experiment:
 @with_groups
 def stability(experiment: Experiment, output: Output) -> None:
     """Train twins on data sets that differ in one example."""
+    from sde_sim.report.pages.stability import final_values, stability_page
+    from sde_sim.report.records import plain_document
+    from sde_sim.studies.stability.tasks import paper_task
+    from sde_sim.studies.stability.twin_runs import twin_runs
+
     preset = _PRESETS[check.choice("--task", experiment.task.lower(), _PRESETS)]
     given = {name: preset.get(name) if value is None else value for name, value in asdict(experiment).items()}
     settings: dict[str, Any] = given | {"seed": output.chosen_seed()}

@@ -14,15 +14,10 @@ from sde_sim.errors import InputError
 from sde_sim.optimizers import OPTIMIZERS
 from sde_sim.report.export import to_csv, to_netcdf
 from sde_sim.report.pages.page import describe
-from sde_sim.report.pages.sweep import sweep_page
-from sde_sim.report.records import sweep_document
-from sde_sim.studies.sweep import sweep as run_sweep
-from sde_sim.studies.sweep.grid import SETTINGS
 
 from .groups import with_groups
 from .options import STATUS, Reading, Training
 from .output import Output
-from .study_file import parse_setting, read_study
 
 Group = TypeVar("Group", Reading, Output)
 _DEFAULTS = {name: getattr(Training, name) for name in ("optimizer", "lr", "weight_decay", "batch_size")}
@@ -73,6 +68,13 @@ def sweep(
     A LIST is one value, several such as 0.01,0.1, or a range: lin:0:1:11 or log:1e-4:1e-2:5.
     A repeated flag adds to its list.
     """
+    from sde_sim.report.pages.sweep import sweep_page
+    from sde_sim.report.records import sweep_document
+    from sde_sim.studies.sweep import sweep as run_sweep
+    from sde_sim.studies.sweep.grid import SETTINGS
+
+    from .study_file import parse_setting, read_study
+
     hessians = [file for file in files or [] if file.suffix.lower() != ".toml"]
     configs = [file for file in (*(files or []), config) if file and file not in hessians]
     if len(configs) > 1:

@@ -7,10 +7,7 @@ from typer import Exit, Option
 
 from sde_sim._support import checks as check
 from sde_sim.analysis.verdict.evidence import worst
-from sde_sim.report.pages.findings import findings_page
-from sde_sim.report.records import document, finding_record
 from sde_sim.simulation.backends import BACKENDS
-from sde_sim.studies.validation import study
 
 from .groups import with_groups
 from .options import STATUS, OptionalFile, Reading, Running, Theory, Training
@@ -40,6 +37,10 @@ def validate(
     output: Output,
 ) -> None:
     """Simulate the SDEs and test them against Lemma 4."""
+    from sde_sim.report.pages.findings import findings_page
+    from sde_sim.report.records import document, finding_record
+    from sde_sim.studies.validation import study
+
     optimizers, assumptions, seed = training.optimizers(), theory.arguments(), output.chosen_seed()
     check.number("--tolerance", solving.tolerance, above=0, below=1)
     source, problem = reading.load(file, solving.device)

@@ -61,7 +61,9 @@ def modal_law(sigma: Array, optimizer: Optimizer, decay: float | Array) -> Modal
     scale = optimizer._scale
     if optimizer.decoupled:
         rates = root + decay
-        return ModalLaw(scale / 2 / rates, root / rates, scale * rates)
+        variances, shrinkage = scale / 2 / rates, root / rates
+        rates *= scale
+        return ModalLaw(variances, shrinkage, rates)
     curvature = sigma + decay
     if not optimizer.adaptive:
         gain = scale * optimizer._linearisation().gain

@@ -34,10 +34,10 @@ class PerCoordinate(tuple[float, ...]):
 
 
 def checked_setting(name: str, value: ArrayLike, *, zero_allowed: bool) -> float | PerCoordinate:
+    if not hasattr(value, "__len__") or isinstance(value, str) or getattr(value, "shape", None) == ():
+        return check.number(name, value, least=0) if zero_allowed else check.number(name, value, above=0)
     if isinstance(value, PerCoordinate) and (zero_allowed or value.array.min() > 0):
         return value
-    if isinstance(value, str) or not hasattr(value, "__len__") or getattr(value, "shape", None) == ():
-        return check.number(name, value, least=0) if zero_allowed else check.number(name, value, above=0)
     values = check.vector(name, value)
     if (wrong := np.flatnonzero(values < 0 if zero_allowed else values <= 0)).size:
         allowed = "at least 0" if zero_allowed else "greater than 0"

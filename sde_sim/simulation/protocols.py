@@ -41,8 +41,11 @@ class Paths(Ensemble, Protocol):
 
     def begin_observing(self) -> None: ...
 
-    def moments(self) -> tuple[Array, Array]:
-        """Each group's mean so far, and its variances or covariance about that mean."""
+    def moments(self, last: bool = True) -> tuple[Array, Array]:
+        """Each group's mean so far, and its variances or covariance about that mean.
+
+        The `last` call may use up the sums.
+        """
 
 
 Moving_co = TypeVar("Moving_co", bound=Ensemble, covariant=True)

@@ -36,7 +36,7 @@ class StreamedMoments(Observer[Paths, Moments]):
         if step == self._begin:
             ensemble.begin_observing()
             return
-        sums = ensemble.moments()
+        sums = ensemble.moments(last=self._begin is not None)
         with self._lock:
             column = self._waiting.setdefault(block.coordinates.start, {})
             column[block.paths.start] = sums

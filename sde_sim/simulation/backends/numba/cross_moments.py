@@ -68,15 +68,13 @@ def observe(sums: CrossSums, anchor: Array, shifts: Array) -> None:
         _flush(sums)
 
 
-def moments_so_far(sums: CrossSums) -> tuple[Array, Array]:
+def moments_so_far(sums: CrossSums, last: bool) -> tuple[Array, Array]:
+    if not last:
+        sums = sums._replace(totals=sums.totals.copy(), products=sums.products.copy())
     observed = int(sums.observed[0])
-    waiting = observed % sums.buffer.shape[1]
-    copy = sums._replace(
-        buffer=sums.buffer[:, :waiting].copy(), totals=sums.totals.copy(), products=sums.products.copy()
-    )
-    if waiting:
-        _flush(copy)
-    return centre_sums(copy.origin, copy.totals, copy.products, observed * np.diff(copy.edges))
+    if waiting := observed % sums.buffer.shape[1]:
+        _flush(sums._replace(buffer=sums.buffer[:, :waiting].copy()))
+    return centre_sums(sums.origin, sums.totals, sums.products, observed * np.diff(sums.edges))
 
 
 @kernel
@@ -96,5 +94,5 @@ class RowSums:
     def add(self, points: Array) -> None:
         _observe_once(self._sums, self._zero, self._layout.to_rows(points))
 
-    def moments(self) -> tuple[Array, Array]:
-        return moments_so_far(self._sums)
+    def moments(self, last: bool = True) -> tuple[Array, Array]:
+        return moments_so_far(self._sums, last)

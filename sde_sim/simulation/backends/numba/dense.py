@@ -125,5 +125,5 @@ class DenseEnsemble:
     def positions(self) -> Array:
         return self._layout.from_rows(self._state.anchor + self._state.shifts)
 
-    def moments(self) -> tuple[Array, Array]:
-        return moments_so_far(self._sums)
+    def moments(self, last: bool = True) -> tuple[Array, Array]:
+        return moments_so_far(self._sums, last)

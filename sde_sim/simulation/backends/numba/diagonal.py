@@ -58,20 +58,6 @@ def _fold_all(tiles: Array, exact_tiles: Array, steps: int) -> None:
         fold(tiles[tile], exact_tiles[tile], steps)
 
 
-@kernel
-def _moments(tiles: Array, exact_tiles: Array, unfolded: int, steps: int) -> Array:
-    """Each lane's mean and variance so far. It folds copies, so that the run can go on as if it had not been asked."""
-    found = np.empty((2, len(tiles), WIDTH))
-    for tile in range(len(tiles)):
-        exact = exact_tiles[tile].copy()
-        fold(tiles[tile].copy(), exact, unfolded)
-        for i in range(WIDTH):
-            shift = exact[_TOTAL + i] / steps
-            found[0, tile, i] = exact[_ORIGIN + i] + shift
-            found[1, tile, i] = exact[_TOTAL_SQUARES + i] / steps - shift * shift
-    return found
-
-
 def row(tiles: Array, offset: int) -> Array:
     return tiles[:, offset : offset + WIDTH]
 
@@ -108,8 +94,10 @@ class DiagonalEnsemble:
     def positions(self) -> Array:
         return self._layout.from_tiles(row(self._exact, ANCHOR) + row(self._working, SHIFT))
 
-    def moments(self) -> tuple[Array, Array]:
-        means, variances = _moments(self._working, self._exact, self._clock % self._period, self._clock)
-        means = self._layout.from_tiles(means)
-        variances = self._layout.from_tiles(variances)
+    def moments(self, last: bool = True) -> tuple[Array, Array]:
+        working, exact = (self._working, self._exact) if last else (self._working.copy(), self._exact.copy())
+        _fold_all(working, exact, self._clock % self._period)
+        shift = row(exact, _TOTAL) / self._clock
+        means = self._layout.from_tiles(row(exact, _ORIGIN) + shift)
+        variances = self._layout.from_tiles(row(exact, _TOTAL_SQUARES) / self._clock - shift**2)
         return pool_paths(means, variances, self._layout.block.edges)

@@ -1,5 +1,7 @@
 """Paths advanced by `torchsde.sdeint`, a few steps a call, since it keeps every output and has no callback."""
 
+import copy
+
 import numpy as np
 import torch
 import torchsde
@@ -65,6 +67,6 @@ class SdeintEnsemble:
     def positions(self) -> Array:
         return (self._anchor + self._shifts.to(self._wide)).cpu().numpy()
 
-    def moments(self) -> tuple[Array, Array]:
+    def moments(self, last: bool = True) -> tuple[Array, Array]:
         assert self._sums is not None
-        return self._sums.moments()
+        return (self._sums if last else copy.deepcopy(self._sums)).moments()

@@ -46,4 +46,4 @@ class CrossSums:
 
     def moments(self) -> tuple[Array, Array]:
         origin, totals, products = (part.cpu().numpy() for part in (self._origin, self._totals, self._products))
-        return centre_sums(origin, totals, products.copy(), self._count * self._sizes)
+        return centre_sums(origin, totals, products, self._count * self._sizes)

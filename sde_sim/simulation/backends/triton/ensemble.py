@@ -65,7 +65,7 @@ class FusedEnsemble:
     def positions(self) -> Array:
         return (self._exact[0] + self._working[0]).cpu().numpy()
 
-    def moments(self) -> tuple[Array, Array]:
+    def moments(self, last: bool = True) -> tuple[Array, Array]:
         (anchor, origin, total, squares), unfolded = self._exact, self._clock % self._period
         gap = anchor - origin
         shift = (total + unfolded * gap + self._working[1]) / self._clock

@@ -51,6 +51,6 @@ class ArrayPaths:
     def positions(self) -> Array:
         return self.x
 
-    def moments(self) -> tuple[Array, Array]:
+    def moments(self, last: bool = True) -> tuple[Array, Array]:
         assert self._sums is not None
-        return self._sums.moments()
+        return self._sums.moments(last)

@@ -1,0 +1,156 @@
+"""The other benchmarks' workloads on this checkout and on a git revision, interleaved in one run.
+
+Each tree has a process of its own, which stays up, so that compiling is not timed.
+"""
+
+import argparse
+import compileall
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from timing import hardware, report_targets, seconds
+from workloads import DT, WORKLOADS, Workload
+
+import sde_sim as ss
+
+ROOT = Path(__file__).parent.parent
+ADAMW = ss.AdamW(lr=1e-3, weight_decay=0.1, batch_size=64)
+QUIET = {"progress": False, "rng": 0}
+
+
+def simulated(name: str, steps: int, **options: str) -> None:
+    workload = WORKLOADS[name]
+    process = ss.OrnsteinUhlenbeck(workload.drift, 1.0)
+    ss.simulate(process, steps=steps, dt=DT, paths=workload.paths, burn_in=0, keep_final=False, **QUIET, **options)
+
+
+def diagonal(size: int) -> ss.Quadratic:
+    return ss.Quadratic.from_diagonal(np.geomspace(1e-3, 4, size), minimum=np.linspace(-1, 1, size))
+
+
+def dense(size: int) -> ss.Quadratic:
+    basis = Workload("", size, 1).basis
+    return ss.Quadratic.from_matrix((basis * np.geomspace(0.1, 1, size)) @ basis.T, minimum=np.linspace(-1, 1, size))
+
+
+def least_squares() -> ss.Quadratic:
+    table = np.random.default_rng(0).normal(size=(400, 11))
+    return ss.Quadratic.from_least_squares(table[:, 1:], table[:, 0])
+
+
+def trained(problem: ss.Quadratic, steps: int, **options: object) -> None:
+    ss.run_optimizer(problem, ADAMW, steps=steps, burn_in=0, **QUIET, **options)
+
+
+def validated(problem: ss.Quadratic) -> None:
+    run = ss.simulate(ss.sde(problem, ADAMW), keep_final=False, **QUIET)
+    ss.compare(run, ss.lemma4(problem, ADAMW))
+    ss.pac_bayes.kl_estimate(run)
+
+
+def lanczos() -> None:
+    import torch
+
+    torch.manual_seed(0)
+    layers = [torch.nn.Conv2d(3, 32, 3), torch.nn.BatchNorm2d(32), torch.nn.ReLU(), torch.nn.Conv2d(32, 32, 3, 2)]
+    model = torch.nn.Sequential(*layers, torch.nn.Flatten(), torch.nn.Linear(32 * 14 * 14, 10))
+    data = [(torch.randn(32, 3, 32, 32), torch.randint(10, (32,))) for _ in range(2)]
+    ss.Quadratic.from_torch(model, torch.nn.CrossEntropyLoss(), data, probes=1, steps=10, **QUIET)
+
+
+def swept(times: int, **axes: object) -> None:
+    for _ in range(times):
+        ss.sweep(diagonal(1000), ss.AdamW, batch_size=64, **axes)
+
+
+def command(*words: str) -> None:
+    subprocess.run([sys.executable, "-m", "sde_sim", *words], check=True, capture_output=True)
+
+
+def read(suffix: str) -> None:
+    if not (file := Path(f"spectrum{suffix}")).exists():
+        (np.save if suffix == ".npy" else np.savetxt)(
+            file, np.geomspace(1e-3, 1, 10**7 if suffix == ".npy" else 300_000)
+        )
+    ss.load_quadratic(file)
+
+
+JOBS: dict[str, Callable[[], object]] = {
+    "simulate diagonal": partial(simulated, "diagonal", 10_000),
+    "simulate diagonal, float32": partial(simulated, "diagonal", 20_000, dtype="float32"),
+    "simulate small": partial(simulated, "small", 1_000_000),
+    "simulate dense-64": partial(simulated, "dense-64", 2500),
+    "simulate dense-512": partial(simulated, "dense-512", 200),
+    "simulate diagonal, torchsde": partial(simulated, "diagonal", 800, backend="torchsde"),
+    "validate d = 200,000": lambda: validated(diagonal(200_000)),
+    "run_optimizer diagonal": lambda: trained(diagonal(65_536), 1200, paths=4),
+    "run_optimizer diagonal, float32": lambda: trained(diagonal(65_536), 3000, paths=4, dtype="float32"),
+    "run_optimizer dense-10": lambda: trained(dense(10), 25_000),
+    "run_optimizer dense-100": lambda: trained(dense(100), 1200),
+    "run_optimizer least squares": lambda: trained(least_squares(), 3000),
+    "predict dense-100": lambda: [ss.predict(dense(100), ADAMW) for _ in range(4)],
+    "predict d = 200,000": lambda: ss.predict(diagonal(200_000), ADAMW),
+    "from_torch, Lanczos": lanczos,
+    "read .npy": partial(read, ".npy"),
+    "read .csv": partial(read, ".csv"),
+    "sweep 100 x 100": partial(swept, 50, weight_decay=np.geomspace(1e-3, 1, 100), lr=np.geomspace(1e-4, 1e-2, 100)),
+    "sweep 10,000 decays": partial(swept, 2, weight_decay=np.geomspace(1e-3, 1, 10_000)),
+    "sweep, simulated": lambda: ss.sweep(dense(10), ADAMW, weight_decay=[0.1, 0.2, 0.5, 1], simulate=True, **QUIET),
+    "twins": lambda: ss.stability.twin_runs(
+        ss.stability.paper_task("reg"), ss.AdamL2(batch_size=5), steps=10_000, **QUIET
+    ),
+    "sde-sim --help": partial(command, "--help"),
+    "sde-sim validate": partial(command, "validate", "--seed", "0"),
+}
+
+
+def serve() -> None:
+    for line in sys.stdin:
+        print(seconds(JOBS[line.strip()]), flush=True)
+
+
+def timed(worker: subprocess.Popen[str], job: str) -> float:
+    print(job, file=worker.stdin, flush=True)
+    return float(worker.stdout.readline())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("revision")
+    parser.add_argument("words", nargs="*", help="run only the jobs whose names hold one of these")
+    parser.add_argument("--rounds", type=int, default=7)
+    options = parser.parse_args()
+    print(hardware("cpu", "numpy", "numba", "torch"))
+    targets = []
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        earlier = Path(folder, "earlier")
+        subprocess.run(["git", "archive", "-o", f"{earlier}.tar", options.revision, "sde_sim"], cwd=ROOT, check=True)
+        shutil.unpack_archive(f"{earlier}.tar", earlier)
+        for tree in (earlier, ROOT):  # as an installed package is
+            compileall.compile_dir(tree / "sde_sim", quiet=1)
+        start = [sys.executable, "-W", "ignore", "-c", "import regression; regression.serve()"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": folder}
+        environments = [
+            os.environ | {"PYTHONPATH": f"{tree}{os.pathsep}{ROOT / 'benchmarks'}"} for tree in (earlier, ROOT)
+        ]
+        workers = [stack.enter_context(subprocess.Popen(start, env=each, **pipes)) for each in environments]
+        for job in JOBS:
+            if not options.words or any(word in job for word in options.words):
+                laps = [[timed(worker, job) for worker in workers] for _ in range(1 + options.rounds)][1:]
+                then, now = np.median(laps, axis=0)
+                print(f"{job}: {then:.3f} s then, {now:.3f} s now", flush=True)
+                targets.append((f"{job}: then / now", statistics.median(a / b for a, b in laps), 1 / 1.05))
+    report_targets(targets)
+
+
+if __name__ == "__main__":
+    main()
