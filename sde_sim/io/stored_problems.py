@@ -9,6 +9,7 @@ from sde_sim._support.checks import real_array
 from sde_sim.errors import InputError
 from sde_sim.problems.curvature import KINDS
 from sde_sim.problems.least_squares import Examples
+from sde_sim.problems.measurement import Checkpoint
 from sde_sim.problems.quadratic import FORMAT, Quadratic
 
 from .readers.contents import Contents
@@ -33,7 +34,12 @@ def restored(contents: Contents, **overrides: Any) -> Quadratic:
     counts = real_array("counts", parts["counts"]) if "counts" in parts else None
     given = real_array("given", parts["given"])
     curvature = kind.of(given, str(parts["negative"]), parts.get("floor"), counts, parts.get("probes"))
-    problem = Quadratic._build(curvature, parts.get("noise"), *map(parts.get, _PLACES), rotated="rotated" in parts)
+    samples = parts.get("samples", len(parts["targets"]) if "targets" in parts else None)
+    places = map(parts.get, _PLACES)
+    problem = Quadratic._build(curvature, parts.get("noise"), *places, samples=samples, rotated="rotated" in parts)
+    if "gradient" in parts and not moved:
+        gradient = check.vector("gradient", parts["gradient"], problem.dim)
+        problem = replace(problem, _checkpoint=Checkpoint(gradient, bool(parts.get("is_network"))))
     # The examples define the loss, so they no longer describe one that was moved or floored.
     if "features" not in parts or moved or problem.policy.floored_share:
         return problem

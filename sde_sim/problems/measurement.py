@@ -1,7 +1,7 @@
 """Measuring a Hessian that can only be multiplied by: whole if it is small, and otherwise its spectrum."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -28,6 +28,7 @@ class WholeMatrix:
     center_norm: float | None = None
     noise: Array | None = None
     device: str | None = None
+    samples: int | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -38,9 +39,20 @@ class SampledSpectrum:
     weights: Array
     dim: int
     center_norm: float | None
+    samples: int | None = None
 
 
-Measurement = WholeMatrix | SampledSpectrum
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """What a model's weights say beyond their curvature."""
+
+    gradient: Array  # of the mean loss there
+    is_network: bool  # its outputs are not linear in the weights
+
+
+class Measurement(NamedTuple):
+    curvature: WholeMatrix | SampledSpectrum
+    checkpoint: Checkpoint | None = None  # with a model's whole matrix
 
 
 def from_scipy(operator: Any) -> MatrixFree:
@@ -65,7 +77,7 @@ def measure(
     dim = operator.size
     if quadrature.is_exact(dim):
         require_dense(dim)
-        return WholeMatrix(hessian=operator.matrix, center=center, center_norm=norm)
+        return Measurement(WholeMatrix(hessian=operator.matrix, center=center, center_norm=norm))
     require_memory(8 * _VECTORS * dim, f"Lanczos with d = {dim:,}")
     if center is not None:
         if norm is not None:
@@ -73,4 +85,4 @@ def measure(
         norm = float(np.linalg.norm(check.vector("center", center, dim)))
     with Progress(progress, "Lanczos") as display:
         nodes, weights = quadrature.nodes_and_weights(operator, display)
-    return SampledSpectrum(values=nodes, weights=weights, dim=dim, center_norm=norm)
+    return Measurement(SampledSpectrum(values=nodes, weights=weights, dim=dim, center_norm=norm))

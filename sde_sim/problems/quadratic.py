@@ -22,7 +22,7 @@ from sde_sim.linalg.lanczos import Quadrature
 
 from .curvature import Curvature, MatrixCurvature, Spectrum, require_dense
 from .least_squares import Examples, LeastSquares, checked_examples
-from .measurement import Measurement, WholeMatrix, from_scipy, measure
+from .measurement import Checkpoint, Measurement, WholeMatrix, from_scipy, measure
 from .place import Place
 from .policy import CurvaturePolicy
 from .quadratic_loss import QuadraticLoss
@@ -46,15 +46,18 @@ class Quadratic:
     - `center_norm`: instead of either, the center's length alone. The KL needs no more.
     - `negative`: "abs", "clip" or "error", for negative curvature.
     - `floor`: smaller curvatures are raised to it.
+    - `samples`: n, the number of training examples, for the bounds.
 
     >>> Quadratic.from_matrix([[2, 1], [1, 2]], minimum=[1, 0]).curvatures
     array([1., 3.])
     """
 
     noise: Array | None
+    samples: int | None  # examples in the training set, if known
     _curvature: Curvature
     _place: Place
     _examples: Examples | None = None
+    _checkpoint: Checkpoint | None = None
 
     @classmethod
     def from_matrix(
@@ -67,6 +70,7 @@ class Quadratic:
         center_norm: float | None = None,
         negative: str = "abs",
         floor: float | None = None,
+        samples: int | None = None,
         device: Device = None,
     ) -> Self:
         """From a symmetric matrix, dense or sparse. A sparse diagonal one is never made dense.
@@ -84,11 +88,11 @@ class Quadratic:
             if hasattr(source, "tocoo") and np.array_equal(source.tocoo().row, source.tocoo().col):
                 require_memory(64 * shape[0], f"A diagonal Hessian with d = {shape[0]:,}")
                 diagonal = check.vector("hessian", source.diagonal())
-                return cls._build(Curvature.of(diagonal, negative, floor), noise, *place)
+                return cls._build(Curvature.of(diagonal, negative, floor), noise, *place, samples=samples)
             require_dense(shape[0])
         matrix = check.symmetric_matrix("hessian", hessian)
         with decomposing_on(device):
-            return cls._build(MatrixCurvature.of(matrix, negative, floor), noise, *place)
+            return cls._build(MatrixCurvature.of(matrix, negative, floor), noise, *place, samples=samples)
 
     @classmethod
     def from_diagonal(
@@ -101,6 +105,7 @@ class Quadratic:
         center_norm: float | None = None,
         negative: str = "abs",
         floor: float | None = None,
+        samples: int | None = None,
     ) -> Self:
         """From H = diag(values), in the optimizer's own coordinates.
 
@@ -108,7 +113,7 @@ class Quadratic:
         array([0.5, 4. ])
         """
         curvature = Curvature.of(check.vector("values", values), negative, floor)
-        return cls._build(curvature, noise, minimum, center, center_norm)
+        return cls._build(curvature, noise, minimum, center, center_norm, samples=samples)
 
     @classmethod
     def from_spectrum(
@@ -124,6 +129,7 @@ class Quadratic:
         center_norm: float | None = None,
         negative: str = "abs",
         floor: float | None = None,
+        samples: int | None = None,
     ) -> Self:
         """From eigenvalues, with their `multiplicities` (counts), or Lanczos `weights` and `dim`.
 
@@ -140,7 +146,9 @@ class Quadratic:
         minimum, rotated_minimum = per_node("minimum", minimum, whole, kept)
         center, rotated_center = per_node("center", center, whole, kept)
         curvature = Spectrum.of(nodes, negative, floor, counts, probes)
-        return cls._build(curvature, noise, minimum, center, center_norm, rotated=rotated_minimum or rotated_center)
+        return cls._build(
+            curvature, noise, minimum, center, center_norm, samples=samples, rotated=rotated_minimum or rotated_center
+        )
 
     @classmethod
     def from_least_squares(cls, X: ArrayLike, y: ArrayLike) -> Self:
@@ -155,7 +163,7 @@ class Quadratic:
         features = examples.features
         require_dense(features.shape[1])
         minimum = np.linalg.lstsq(features, examples.targets, rcond=None)[0]
-        problem = cls.from_matrix(features.T @ features / len(features), minimum=minimum)
+        problem = cls.from_matrix(features.T @ features / len(features), minimum=minimum, samples=len(features))
         return replace(problem, noise=frozen(examples.covariance(minimum)), _examples=examples)
 
     @staticmethod
@@ -233,8 +241,8 @@ class Quadratic:
 
     @classmethod
     def _measured(cls, found: Measurement, negative: str, floor: float | None) -> Self:
-        build = cls.from_matrix if isinstance(found, WholeMatrix) else cls.from_spectrum
-        return build(**vars(found), negative=negative, floor=floor)
+        build = cls.from_matrix if isinstance(found.curvature, WholeMatrix) else cls.from_spectrum
+        return replace(build(**vars(found.curvature), negative=negative, floor=floor), _checkpoint=found.checkpoint)
 
     @classmethod
     def _build(
@@ -245,22 +253,25 @@ class Quadratic:
         center: ArrayLike | None = None,
         center_norm: float | None = None,
         *,
+        samples: int | None = None,
         rotated: bool = False,
     ) -> Self:
         size = curvature.values.size
         place = Place.checked(minimum, center, center_norm, size=size, dim=dimension(size, curvature.multiplicities))
         covariance = None if noise is None else check.covariance_like("noise", noise, size)
-        return cls(noise=covariance, _curvature=curvature, _place=replace(place, rotated=rotated))
+        samples = None if samples is None else check.count("samples", samples)
+        return cls(noise=covariance, samples=samples, _curvature=curvature, _place=replace(place, rotated=rotated))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a versioned .npz, which `load_quadratic` reads back whole.
 
         >>> Quadratic.from_diagonal([1, 4]).save("problem.npz")
         """
-        FORMAT.write(path, self._stored())
+        known: dict[str, ArrayLike] = {"samples": self.samples} if self.samples else {}
+        FORMAT.write(path, self._stored() | known | (vars(self._checkpoint) if self._checkpoint else {}))
 
     def _stored(self) -> dict[str, ArrayLike]:
-        """All that defines the problem, from before the curvature policy."""
+        """All that defines the laws, from before the curvature policy. A sweep's store knows the problem by these."""
         parts = {
             "kind": self.kind,
             "given": self._curvature.given,
@@ -374,6 +385,7 @@ class Quadratic:
                 "Lanczos probes": self._curvature.probe_count,
                 "minimum": self.minimum,
                 "center": self.center if self.center_norm is None else f"of norm {self.center_norm:.6g}",
+                "samples": self.samples,
                 "noise": "C = H" if self.noise is None else self.noise,
             },
         )

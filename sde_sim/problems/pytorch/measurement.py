@@ -42,9 +42,13 @@ def measure_model(
             center = network.weights.detach().cpu().double().numpy()
             operator = network.curvature(display)
             if exact:
-                return WholeMatrix(hessian=operator.matrix, noise=network.noise(), center=center, device=str(target))
+                return Measurement(
+                    WholeMatrix(hessian=operator.matrix, noise=network.noise(), center=center, device=str(target))
+                )
             nodes, weights = quadrature.nodes_and_weights(operator, display)
         except RuntimeError as error:
             advice = ' If the model fixes a dtype of its own, pass dtype="float32".' * (precision == "float64")
             raise InputError(f"The model or its loss failed on this data in {precision}: {error}{advice}") from error
-    return SampledSpectrum(values=nodes, weights=weights, dim=dim, center_norm=float(np.linalg.norm(center)))
+    return Measurement(
+        SampledSpectrum(values=nodes, weights=weights, dim=dim, center_norm=float(np.linalg.norm(center)))
+    )
