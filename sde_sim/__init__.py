@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from ._version import __version__
 from .analysis.verdict.comparison import Comparison, compare
 from .errors import (
+    AssumptionWarning,
     ConventionWarning,
     CurvatureWarning,
     DivergenceError,
@@ -38,6 +39,7 @@ __all__ = [
     "Adagrad",
     "AdamL2",
     "AdamW",
+    "AssumptionWarning",
     "Comparison",
     "ConventionWarning",
     "CurvatureWarning",

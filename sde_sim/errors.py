@@ -17,6 +17,10 @@ class ConventionWarning(UserWarning):
     """A setting looks as if it were written in another convention than PyTorch's."""
 
 
+class AssumptionWarning(UserWarning):
+    """An answer rests on an assumption that does not seem to hold. The result repeats it in its notes."""
+
+
 class OutOfRangeError(InputError):
     """A theory, such as `predict`, does not cover this optimizer or these settings. `run_optimizer` measures them."""
 

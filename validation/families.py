@@ -54,6 +54,38 @@ def hostile_case(rng: np.random.Generator) -> Case:
     return problem, kinds[rng.choice(4, p=[0.5, 0.25, 0.15, 0.1])]()
 
 
+def awkward_design(rng: np.random.Generator, rows: int) -> np.ndarray:
+    """Columns as tables really have them: one-hot beside an intercept, repeated, summed, or in their own units."""
+    plain = rng.normal(size=(rows, rng.integers(1, 4)))
+    ones = np.ones(rows)
+    match rng.choice(["one-hot", "collinear", "unscaled"]):
+        case "one-hot":
+            levels = rng.integers(2, 5)
+            kinds = rng.choice(levels, rows, p=rng.dirichlet(np.full(levels, 4.0)))
+            return np.column_stack([ones, np.eye(levels)[kinds], plain[:, 1:]])
+        case "collinear":
+            plain = np.column_stack([plain, rng.normal(size=rows)])
+            departure = rng.choice([0, 0, 0.003, 0.03, 0.2]) * rng.normal(size=rows)
+            return np.column_stack([plain, plain @ rng.normal(size=plain.shape[1]) + departure])
+    size = plain.shape[1]
+    return np.column_stack([ones, (plain + log_uniform(rng, 1, 15, size)) * log_uniform(rng, 0.1, 5, size)])
+
+
+def collinear_case(rng: np.random.Generator) -> Case:
+    """Least squares on such a design, whose gradient noise is nearly or wholly absent in some direction."""
+    features = awkward_design(rng, rng.integers(100, 600))
+    weights = log_uniform(rng, 0.05, 1) * rng.normal(size=features.shape[1]) / np.maximum(features.std(axis=0), 1)
+    targets = features @ weights + log_uniform(rng, 0.3, 3) * rng.normal(size=len(features))
+    settings = {
+        "lr": log_uniform(rng, 2e-3, 2e-2),
+        "weight_decay": log_uniform(rng, 0.03, 0.5),
+        "batch_size": round(log_uniform(rng, 4, 48)),
+    }
+    kind = (ss.AdamW, ss.AdamL2)[rng.choice(2, p=[0.75, 0.25])]
+    optimizer = kind(betas=(rng.choice([0, 0.9, 0.9, 0.9]), rng.choice([0.99, 0.999, 0.999])), **settings)
+    return ss.Quadratic.from_least_squares(features, targets), optimizer
+
+
 def variance_ratios(law: ss.Gaussian, measured: ss.Gaussian) -> np.ndarray:
     """The law's variance over the measured one, in the lowest and the highest direction."""
     return scipy.linalg.eigvalsh(law.covariance, measured.covariance)[[0, -1]]

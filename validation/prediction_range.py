@@ -1,7 +1,8 @@
-"""`predict` is right or refuses: against `run_optimizer`, on two seeded families drawn before any result is seen.
+"""`predict` is right or refuses: against `run_optimizer`, on three seeded families drawn before any result is seen.
 
 Everyday cases must be within 5% in every direction, and at most one in ten refused. Hostile cases are
-often refused, and those that are not must be within 5% too, give or take the run's own 99% limits.
+often refused, and those that are not must be within 5% too, give or take the run's own 99% limits. So must
+least squares with collinear, one-hot or unscaled columns, of which at most a quarter may be refused.
 """
 
 from collections import Counter
@@ -10,7 +11,7 @@ from itertools import islice
 
 import numpy as np
 from common import finish, parser, print_table
-from families import Case, everyday_case, hostile_case, mean_error, variance_ratios
+from families import Case, collinear_case, everyday_case, hostile_case, mean_error, variance_ratios
 from matplotlib.figure import Figure
 
 import sde_sim as ss
@@ -34,8 +35,11 @@ def family(draw: Callable[[np.random.Generator], Case], seed: int, slowest: floa
             yield case
 
 
-def examine(cases: list[Case], relaxations: int) -> tuple[np.ndarray, Counter[str]]:
-    """For each case that is predicted, the variance's error, the mean's and the run's own; and the refusals."""
+def examine(cases: list[Case], relaxations: int, follows_v: bool = False) -> tuple[np.ndarray, Counter[str]]:
+    """For each case that is predicted, the variance's error, the mean's and the run's own; and the refusals.
+
+    With `follows_v`, some direction may relax only as fast as Adam's v does.
+    """
     errors, refusals = [], Counter[str]()
     for seed, (problem, optimizer) in enumerate(cases):
         try:
@@ -43,7 +47,10 @@ def examine(cases: list[Case], relaxations: int) -> tuple[np.ndarray, Counter[st
         except ss.OutOfRangeError as error:
             refusals[str(error).split(":")[0].split(" = ")[0]] += 1
             continue
-        steps = round(max(relaxations * relaxation_steps(problem, optimizer) * (4 + problem.dim), 30_000))
+        slowest = relaxation_steps(problem, optimizer)
+        if follows_v:
+            slowest = max(slowest, 1 / (1 - optimizer.betas[1]))
+        steps = round(max(relaxations * slowest * (4 + problem.dim), 30_000))
         run = ss.run_optimizer(problem, optimizer, paths=PATHS, steps=steps, progress=False, rng=seed)
         worst = np.abs(variance_ratios(law, run.estimate) - 1).max()
         errors.append((worst, mean_error(law, run.estimate), ss.compare(run, law).sampling_error))
@@ -52,13 +59,18 @@ def examine(cases: list[Case], relaxations: int) -> tuple[np.ndarray, Counter[st
 
 def main() -> None:
     options = parser(__doc__).parse_args()
-    counts, slowest = ((8, 40), 300) if options.quick else ((50, 2000), 2e4)
+    counts, slowest = ((8, 40, 8), 300) if options.quick else ((50, 2000, 200), 2e4)
     everyday = list(islice(family(everyday_case, 0, slowest), counts[0]))
     hostile = list(islice(family(hostile_case, 1, 300), counts[1]))
-    results = {"everyday": examine(everyday, 60), "hostile": examine(hostile, 100)}
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    collinear = list(islice(family(collinear_case, 2, min(slowest, 1500)), counts[2]))
+    results = {
+        "everyday": examine(everyday, 60),
+        "hostile": examine(hostile, 100),
+        "collinear": examine(collinear, 30, follows_v=True),
+    }
+    figure = Figure(figsize=(11, 3.2), layout="constrained")
     rows = []
-    for axes, count, (name, (errors, refusals)) in zip(figure.subplots(1, 2), counts, results.items(), strict=True):
+    for axes, count, (name, (errors, refusals)) in zip(figure.subplots(1, 3), counts, results.items(), strict=True):
         variance, mean, sampling = errors.T
         spread = [f"{np.median(variance):.1%}", f"{variance.max():.1%}", (variance > TOLERANCE).sum()]
         rows.append([name, count, refusals.total(), *spread, f"{mean.max():.3f} sd", f"{np.median(sampling):.1%}"])
@@ -69,12 +81,14 @@ def main() -> None:
     header = ["family", "cases", "refused", "median error", "largest", "over 5%", "mean, largest", "run's 99% limit"]
     print_table(header, rows)
     print()
-    print_table(["refusals", "cases"], (results["everyday"][1] + results["hostile"][1]).most_common())
-    (usual, refused), (rough, _) = results.values()
+    print_table(["refusals", "cases"], sum((refusals for _, refusals in results.values()), Counter()).most_common())
+    (usual, refused), (rough, _), (tangled, unanswered) = results.values()
     checks = {
         "an everyday case is over 5% off": usual[:, 0].max() > TOLERANCE,
         "more than one everyday case in ten is refused": refused.total() > counts[0] / 10,
         "a hostile case is surely over 5% off": (rough[:, 0] - rough[:, 2]).max() > TOLERANCE,
+        "a collinear case is surely over 5% off": (tangled[:, 0] - tangled[:, 2]).max() > TOLERANCE,
+        "more than a quarter of the collinear cases are refused": unanswered.total() > counts[2] / 4,
     }
     finish(figure, options.out / "prediction_range.png", [words for words, failed in checks.items() if failed])
 

@@ -133,6 +133,11 @@ def choice(name: str, value: Any, options: Collection[Any]) -> Any:
     return value
 
 
+def tolerance(value: object, name: str = "tolerance") -> float:
+    """A tighter one would ask for digits that float64 does not have."""
+    return number(name, value, least=1e-12, below=1)
+
+
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise InputError(f"{name} must be True or False, got {value!r}.")

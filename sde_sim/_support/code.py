@@ -35,6 +35,14 @@ def outside_values(function: FunctionType) -> dict[str, object]:
     return found | {name: cell.cell_contents for name, cell in cells}
 
 
+def names_read(function: object, seen: frozenset[object] = frozenset()) -> set[str]:
+    """Every global and attribute that it names, and that the plain functions which it calls do."""
+    plain = plain_function(function)
+    if plain is None or plain in seen:
+        return set()
+    return set(_names(plain)).union(*(names_read(value, seen | {plain}) for value in outside_values(plain).values()))
+
+
 def rebound(function: Callable[..., Any], replacements: Mapping[str, object], suffix: str = "") -> FunctionType:
     """A copy that sees other values under some outside names, and has the suffix on its own name."""
     assert isinstance(function, FunctionType)

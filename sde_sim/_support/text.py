@@ -13,6 +13,13 @@ def summary(title: str, rows: dict[str, Any]) -> str:
     return "\n".join([title, *(f"  {label:<{width}}  {text}" for label, text in shown.items())])
 
 
+def duration(seconds: float) -> str:
+    for unit, length in (("years", 31_557_600), ("days", 86_400), ("hours", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.3g} {unit}"
+    return f"{seconds:.0f} s"
+
+
 def brief(value: Any) -> str:
     if isinstance(value, np.ndarray):
         if value.ndim == 1 and value.size <= 6:

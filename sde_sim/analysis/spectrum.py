@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sde_sim._support.checks import EPSILON, Array
+from sde_sim._support.checks import Array
 from sde_sim.laws.gaussian import sum_over_modes
 from sde_sim.problems import Quadratic
 
@@ -23,7 +23,7 @@ def summarise_spectrum(problem: Quadratic) -> SpectrumSummary:
     curvature = problem._curvature
     values = curvature.signed
     counts = curvature.multiplicities
-    zero = np.abs(values) <= problem.dim * EPSILON * np.abs(values).max()
+    zero = curvature.zeros_among(values)
     masks: dict[str, Array] = {"below_one": np.abs(values) < 1, "negative": (values < 0) & ~zero, "zero": zero}
     shares = {name: sum_over_modes(mask, counts) / problem.dim for name, mask in masks.items()}
     errors = None

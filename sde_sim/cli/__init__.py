@@ -12,6 +12,7 @@ from sde_sim.errors import InputError
 
 from .bound import bound
 from .info import info
+from .pipes import forgiving_closed_pipes
 from .reality import reality
 from .spectrum import spectrum
 from .stability import stability
@@ -35,6 +36,11 @@ for command in (validate, bound, reality, spectrum, sweep, stability, info):
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    with forgiving_closed_pipes():
+        _run()
+
+
+def _run() -> None:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

@@ -19,5 +19,6 @@ def bound(file: RequiredFile, training: Training, theory: Theory, reading: Readi
     output.prepare("bound", file)
     findings = [study(problem, optimizer, **assumptions) for optimizer in optimizers]
     settings = {"file": file, **asdict(training), **assumptions, **asdict(reading), "seed": output.seed}
+    settings["samples"] = findings[0].bound.samples
     record = document("bound", problem, settings, [finding_record(finding) for finding in findings])
     output.deliver("bound", findings_page(source, problem, findings, None), record, settings)

@@ -74,7 +74,7 @@ class Theory:
         str | None, Option(metavar="hessian|problem", help="C = H, or the file's: the default for self-consistent.")
     ] = None
     prior_variance: Annotated[str, Option(metavar="FLOAT|best", help="The PAC-Bayes prior's variance.")] = "0.1"
-    samples: Annotated[int, _count("Examples in the training set.")] = 50_000
+    samples: Annotated[int | None, _count("Training examples. By default the file's, or else 50000 is assumed.")] = None
     failure_probability: Annotated[float, Option(help="The chance that a bound may fail.")] = 0.05
     empirical_risk: Annotated[float | None, Option(help="Training risk in [0, 1]; adds a bound on test risk.")] = None
 

@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+import tempfile
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -12,7 +13,7 @@ from typer import Option
 from sde_sim._support import checks as check
 from sde_sim._support.archive import replacing
 from sde_sim.errors import InputError
-from sde_sim.report.export import latex_table
+from sde_sim.report.latex import latex_table
 from sde_sim.report.pages.page import Page
 from sde_sim.report.plots.saving import FORMATS, require_free_for_data, save
 from sde_sim.report.terminal import print_page
@@ -35,12 +36,21 @@ class Output:
         if self.out is not None:
             try:
                 self.out.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=self.out).close()
             except OSError as error:
                 raise InputError(f"--out {self.out} cannot be used as a folder: {error.strerror}.") from error
+            stem = _figure_stem(name)
+            outputs = [
+                *(f"{name}.{end}" for end in ("json", "tex", "html", "csv", "nc")),
+                f"{stem}.{self.figure_format}",
+            ]
+            for output in outputs:
+                if (self.out / output).is_dir():
+                    raise InputError(f"--out {self.out} has a folder where {output} is to go. Name another folder.")
             for file, suffix in product(filter(None, inputs), ("json", "csv")):
                 if (target := self.out / f"{name}.{suffix}").exists() and target.samefile(file):
                     raise InputError(f"--out {self.out} would overwrite the input {file}. Name another folder.")
-            require_free_for_data(self.out / f"{_figure_stem(name)}.csv")
+            require_free_for_data(self.out / f"{stem}.csv")
 
     def chosen_seed(self) -> int:
         return fresh_seed() if self.seed is None else check.count("--seed", self.seed, least=0)

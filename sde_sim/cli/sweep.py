@@ -42,7 +42,7 @@ class Axes:
     amsgrad: Annotated[list[str] | None, _axis("Adam's, likewise.")] = None
     eps: Annotated[list[str] | None, _axis("By default as in PyTorch.")] = None
     prior_variance: Annotated[list[str] | None, _axis("Numbers, or best. By default 0.1.")] = None
-    samples: Annotated[list[str] | None, _axis("By default 50000.")] = None
+    samples: Annotated[list[str] | None, _axis("By default the file's, or else 50000 is assumed.")] = None
     failure_probability: Annotated[list[str] | None, _axis("By default 0.05.")] = None
     tolerance: Annotated[list[str] | None, _axis("Of a verdict. By default 0.05.")] = None
     paths: Annotated[list[str] | None, _axis("Of a run; by default enough for a firm verdict.")] = None
@@ -73,7 +73,7 @@ def sweep(
     from sde_sim.studies.sweep import sweep as run_sweep
     from sde_sim.studies.sweep.grid import SETTINGS
 
-    from .study_file import parse_setting, read_study
+    from .study_file import parse_settings, read_study
 
     hessians = [file for file in files or [] if file.suffix.lower() != ".toml"]
     configs = [file for file in (*(files or []), config) if file and file not in hessians]
@@ -84,9 +84,9 @@ def sweep(
     reading, output = _completed(reading, study), _completed(output, study)
     given = _DEFAULTS | {name: study[name] for name in (*SETTINGS, "optimizer") if name in study}
     given |= {name: ",".join(texts) for name, texts in asdict(axes).items() if texts}
-    settings = {name: parse_setting(name, value) for name, value in given.items()}
-    measure = "optimizer" if real or study.get("real") is True else simulate or study.get("simulate", False)
+    measure = "optimizer" if real or study.get("real") else simulate or study.get("simulate", False)
     sources: Any = hessians or study.get("files") or [None]
+    settings = parse_settings(given, len(sources))
     problems = _problems(sources, reading)
     output.prepare("sweep", *(sources.values() if isinstance(sources, dict) else sources))
     with _cluster(scheduler or study.get("scheduler")) as executor:

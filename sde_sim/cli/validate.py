@@ -42,7 +42,7 @@ def validate(
     from sde_sim.studies.validation import study
 
     optimizers, assumptions, seed = training.optimizers(), theory.arguments(), output.chosen_seed()
-    check.number("--tolerance", solving.tolerance, above=0, below=1)
+    check.tolerance(solving.tolerance, "--tolerance")
     source, problem = reading.load(file, solving.device)
     output.prepare("validate", file)
     options: dict[str, Any] = asdict(running) | asdict(solving) | {"shortcut": "auto" if solving.shortcut else None}
@@ -52,6 +52,7 @@ def validate(
         for optimizer in optimizers
     ]
     settings = {"file": file, **asdict(training), **assumptions, **asdict(reading), **options, "seed": seed}
+    settings["samples"] = findings[0].bound.samples
     record = document("validate", problem, settings, [finding_record(finding) for finding in findings])
     output.deliver("validate", findings_page(source, problem, findings, seed), record, settings)
-    raise Exit(STATUS[worst(*(finding.comparison.verdict for finding in findings if finding.comparison))])
+    raise Exit(STATUS[worst(*(finding.comparison.verdict for finding in findings if finding.comparison is not None))])

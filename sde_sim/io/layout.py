@@ -36,6 +36,8 @@ def interpret(contents: Contents, values: str | int | None, weights: str | int |
         contents = _without_layers(contents, name)
     role, main = role_of(name), contents[name].load()
     extras = {key: contents[found].load() for key in _EXTRAS if (found := _only(contents, key)) not in (None, name)}
+    if (count := _only({key: entry for key, entry in contents.items() if entry.shape == ()}, "samples")) is not None:
+        extras["samples"] = contents[count].load()
     shape: tuple[int, ...] = getattr(main, "shape", ())
     masses = _find(contents, str(weights)) if weights is not None else _only(contents, "weights")
     masses = None if masses == name else masses

@@ -53,6 +53,8 @@ def _from_version_1(record: Record) -> Record:
         "dt": plan["own_dt"] or plan["step_size"],
         "per_mode": plan["per_mode"],
         "mean": plan["mean"],
+        "samples": None,
+        "notes": [],
         "errors": {"kind": NoLaw.kind, "reason": reason} if reason else {"kind": LinearErrors.kind, **plan},
     }
 
@@ -61,8 +63,9 @@ def _restored(record: Record, arrays: dict[str, Array]) -> Run:
     axes = RotatedAxes(arrays["basis"]) if "basis" in arrays else COORDINATES
     moments = Moments(**{name: arrays[name] for name in MOMENTS}, axes=axes)
     errors = record["errors"]
+    provenance = Provenance(mean=record["mean"], samples=record["samples"], notes=tuple(record["notes"]))
     return Run(
-        estimate=moments.law(arrays.get("multiplicities"), Provenance(mean=record["mean"])),
+        estimate=moments.law(arrays.get("multiplicities"), provenance),
         **record["run"] | {name: arrays.get(name) for name in KEPT},
         _dt=record["dt"],
         _rates=arrays["drift"] if record["per_mode"] else None,

@@ -110,10 +110,11 @@ class Gaussian:
         return self.mean + axes.out_of(draws)
 
     def __repr__(self) -> str:
+        note = " ".join(self._provenance.notes)
         kind = "diagonal" if self.is_diagonal else "full"
         return summary(
             f"Gaussian, d = {self.dim:,}, {kind} covariance",
-            {"mean": self.mean, "variances": self.variances, "multiplicities": self.multiplicities},
+            {"mean": self.mean, "variances": self.variances, "multiplicities": self.multiplicities, "note": note},
         )
 
 

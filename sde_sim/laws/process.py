@@ -234,7 +234,8 @@ class OrnsteinUhlenbeck:
     def __repr__(self) -> str:
         kind = "diagonal" if self.is_diagonal else "dense"
         rows = {"rates": self.rates, "diffusion": self.diffusion, "forcing": self.forcing, "start": self.start}
-        return summary(f"Ornstein-Uhlenbeck process, d = {self.dim:,}, {kind}", rows)
+        note = {"note": " ".join(self._provenance.notes)}
+        return summary(f"Ornstein-Uhlenbeck process, d = {self.dim:,}, {kind}", rows | note)
 
 
 def _stationary_if_any(process: OrnsteinUhlenbeck | None) -> Gaussian | None:

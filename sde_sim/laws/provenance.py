@@ -13,6 +13,8 @@ class Provenance:
     probes: Array | None = None  # for each node, the Lanczos probe that gave it
     mean: str = "known"  # "norm" if only its length is known, or "missing"
     optimizer: str | None = None  # its name, which gives it its colour in a plot
+    samples: int | None = None  # examples in the training set
+    notes: tuple[str, ...] = ()  # assumptions that do not seem to hold
 
 
 UNKNOWN = Provenance()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from sde_sim._support.checks import Array
+from sde_sim._support.devices import available_devices, installed
 
 _WORTH_MOVING = 512  # rows
 _device: ContextVar[str | None] = ContextVar("decomposition device", default=None)
@@ -25,6 +26,9 @@ def decomposing_on(device: Any) -> Iterator[None]:
 
 def _moved(matrix: Array) -> Any:
     if _device.get() is None or len(matrix) < _WORTH_MOVING:
+        return None
+    # A saved run may name a GPU that this machine lacks. One that was asked for has been checked by now.
+    if not installed("torch") or not any(name.startswith(str(_device.get())) for name in available_devices()):
         return None
     import torch
 

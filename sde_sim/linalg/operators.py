@@ -198,6 +198,12 @@ class Eigen(Operator):
     def eigen(self, scale: Operator | None = None) -> "tuple[Array, Axes]":
         return self.values, RotatedAxes(self.basis)
 
+    def __matmul__(self, other: Operator) -> Operator:
+        """On shared axes the product loses no digits, however far apart the eigenvalues are."""
+        if isinstance(other, Eigen) and other.basis is self.basis:
+            return Eigen(self.values * other.values, self.basis)
+        return super().__matmul__(other)
+
 
 def as_operator(array: Array) -> Operator:
     """A vector stands for a diagonal."""

@@ -14,7 +14,7 @@ from .diagonal import diagonal_sde
 from .nonlinear import NonlinearSDE, nonlinear_sde
 from .paper import lemma4, paper_sde
 from .prediction.settling import predict
-from .provenance import marked
+from .provenance import marked, warned
 from .self_consistent import self_consistent_sde
 
 
@@ -62,11 +62,22 @@ def sde(problem: Quadratic, optimizer: Optimizer, *, model: str = "paper", noise
     """
     require_problem(problem)
     require_optimizer(optimizer)
+    process = process_of(problem, optimizer, model, noise)
+    return process if isinstance(process, NonlinearSDE) else warned(process)
+
+
+def process_of(problem: Quadratic, optimizer: Optimizer, model: str, noise: str | None) -> Any:
+    """`sde`, with its notes left unspoken."""
     chosen = MODELS[check.choice("model", model, MODELS)]
     optimizer._require(Theory.SDE)
-    problem = problem._with_noise(chosen.noise if noise is None else noise)
+    problem = with_models_noise(problem, model, noise)
     require_confinement(problem, optimizer)
     if chosen.linear or not optimizer.adaptive:
         build: Callable[..., Any] = chosen.build if chosen.linear else paper_sde
         return marked(build, problem, optimizer)
     return chosen.build(problem, optimizer)
+
+
+def with_models_noise(problem: Quadratic, model: str, noise: str | None) -> Quadratic:
+    default = MODELS[model].noise if model in MODELS else "problem"
+    return problem._with_noise(default if noise is None else noise)

@@ -34,7 +34,7 @@ def inverse_root(values: Array, axes: Axes = COORDINATES) -> Preconditioner:
     flat = values == 0
     inverse = np.divide(1, np.sqrt(values), out=np.zeros(values.size), where=~flat)
     projector = as_operator(axes.operator(flat.astype(float)).array) if flat.any() else None
-    return Preconditioner(as_operator(axes.operator(inverse).array), projector)
+    return Preconditioner(axes.operator(inverse), projector)
 
 
 def require_fit(problem: Quadratic, optimizer: Optimizer) -> None:
@@ -59,10 +59,10 @@ def assemble(problem: Quadratic, optimizer: Optimizer, adaptive: Callable[[], Pr
     size = problem.curvatures.size
     chosen = adaptive() if optimizer.adaptive else Preconditioner(spread_over(optimizer._linearisation().gain, size))
     scale = spread_over(optimizer._scale, size)
-    q = scale @ chosen.operator
-    pull = q @ problem._hessian
-    drift = pull + (scale if optimizer.decoupled else q) @ spread_over(optimizer._decay, size)
-    diffusion = q @ problem._loss.covariance.root()
+    q = chosen.operator
+    pull = scale @ (q @ problem._hessian)
+    drift = pull + (scale if optimizer.decoupled else scale @ q) @ spread_over(optimizer._decay, size)
+    diffusion = scale @ (q @ problem._loss.covariance.root())
     start = problem._location
     if (flat := chosen.flat) is not None:
         if problem.noise is not None:

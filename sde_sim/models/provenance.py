@@ -7,7 +7,8 @@ from typing import TypeVar
 import numpy as np
 
 from sde_sim._support.checks import Array, frozen
-from sde_sim.errors import InputError
+from sde_sim._support.warning import warn
+from sde_sim.errors import AssumptionWarning, InputError
 from sde_sim.laws.gaussian import Gaussian
 from sde_sim.laws.process import OrnsteinUhlenbeck
 from sde_sim.laws.provenance import Doubt, Provenance
@@ -28,14 +29,21 @@ def marked(model: Callable[[Quadratic, Optimizer], Result], problem: Quadratic, 
             doubts.append(Doubt(words, model(moved, optimizer)))
         except InputError:
             doubts.append(Doubt(words, None))
-    return result._marked(provenance_of(problem, optimizer), tuple(doubts))
+    provenance = replace(provenance_of(problem, optimizer), notes=result._provenance.notes)
+    return result._marked(provenance, tuple(doubts))
+
+
+def warned(result: Result) -> Result:
+    for note in result._provenance.notes:
+        warn(note, AssumptionWarning)
+    return result
 
 
 def provenance_of(problem: Quadratic, optimizer: Optimizer) -> Provenance:
     mean = "norm" if problem._place.only_norm else "known"
     if not problem._curvature.has_basis and not problem._place.given:
         mean = "missing"
-    return Provenance(problem._curvature.probes, mean, optimizer.name)
+    return Provenance(problem._curvature.probes, mean, optimizer.name, problem.samples)
 
 
 def _alternatives(curvature: Curvature) -> Iterator[tuple[str, Array]]:

@@ -1,11 +1,31 @@
 """The SDE whose preconditioner is the one that the real optimizer settles at, Q = 1 / (√v + eps)."""
 
 from sde_sim.laws.process import OrnsteinUhlenbeck
+from sde_sim.laws.provenance import Provenance
 from sde_sim.optimizers import Optimizer
 from sde_sim.problems import Quadratic
 
-from .prediction.settling import settle_in_range
+from .checkpoint import checkpoint_notes
+from .prediction.dead import where_dead_weights_rest
+from .prediction.settling import Settled, settle_in_range
+
+_LEAST_SHARE = 0.9  # of predict's variance
+_TOO_NARROW = (
+    "In some direction the gradient has little noise, and the jitter of v moves the real optimizer there. This SDE "
+    "holds v fixed, so it has only {share:.0%} of that variance. predict includes it."
+)
 
 
 def self_consistent_sde(problem: Quadratic, optimizer: Optimizer) -> OrnsteinUhlenbeck:
-    return settle_in_range(problem, optimizer).frozen_process()
+    problem = where_dead_weights_rest(problem, optimizer)
+    state = settle_in_range(problem, optimizer)
+    process = state.frozen_process()
+    notes = _narrowness(state, process) + checkpoint_notes(problem, state.resting_gradient, state.law())
+    return process._marked(Provenance(notes=notes), ())
+
+
+def _narrowness(state: Settled, process: OrnsteinUhlenbeck) -> tuple[str, ...]:
+    if state.leak is None:
+        return ()
+    share = process.stationary()._covariance.seen_from(state.law()._whitener()[0]).eigenvalues().min(initial=1.0)
+    return (_TOO_NARROW.format(share=max(share, 0.0)),) if share < _LEAST_SHARE else ()

@@ -14,6 +14,7 @@ from .conversion import settings_of
 from .groups import PerCoordinate, Setting, checked_setting, numbers_of
 from .linearisation import Linearisation
 from .rule import Number, Rule, Values, is_ours
+from .subclass_checks import check_subclass
 from .theories import Theory
 
 if TYPE_CHECKING:
@@ -84,6 +85,8 @@ class Optimizer:
         if len(set(self._lengths.values())) > 1:
             found = " and ".join(f"{name} has {length:,}" for name, length in self._lengths.items())
             raise InputError(f"Each setting needs one value for each coordinate, but {found}.")
+        if not is_ours(type(self)) and type(self) is not Optimizer:
+            check_subclass(self)
 
     @classmethod
     def from_torch(
@@ -141,6 +144,12 @@ class Optimizer:
     def _steady_after(self) -> float:
         """From this step on, the coefficients no longer depend on the count."""
         return math.inf
+
+    def _may_schedule(self) -> tuple[str, ...]:
+        """In a user's rule, any setting that is a number or a tuple of them."""
+        if is_ours(self.update):
+            return self._schedulable
+        return tuple(name for name in self._coefficients(1.0) if name not in ("weight_decay", "batch_size", "count"))
 
     def _rule(self) -> Rule:
         return Rule.of(self._title, self._update(), self._coefficients(1.0), grouped=self._grouped)

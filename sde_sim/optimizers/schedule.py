@@ -14,7 +14,7 @@ from sde_sim._support.memory import require_memory
 from sde_sim.errors import InputError
 
 from .base import Optimizer
-from .rule import Values
+from .rule import Values, is_ours
 
 Changes = Mapping[str, Callable[[int], ArrayLike] | ArrayLike]  # what users pass as `schedule`
 
@@ -34,14 +34,15 @@ class Schedule:
 
     def _evaluate(self, name: str, source: Callable[[int], ArrayLike] | ArrayLike, length: int) -> Array:
         """With the steps along the last axis."""
-        check.choice(f"A schedule's key for {self.optimizer.label}", name, self.optimizer._schedulable)
+        check.choice(f"A schedule's key for {self.optimizer.label}", name, self.optimizer._may_schedule())
         label = f"schedule[{name!r}]"
         shape = (length, *np.shape(getattr(self.optimizer, name)))
         require_memory(128 * length, f"A schedule of {length:,} steps")
         values = check.real_array(label, [source(step) for step in range(length)] if callable(source) else source)
         if values.shape != shape:
             raise InputError(f"{label} gives shape {values.shape}, but burn_in + steps = {length} needs {shape}.")
-        if (wrong := np.argwhere((values < 0) | ((values >= 1) & (name != "lr")))).size:
+        is_share = name != "lr" and is_ours(self.optimizer.update)
+        if (wrong := np.argwhere(((values < 0) & (is_share or name == "lr")) | ((values >= 1) & is_share))).size:
             allowed = "at least 0" if name == "lr" else "from 0 to below 1"
             raise InputError(f"{label} must be {allowed}, but is {values[wrong[0][0]]} at step {wrong[0][0]}.")
         return values.T

@@ -2,7 +2,7 @@
 
 from enum import Enum
 
-_MEASURE = 'Measure it with run_optimizer, or in a sweep with simulate="optimizer" (--real).'
+_MEASURE = 'It can only be measured: by run_optimizer, by reality, or by a sweep with simulate="optimizer".'
 
 
 class Theory(Enum):

@@ -33,9 +33,15 @@ class Curvature:
     def of(
         cls, given: Array, negative: str, floor: float | None, counts: Array | None = None, probes: Array | None = None
     ) -> Self:
-        values, policy = apply_policy(given, counts, negative, floor)
+        values, policy = apply_policy(given, cls.zeros_among(given), counts, negative, floor)
         signed = values if np.array_equal(values, given) else given
         return cls(values=values, signed=signed, policy=policy, multiplicities=counts, probes=probes)
+
+    @staticmethod
+    def zeros_among(values: Array) -> Array:
+        """Stated values are taken at their word, unless negative ones of rounding size show that they are rounded."""
+        tiny = within_rounding(values)
+        return tiny if (values[tiny] < 0).any() else values == 0
 
     @property
     def given(self) -> Array:
@@ -90,8 +96,12 @@ class MatrixCurvature(Curvature):
         cls, given: Array, negative: str, floor: float | None, counts: Array | None = None, probes: Array | None = None
     ) -> Self:
         signed, basis = eigh(given)
-        values, policy = apply_policy(signed, None, negative, floor)
+        values, policy = apply_policy(signed, cls.zeros_among(signed), None, negative, floor)
         return cls(values=values, signed=signed, policy=policy, matrix=given, basis=basis)
+
+    @staticmethod
+    def zeros_among(values: Array) -> Array:
+        return within_rounding(values)
 
     @property
     def given(self) -> Array:
@@ -122,6 +132,12 @@ class MatrixCurvature(Curvature):
 
 
 KINDS: dict[str, type[Curvature]] = {kind.kind: kind for kind in (MatrixCurvature, Curvature, Spectrum)}
+
+
+def within_rounding(eigenvalues: Array) -> Array:
+    """Those that a decomposition cannot tell from zero."""
+    sizes = np.abs(eigenvalues)
+    return sizes <= sizes.size * EPSILON * sizes.max()
 
 
 def require_dense(size: int) -> None:

@@ -1,6 +1,5 @@
 """A loss that the user gives as functions."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -53,6 +52,6 @@ class ObjectiveLoss(Problem):
             values = np.array(function(points, *arguments), float)
         else:
             values = np.array([function(x, *arguments) for x in points], float)
-        if values.size != math.prod(shape):
+        if values.squeeze().shape != tuple(length for length in shape if length > 1):
             raise InputError(f"{name} gave shape {values.shape} for {len(points)} points in d = {points.shape[1]}.")
         return values.reshape(shape)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sde_sim._support import checks as check
-from sde_sim._support.checks import EPSILON, Array, frozen
+from sde_sim._support.checks import Array, frozen
 from sde_sim._support.warning import warn
 from sde_sim.errors import CurvatureWarning, InputError
 from sde_sim.laws.gaussian import dimension, sum_over_modes
@@ -32,8 +32,9 @@ class CurvaturePolicy:
 
 
 def apply_policy(
-    values: Array, multiplicities: Array | None, negative: str, floor: float | None
+    values: Array, zero: Array, multiplicities: Array | None, negative: str, floor: float | None
 ) -> tuple[Array, CurvaturePolicy]:
+    """`zero` marks the values that are zero but for rounding."""
     check.choice("negative", negative, ("abs", "clip", "error"))
     floor = None if floor is None else check.number("floor", floor, least=0)
     dim = dimension(values.size, multiplicities)
@@ -42,7 +43,6 @@ def apply_policy(
         return sum_over_modes(mask, multiplicities) / dim
 
     curvatures = np.abs(values)
-    zero = curvatures <= dim * EPSILON * curvatures.max()
     below = (values < 0) & ~zero
     if negative == "error" and below.any():
         raise InputError(

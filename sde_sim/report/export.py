@@ -1,8 +1,8 @@
 """Tables as CSV, netCDF and LaTeX. Users' text stays text in each."""
 
+import csv
 import os
 import re
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,9 @@ import numpy as np
 from sde_sim._support.archive import replacing
 from sde_sim.errors import InputError
 
+from .latex import latex_table
+
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_LATEX = {character: f"\\{character}" for character in "&%$#_{}"}
-_LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}", "\n": " "}
-_LATEX |= {"λ": r"$\lambda$", "η": r"$\eta$", "ρ": r"$\rho$", "σ": r"$\sigma$", "ℓ": r"$\ell$"}
 
 
 def tidy(table: Any) -> Any:
@@ -33,8 +31,11 @@ def write_csv(frame: Any, path: str | os.PathLike[str]) -> None:
         return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
     texts = {name: frame[name].map(as_text) for name in frame if frame[name].dtype.kind not in "biuf"}
+    # The csv module does not quote a lone carriage return, at which a spreadsheet starts a new row.
+    has_return = any("\r" in str(cell) for cells in (frame.columns, *texts.values()) for cell in cells)
+    quoting = csv.QUOTE_NONNUMERIC if has_return else csv.QUOTE_MINIMAL
     with replacing(path) as draft:
-        frame.assign(**texts).rename(columns=as_text).to_csv(draft, index=False)
+        frame.assign(**texts).rename(columns=as_text).to_csv(draft, index=False, quoting=quoting)
 
 
 def to_csv(table: Any, path: str | os.PathLike[str]) -> None:
@@ -69,15 +70,6 @@ def to_netcdf(dataset: Any, path: str | os.PathLike[str]) -> None:
     too_wide = [name for name, part in dataset.coords.items() if part.dtype.kind == "i" and part.values.max() >= 2**31]
     with replacing(path) as draft:
         dataset.assign_coords({name: dataset[name].astype(float) for name in too_wide}).to_netcdf(draft, engine="scipy")
-
-
-def latex_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    def line(cells: Sequence[str]) -> str:
-        escaped = (cell.translate(str.maketrans(_LATEX)).replace("+/-", r"$\pm$") for cell in cells)
-        return " & ".join(re.sub("^  ", r"\\quad ", cell) for cell in escaped) + r" \\"
-
-    top = [rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}", r"\toprule", line(header), r"\midrule"]
-    return "\n".join([*top, *map(line, rows), r"\bottomrule", r"\end{tabular}", ""])
 
 
 def to_latex(table: Any, *, digits: int = 4) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from sde_sim._version import __version__
+from sde_sim.models.derived import INTEGRATOR_ONLY
 from sde_sim.problems import Quadratic
 from sde_sim.studies.reality import Measured
 from sde_sim.studies.validation import Finding
@@ -44,6 +45,7 @@ def finding_record(finding: Finding) -> dict[str, Any]:
         "kl_probe_error": bound.kl_standard_error,
         "kl_mean": bound.kl_mean,
         "kl_covariance": bound.kl_covariance,
+        "samples": bound.samples,
         "prior_variance": bound.prior_variance,
         "union_penalty": bound.union_penalty,
         "gap_bound": bound.value,
@@ -65,6 +67,7 @@ def finding_record(finding: Finding) -> dict[str, Any]:
         "kl_simulated": estimate and estimate.value,
         "kl_standard_error": estimate and estimate.standard_error,
         "kl_step_bias": estimate and estimate.step_bias,
+        "tested": finding.tested,
         "run": finding.run,
     }
 
@@ -75,7 +78,11 @@ def reality_record(result: Measured) -> dict[str, Any]:
 
 
 def notes(finding: Finding) -> list[str]:
-    return [note for note in (*finding.bound.notes, finding.kl_refusal) if note]
+    return [
+        note
+        for note in (*finding.bound.notes, finding.kl_refusal, INTEGRATOR_ONLY * (finding.tested == "integrator"))
+        if note
+    ]
 
 
 def _plain(value: Any) -> Any:

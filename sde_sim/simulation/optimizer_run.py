@@ -12,8 +12,11 @@ from sde_sim._support.checks import Array, Seed
 from sde_sim._support.devices import Precision
 from sde_sim._support.memory import require_memory
 from sde_sim.errors import InputError
+from sde_sim.models.checkpoint import checkpoint_notes
 from sde_sim.models.prediction.balance import Landscape, require_weights
+from sde_sim.models.prediction.dead import where_dead_weights_rest
 from sde_sim.models.prediction.settling import gradient_at_location
+from sde_sim.models.provenance import warned
 from sde_sim.optimizers import Optimizer, Theory, require_optimizer
 from sde_sim.optimizers.rule import Values, is_ours
 from sde_sim.optimizers.schedule import Changes, Schedule
@@ -24,7 +27,7 @@ from sde_sim.problems.objective import ObjectiveLoss
 from .arguments import Options, optional_count, starting_points
 from .backends.training import Training
 from .dynamics.arrays import ArrayDynamics
-from .dynamics.optimizer import OptimizerDynamics, is_coupled, runaway_distance
+from .dynamics.optimizer import OptimizerDynamics, is_coupled, runaway_distance, update_cost
 from .pilot import blind_stride, piloted_lengths
 from .planning.lengths import LONGEST_STRIDE, Lengths, Request, default_paths
 from .planning.stand_in import chain_of, settling_steps, stand_in
@@ -90,6 +93,7 @@ def run_optimizer(
         return _on_objective(problem, settings, x0, request, options)
     require_problem(problem)
     require_weights(problem, optimizer)
+    problem = where_dead_weights_rest(problem, optimizer)
     start, paths = starting_points(x0, problem._location, request.paths)
     if full_matrix:
         _require_full_matrix(problem, optimizer, paths)
@@ -139,11 +143,14 @@ class _OnQuadratic:
         self._full_matrix = full_matrix
         self._coupled = full_matrix or is_coupled(problem)
         self._default_paths = default_paths(problem.dim, self._coupled)
+        self._cost = update_cost(problem, schedule.optimizer.batch_size, full_matrix=full_matrix)
         self._resting_gradient = gradient_at_location(problem, schedule.final)
 
     def run(self, request: Request) -> Run:
         errors, lengths = self._plan(request)
-        return sample(self._dynamics(errors, lengths), lengths, self._options, delay=self._schedule.last_change)
+        run = sample(self._dynamics(errors, lengths), lengths, self._options, delay=self._schedule.last_change)
+        notes = checkpoint_notes(self._problem, self._resting_gradient, run.estimate)
+        return replace(run, estimate=warned(run.estimate._marked(replace(run.estimate._provenance, notes=notes), ())))
 
     def _plan(self, request: Request) -> tuple[SystematicErrors | None, Lengths]:
         optimizer = self._schedule.final
@@ -154,9 +161,8 @@ class _OnQuadratic:
         if Theory.PREDICTION in optimizer._theories:
             return self._from_theory(request)
         if request.steps is not None and request.burn_in is not None:
-            return None, _as_given(request, self._default_paths, blind_stride(request.steps))
-        cost = 1 + self._coupled * self._problem.dim / 40
-        return None, piloted_lengths(partial(self._dynamics, None), request, self._options, cost)
+            return None, _as_given(request, self._default_paths, blind_stride(optimizer, request.steps))
+        return None, piloted_lengths(optimizer, partial(self._dynamics, None), request, self._options, self._cost)
 
     def _without_law(self, reason: str, request: Request) -> tuple[NoLaw, Lengths]:
         request = _with_steps(request, f"{reason} To run it all the same, give steps.")
@@ -170,9 +176,9 @@ class _OnQuadratic:
             return self._without_law(_UNCONFINED, request)
         chain = chain_of(landscape, similar, self._start)
         delay = self._schedule.last_change + settling_steps(landscape, balance, self._start)
-        pace = chain.pace()
+        pace = replace(chain.pace(), cost=self._cost)
         if request.steps is None:
-            pace.require_affordable("Give steps, or raise lr or weight_decay")
+            pace.require_affordable("Give steps, raise lr or weight_decay, or for least squares lower batch_size")
         return LinearErrors(chain, delay), chain.lengths(pace, request, delay)
 
     def _dynamics(self, errors: SystematicErrors | None, lengths: Lengths) -> OptimizerDynamics:

@@ -7,8 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from sde_sim.errors import InputError
+from sde_sim.optimizers import Optimizer
+from sde_sim.optimizers.rule import as_table, is_ours
+from sde_sim.optimizers.schedule import Schedule
 
 from .arguments import Options
+from .backends.training import Training
 from .dynamics.paths import PathDynamics
 from .moments import POOLED_ABOVE
 from .planning.lengths import WORK_LIMIT, Lengths, Pace, Request, default_paths
@@ -19,42 +23,77 @@ from .systematic import MeasuredErrors, memories
 _PATHS = 64
 _FIRST_STEPS = 1024
 _SEEN = 12  # relaxation times that a trial must span before its estimate of them is trusted
+_PROBED_STEPS = 5040
+_MUCH_LATER = 720_720 * 10**6  # steps; a multiple of any likely period
 _SETTLED = 0.01  # the most that may be left of the start
 
 
-def blind_stride(steps: int) -> int:
-    """For a run whose relaxation time is unknown. It is odd, as a rule that takes signs may swing with period two."""
-    return min(steps // 32, 7) | 1
+def safe_stride(optimizer: Optimizer, stride: int) -> int:
+    """A stride must not fall in step with the rule. Signs may swing with period two, and a user's rule with any."""
+    return stride | 1 if is_ours(optimizer.update) else 1
+
+
+def blind_stride(optimizer: Optimizer, steps: int) -> int:
+    """For a run whose relaxation time is unknown."""
+    return safe_stride(optimizer, min(steps // 32, 7))
+
+
+def _is_steady_from(optimizer: Optimizer, first: int) -> bool:
+    """Whether the rule moves as far at this count as it does much later. Paths cannot show a change yet to come."""
+    if is_ours(optimizer.update):
+        return True
+    from .backends.numba.training.moves import Mover
+
+    training = Training.of(Schedule(optimizer), 0)
+    gradients = np.random.default_rng(0).normal(size=(_PROBED_STEPS, 1))
+
+    def distance(count: int) -> float:
+        mover = Mover(training.rule, training.groups(slice(0, 1)))
+        table = as_table(training.coefficients(count, _PROBED_STEPS))
+        points = np.ones(gradients.shape)
+        for step, (x, gradient) in enumerate(zip(points, gradients, strict=True)):
+            mover.move(table, step, x, gradient)
+        return float(np.linalg.norm(points - 1))
+
+    return math.isclose(distance(first), distance(first + _MUCH_LATER), rel_tol=0.01)
 
 
 def piloted_lengths(
-    build: Callable[[Lengths], PathDynamics[Paths]], request: Request, options: Options, cost: float
+    optimizer: Optimizer,
+    build: Callable[[Lengths], PathDynamics[Paths]],
+    request: Request,
+    options: Options,
+    cost: float,
 ) -> Lengths:
     """Double a small run until it has settled, and plan from how long its paths remember where they were."""
     # Noise of its own, so that the lengths owe nothing to the luck of the run itself.
     options = replace(options, record_every=None, keep_final=False, key=options.key ^ (2**64 - 1))
     steps = _FIRST_STEPS
     while True:
-        dynamics = build(Lengths(paths=_PATHS, steps=steps, burn_in=steps, stride=blind_stride(steps)))
+        dynamics = build(Lengths(paths=_PATHS, steps=steps, burn_in=steps, stride=blind_stride(optimizer, steps)))
         size = dynamics.start.shape[-1]
         paths = min(_PATHS, default_paths(size, dynamics.coupled))
         if dynamics.start.ndim == 2:
             dynamics.start = dynamics.start[np.linspace(0, len(dynamics.start) - 1, paths).astype(int)]
         dynamics.activity = f"Finding the relaxation time, {steps:,} steps"
-        run = sample(dynamics, Lengths(paths=paths, steps=steps, burn_in=steps, stride=blind_stride(steps)), options)
+        run = sample(
+            dynamics, Lengths(paths=paths, steps=steps, burn_in=steps, stride=blind_stride(optimizer, steps)), options
+        )
         assert isinstance(run._errors, MeasuredErrors)
         times = memories(run._moments, paths, steps)
         times = np.array([times.min(), times.max()]) if size > POOLED_ABOVE else times
         pace = Pace(decays=1 / times, biases=np.zeros(times.size), size=size, coupled=dynamics.coupled, cost=cost)
         if request.steps is None:
             pace.require_affordable("Give steps and burn_in, or raise lr or weight_decay")
-        if steps >= _SEEN * times.max() and run._leftover(mode_by_mode=size > POOLED_ABOVE).size < _SETTLED:
+        settled = steps >= _SEEN * times.max() and run._leftover(mode_by_mode=size > POOLED_ABOVE).size < _SETTLED
+        if settled and _is_steady_from(optimizer, steps):
             break
         steps *= 2
         if 2 * steps * paths * size * cost > WORK_LIMIT / 20:
             raise InputError(
                 f"The paths had not settled after {steps:,} steps, which is as far as a trial run goes. "
-                "Give steps and burn_in, or raise lr or weight_decay."
+                "Give steps and burn_in, or raise lr or weight_decay. "
+                "A rule that changes with c.count may never settle."
             )
     lengths = pace.lengths(request, lambda: steps + math.ceil(5 * times.max()))
-    return replace(lengths, stride=lengths.stride | 1)
+    return replace(lengths, stride=safe_stride(optimizer, lengths.stride))

@@ -61,6 +61,8 @@ class Run:
             "dt": self._dt,
             "per_mode": self._rates is not None,
             "mean": self.estimate._provenance.mean,
+            "samples": self.estimate._provenance.samples,
+            "notes": self.estimate._provenance.notes,
             "errors": {"kind": self._errors.kind, **errors},
         }
         parts = {
@@ -93,5 +95,6 @@ class Run:
                 "seed": None if self.seed is None else str(self.seed),
                 "mean": self.estimate.mean,
                 "variances": self.estimate.variances,
+                "note": " ".join(self.estimate._provenance.notes),
             },
         )

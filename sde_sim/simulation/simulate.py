@@ -72,7 +72,7 @@ def simulate(
         steps=optional_count("steps", steps),
         dt=None if dt is None else check.number("dt", dt, above=0),
         burn_in=optional_count("burn_in", burn_in, least=0),
-        tolerance=check.number("tolerance", tolerance, above=0, below=1),
+        tolerance=check.tolerance(tolerance),
         method=check.choice("method", method, ("euler", "exact")),
         shortcuts=check.choice("shortcut", shortcut, ("auto", None)) == "auto" and dt is None and record_every is None,
     )

@@ -12,7 +12,8 @@ from sde_sim.analysis.pac_bayes.kl_estimation import KLEstimate, kl_estimate
 from sde_sim.analysis.verdict.comparison import Comparison, compare
 from sde_sim.errors import TooFewSamplesError
 from sde_sim.laws.gaussian import Gaussian, sum_over_modes
-from sde_sim.models import lemma4, sde
+from sde_sim.models import lemma4, process_of, with_models_noise
+from sde_sim.models.derived import derived_law
 from sde_sim.optimizers import Optimizer, Theory
 from sde_sim.problems import Quadratic
 from sde_sim.simulation import Run, simulate
@@ -22,7 +23,7 @@ _RECORDED = ("paths", "steps", "burn_in", "method", "shortcut", "jump", "backend
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """Numbers only, so that a large problem's arrays can go. The last four fields come from a simulation."""
+    """Numbers only, so that a large problem's arrays can go. The last five fields come from a simulation."""
 
     optimizer: Optimizer
     model: str
@@ -36,6 +37,7 @@ class Finding:
     mean_distance_sd: float
     run: dict[str, Any] | None = None  # its settings
     comparison: Comparison | None = None
+    tested: str | None = None  # "model", against an independent formula, or only the "integrator"
     kl_simulated: KLEstimate | None = None
     kl_refusal: str | None = None
 
@@ -47,7 +49,7 @@ def study(
     model: str,
     noise: str,
     prior_variance: float | Literal["best"],
-    samples: int,
+    samples: int | None,
     failure_probability: float,
     empirical_risk: float | None,
     tolerance: float = 0.05,
@@ -57,11 +59,12 @@ def study(
     is_lemma4 = (
         model == "paper" and Theory.LEMMA4 in optimizer._theories and (noise == "hessian" or problem.noise is None)
     )
-    law = lemma4(problem, optimizer) if is_lemma4 else sde(problem, optimizer, model=model, noise=noise).stationary()
+    law = lemma4(problem, optimizer) if is_lemma4 else process_of(problem, optimizer, model, noise).stationary()
     confidence: dict[str, Any] = {"samples": samples, "failure_probability": failure_probability}
     bound = gap_bound(law, prior_variance=prior_variance, **confidence)
     rho = bound.prior_variance
     assert rho is not None
+    confidence["samples"] = bound.samples
     risk = None
     if empirical_risk is not None:
         risk = certificate(empirical_risk=empirical_risk, kl=bound.kl + bound.union_penalty, **confidence)
@@ -80,10 +83,14 @@ def study(
     )
     if run_options is None:
         return finding
-    run = simulate(
-        sde(problem, optimizer, model=model, noise=noise), tolerance=tolerance, keep_final=False, **run_options
+    run = simulate(process_of(problem, optimizer, model, noise), tolerance=tolerance, keep_final=False, **run_options)
+    reference = law if is_lemma4 else derived_law(with_models_noise(problem, model, noise), optimizer, model)
+    finding = replace(
+        finding,
+        run=run_settings(run),
+        comparison=compare(run, reference or law, tolerance=tolerance),
+        tested="integrator" if reference is None else "model",
     )
-    finding = replace(finding, run=run_settings(run), comparison=compare(run, law, tolerance=tolerance))
     try:
         return replace(finding, kl_simulated=kl_estimate(run, prior_variance=rho))
     except TooFewSamplesError as error:

@@ -97,7 +97,6 @@ def best_weight_decay(
         f"The best is the {at_end} end of the range, so it is no interior optimum.": at_end,
         "The model gives no law just beyond this weight decay.": cut_off,
         "The bound there is vacuous: it is 1 or more.": bound >= 1,
-        "The problem has a center, so weight decay does not move the mean here.": problem.center is not None,
         "The Hessian is held fixed. Training with another weight decay would end at another Hessian.": True,
     }
     return BestWeightDecay(

@@ -11,7 +11,7 @@ ADAMW, ADAM_L2 = ss.AdamW(weight_decay=0.5, batch_size=64), ss.AdamL2(weight_dec
 
 
 def bound(optimizer, nodes=NODES, weights=WEIGHTS, **options):
-    problem = ss.Quadratic.from_spectrum(nodes, weights=weights, dim=10**9, **options)
+    problem = ss.Quadratic.from_spectrum(nodes, weights=weights, dim=10**9, samples=50_000, **options)
     return ss.pac_bayes.gap_bound(pickle.loads(pickle.dumps(ss.lemma4(problem, optimizer))))
 
 
@@ -39,7 +39,7 @@ def test_only_a_result_that_hangs_on_small_curvature_says_so():
 
 
 def test_a_process_carries_them_too():
-    problem = ss.Quadratic.from_spectrum(NODES, weights=WEIGHTS, dim=10**9, center_norm=1)
+    problem = ss.Quadratic.from_spectrum(NODES, weights=WEIGHTS, dim=10**9, center_norm=1, samples=50_000)
     law = ss.sde(problem, ADAM_L2).stationary()
     assert ss.pac_bayes.gap_bound(law).notes == bound(ADAM_L2, center_norm=1).notes
     with pytest.raises(ValueError, match="Only the norm"):

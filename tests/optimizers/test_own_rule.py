@@ -4,6 +4,7 @@ import math
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,7 +71,7 @@ def test_the_example_sweeps_over_its_own_settings_and_trains_twins():
         (ss.Lion(batch_size=1), "Lion"),
         (ss.SignSGD(batch_size=1), "signSGD"),
         (ss.AdamW(amsgrad=True, batch_size=1), "AdamW with amsgrad"),
-        (rule(lambda c, x, gradient: -c.lr * gradient, ss.AdamW), "Mine"),
+        (rule(lambda c, x, gradient: -c.lr * (gradient + c.weight_decay * x), ss.AdamW), "Mine"),
     ],
 )
 def test_a_theory_refuses_other_rules_by_name(theory, optimizer, name):
@@ -151,3 +152,58 @@ def test_a_rule_that_cannot_be_compiled_names_the_cause(update, words):
 def test_a_rule_that_returns_the_new_point_is_told_so():
     with pytest.raises(ss.DivergenceError, match="not the new x"):
         ss.run_optimizer(QUIET, rule(lambda c, x, gradient: x - c.lr * gradient), steps=1000, **ONE_PATH)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Periodic(ss.Optimizer):
+    """Plain descent that jumps back to zero every `steps` steps, and slows tenfold at step `slowing`."""
+
+    steps: int = 10**15
+    slowing: float = 1e15
+
+    @staticmethod
+    def update(c, x, gradient):
+        rate = c.lr if c.count < c.slowing else c.lr / 10
+        return -x if c.count % c.steps == 0 else -rate * gradient
+
+
+def test_a_periodic_rule_is_averaged_over_its_whole_cycle():
+    problem, optimizer = ss.Quadratic.from_matrix(np.eye(2)), Periodic(lr=0.1, steps=7, batch_size=1)
+    expected = np.mean([0.01 * (1 - 0.81**age) / 0.19 for age in range(7)])
+    for lengths in ({}, {"steps": 7000, "burn_in": 700}):
+        run = ss.run_optimizer(problem, optimizer, rng=0, **lengths)
+        assert run.estimate.variances == pytest.approx([expected] * 2, rel=0.02)
+    swept = ss.sweep(problem, optimizer, simulate="optimizer", steps=7000, burn_in=700, rng=0)
+    assert swept.trace_simulated.item() == pytest.approx(2 * expected, rel=0.02)
+
+
+def test_default_lengths_wait_for_a_change_that_is_yet_to_come():
+    run = ss.run_optimizer(ss.Quadratic.from_diagonal([1.0]), Periodic(lr=0.1, slowing=5000, batch_size=1), rng=0)
+    assert run.estimate.variances == pytest.approx(0.01 / 1.99, rel=0.02)
+
+
+def test_a_schedule_may_set_a_users_own_field():
+    schedule = {"slowing": [9.0, 0.0]}
+    run = ss.run_optimizer(QUIET, Periodic(lr=0.1, batch_size=1), steps=2, schedule=schedule, **ONE_PATH)
+    assert run.final[0, 0] == pytest.approx(1 + 2 * 0.95 * 0.995)
+
+
+def test_a_worker_that_sees_another_rule_refuses(monkeypatch):
+    class Stale(ThreadPoolExecutor):
+        def submit(self, *arguments):
+            monkeypatch.setitem(globals(), "GAIN", 2.0)
+            return super().submit(*arguments)
+
+    with Stale(1) as pool:
+        optimizer = rule(lambda c, x, gradient: -halved(c.lr) * gradient)
+        grid = ss.sweep(ss.Quadratic.from_diagonal([1.0]), optimizer, simulate="optimizer", executor=pool)
+    assert grid.trace_simulated.isnull()
+
+
+def test_settings_that_would_be_lost_are_named():
+    with pytest.warns(ss.AssumptionWarning, match=r"never reads c\.weight_decay"):
+        Periodic(weight_decay=0.1, batch_size=1)
+    with pytest.warns(ss.AssumptionWarning, match="sets lr, but not as a field"):
+        type("Fast", (ss.AdamW,), {"lr": 0.5})(batch_size=1)
+    with pytest.raises(ss.InputError, match="slowing is an array"):
+        Periodic(slowing=np.ones(2), batch_size=1)

@@ -16,6 +16,7 @@ from sde_sim.laws.gaussian import Gaussian, sum_over_modes
 from .caveats import caveats, probe_error
 from .divergence import Statistics, statistics
 
+ASSUMED_SAMPLES = 50_000
 _GRID_STEP = 0.01  # in ln ρ
 _GRID_REACH = 10_000  # steps to either side of ρ = 1
 
@@ -67,11 +68,13 @@ def gap_bound(
     law: Gaussian,
     *,
     prior_variance: float | Literal["best"] = 0.1,
-    samples: int = 50_000,
+    samples: int | None = None,
     failure_probability: float = 0.05,
     prior_mean: ArrayLike | None = None,
 ) -> Bound:
     """Test risk − training risk ≤ 4 √((KL + ln(2n/τ)) / n), for n samples and failure probability τ.
+
+    `samples` is by default the problem's. Where that is unknown, 50,000 is assumed and a note says so.
 
     `prior_variance="best"` searches ρ = exp(j/100) over the integers j, and pays the union bound:
     τ is multiplied by 2 / (3 (|j| + 1)(|j| + 2)), which sums to 1. A `prior_mean` must not depend on the data.
@@ -79,8 +82,10 @@ def gap_bound(
     >>> round(gap_bound(Gaussian([0.0], [0.1]), samples=50_000).value, 4)
     0.0681
     """
+    parts = statistics(law, prior_mean)
+    samples, assumed = samples_of(law._provenance.samples, samples)
     samples, failure = _confidence(samples, failure_probability)
-    parts, penalty = statistics(law, prior_mean), 0.0
+    penalty = 0.0
     if isinstance(prior_variance, str):
         check.choice("prior_variance, if not a number,", prior_variance, ("best",))
         rho, penalty = best_prior(parts)
@@ -88,7 +93,9 @@ def gap_bound(
         rho = check.number("prior_variance", prior_variance, above=0)
     mean_part, covariance_part = float(parts.mean_part(rho)), float(parts.covariance_part(rho))
     bound = _gap("Gap bound", mean_part, covariance_part, rho, samples, failure, penalty)
-    return replace(bound, kl_standard_error=probe_error(law, rho), notes=caveats(law, bound.kl, rho, prior_mean))
+    return replace(
+        bound, kl_standard_error=probe_error(law, rho), notes=caveats(law, bound.kl, rho, prior_mean) + assumed
+    )
 
 
 def printed_bound(
@@ -96,7 +103,7 @@ def printed_bound(
     *,
     minimum: ArrayLike,
     prior_variance: float = 0.1,
-    samples: int = 50_000,
+    samples: int | None = None,
     failure_probability: float = 0.05,
 ) -> Bound:
     """Theorems 5 and 6 as printed: √(8/n) √(err term + ‖x*‖² / (2ρ) − d/2 + 2 ln(2n/τ)).
@@ -107,11 +114,13 @@ def printed_bound(
     >>> round(printed_bound(Gaussian([0.0], [0.1]), minimum=[0.0]).value, 4)
     0.0687
     """
+    parts = statistics(law)
+    samples, assumed = samples_of(law._provenance.samples, samples)
     samples, failure = _confidence(samples, failure_probability)
-    parts, rho = statistics(law), check.number("prior_variance", prior_variance, above=0)
+    rho = check.number("prior_variance", prior_variance, above=0)
     mean_part = sum_over_modes(check.vector("minimum", minimum, law.mean.size) ** 2, law.multiplicities) / (4 * rho)
     covariance_part = float(parts.err_term(rho) - parts.dim / 2) / 2
-    return _gap("Printed bound", mean_part, covariance_part, rho, samples, failure, 0.0)
+    return replace(_gap("Printed bound", mean_part, covariance_part, rho, samples, failure, 0.0), notes=assumed)
 
 
 def certificate(*, empirical_risk: float, kl: float, samples: int, failure_probability: float = 0.05) -> Bound:
@@ -137,6 +146,18 @@ def kl_inverse(risk: float, budget: float) -> float:
     if risk >= top or overspent(top) <= 0:
         return 1.0
     return float(scipy.optimize.brentq(overspent, risk, top, xtol=1e-16))
+
+
+def samples_of(known: int | None, given: int | None) -> tuple[int, tuple[str, ...]]:
+    """n, and a note if it had to be assumed."""
+    if given is not None:
+        return given, ()
+    if known is not None:
+        return known, ()
+    note = (
+        f"The number of training examples is unknown, so n = {ASSUMED_SAMPLES:,} was assumed. Give samples (--samples)."
+    )
+    return ASSUMED_SAMPLES, (note,)
 
 
 def _confidence(samples: int, failure_probability: float) -> tuple[int, float]:

@@ -25,7 +25,7 @@ def probe_error(law: Gaussian, prior_variance: float) -> float | None:
 def caveats(law: Gaussian, value: float, prior_variance: float, prior_mean: ArrayLike | None) -> tuple[str, ...]:
     """`value` is the law's KL."""
     origin = law._provenance
-    notes = []
+    notes = list(origin.notes)
     if origin.mean == "missing":
         notes.append(
             "The KL has no mean term, because a spectrum does not say where the weights are. "

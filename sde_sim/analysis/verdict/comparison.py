@@ -15,6 +15,7 @@ from sde_sim.simulation.moments import FEWEST_GROUPS, POOLED_ABOVE
 
 from . import every_direction, pooled
 from .evidence import AGREE, DISAGREE, INCONCLUSIVE, Directions, Evidence, worst
+from .rounding import rounding_of
 
 _UNSETTLED = 0.2  # of the tolerance; a larger remainder of the start rules out a firm verdict
 
@@ -39,6 +40,10 @@ class Comparison:
     mean_interval: tuple[float, float] | None
     pinned: int  # directions of zero reference variance, left out
     _directions: Directions
+
+    def __bool__(self) -> bool:
+        """Only "agree" is true, so that `assert compare(run, law)` tests the law."""
+        return self.verdict == AGREE
 
     def __repr__(self) -> str:
         def within(interval: tuple[float, float] | None, words: str) -> str:
@@ -66,7 +71,8 @@ def compare(run: Run, law: Gaussian, *, tolerance: float = 0.05) -> Comparison:
 
     "agree": every variance ratio is within `tolerance` of 1, and the mean within `tolerance`
     standard deviations. "disagree": one of them is surely not. Otherwise "inconclusive", and
-    `reason` says what to raise. Step-size bias and an unfinished burn-in never refute a law.
+    `reason` says what to raise. Step-size bias, an unfinished burn-in and rounding never refute a law.
+    The result is true only if it is "agree".
     Above 10,000 modes the verdict is `pooled`: "agree" then says that at least 99% of the modes are within.
 
     >>> from sde_sim import OrnsteinUhlenbeck, simulate
@@ -76,7 +82,7 @@ def compare(run: Run, law: Gaussian, *, tolerance: float = 0.05) -> Comparison:
     """
     if not isinstance(run, Run) or not isinstance(law, Gaussian):
         raise InputError(f"compare takes a run and a Gaussian, got {type(run).__name__} and {type(law).__name__}.")
-    tolerance = check.number("tolerance", tolerance, above=0, below=1)
+    tolerance = check.tolerance(tolerance)
     if law.mean.size != run.estimate.mean.size:
         raise InputError(f"The run has {run.estimate.mean.size} coordinates and the law {law.mean.size}.")
     if law.eigenvalues.max() == 0:
@@ -86,12 +92,23 @@ def compare(run: Run, law: Gaussian, *, tolerance: float = 0.05) -> Comparison:
     with decomposing_on(run.device):
         leftover = run._leftover(mode_by_mode=is_pooled)
         found = (pooled if is_pooled else every_direction).examine(run, law, tolerance, leftover)
-    covariance_verdict, mean_verdict = DISAGREE if found.strays else found.covariance_verdict, found.mean_verdict
+    covariance_verdict = DISAGREE if found.strays else found.covariance_verdict
+    mean_verdict = found.mean_verdict
     if leftover.size > _UNSETTLED * tolerance:
         covariance_verdict = mean_verdict = INCONCLUSIVE
         reason = leftover.advice(tolerance / 100, run.burn_in)
     else:
         reason = _reason(run, found, covariance_verdict, tolerance, is_pooled)
+    if worst(covariance_verdict, mean_verdict) != AGREE:
+        rounding = rounding_of(run, law)
+        blurred = (
+            covariance_verdict != AGREE and _within(found.max_relative_error, tolerance, rounding.variance),
+            mean_verdict != AGREE and _within(found.mean_error, tolerance, rounding.mean),
+        )
+        covariance_verdict = INCONCLUSIVE if blurred[0] else covariance_verdict
+        mean_verdict = INCONCLUSIVE if blurred[1] else mean_verdict
+        if any(blurred) and DISAGREE not in (covariance_verdict, mean_verdict):
+            reason = rounding.reason
     return Comparison(
         verdict=worst(covariance_verdict, mean_verdict),
         covariance_verdict=covariance_verdict,
@@ -110,6 +127,11 @@ def compare(run: Run, law: Gaussian, *, tolerance: float = 0.05) -> Comparison:
         pinned=found.pinned,
         _directions=found.directions,
     )
+
+
+def _within(error: float, tolerance: float, rounding: float) -> bool:
+    """Whether rounding matters at all, and could account for this error. Past 100% its bound is no bound."""
+    return rounding > _UNSETTLED * tolerance and (rounding > 1 or error < tolerance + 2 * rounding)
 
 
 def _reason(run: Run, found: Evidence, covariance_verdict: str, tolerance: float, is_pooled: bool) -> str:

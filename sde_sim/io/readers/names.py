@@ -16,6 +16,7 @@ _NAMES = {
     "minimum": "minimum",
     "center": "center centre",
     "center_norm": "centernorm centrenorm",
+    "samples": "samples nexamples numexamples ntrain",
     "dim": "dim dimension numparams nparams numparameters",
 }
 _ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}

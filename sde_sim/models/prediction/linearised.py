@@ -29,7 +29,7 @@ class Fluctuations:
     jitter: Array  # the variance of w
 
 
-class _LinearStep:
+class LinearStep:
     """Φ − I and the noise covariance of a step, as 3 × 3 blocks."""
 
     def __init__(self, landscape: Landscape, balance: Balance) -> None:
@@ -38,6 +38,20 @@ class _LinearStep:
         self._shape = landscape.problem._loss.noise_shape(balance.mean)
         root = np.sqrt(balance.second_moment + landscape.form.eps_inside)
         self.inverse_root = np.divide(1, root, out=np.zeros(root.size), where=root > 0)
+
+    def loads(self, modes: slice) -> list[list[Array]]:
+        """For each state, how the gradient noise ξ enters it, and how ξ² less its mean does."""
+        form = self._landscape.form
+        scale = self._landscape.scale[modes]
+        q = self._balance.preconditioner[modes]
+        gradient = self._balance.gradient[modes]
+        to_w = form.v_take * q * self.inverse_root[modes] / 2
+        w_to_x = scale * q * gradient
+        return [
+            [2 * gradient * to_w * w_to_x - form.lead * scale * q, to_w * w_to_x],
+            [form.m_take * q, np.zeros(q.size)],
+            [2 * gradient * to_w, to_w],
+        ]
 
     def blocks(self, modes: slice) -> tuple[_Blocks, _Blocks]:
         form = self._landscape.form
@@ -48,7 +62,8 @@ class _LinearStep:
         q = self._balance.preconditioner[modes]
         gradient = self._balance.gradient[modes]
         one = np.ones(q.size)
-        to_w = form.v_take * q * self.inverse_root[modes] / 2
+        loads = self.loads(modes)
+        to_w = loads[2][1]
         w_to_x = scale * q * gradient
 
         slopes = 1 / batch * self._shape.slopes.part(modes)
@@ -60,16 +75,11 @@ class _LinearStep:
             [w_from_x, Diagonal(0 * one), Diagonal((form.v_keep - 1) * one)],
         ]
 
-        # The gradient noise ξ, and ξ² less its mean: their covariances, and how each enters each state.
+        # The gradient noise ξ, and ξ² less its mean: their covariances.
         noise = self._balance.noise.part(modes)
         skew = batch**-2 * self._shape.third.part(modes)
         squares = as_operator(2 * noise.array**2) + batch**-3 * self._shape.fourth.part(modes)
         sources = {(0, 0): noise, (0, 1): skew, (1, 0): skew.T, (1, 1): squares}
-        loads = [
-            [2 * gradient * to_w * w_to_x - form.lead * scale * q, to_w * w_to_x],
-            [form.m_take * q, 0 * one],
-            [2 * gradient * to_w, to_w],
-        ]
 
         def between(left: list[Array], right: list[Array]) -> Operator:
             return reduce(add, (Diagonal(left[k]) @ part @ Diagonal(right[n]) for (k, n), part in sources.items()))
@@ -78,7 +88,7 @@ class _LinearStep:
 
 
 def fluctuations(landscape: Landscape, balance: Balance) -> Fluctuations:
-    step = _LinearStep(landscape, balance)
+    step = LinearStep(landscape, balance)
     q = balance.preconditioner
     curvature = landscape.curvature
     if curvature.is_diagonal:
@@ -96,17 +106,25 @@ def fluctuations(landscape: Landscape, balance: Balance) -> Fluctuations:
 
 
 def _solve_matrix(change: _Blocks, noise: _Blocks) -> tuple[Array, Array, Array]:
-    """By squaring the step until it has forgotten its start."""
-    matrix, covariance = (np.block([[b.matrix for b in row] for row in part]) for part in (change, noise))
-    step = Transition(matrix, np.zeros(len(matrix)), covariance)
+    matrix = assembled(change)
     size = len(matrix) // 3
+    solved = stationary(matrix, assembled(noise)).reshape(3, size, 3, size)
+    return solved[0, :, 0], np.diagonal(solved[1, :, 2]), np.diagonal(solved[2, :, 2])
+
+
+def assembled(blocks: _Blocks) -> Array:
+    return np.block([[block.matrix for block in row] for row in blocks])
+
+
+def stationary(change: Array, noise: Array) -> Array:
+    """By squaring the step until it has forgotten its start. NaN if it never does."""
+    step = Transition(change, np.zeros(len(change)), noise)
     with np.errstate(over="ignore", invalid="ignore"):
         for _ in range(64):
             if not 1e-9 < (memory := np.abs(step.matrix).max()) < 1e50:
                 break
             step = step._doubled()
-    solved = (step.covariance if memory <= 1e-9 else np.full(matrix.shape, np.nan)).reshape(3, size, 3, size)
-    return solved[0, :, 0], np.diagonal(solved[1, :, 2]), np.diagonal(solved[2, :, 2])
+    return step.covariance if memory <= 1e-9 else np.full(change.shape, np.nan)
 
 
 def _solve_modes(change: _Blocks, noise: _Blocks) -> Array:

@@ -1,6 +1,6 @@
 """Iterating the balance and the fluctuations about it until they agree."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,16 +9,20 @@ from sde_sim._support.memory import require_memory
 from sde_sim.errors import InputError, OutOfRangeError
 from sde_sim.laws.gaussian import Gaussian
 from sde_sim.laws.process import DENSE_COPIES, OrnsteinUhlenbeck
+from sde_sim.laws.provenance import Provenance
 from sde_sim.linalg import Diagonal
 from sde_sim.models.assembly import require_confinement
-from sde_sim.models.provenance import marked
+from sde_sim.models.checkpoint import checkpoint_notes
+from sde_sim.models.provenance import marked, warned
 from sde_sim.optimizers import Optimizer, Theory, require_optimizer
 from sde_sim.problems import Quadratic, require_problem
 
-from .balance import Balance, Landscape
+from .balance import Balance, Landscape, require_weights
+from .dead import LivePart
 from .frozen import frozen_process
+from .leak import Leak, leak_of
 from .linearised import Fluctuations, fluctuations
-from .validity import require_in_range
+from .validity import require_in_range, require_small_leak
 
 _TOLERANCE = 1e-6
 _MOST_ROUNDS = 100
@@ -29,6 +33,21 @@ class Settled:
     landscape: Landscape
     balance: Balance
     fluctuations: Fluctuations
+    leak: Leak | None = None
+
+    @property
+    def resting_gradient(self) -> Array:
+        """The loss's own, without any ℓ2 term."""
+        return self.balance.gradient - self.landscape.l2 * self.balance.mean
+
+    def law(self) -> Gaussian:
+        mean = self.balance.mean
+        covariance = (self.leak or self.fluctuations).covariance
+        if covariance.is_diagonal or not self.balance.noise.is_singular():
+            return Gaussian._of(mean, covariance)
+        # This process has the same slow directions, so it knows how much of a variance is rounding.
+        similar = self.frozen_process()
+        return similar._law(mean, covariance, similar._drift.lyapunov)
 
     def frozen_process(self) -> OrnsteinUhlenbeck:
         balance = self.balance
@@ -40,7 +59,8 @@ def predict(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
 
     With G = H (plus λI for an ℓ2 term), S = C/b and mean gradient ḡ, the second moment settles at
     v = diag S + ḡ² + diag(G M G). The covariance M solves the Lyapunov equation of one step, linearised
-    in (x, m, v). The two are iterated until they agree. Where that picture fails, it raises `OutOfRangeError`.
+    in (x, m, v). The two are iterated until they agree. With collinear features, the noise that the jitter of v
+    leaks into quiet directions is then added. Where that picture fails, it raises `OutOfRangeError`.
 
     >>> from sde_sim import AdamW, lemma4
     >>> problem, optimizer = Quadratic.from_diagonal([1.0]), AdamW(weight_decay=0.1, batch_size=64)
@@ -49,19 +69,22 @@ def predict(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
     """
     require_problem(problem)
     require_optimizer(optimizer)
+    return warned(predicted_law(problem, optimizer))
+
+
+def predicted_law(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
+    """`predict`, with its notes left unspoken."""
     optimizer._require(Theory.PREDICTION)
+    require_weights(problem, optimizer)
     return marked(_predicted_law, problem, optimizer)
 
 
 def _predicted_law(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
-    state = settle_in_range(problem, optimizer)
-    balance = state.balance
-    covariance = state.fluctuations.covariance
-    if covariance.is_diagonal or not balance.noise.is_singular():
-        return Gaussian._of(balance.mean, covariance)
-    # This process has the same slow directions, so it knows how much of a variance is rounding.
-    similar = state.frozen_process()
-    return similar._law(balance.mean, covariance, similar._drift.lyapunov)
+    part = LivePart(problem, optimizer)
+    state = settle_in_range(part.problem, part.optimizer)
+    law = part.whole_law(state.law())
+    notes = checkpoint_notes(problem, part.among_all(state.resting_gradient), law)
+    return law._marked(Provenance(notes=part.notes + notes), ())
 
 
 def gradient_at_location(problem: Quadratic, optimizer: Optimizer) -> Array | float:
@@ -76,13 +99,17 @@ def gradient_at_location(problem: Quadratic, optimizer: Optimizer) -> Array | fl
         )
     if not optimizer.decoupled:
         return -optimizer._decay * problem.center
-    return settle(problem, optimizer).balance.gradient
+    part = LivePart(problem, optimizer)
+    return part.among_all(settle(part.problem, part.optimizer).balance.gradient)
 
 
 def settle_in_range(problem: Quadratic, optimizer: Optimizer) -> Settled:
     state = settle(problem, optimizer)
     require_in_range(state.landscape, state.balance, state.fluctuations)
-    return state
+    leak = leak_of(state.landscape, state.balance, state.fluctuations)
+    if leak is not None:
+        require_small_leak(state.balance, state.fluctuations, leak)
+    return replace(state, leak=leak)
 
 
 def settle(problem: Quadratic, optimizer: Optimizer) -> Settled:

@@ -3,17 +3,22 @@
 The limits were set on some thousands of random hostile cases. validation/prediction_range.py tests them on others.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from sde_sim.errors import OutOfRangeError
 
 from .balance import Balance, Landscape
+from .leak import Leak
 from .linearised import Fluctuations
 
 _EDGE = "The step is at or past the edge of stability: the paths' own motion, not the noise, sets Adam's v"
 _PULL = "The noise is too small beside the mean gradient"
 _STALL = "AdamW stalls near |x| = 1 / weight_decay. Lower weight_decay or batch_size"
 _JITTER = "v is too unsteady to linearise about"
+_LEAK = "With collinear features, the jitter of v leaks too much noise into a quiet direction"
+_UNTANGLE = "Drop or centre the collinear columns, lower lr, raise betas[1]"
 _STEADY = "Raise betas[1] or alpha; for heavy-tailed minibatches, raise batch_size"
 
 
@@ -22,7 +27,9 @@ def require_in_range(landscape: Landscape, balance: Balance, found: Fluctuations
     if not landscape.optimizer.adaptive:
         return
     c = landscape.form
-    pull = balance.share(balance.gradient**2).max()
+    # Where eps outweighs √v, what v is made of does not matter.
+    sensitivity = balance.preconditioner * np.sqrt(balance.second_moment + c.eps_inside)
+    pull = (sensitivity * balance.share(balance.gradient**2)).max()
     swing = 1.0 if balance.held else balance.share(found.swing).max()
     jitter = 2 * np.sqrt(np.abs(found.jitter).max())  # v's standard deviation over its mean
     spread_noise = balance.share((balance.noise - landscape.noise_at(balance.mean)).diagonal()).max()
@@ -35,6 +42,23 @@ def require_in_range(landscape: Landscape, balance: Balance, found: Fluctuations
         (_PULL, "the mean gradient's share of v x v's relative standard deviation", pull * jitter, 0.03, _STEADY),
         ("The noise hangs on where the paths are", "that part's share of v", spread_noise, 0.05, "Lower lr"),
     )
+    _require(limits)
+
+
+def require_small_leak(balance: Balance, found: Fluctuations, leak: Leak) -> None:
+    """The leak's own errors are of the order of v's jitter, and of the motion's share of v."""
+    swing = balance.share(found.swing).max()
+    jitter = 2 * np.sqrt(found.jitter.max())
+    share = "its share of a variance"
+    _require(
+        (
+            (_LEAK, f"{share} x the motion's share of v", leak.share * swing, 0.025, _UNTANGLE),
+            (_LEAK, f"{share} x v's relative standard deviation", leak.share * jitter, 0.06, _UNTANGLE),
+        )
+    )
+
+
+def _require(limits: Iterable[tuple[str, str, float, float, str]]) -> None:
     for trouble, measure, value, limit, remedy in limits:
         if value > limit:
             raise OutOfRangeError(

@@ -17,10 +17,11 @@ _ANSWERS = {
     DISAGREE: "No: the simulated SDE does not settle where {} says.",
     INCONCLUSIVE: "Undecided: this run cannot tell whether the SDE settles where {} says.",
 }
+_INTEGRATOR_AGREES = "Only the integrator was tested, and it agrees with its own SDE's stationary law."
 
 
 def findings_page(source: str, problem: Quadratic, findings: Sequence[Finding], seed: int | None) -> Page:
-    first, checks = findings[0], [finding.comparison for finding in findings if finding.comparison]
+    first, checks = findings[0], [finding.comparison for finding in findings if finding.comparison is not None]
     reference = "Lemma 4" if first.is_lemma4 else f'the "{first.model}" model'
     columns = [_simulation_rows(finding) + _closed_form_rows(finding, problem) for finding in findings]
     remarks = {finding.optimizer.label: _remarks(finding) for finding in findings}
@@ -30,10 +31,13 @@ def findings_page(source: str, problem: Quadratic, findings: Sequence[Finding], 
     whose = "an" if first.model == "self-consistent" else "the paper's"
     scope = "one mode" if checks and checks[0].pooled else "all directions"
     caption = f"One point for each principal axis, or for 60 evenly spaced by rank. Bars are 99% limits for {scope}."
+    answer = f"PAC-Bayes bounds from {reference}"
+    if checks:
+        verdict = worst(*(check.verdict for check in checks))
+        integrator_only = any(finding.tested == "integrator" for finding in findings)
+        answer = _INTEGRATOR_AGREES if integrator_only and verdict == AGREE else _ANSWERS[verdict].format(reference)
     return Page(
-        answer=_ANSWERS[worst(*(check.verdict for check in checks))].format(reference)
-        if checks
-        else f"PAC-Bayes bounds from {reference}",
+        answer=answer,
         lines=[*describe(source, problem), describe_settings(first.optimizer, seed)],
         header=["", *remarks],
         rows=[[cells[0][0], *(value for _, value in cells)] for cells in zip(*columns, strict=True)],

@@ -16,7 +16,7 @@ from sde_sim.simulation.planning.lengths import Lengths, Request
 from sde_sim.simulation.planning.stand_in import chain_of
 from sde_sim.simulation.systematic import LinearErrors
 
-from .optimizer import OptimizerDynamics, runaway_distance
+from .optimizer import OptimizerDynamics, runaway_distance, update_cost
 
 _BIAS = 0.01  # of the fastest mode's variance, at the default step
 _MEMORY = 0.25  # the most that a default step takes of the momentum's time constant
@@ -42,7 +42,7 @@ def nonlinear_dynamics(
             f"Any dt below {similar.max_stable_dt:.6g} is stable."
         )
     chain = chain_of(landscape, similar, start, length, equivalent)
-    pace = chain.pace()
+    pace = replace(chain.pace(), cost=update_cost(problem, optimizer.batch_size, sde=True))
     if request.steps is None:
         pace.require_affordable("Give steps, or raise lr or weight_decay")
     lengths = chain.lengths(pace, request)

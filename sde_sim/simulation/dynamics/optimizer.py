@@ -30,6 +30,16 @@ def is_coupled(problem: Quadratic) -> bool:
     return not (problem._hessian.is_diagonal and problem._loss.covariance.is_diagonal)
 
 
+def update_cost(problem: Quadratic, batch: int, *, full_matrix: bool = False, sde: bool = False) -> float:
+    """In the diagonal updates that work is counted in."""
+    size = problem.dim
+    cost = 1 + is_coupled(problem) * size / 40
+    if problem._examples is not None:
+        # The nonlinear SDE weighs all the examples, by matrix products.
+        cost = 1 + (len(problem._examples.targets) * (0.3 + 4 / size) if sde else batch * (0.8 + 4 / size))
+    return cost + full_matrix * 9 * size**2
+
+
 class OptimizerDynamics(PathDynamics[Paths]):
     """With `sde_length`, a step stands for that many of the optimizer's, and its noise is their Gaussian mean."""
 

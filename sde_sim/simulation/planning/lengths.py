@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sde_sim._support.checks import Array
+from sde_sim._support.text import duration
 from sde_sim.errors import InputError
 from sde_sim.simulation.moments import POOLED_ABOVE, group_count
 
@@ -16,6 +17,7 @@ TOLERANCE = 0.05  # the default steps suit this one, and shrink in proportion to
 # Work is counted in diagonal updates, about a nanosecond each, so a plan is the same on every machine.
 WORK_LIMIT = 1e12
 LONGEST_STRIDE = 32
+_SLOWEST = 1e-30  # of the decays; a slower one is as unaffordable, and would overflow
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +71,9 @@ class Pace:
     def path_steps(self, paths: int) -> float:
         groups = group_count(paths, self.size, self.coupled)
         biases = self.biases / self.strictness
-        needed = observations_needed(self.stride * self.decays, biases, self.size, self.coupled, groups)
+        needed = observations_needed(
+            self.stride * np.maximum(self.decays, _SLOWEST), biases, self.size, self.coupled, groups
+        )
         return self.stride * needed / self.strictness**2
 
     @property
@@ -79,9 +83,9 @@ class Pace:
     def require_affordable(self, remedy: str) -> None:
         if self.work > WORK_LIMIT:
             raise InputError(
-                f"The slowest mode relaxes in {1 / self.decays.min():.3g} steps, so a decisive run needs about "
-                f"{self.work:.1e} updates, over the limit of {WORK_LIMIT:.0e} for a length that you did not choose. "
-                f"{remedy}."
+                f"The slowest mode relaxes in {1 / max(self.decays.min(), _SLOWEST):.3g} steps. A decisive run needs "
+                f"the work of {self.work:.1e} updates, roughly {duration(1e-9 * self.work)} on one core, which is "
+                f"over the limit of {WORK_LIMIT:.0e} for a length that you did not choose. {remedy}."
             )
 
     def lengths(self, request: Request, burn_in_needed: Callable[[], int]) -> Lengths:
@@ -90,7 +94,7 @@ class Pace:
         burn_in = request.burn_in
         if burn_in is None:
             burn_in = burn_in_needed()
-            if (work := float(burn_in) * paths * self.size) > WORK_LIMIT:
+            if (work := float(burn_in) * paths * self.size * self.cost) > WORK_LIMIT:
                 raise InputError(
                     f"The slowest mode needs a burn-in of {burn_in:.1e} steps, or {work:.1e} updates, over the limit "
                     f"of {WORK_LIMIT:.0e} for a length that you did not choose. Give burn_in, or longer steps."

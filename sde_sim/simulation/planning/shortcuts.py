@@ -32,8 +32,10 @@ def plan_linear(process: OrnsteinUhlenbeck, start: Array, request: Request) -> t
     if request.shortcuts and request.method == "euler" and pace.work > _PLAIN_WORK:
         chain = _with_shortcut(chain, strictness)
         pace = chain.pace(strictness)
-    elif request.steps is None:
-        pace.require_affordable('Give steps, or allow a shortcut (no dt, no record_every, shortcut="auto")')
+    if request.steps is None:
+        remedies = ["Give steps", *["raise tolerance"] * (strictness < 1)]
+        remedies += ['allow a shortcut (no dt, no record_every, shortcut="auto")'] * (not request.shortcuts)
+        pace.require_affordable(", or ".join(remedies))
     return chain, chain.lengths(pace, request)
 
 

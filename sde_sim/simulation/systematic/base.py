@@ -30,9 +30,7 @@ class Transient:
     def advice(self, target: float, burn_in: int) -> str:
         """How to bring this down to the target."""
         if self.lower_bound:
-            return (
-                "The run is too short to show that the paths have forgotten their start. Raise steps, or leave it out."
-            )
+            return "The run is too short to show that it has forgotten its start. Raise steps, with 4 paths or more."
         needed = self.elapsed + math.ceil((1 + math.log(max(self.size / target, 1.0))) / self.slowest)
         return f"The paths have not forgotten their start. Raise burn_in from {burn_in:,} to about {needed:,}."
 
@@ -48,6 +46,10 @@ class SystematicErrors(ABC):
     @abstractmethod
     def leftover(self, burn_in: int, steps: int, mode_by_mode: bool) -> Transient:
         """The shift is the mean's in its worst direction, or with `mode_by_mode` in its worst independent mode."""
+
+    def conditioning(self) -> tuple[float, float]:
+        """The fastest rate over the slowest, and the longest relaxation time in steps. They amplify rounding."""
+        return 1.0, 1.0
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Array]]:
         """Settings for JSON, and arrays."""

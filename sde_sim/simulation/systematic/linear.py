@@ -59,6 +59,10 @@ class LinearErrors(SystematicErrors):
         shift, _, excess, deficit = parts.max(axis=0)
         return _Remainder(shift if mode_by_mode else math.sqrt(parts[:, 1].sum()), excess, deficit)
 
+    def conditioning(self) -> tuple[float, float]:
+        rates = self.chain.process._drift.eigenvalues
+        return float(np.abs(rates).max() / rates.real.min()), float(1 / self.chain.decays().min())
+
     def stored(self) -> tuple[dict[str, Any], dict[str, Array]]:
         settings = {name: getattr(self.chain, name) for name in _SETTINGS} | {"delay": self.delay}
         return settings, {name: getattr(self.chain.process, name) for name in _ARRAYS}

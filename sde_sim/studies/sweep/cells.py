@@ -7,19 +7,28 @@ from typing import Any
 
 import numpy as np
 
-from sde_sim.analysis.pac_bayes.kl_estimation import kl_curve
+from sde_sim._support.checks import EPSILON
+from sde_sim.analysis.pac_bayes.kl_estimation import KLCurve, kl_curve
 from sde_sim.analysis.run_sums import trace_and_loss
 from sde_sim.analysis.verdict.comparison import compare
-from sde_sim.errors import TooFewSamplesError
+from sde_sim.analysis.verdict.evidence import AGREE, DISAGREE, INCONCLUSIVE
+from sde_sim.errors import InputError, TooFewSamplesError
 from sde_sim.laws.gaussian import Gaussian
-from sde_sim.models import MODELS, predict, sde
+from sde_sim.models import MODELS, process_of, with_models_noise
+from sde_sim.models.derived import derived_law
+from sde_sim.models.prediction.dead import LivePart, dead_weights
+from sde_sim.models.prediction.leak import least_correlated_noise
+from sde_sim.models.prediction.settling import predicted_law, settle
 from sde_sim.optimizers import Optimizer
+from sde_sim.optimizers.rule import is_ours
 from sde_sim.problems import Quadratic
 from sde_sim.simulation import Run, run_optimizer, simulate
 
-from .closed_forms import law_sums
+from .closed_forms import SUMS, law_sums
 
 Record = dict[str, Any]
+MEASURED = ("trace_simulated", "trace_standard_error", "excess_loss_simulated", "excess_loss_standard_error")
+JUDGED = ("max_relative_error", "sampling_error", "mean_error")
 
 
 def fingerprint(problem: Quadratic) -> str:
@@ -29,6 +38,25 @@ def fingerprint(problem: Quadratic) -> str:
         digest.update(f"{name}{array.shape}".encode())
         digest.update(array.view(np.uint8).data)
     return digest.hexdigest()
+
+
+def revision(problem: Quadratic, model: str) -> int:
+    """1 where cells that were stored without one may be wrong, so that they are computed again and the others kept.
+
+    Those cells took stated curvatures for rounding, kept a center's dead weights, and left out the leak into quiet
+    directions.
+    """
+    curvatures = np.abs(problem._curvature.signed)
+    stated = ~problem._curvature.zeros_among(problem._curvature.signed)
+    if (stated & (curvatures <= problem.dim * EPSILON * curvatures.max())).any():
+        return 1
+    if problem.center is not None and dead_weights(problem).any():
+        return 1
+    return int(model in ("predict", "self-consistent") and least_correlated_noise(problem._loss.covariance) < 0.1)
+
+
+def own_rule(optimizer: Optimizer) -> str:
+    return "" if is_ours(optimizer.update) else optimizer._rule().digest
 
 
 def _digest(*parts: Any) -> str:
@@ -46,6 +74,8 @@ class Cell:
     measure: str | None = None  # "sde" or "optimizer"
     options: tuple[tuple[str, Any], ...] = ()
     root_seed: int = 0
+    revision: int = 0
+    rule: str = ""  # a user's rule's digest, as the sender sees it
 
     @property
     def _subject(self) -> list[Any]:
@@ -53,7 +83,8 @@ class Cell:
 
     @property
     def key(self) -> str:
-        return _digest(self._subject, self.model, self.measure, dict(self.options), self.root_seed)[:32]
+        revised = [self.revision] if self.revision else []
+        return _digest(self._subject, self.model, self.measure, dict(self.options), self.root_seed, *revised)[:32]
 
     @property
     def run_key(self) -> str:
@@ -66,6 +97,28 @@ class Cell:
     def seed(self) -> int:
         return int(self.run_key[:8], 16) >> 1  # netCDF's integers have 31 bits
 
+    def accepts(self, record: object) -> bool:
+        """Whether a stored record has all that such a cell computes, and nothing of another type."""
+        if not isinstance(record, dict):
+            return False
+        numbers = {name for name, value in record.items() if type(value) in (int, float)}
+        if self.measure is None:
+            return numbers == record.keys() and numbers >= set(SUMS)
+        has_kl = isinstance(record.get("kl_refusal"), str) or _is_curve(record.get("kl_curve"))
+        judged = record.get("verdict") in (AGREE, DISAGREE, INCONCLUSIVE) and numbers >= set(JUDGED)
+        unjudged = not record.keys() & {"verdict", *JUDGED}
+        return numbers >= set(MEASURED) and has_kl and (judged or unjudged)
+
+
+def _is_curve(curve: Any) -> bool:
+    try:
+        KLCurve(**curve).at(1.0)
+    except TooFewSamplesError:
+        pass
+    except (TypeError, ValueError, LookupError, ArithmeticError):
+        return False
+    return True
+
 
 def compute(problems: dict[str, Quadratic], cells: list[Cell]) -> list[Record]:
     """The cells share a run. One thread each makes the numbers the same on any pool, and fills it without crowding."""
@@ -73,6 +126,11 @@ def compute(problems: dict[str, Quadratic], cells: list[Cell]) -> list[Record]:
 
     problem, first = problems[cells[0].problem], cells[0]
     try:
+        if first.rule != own_rule(first.optimizer):
+            raise InputError(
+                f"A worker sees another update for {first.optimizer.label} than the sweep does. Is a constant set "
+                'under `if __name__ == "__main__"`, or has the worker another file, or another Python?'
+            )
         with single_threaded_blas():
             if first.measure is None:
                 return [_closed_form(problem, first)]
@@ -85,16 +143,25 @@ def compute(problems: dict[str, Quadratic], cells: list[Cell]) -> list[Record]:
 
 def cell_law(problem: Quadratic, cell: Cell) -> Gaussian:
     if cell.model == "predict":
-        return predict(problem._with_noise(cell.noise or "problem"), cell.optimizer)
+        return predicted_law(problem._with_noise(cell.noise or "problem"), cell.optimizer)
     if not MODELS[cell.model].linear:
         raise ValueError(f'The "{cell.model}" model has no closed form. simulate=True measures it.')
-    law: Gaussian = sde(problem, cell.optimizer, model=cell.model, noise=cell.noise).stationary()
+    law: Gaussian = process_of(problem, cell.optimizer, cell.model, cell.noise).stationary()
     return law
 
 
+def reference_law(problem: Quadratic, cell: Cell) -> Gaussian | None:
+    return derived_law(with_models_noise(problem, cell.model, cell.noise), cell.optimizer, cell.model)
+
+
 def _closed_form(problem: Quadratic, cell: Cell) -> Record:
-    law, model = cell_law(problem, cell), "self-consistent" if cell.model == "predict" else cell.model
-    return law_sums(problem, law, sde(problem, cell.optimizer, model=model, noise=cell.noise).relaxation_times.max())
+    law = cell_law(problem, cell)
+    if cell.model == "predict":
+        live = LivePart(with_models_noise(problem, cell.model, cell.noise), cell.optimizer)
+        process = settle(live.problem, live.optimizer).frozen_process()
+    else:
+        process = process_of(problem, cell.optimizer, cell.model, cell.noise)
+    return law_sums(problem, law, process.relaxation_times.max())
 
 
 def _run(problem: Quadratic, cell: Cell) -> Run:
@@ -103,7 +170,7 @@ def _run(problem: Quadratic, cell: Cell) -> Run:
     options |= {"threads": 1, "keep_final": False, "progress": False, "rng": cell.seed}
     if cell.measure == "optimizer":
         return run_optimizer(problem._with_noise(cell.noise or "problem"), cell.optimizer, **options)
-    return simulate(sde(problem, cell.optimizer, model=cell.model, noise=cell.noise), **options)
+    return simulate(process_of(problem, cell.optimizer, cell.model, cell.noise), **options)
 
 
 def _measurements(problem: Quadratic, run: Run) -> Record:
@@ -116,8 +183,8 @@ def _measurements(problem: Quadratic, run: Run) -> Record:
 
 def _verdict(problem: Quadratic, cell: Cell, run: Run) -> Record:
     try:
-        law = cell_law(problem, cell)
+        law = (reference_law(problem, cell) if cell.measure == "sde" else None) or cell_law(problem, cell)
     except ValueError:  # the closed form's own cell says why
         return {}
     check = compare(run, law, tolerance=dict(cell.options).get("tolerance", 0.05))
-    return {name: getattr(check, name) for name in ("verdict", "max_relative_error", "sampling_error", "mean_error")}
+    return {name: getattr(check, name) for name in ("verdict", *JUDGED)}

@@ -6,7 +6,8 @@ from sde_sim._support.checks import Array
 from sde_sim._support.memory import slices
 from sde_sim.analysis.pac_bayes.divergence import statistics
 from sde_sim.laws.gaussian import Gaussian
-from sde_sim.models import MODELS
+from sde_sim.models import with_models_noise
+from sde_sim.models.derived import is_modal
 from sde_sim.models.paper import modal_law
 from sde_sim.optimizers import Optimizer, Theory
 from sde_sim.problems import Quadratic
@@ -20,14 +21,8 @@ def scales(model: str) -> bool:
     return model in ("paper", "diagonal")
 
 
-def is_modal(problem: Quadratic, optimizer: Optimizer, model: str, noise: str | None) -> bool:
-    """Whether the Hessian's own decomposition gives the law."""
-    if not scales(model) or Theory.SDE not in optimizer._theories:
-        return False
-    if optimizer._grouped:
-        return False
-    same_noise = problem.noise is None or (noise or MODELS[model].noise) == "hessian"
-    return same_noise and (model == "paper" or problem.kind == "diagonal" or not optimizer.adaptive)
+def has_modal_sums(problem: Quadratic, optimizer: Optimizer, model: str, noise: str | None) -> bool:
+    return Theory.SDE in optimizer._theories and is_modal(with_models_noise(problem, model, noise), optimizer, model)
 
 
 def modal_sums(problem: Quadratic, optimizer: Optimizer, decays: Array) -> dict[str, Array]:

@@ -12,11 +12,10 @@ from sde_sim.analysis.pac_bayes.divergence import Statistics
 from sde_sim.analysis.pac_bayes.kl_estimation import KLCurve
 from sde_sim.errors import TooFewSamplesError
 
+from .cells import JUDGED, MEASURED
 from .grid import BOUND, SCALING, Grid
 
 FORMAT_VERSION = 1
-MEASURED = ("trace_simulated", "trace_standard_error", "excess_loss_simulated", "excess_loss_standard_error")
-JUDGED = ("max_relative_error", "sampling_error", "mean_error")
 
 
 def variables(grid: Grid, found: dict[str, Array]) -> dict[str, Array]:
@@ -24,7 +23,9 @@ def variables(grid: Grid, found: dict[str, Array]) -> dict[str, Array]:
     cells = {name: values[..., None, None, None] for name, values in found.items()}
     parts = Statistics(cells["dim"], cells["log_determinant"], cells["trace"], cells["squared_mean"])
     rho, penalty = _priors(grid.values["prior_variance"], found)
-    confidence = np.array(grid.values["samples"], float)[:, None], np.array(grid.values["failure_probability"])
+    # The problems are the first axis, and the samples the last but one.
+    samples = np.array(grid.samples, float).reshape(len(grid.problems), *[1] * found["dim"].ndim, -1, 1)
+    confidence = samples, np.array(grid.values["failure_probability"])
     kl = parts.kl(rho)
     result = {
         "kl": kl,
@@ -90,9 +91,15 @@ def labelled(grid: Grid, arrays: dict[str, Array], attributes: dict[str, Any]) -
     kept = [name for name in order if name in grid.axes]
     chosen = tuple(slice(None) if name in grid.axes else 0 for name in order)
     data = {name: (kept, np.array(np.broadcast_to(values, shape)[(*chosen, ...)])) for name, values in arrays.items()}
-    fixed = {name: values[0] for name, values in grid.values.items() if name not in grid.axes and values != [""]}
+    in_play = {name: values for name, values in grid.values.items() if values != [""]}
+    own_samples = [row[0] for row in grid.samples]
+    if "samples" not in grid.axes:
+        in_play["samples"] = own_samples[:1] if len(set(own_samples)) == 1 else [None]
+    fixed = {name: values[0] for name, values in in_play.items() if name not in grid.axes}
     coordinates: dict[str, Any] = {name: _coordinate(grid.values[name]) for name in grid.axes}
     coordinates |= {name: _coordinate([value])[0] for name, value in fixed.items()}
+    if in_play["samples"] == [None]:
+        coordinates["samples"] = ("problem", own_samples)
     # What was not swept may still differ between optimizers, so it lies along their axes.
     for name in ("optimizer", *SCALING):
         if name not in coordinates:
@@ -106,8 +113,6 @@ def labelled(grid: Grid, arrays: dict[str, Array], attributes: dict[str, Any]) -
             cells = _coordinate([value for row in table for value in row]).reshape(len(table), -1)
             own = xarray.DataArray(cells, dims=("problem", "optimizer"))
             coordinates[name] = own.isel({dim: 0 for dim in own.dims if (own == own.isel({dim: 0})).all()})
-    settings = {
-        name: values if name in grid.axes else values[0] for name, values in grid.values.items() if values != [""]
-    }
+    settings = {name: values if name in grid.axes else values[0] for name, values in in_play.items()}
     stamp = {"format_version": FORMAT_VERSION, "sde_sim_version": __version__, "settings": json.dumps(settings)}
     return xarray.Dataset(data, coordinates, stamp | attributes).transpose(*grid.axes)

@@ -7,7 +7,7 @@ import platform
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import count
@@ -15,7 +15,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from sde_sim._support.progress import Progress, cancelled_by
+from sde_sim._support.progress import Progress, watched_by
 from sde_sim._support.warning import warn
 from sde_sim.errors import InputError
 from sde_sim.problems import Quadratic
@@ -46,11 +46,16 @@ def _compute_remotely(digest: str, path: str, payload: bytes | None, job: Job, a
 
 
 @contextmanager
-def _to_threads(problems: Problems, pool: ThreadPoolExecutor | None) -> Iterator[Submit]:
+def _to_threads(problems: Problems, pool: ThreadPoolExecutor | None, shares: dict[int, float]) -> Iterator[Submit]:
     stop = threading.Event()
 
     def work(job: Job) -> list[Record]:
-        with cancelled_by(stop):
+        def watch(done: float) -> None:
+            shares[id(job)] = done
+            if stop.is_set():
+                raise CancelledError
+
+        with watched_by(watch):
             return compute(problems, job)
 
     with ExitStack() as stack:
@@ -82,9 +87,9 @@ def _to_dask(problems: Problems, client: Any) -> Iterator[Submit]:
     yield lambda job, _: executor.submit(compute, shared, job)
 
 
-def _route(problems: Problems, executor: Any) -> Any:
+def _route(problems: Problems, executor: Any, shares: dict[int, float]) -> Any:
     if executor is None or isinstance(executor, ThreadPoolExecutor):
-        return _to_threads(problems, executor)
+        return _to_threads(problems, executor, shares)
     if hasattr(executor, "get_executor"):
         return _to_dask(problems, executor)
     return _to_executor(problems, executor)
@@ -104,7 +109,8 @@ def dispatch(
     supplied: dict[str, int] = {}  # for each worker that asked, the submission that last carried the problems
     numbers = count()
     orphans: list[Job] = []
-    with _route(problems, executor) as submit:
+    shares: dict[int, float] = {}  # done so far, of each job that runs in this process
+    with _route(problems, executor, shares) as submit:
 
         def start(job: Job, asker: str | None = None) -> None:
             number = next(numbers)
@@ -119,11 +125,12 @@ def dispatch(
             for job in jobs:
                 start(job)
             while running:
-                display.update(1 - (len(running) + len(orphans)) / len(jobs))
+                display.update(1 - (len(running) + len(orphans) - sum(shares.copy().values())) / len(jobs))
                 try:
                     job, number = running.pop(future := ended.get(timeout=0.1))
                 except Empty:
                     continue
+                shares.pop(id(job), None)
                 if isinstance(error := future.exception(), BrokenExecutor):
                     orphans.append(job)
                 elif error is not None:

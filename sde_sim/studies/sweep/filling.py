@@ -13,21 +13,27 @@ from sde_sim._support import checks as check
 from sde_sim._support.checks import Seed
 from sde_sim._support.progress import Progress
 from sde_sim._support.text import brief
-from sde_sim.analysis.pac_bayes.bounds import gap_bound
+from sde_sim.analysis.pac_bayes.bounds import gap_bound, samples_of
 from sde_sim.errors import InputError
 from sde_sim.models.assembly import UNCONFINED
+from sde_sim.models.derived import INTEGRATOR_ONLY
 from sde_sim.models.paper import modal_gaussian
 from sde_sim.simulation.arguments import seed_and_key
 
-from .cells import Cell, Record, cell_law, fingerprint
-from .closed_forms import PROBE_SUMS, SUMS, is_modal, modal_sums, rescaled, scales
-from .dataset import JUDGED, MEASURED, labelled, variables
+from .cells import JUDGED, MEASURED, Cell, Record, cell_law, fingerprint, own_rule, reference_law, revision
+from .closed_forms import PROBE_SUMS, SUMS, has_modal_sums, modal_sums, rescaled, scales
+from .dataset import labelled, variables
 from .dispatch import dispatch, require_executor
 from .grid import RUN, SCALING, Grid, make_grid
 from .store import opened
 
 if TYPE_CHECKING:
     import xarray
+
+_FIXED_MEAN = (
+    "The problem has a center, so weight decay does not move the mean here: it is held fixed, and only the spread "
+    "changes. Training with another weight decay would end at other weights."
+)
 
 
 def sweep(
@@ -85,7 +91,7 @@ def sweep(
             with Progress(progress, "Sweeping") as display:
                 problems = {marks[label]: each for label, each in grid.problems.items()}
                 dispatch(problems, list(jobs.values()), executor, finish, display)
-    attributes = {"seed": str(seed), "simulate": str(simulate).lower(), "notes": "\n".join(_notes(grid))}
+    attributes = {"seed": str(seed), "simulate": str(simulate).lower(), "notes": "\n".join(_notes(grid, simulate))}
     return labelled(grid, variables(grid, filling.found), attributes)  # type: ignore[no-any-return, unused-ignore]
 
 
@@ -109,12 +115,12 @@ class _Filling:
     def _plan(self, index: tuple[int, ...], point: dict[str, Any], mark: str) -> None:
         problem = self._grid.problems[point["problem"]]
         optimizer = self._grid.optimizer_at(point)
-        base = Cell(mark, optimizer, point["model"], point.get("noise"))
+        base = Cell(mark, optimizer, point["model"], point.get("noise"), revision=revision(problem, point["model"]))
         decays, rates, batches = (self._grid.values.get(name, [getattr(optimizer, name)]) for name in SCALING)
         factors = np.divide.outer(rates, np.array(batches, float))
         self.found["dim"][index] = problem.dim
         single = all(isinstance(decay, float) for decay in decays)
-        if single and is_modal(problem, optimizer, base.model, base.noise):
+        if single and has_modal_sums(problem, optimizer, base.model, base.noise):
             sums = {name: row[:, None, None] for name, row in modal_sums(problem, optimizer, np.array(decays)).items()}
             for name, values in rescaled(sums, factors, problem.dim).items():
                 self.found[name][index] = values
@@ -122,13 +128,14 @@ class _Filling:
         elif scales(base.model):
             for row, decay in enumerate(decays):
                 unit = replace(optimizer, weight_decay=decay, lr=1.0, batch_size=1)
-                self.places[replace(base, optimizer=unit)].append(((*index, row), factors))
+                self.places[replace(base, optimizer=unit, rule=own_rule(unit))].append(((*index, row), factors))
         if scales(base.model) and not self._simulate:
             return
         measure = "optimizer" if self._simulate == "optimizer" or base.model == "predict" else "sde"
         options = tuple((name, point[name]) for name in RUN if name in point)
         for (i, decay), (j, lr), (k, batch) in product(*map(enumerate, (decays, rates, batches))):
             cell = replace(base, optimizer=replace(optimizer, weight_decay=decay, lr=lr, batch_size=batch))
+            cell = replace(cell, rule=own_rule(cell.optimizer))
             runs = [replace(cell, measure=measure, options=options, root_seed=self._seed)] * bool(self._simulate)
             for each in [cell] * (not scales(base.model)) + runs:
                 self.places[each].append(((*index, i, j, k), 1.0))
@@ -148,16 +155,23 @@ class _Filling:
                 self.found[name][place] = value
 
 
-def _notes(grid: Grid) -> list[str]:
+def _notes(grid: Grid, simulate: bool | str) -> list[str]:
     """What each model's bound hangs on, in the middle of the grid."""
     middle, notes = {name: values[len(values) // 2] for name, values in grid.values.items()}, []
     for (label, name), model in product(grid.optimizers, models := grid.values["model"]):
         problem, optimizer = grid.problems[label], grid.optimizer_at(middle | {"problem": label, "optimizer": name})
         cell = Cell("", optimizer, model, middle.get("noise"))
         with suppress(ValueError, ArithmeticError, MemoryError):  # the cell's own `failure` says why
-            modal = is_modal(problem, optimizer, model, cell.noise)
+            modal = has_modal_sums(problem, optimizer, model, cell.noise)
             law = modal_gaussian(problem, optimizer) if modal else cell_law(problem, cell)
             where = [label, optimizer.label, model * (len(models) > 1), f"weight decay {brief(optimizer.weight_decay)}"]
-            found = gap_bound(law, prior_variance=middle["prior_variance"]).notes
+            found = gap_bound(law, prior_variance=middle["prior_variance"], samples=1).notes
+            if simulate is True and model != "predict" and reference_law(problem, cell) is None:
+                found += (INTEGRATOR_ONLY,)
             notes += [f"{', '.join(filter(None, where))}: {note}" for note in found]
+    for label, problem in grid.problems.items():
+        found = samples_of(problem.samples, middle["samples"])[1]
+        if problem.center is not None and len(grid.values.get("weight_decay", ())) > 1:
+            found += (_FIXED_MEAN,)
+        notes += [": ".join(filter(None, [label, note])) for note in found]
     return notes

@@ -11,6 +11,7 @@ import numpy as np
 
 from sde_sim._support import checks as check
 from sde_sim._support.memory import require_memory
+from sde_sim.analysis.pac_bayes.bounds import samples_of
 from sde_sim.errors import InputError
 from sde_sim.models import MODELS
 from sde_sim.models.assembly import require_fit
@@ -21,7 +22,7 @@ from sde_sim.problems import Quadratic
 SCALING = ("weight_decay", "lr", "batch_size")  # closed forms are vectorised over these
 BOUND = ("prior_variance", "samples", "failure_probability")  # no law depends on these
 RUN = ("tolerance", "paths", "steps", "burn_in", "dt", "method", "dtype")
-DEFAULTS: dict[str, Any] = {"model": "paper", "prior_variance": 0.1, "samples": 50_000, "failure_probability": 0.05}
+DEFAULTS: dict[str, Any] = {"model": "paper", "prior_variance": 0.1, "samples": None, "failure_probability": 0.05}
 _BYTES_PER_CELL = 400
 _BY_COORDINATE = " A list is an axis; one value for each coordinate is a tuple."
 _HINTS = {
@@ -50,9 +51,9 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "lr": partial(check.number, above=0),
     "batch_size": check.count,
     "prior_variance": _prior_variance,
-    "samples": check.count,
+    "samples": lambda name, value: value if value is None else check.count(name, value),  # None: each problem's own
     "failure_probability": partial(check.number, above=0, below=1),
-    "tolerance": partial(check.number, above=0, below=1),
+    "tolerance": lambda _, value: check.tolerance(value),
     "paths": check.count,
     "steps": check.count,
     "burn_in": partial(check.count, least=0),
@@ -68,6 +69,12 @@ def unknown_key(key: str, known: Iterable[str]) -> InputError:
     nearest = difflib.get_close_matches(_OTHER_NAMES.get(key, key), names := list(known), 1, 0.5)
     advice = f"Did you mean {nearest[0]!r}?" if nearest else f"The keys are {', '.join(names)}."
     return InputError(f"Unknown key {key!r}. {advice}")
+
+
+def require_room(*lengths: int) -> None:
+    """Of the axes, before any is built or checked."""
+    cells = math.prod(lengths)
+    require_memory(_BYTES_PER_CELL * cells, f"A sweep of {cells:,} cells", "Shorten an axis")
 
 
 def is_axis(value: Any) -> bool:
@@ -86,9 +93,17 @@ class Grid:
     def outer(self) -> list[str]:
         return [name for name in self.values if name not in SCALING + BOUND]
 
+    @property
+    def samples(self) -> list[list[int]]:
+        """For each problem, n along the axis of `samples`."""
+        given = self.values["samples"]
+        return [[samples_of(problem.samples, value)[0] for value in given] for problem in self.problems.values()]
+
     def optimizer_at(self, point: dict[str, Any]) -> Optimizer:
         base = self.optimizers[point["problem"], point["optimizer"]]
-        return replace(base, **{name: value for name, value in point.items() if name in base.__dataclass_fields__})
+        # A user's optimizer may have a field such as `steps`, but here that name is the run's.
+        own = base.__dataclass_fields__.keys() - {*RUN, *BOUND, "model", "noise", "problem", "optimizer"}
+        return replace(base, **{name: value for name, value in point.items() if name in own})
 
 
 def make_grid(subject: Any, optimizer: Any, settings: dict[str, Any]) -> Grid:
@@ -113,12 +128,11 @@ def make_grid(subject: Any, optimizer: Any, settings: dict[str, Any]) -> Grid:
     known = {*SETTINGS, *(field.name for each in optimizers.values() for field in fields(each))}
     for key in settings.keys() - known:
         raise unknown_key(key, [*sorted(known), "simulate", "store", "executor", "rng", "progress"])
+    require_room(len(pairs), len(names), *(len(given) for given in settings.values() if is_axis(given)))
     values: dict[str, list[Any]] = {"problem": list(pairs), "optimizer": names}
     for name, given in (settings | DEFAULTS | settings).items():
         listed = (given.tolist() if hasattr(given, "tolist") else list(given)) if is_axis(given) else [given]
         values[name] = _distinct(name, [_checked(name, value, optimizers.values()) for value in listed])
-    cells = math.prod(map(len, values.values()))
-    require_memory(_BYTES_PER_CELL * cells, f"A sweep of {cells:,} cells", "Shorten an axis")
     axes = ["problem"] * isinstance(subject, Mapping) + ["optimizer"] * is_axis(optimizer)
     axes += [name for name, given in settings.items() if is_axis(given)]
     grid = Grid(values, axes, {label: pair[0] for label, pair in pairs.items()}, optimizers)

@@ -22,10 +22,14 @@ class Store:
     seed: int  # of the sweep that made it, for a later one that names none
 
     def get(self, cell: Cell) -> Record | None:
-        try:
-            return self.folder and json.loads((self.folder / f"{cell.key}.json").read_bytes())  # type: ignore[return-value]
-        except (FileNotFoundError, ValueError):  # a damaged cell is computed again
+        """A damaged cell is computed again."""
+        if self.folder is None:
             return None
+        try:
+            record: Record = json.loads((self.folder / f"{cell.key}.json").read_bytes())
+        except (FileNotFoundError, ValueError, RecursionError):
+            return None
+        return record if cell.accepts(record) else None
 
     def put(self, cell: Cell, record: Record) -> None:
         """Failures are not kept: they are quick to find again, and some depend on the machine."""
@@ -73,7 +77,11 @@ def _read_manifest(path: Path, fingerprints: dict[str, str]) -> Record:
         record: Record = json.loads(path.read_bytes())
         FORMAT.version_of(record[FORMAT_KEY])
         known = record["problems"]
-    except (ValueError, KeyError, TypeError) as error:
+        if type(record.get("seed")) is not int:
+            raise ValueError("it has no seed.")
+        if not isinstance(known, dict) or not all(isinstance(mark, str) for mark in known.values()):
+            raise ValueError("its problems are not a table of fingerprints.")
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is not the manifest of a store that can be used: {error}") from error
     relabelled = any(label and known.get(label, mark) != mark for label, mark in fingerprints.items())
     replaced = "" in fingerprints and fingerprints[""] not in known.values()

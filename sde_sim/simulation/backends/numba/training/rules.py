@@ -114,7 +114,8 @@ def _require_compilable(rule: Rule, update: Kernel, coefficients: Any) -> None:
         names = ", ".join(f"c.{name}" for name, _ in rule.widths)
         raise InputError(
             f"Numba cannot compile {rule.label}'s update: {_essence(error)}\n"
-            "It may use arithmetic, `if`, math, NumPy's functions of numbers, and plain functions that do likewise. "
+            "It may use arithmetic, `if`, math, NumPy's functions of numbers, and plain functions that do likewise "
+            "and are called by their bare names. "
             f"The numeric fields of its dataclass are {names}."
         ) from error
     returned: Any = update.overloads[arguments].signature.return_type

@@ -1,0 +1,48 @@
+"""How far rounding alone may move a run from a law that is right. These are rough bounds, and they only ever
+turn a "disagree" into an "inconclusive"."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from sde_sim._support.checks import EPSILON
+from sde_sim.laws.gaussian import Gaussian
+from sde_sim.simulation import Run
+
+_MARGIN = 32  # roundings that may add up
+
+
+@dataclass(frozen=True)
+class Rounding:
+    mean: float  # in standard deviations
+    variance: float  # relative
+    remedy: str
+
+    @property
+    def reason(self) -> str:
+        return f"Rounding may explain the difference: this problem is beyond the run's precision. {self.remedy}"
+
+
+def rounding_of(run: Run, law: Gaussian) -> Rounding:
+    stiffness, memory = run._errors.conditioning()
+    moving = law.eigenvalues > 0
+    variances = law.eigenvalues[moving]
+    if law.is_diagonal and run.estimate.is_diagonal:
+        reach = float((np.abs(law.mean[moving]) / np.sqrt(variances)).max())
+        in_float64 = in_steps = 0.0
+    else:
+        # An error of the largest scale's size lands on the smallest.
+        reach = stiffness * float(np.linalg.norm(law.mean)) / math.sqrt(variances.min())
+        spread = float(variances.max() / variances.min())
+        in_float64 = EPSILON * (stiffness + variances.size * spread)
+        working = float(np.finfo(run.dtype).eps)
+        in_steps = working * (min(stiffness, memory) + math.sqrt(spread))
+    mean = _MARGIN * EPSILON * reach * math.sqrt(1 + memory / 64)
+    if mean > _MARGIN * (in_float64 + in_steps):
+        remedy = "The noise is too small beside the mean: shift the minimum towards zero, or raise the noise."
+    elif in_steps > 10 * in_float64 and run.dtype == "float32":
+        remedy = 'Use dtype="float64".'
+    else:
+        remedy = "Its scales are too far apart: set a floor, or raise weight_decay."
+    return Rounding(mean, mean * mean + _MARGIN * (in_float64 + in_steps), remedy)
