@@ -9,7 +9,9 @@ _OURS = (_PACKAGE + os.sep, "<string>")  # the second is a dataclass's generated
 
 
 def warn(message: str, category: type[Warning]) -> None:
-    level, frame = 2, sys._getframe(1)
+    level = 2
+    frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
-        level, frame = level + 1, frame.f_back
+        level = level + 1
+        frame = frame.f_back
     warnings.warn(message, category, stacklevel=level)

@@ -72,7 +72,9 @@ def length_limits(shift: Array, noise: Array, groups: int) -> tuple[float, float
     """
     squared = float(shift @ shift - noise.sum())
     spectrum = noise * (student(groups, RISK / 2) / scipy.special.ndtri(RISK / 2)) ** 2
-    level, largest, total = math.log(2 / RISK), float(spectrum.max()), float(spectrum @ spectrum)
+    level = math.log(2 / RISK)
+    largest = float(spectrum.max())
+    total = float(spectrum @ spectrum)
     step = 4 * level * largest
 
     def solve(centre: float, side: int) -> float:

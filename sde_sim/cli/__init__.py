@@ -19,7 +19,8 @@ from .stability import stability
 from .sweep import sweep
 from .validate import validate
 
-BAD_INPUT, OUR_FAULT = 2, 4
+BAD_INPUT = 2
+OUR_FAULT = 4
 
 app = typer.Typer(
     help="Where AdamW and Adam+L2 settle near a minimum, and what that means for generalization.",

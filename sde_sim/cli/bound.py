@@ -14,7 +14,8 @@ def bound(file: RequiredFile, training: Training, theory: Theory, reading: Readi
     from sde_sim.report.records import document, finding_record
     from sde_sim.studies.validation import study
 
-    optimizers, assumptions = training.optimizers(), theory.arguments()
+    optimizers = training.optimizers()
+    assumptions = theory.arguments()
     source, problem = reading.load(file)
     output.prepare("bound", file)
     findings = [study(problem, optimizer, **assumptions) for optimizer in optimizers]

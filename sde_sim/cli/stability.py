@@ -47,10 +47,8 @@ def stability(experiment: Experiment, output: Output) -> None:
         "Adam": AdamL2(**adam),
         "AdamW": AdamW(weight_decay=settings["weight_decay"], **adam),
     }
-    task, trials = (
-        paper_task(experiment.task, hidden=experiment.hidden),
-        check.count("--trials", experiment.trials, least=2),
-    )
+    task = paper_task(experiment.task, hidden=experiment.hidden)
+    trials = check.count("--trials", experiment.trials, least=2)
     output.prepare("stability")
     results = {
         label: twin_runs(task, each, steps=settings["steps"], trials=trials, rng=settings["seed"])

@@ -81,7 +81,8 @@ def sweep(
         raise InputError(f"Give one TOML file, not {len(configs)}.")
     known = [*SETTINGS, "optimizer", "files", "simulate", "real", "scheduler", *asdict(reading), *asdict(output)]
     study = read_study(configs[0], known) if configs else {}
-    reading, output = _completed(reading, study), _completed(output, study)
+    reading = _completed(reading, study)
+    output = _completed(output, study)
     given = _DEFAULTS | {name: study[name] for name in (*SETTINGS, "optimizer") if name in study}
     given |= {name: ",".join(texts) for name, texts in asdict(axes).items() if texts}
     measure = "optimizer" if real or study.get("real") else simulate or study.get("simulate", False)

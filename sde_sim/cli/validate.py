@@ -41,7 +41,9 @@ def validate(
     from sde_sim.report.records import document, finding_record
     from sde_sim.studies.validation import study
 
-    optimizers, assumptions, seed = training.optimizers(), theory.arguments(), output.chosen_seed()
+    optimizers = training.optimizers()
+    assumptions = theory.arguments()
+    seed = output.chosen_seed()
     check.tolerance(solving.tolerance, "--tolerance")
     source, problem = reading.load(file, solving.device)
     output.prepare("validate", file)

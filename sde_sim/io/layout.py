@@ -34,7 +34,8 @@ def interpret(contents: Contents, values: str | int | None, weights: str | int |
     name = _curvature_name(contents) if values is None else _find(contents, str(values))
     if weights is None:
         contents = _without_layers(contents, name)
-    role, main = role_of(name), contents[name].load()
+    role = role_of(name)
+    main = contents[name].load()
     extras = {key: contents[found].load() for key in _EXTRAS if (found := _only(contents, key)) not in (None, name)}
     if (count := _only({key: entry for key, entry in contents.items() if entry.shape == ()}, "samples")) is not None:
         extras["samples"] = contents[count].load()
@@ -105,7 +106,8 @@ def _is_one_by_one(contents: Contents, name: str) -> bool:
 
 def _without_layers(contents: Contents, name: str) -> Contents:
     """In a checkpoint, model.fc.weight is a layer's and not a Lanczos weight."""
-    struct, shape = name.rpartition(".")[0], contents[name].shape
+    struct = name.rpartition(".")[0]
+    shape = contents[name].shape
 
     def is_layer(other: str) -> bool:
         owner, _, last = other.rpartition(".")
@@ -159,14 +161,16 @@ def _with_weights(contents: Contents, name: str, nodes: Array, weights_name: str
         if not _has_zero_imaginary_parts(nodes):
             raise InputError(f"{name!r} has two numbers for each weight, and the second is not a zero imaginary part.")
         nodes = nodes[..., 0]
-    nodes, weights = np.atleast_1d(nodes.squeeze()), np.atleast_1d(weights.squeeze())
+    nodes = np.atleast_1d(nodes.squeeze())
+    weights = np.atleast_1d(weights.squeeze())
     if nodes.shape != weights.shape:
         return nodes, weights  # the constructor says how they differ
     if nodes.ndim == 2 and _sums_to_one(weights, axis=0) and not _sums_to_one(weights, axis=1):
         return nodes.T, weights.T
     if nodes.ndim == 1 and (column := _only(contents, "probe")) and contents[column].shape == nodes.shape:
         probes = np.unique(contents[column].load(), return_inverse=True)[1]
-        order, lengths = np.argsort(probes, kind="stable"), np.bincount(probes)
+        order = np.argsort(probes, kind="stable")
+        lengths = np.bincount(probes)
         padded = np.zeros((2, lengths.size, lengths.max()))
         padded[:, np.arange(lengths.max()) < lengths[:, None]] = nodes[order], weights[order]
         return padded[0], padded[1]

@@ -82,5 +82,6 @@ def _tridiagonal(
             break
         beside.append(length)
         image /= length
-        previous, current = current, image
+        previous = current
+        current = image
     return np.array(diagonal), np.array(beside[: len(diagonal) - 1])

@@ -61,7 +61,8 @@ def modal_law(sigma: Array, optimizer: Optimizer, decay: float | Array) -> Modal
     scale = optimizer._scale
     if optimizer.decoupled:
         rates = root + decay
-        variances, shrinkage = scale / 2 / rates, root / rates
+        variances = scale / 2 / rates
+        shrinkage = root / rates
         rates *= scale
         return ModalLaw(variances, shrinkage, rates)
     curvature = sigma + decay

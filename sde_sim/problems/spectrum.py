@@ -17,7 +17,8 @@ def nodes_and_counts(
     dim = None if dim is None else check.count("dim", dim)
     if weights is not None:
         return _from_weights(check.real_array("values", values), check.real_array("weights", weights), dim)
-    nodes, counts = check.vector("values", values), None
+    nodes = check.vector("values", values)
+    counts = None
     if multiplicities is not None:
         counts = check.vector("multiplicities", multiplicities, nodes.size)
         if (wrong := counts[(counts < 1) | (counts % 1 != 0)]).size:

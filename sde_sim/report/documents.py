@@ -19,7 +19,8 @@ _PANEL_INCHES = 4.8, 3.5
 
 def figure_of(panels: Sequence[Panel]) -> Figure:
     """Two to a row, and without pyplot, so that no global state is touched."""
-    rows, columns = -(-len(panels) // 2), min(len(panels), 2)
+    rows = -(-len(panels) // 2)
+    columns = min(len(panels), 2)
     figure = Figure(figsize=(columns * _PANEL_INCHES[0], rows * _PANEL_INCHES[1]), layout="constrained")
     for index, panel in enumerate(panels):
         panel.draw(ax := figure.add_subplot(rows, columns, index + 1))

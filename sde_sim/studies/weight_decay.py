@@ -58,7 +58,8 @@ def best_weight_decay(
     (12, None)
     """
     check.choice("objective", objective, ("bound", "bound+loss"))
-    rho, low = check.number("prior_variance", prior_variance, above=0), check.number("low", low, above=0)
+    rho = check.number("prior_variance", prior_variance, above=0)
+    low = check.number("low", low, above=0)
     high = check.number("high", high, above=low)
     if (
         not isinstance(problem, Quadratic)
@@ -91,7 +92,8 @@ def best_weight_decay(
 
     found = {prior: search(prior) for prior in (rho / 10, rho, rho * 10)}
     cell, value, cut_off = found[rho]
-    decay, bound = float(cell.weight_decay), float(cell.gap_bound)
+    decay = float(cell.weight_decay)
+    bound = float(cell.gap_bound)
     at_end = {low: "low", high: "high"}.get(decay)
     notes = {
         f"The best is the {at_end} end of the range, so it is no interior optimum.": at_end,

@@ -91,7 +91,8 @@ def gap_bound(
         rho, penalty = best_prior(parts)
     else:
         rho = check.number("prior_variance", prior_variance, above=0)
-    mean_part, covariance_part = float(parts.mean_part(rho)), float(parts.covariance_part(rho))
+    mean_part = float(parts.mean_part(rho))
+    covariance_part = float(parts.covariance_part(rho))
     bound = _gap("Gap bound", mean_part, covariance_part, rho, samples, failure, penalty)
     return replace(
         bound, kl_standard_error=probe_error(law, rho), notes=caveats(law, bound.kl, rho, prior_mean) + assumed
@@ -166,7 +167,8 @@ def _confidence(samples: int, failure_probability: float) -> tuple[int, float]:
 
 def best_prior(parts: Statistics) -> tuple[float, float]:
     index = np.arange(-_GRID_REACH, _GRID_REACH + 1)
-    grid, penalties = np.exp(_GRID_STEP * index), np.log(1.5 * (np.abs(index) + 1.0) * (np.abs(index) + 2))
+    grid = np.exp(_GRID_STEP * index)
+    penalties = np.log(1.5 * (np.abs(index) + 1.0) * (np.abs(index) + 2))
     costs = parts.kl(grid) + penalties
     best = int(costs.argmin()) if np.isfinite(costs).any() else _GRID_REACH
     return float(grid[best]), float(penalties[best])

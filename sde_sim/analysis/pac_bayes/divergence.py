@@ -42,7 +42,8 @@ class Statistics:
 def statistics(law: Gaussian, prior_mean: ArrayLike | None = None) -> Statistics:
     if not isinstance(law, Gaussian):
         raise InputError(f"Expected a Gaussian, got a {type(law).__name__}. For a run, use kl_estimate.")
-    values, counts = law.eigenvalues, law.multiplicities
+    values = law.eigenvalues
+    counts = law.multiplicities
     return Statistics(
         dim=values.size if counts is None else float(counts.sum()),
         log_determinant=sum_over_modes(np.log(values), counts) if values.min() > 0 else -np.inf,

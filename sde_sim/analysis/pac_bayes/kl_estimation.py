@@ -61,7 +61,8 @@ class KLCurve:
         value, step_bias, variance, freedom = (
             float(polyval(1 / rho, terms)) for terms in (self.value, self.step_bias, self.variance, self.freedom)
         )
-        value, error = value + self.dim * math.log(rho) / 2, math.sqrt(max(variance, 0.0) + self.second_order)
+        value = value + self.dim * math.log(rho) / 2
+        error = math.sqrt(max(variance, 0.0) + self.second_order)
         if self.remainder > error / 2:
             raise TooFewSamplesError(self.shortage)
         # Welch: independent modes each bring their own degrees of freedom.
@@ -130,7 +131,9 @@ def kl_curve(run: Run, prior_mean: ArrayLike | None = None) -> KLCurve:
 
 def _first_order(constant: Array, inverse: Array) -> dict[str, Array]:
     """Each group moves each independent part's KL by constant + inverse / ρ."""
-    a, b, c = (constant**2).sum(axis=0), 2 * (constant * inverse).sum(axis=0), (inverse**2).sum(axis=0)
+    a = (constant**2).sum(axis=0)
+    b = 2 * (constant * inverse).sum(axis=0)
+    c = (inverse**2).sum(axis=0)
     squared = (a * a, 2 * a * b, b * b + 2 * a * c, 2 * b * c, c * c)
     return {"variance": np.array([term.sum() for term in (a, b, c)]), "freedom": np.array([t.sum() for t in squared])}
 
@@ -138,7 +141,8 @@ def _first_order(constant: Array, inverse: Array) -> dict[str, Array]:
 def _expand_modes(moments: Moments, distance: Array, counts: Array | float) -> tuple[float, dict[str, Any]]:
     """The covariance's largest squared relative error, and the KL's terms to second order in the run's errors."""
     relative = moments.covariance_errors / moments.covariance
-    noise, mean_noise = np.square(relative).sum(axis=0), np.square(moments.mean_errors).sum(axis=0)
+    noise = np.square(relative).sum(axis=0)
+    mean_noise = np.square(moments.mean_errors).sum(axis=0)
     inverse = counts * (moments.covariance_errors / 2 + distance * moments.mean_errors)
     return float(noise.max()), {
         "bias": np.array([(counts * noise).sum() / 4, (counts * mean_noise).sum() / 2]),
@@ -152,7 +156,8 @@ def _expand_matrix(moments: Moments, distance: Array) -> tuple[float, dict[str, 
     values, basis = np.linalg.eigh(moments.covariance)
     whiten = basis / np.sqrt(values)
     relative = whiten.T @ moments.covariance_errors @ whiten
-    stacked, diagonals = relative.reshape(-1, values.size), np.diagonal(relative, axis1=1, axis2=2)
+    stacked = relative.reshape(-1, values.size)
+    diagonals = np.diagonal(relative, axis1=1, axis2=2)
     noise = np.linalg.eigvalsh(stacked.T @ stacked)
     return float(noise.max()), {
         "bias": np.array([noise.sum() / 4, np.square(moments.mean_errors).sum() / 2]),

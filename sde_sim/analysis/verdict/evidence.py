@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from sde_sim._support.checks import Array
 
-AGREE, DISAGREE, INCONCLUSIVE = "agree", "disagree", "inconclusive"
+AGREE = "agree"
+DISAGREE = "disagree"
+INCONCLUSIVE = "inconclusive"
 STRAY_VARIANCE = 1e-6  # of the reference's largest; more than this in a pinned direction is not rounding
 
 

@@ -90,14 +90,19 @@ class _Pool:
 
 
 def examine(run: Run, reference: Gaussian, tolerance: float, leftover: Transient) -> Evidence:
-    means, about_own_mean, about_reference = _Pool(), (_Pool(), _Pool()), (_Pool(), _Pool())
+    means = _Pool()
+    about_own_mean = (_Pool(), _Pool())
+    about_reference = (_Pool(), _Pool())
     step_bias = chain_gap = stray = 0.0
     for modes in slices(reference.mean.size, 2**14):
-        moments, moving = run._moments.part(modes), reference.variances[modes] > 0
+        moments = run._moments.part(modes)
+        moving = reference.variances[modes] > 0
         stray = moments.covariance[~moving].max(initial=stray)
-        variances, centre = reference.variances[modes][moving], reference.mean[modes]
+        variances = reference.variances[modes][moving]
+        centre = reference.mean[modes]
         continuous, chain = (law.variances[moving] / variances for law in run._settled_laws(modes))
-        step_bias, chain_gap = (chain - continuous).max(initial=step_bias), np.abs(chain - 1).max(initial=chain_gap)
+        step_bias = (chain - continuous).max(initial=step_bias)
+        chain_gap = np.abs(chain - 1).max(initial=chain_gap)
         shifts, own, second_moments = (values[:, moving] for values in _by_group(moments, centre))
         means.add(shifts / np.sqrt(variances))
         for (raw, unbiased), values in ((about_own_mean, own), (about_reference, second_moments)):
@@ -136,7 +141,8 @@ def _by_group(moments: Moments, centre: Array) -> tuple[Array, ...]:
     groups = moments.groups
     scales = np.sqrt((groups - 1) / moments.shares)[:, None]
     deviations = scales * moments.mean_errors
-    shifts, variances = moments.mean - centre + deviations, moments.covariance + scales * moments.covariance_errors
+    shifts = moments.mean - centre + deviations
+    variances = moments.covariance + scales * moments.covariance_errors
     second_moments = variances - groups / max(groups - 1, 1) * deviations**2 + shifts**2
     if groups < FEWEST_GROUPS:  # no verdict follows, but the errors are still reported
         return tuple(np.tile(moments.shares @ part, (4, 1)) for part in (shifts, variances, second_moments))
@@ -146,5 +152,6 @@ def _by_group(moments: Moments, centre: Array) -> tuple[Array, ...]:
 def _some_modes(run: Run, reference: Gaussian, noise: float) -> Directions:
     moving = np.flatnonzero(reference.variances)
     shown = moving[:: -(-moving.size // _MODES_SHOWN)]
-    simulated, reach = run.estimate.variances[shown], math.exp(-scipy.special.ndtri(RISK) * min(noise, 1))
+    simulated = run.estimate.variances[shown]
+    reach = math.exp(-scipy.special.ndtri(RISK) * min(noise, 1))
     return Directions(reference.variances[shown], simulated, simulated / reach, simulated * reach)

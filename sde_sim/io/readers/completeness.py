@@ -32,7 +32,8 @@ def require_whole_spectrum(contents: Contents, name: str, values: Array, counts:
             return  # none is missing, however poor the trace's estimate
     if found := _stored(contents, name, "trace"):
         key, samples = found
-        total, scale = counts @ values, counts @ np.abs(values)
+        total = counts @ values
+        scale = counts @ np.abs(values)
         gap = abs(samples.mean() - total)
         message = f"{key!r} is {samples.mean():.4g}, but {name!r} adds up to {total:.4g}. {_advice(size)}"
         if gap > max(3 * _standard_error(contents, name, samples, counts @ values**2), _ROUNDING * scale):

@@ -59,7 +59,8 @@ def _check_header(rows: int, columns: int, field: str, symmetry: str) -> None:
 
 
 def _numbers(lines: Iterator[Line], width: int) -> Array:
-    number, text = 0, ""
+    number = 0
+    text = ""
 
     def texts() -> Iterator[str]:
         nonlocal number, text  # NumPy stops at the first bad line, so these are left at it
@@ -129,7 +130,8 @@ def _mirrored(matrix: "scipy.sparse.csr_array") -> "scipy.sparse.csr_array":
     twice = mirror.multiply(matrix.astype(bool))
     gaps = abs(twice - twice.T.conj()).tocoo()
     if gaps.nnz and gaps.data.max() > ROUNDING_ALLOWANCE * abs(matrix).max():
-        row, column = gaps.row[gaps.data.argmax()], gaps.col[gaps.data.argmax()]
+        row = gaps.row[gaps.data.argmax()]
+        column = gaps.col[gaps.data.argmax()]
         raise InputError(
             f"line 1 says that it is symmetric, but entry ({row + 1}, {column + 1}) is {matrix[row, column]:g} and "
             f"({column + 1}, {row + 1}) is {matrix[column, row]:g}. List one triangle only."

@@ -35,7 +35,8 @@ _SUMMARIES = {
 
 def role_of(name: str) -> str | None:
     """Letter case, spacing, punctuation and any enclosing struct are ignored."""
-    whole, last = _plain(name), _plain(name.rpartition(".")[2])
+    whole = _plain(name)
+    last = _plain(name.rpartition(".")[2])
     return _ROLES.get(whole) or _ROLES.get(last)
 
 

@@ -22,9 +22,11 @@ def read_text(path: Path) -> Contents:
     with path.open(encoding="utf-8-sig", errors="replace") as stream:
         grid = read_grid(stream)
         table = Table(grid)
-    header, top = grid.header, 0
+    header = grid.header
+    top = 0
     if not header and _first_row_counts_columns(grid, table.values):
-        header, top = grid.first_rows[0], 1
+        header = grid.first_rows[0]
+        top = 1
     header = [name.strip() for name in header]
     left = _label_columns(grid, header, table.values[top:])
     names = header[left:]
@@ -106,7 +108,8 @@ def _label_columns(grid: Grid, header: Row, values: Array) -> int:
 
 def _counts_rows(values: Array) -> bool:
     """Whether the first column runs from 0 or 1 in steps of 1, and is neither nodes nor part of a matrix."""
-    index, rest = values[:, 0], values[:, 1:]
+    index = values[:, 0]
+    rest = values[:, 1:]
     if len(index) < 2 or index[0] not in (0, 1) or not (np.diff(index) == 1).all():
         return False
     beside_weights = rest.shape[1] == 1 and abs(rest.sum() - 1) < 1e-3

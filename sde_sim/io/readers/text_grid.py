@@ -52,7 +52,8 @@ def read_grid(stream: Iterable[str]) -> Grid:
     header = _header(rows[start - 1] if start else [], comments[-1], width)
     header, width = _aligned(header, width, rows[start:], delimiter)
     if not header and _begins_with_pandas_header(rows[start:]):
-        header, start = rows[start], start + 1
+        header = rows[start]
+        start = start + 1
     return Grid(delimiter, header, width, sample[start][0], rows[start:], chain(sample[start:], lines))
 
 

@@ -21,7 +21,8 @@ class Table:
     """A cell that is not a number is NaN in `values`, and an error only if its column is taken."""
 
     def __init__(self, grid: Grid) -> None:
-        self._delimiter, self._width = grid.delimiter, grid.width
+        self._delimiter = grid.delimiter
+        self._width = grid.width
         self._faults: dict[int, tuple[int, str]] = {}  # by column: the first bad line, and what is wrong there
         self._marks: dict[str, tuple[int, str]] = {}  # for "." and ",": the first line and cell that have it
         self._comma_is_decimal = grid.delimiter == ";"

@@ -21,7 +21,8 @@ _INTEGRATOR_AGREES = "Only the integrator was tested, and it agrees with its own
 
 
 def findings_page(source: str, problem: Quadratic, findings: Sequence[Finding], seed: int | None) -> Page:
-    first, checks = findings[0], [finding.comparison for finding in findings if finding.comparison is not None]
+    first = findings[0]
+    checks = [finding.comparison for finding in findings if finding.comparison is not None]
     reference = "Lemma 4" if first.is_lemma4 else f'the "{first.model}" model'
     columns = [_simulation_rows(finding) + _closed_form_rows(finding, problem) for finding in findings]
     remarks = {finding.optimizer.label: _remarks(finding) for finding in findings}
@@ -71,7 +72,8 @@ def _simulation_rows(finding: Finding) -> list[tuple[str, str]]:
 
 
 def _closed_form_rows(finding: Finding, problem: Quadratic) -> list[tuple[str, str]]:
-    bound, estimate = finding.bound, finding.kl_simulated
+    bound = finding.bound
+    estimate = finding.kl_simulated
     distance = f"{finding.mean_distance:.3g} ({finding.mean_distance_sd:.3g} sd)"
     rows = [
         ("Mean's distance from the paper's x*", distance if problem.center is None else "center given"),
@@ -104,7 +106,8 @@ def _bound_text(bound: Bound) -> str:
 
 
 def _remarks(finding: Finding) -> list[str]:
-    run, check = finding.run, finding.comparison
+    run = finding.run
+    check = finding.comparison
     if run is None or check is None:
         return notes(finding)
     plain = "plain Euler steps" if run["method"] == "euler" else "exact steps"

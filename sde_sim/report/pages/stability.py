@@ -20,7 +20,8 @@ def final_values(runs: TwinRuns) -> dict[str, float]:
 
 
 def stability_page(task: str, results: Mapping[str, TwinRuns]) -> Page:
-    first, finals = next(iter(results.values())), {label: final_values(runs) for label, runs in results.items()}
+    first = next(iter(results.values()))
+    finals = {label: final_values(runs) for label, runs in results.items()}
     best, *others = sorted(finals, key=lambda label: finals[label]["distance"])
     wins = [f"{label} in {(results[best].distance[:, -1] < results[label].distance[:, -1]).sum()}" for label in others]
 

@@ -13,7 +13,8 @@ from sde_sim.report.plots.style import text_of
 
 from .page import Page, Panel
 
-_MOST_ROWS, _MOST_CURVES = 24, 6
+_MOST_ROWS = 24
+_MOST_CURVES = 6
 _SETTINGS = ("optimizer", "model", "lr", "weight_decay", "batch_size", "prior_variance", "samples")
 _COLUMNS = {
     "kl": "KL",
@@ -46,7 +47,8 @@ def sweep_page(lines: Sequence[str], dataset: Any) -> Page:
     titles = _MEASURED_COLUMNS if measured_only else _COLUMNS
     columns = [name for name in titles if name in dataset]
     shown = [*map(cell, ranked[:_MOST_ROWS] if bounds.size > _MOST_ROWS else range(bounds.size))]
-    answer, lowest = "No cell has a finite gap bound.", bounds[ranked[0]]
+    answer = "No cell has a finite gap bound."
+    lowest = bounds[ranked[0]]
     if math.isfinite(lowest):
         answer = f"The lowest gap bound is {lowest:.4g}{' (vacuous)' * bool(lowest >= 1)}, at {place(cell(ranked[0]))}."
     notes = [f"These are the {_MOST_ROWS} lowest bounds of {bounds.size:,} cells."] * (bounds.size > _MOST_ROWS)

@@ -20,7 +20,8 @@ def simulated_against_closed_form(findings: Sequence[Finding], as_ratio: bool, a
     for finding in findings:
         check = finding.comparison
         assert check is not None
-        axes, label = check._directions, f"{finding.optimizer.label}: {check.verdict}"
+        axes = check._directions
+        label = f"{finding.optimizer.label}: {check.verdict}"
         shown = some_by_rank(axes.reference)
         reference = axes.reference[shown]
         simulated, lower, upper = (

@@ -34,7 +34,8 @@ def _chosen(dataset: Any, name: str) -> tuple[Any, str]:
 def _scale(values: Array) -> dict[str, Any]:
     """Logarithmic for values that span more than a decade unevenly; symmetric-log if zero is among them."""
     numbers = np.unique(values[np.isfinite(values)]) if values.dtype.kind in "if" else np.empty(0)
-    positive, gaps = numbers[numbers > 0], np.diff(numbers)
+    positive = numbers[numbers > 0]
+    gaps = np.diff(numbers)
     if (
         not positive.size
         or numbers[0] < 0
@@ -63,13 +64,16 @@ def curves(dataset: Any, *, x: str, y: str = "kl", ax: "Axes | None" = None) -> 
     variable = dataset[y]
     others = [name for name in variable.dims if name != check.choice("x", x, variable.dims)]
     numeric = dataset[x].dtype.kind in "if"
-    ax, dataset, drawn = axes_or_new(ax), dataset.sortby(x) if numeric else dataset, Counter[Any]()
+    ax = axes_or_new(ax)
+    dataset = dataset.sortby(x) if numeric else dataset
+    drawn = Counter[Any]()
     places = dataset[x].values if numeric else np.arange(dataset.sizes[x])
     for index in np.ndindex(*(dataset.sizes[name] for name in others)):
         row = dataset.isel(dict(zip(others, index, strict=True)))
         optimizer = row.optimizer.item() if "optimizer" in row.coords and row.optimizer.ndim == 0 else None
         label = ", ".join(text_of(name, row[name].item()) for name in others) or text_of("optimizer", optimizer)
-        style, values = style_of(optimizer), row[y].values
+        style = style_of(optimizer)
+        values = row[y].values
         marks: dict[str, Any] = {
             "markevery": max(places.size // 8, 1),
             "markersize": 6,
@@ -120,7 +124,8 @@ def heatmap(dataset: Any, *, x: str, y: str, value: str = "kl", ax: "Axes | None
         raise InputError(
             f"A heat map needs just the axes {x!r} and {y!r}, and this has {variable.dims}. Use .sel first."
         )
-    ax, variable = axes_or_new(ax), variable.sortby([x, y]).transpose(y, x)
+    ax = axes_or_new(ax)
+    variable = variable.sortby([x, y]).transpose(y, x)
     cells = np.ma.masked_invalid(variable.values)
     logarithmic = _scale(variable.values)["value"] == "log"
     mesh = ax.pcolormesh(cells, cmap="cividis", norm="log" if logarithmic else None, rasterized=cells.size > 2000)

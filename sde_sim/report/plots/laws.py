@@ -18,7 +18,9 @@ from .style import axes_or_new, label_log_axes, legend, plain, remember, some_by
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_CLOUD, _TRAILS, _TRAIL_LENGTH = 1000, 2, 150
+_CLOUD = 1000
+_TRAILS = 2
+_TRAIL_LENGTH = 150
 _INSIDE_95 = np.sqrt(-2 * np.log(0.05))  # the radius that holds 95% of a standard normal in the plane
 
 
@@ -49,19 +51,19 @@ def variances(
     style = style_of(_optimizer_of(subject))
     label = _label(subject, label)
     axes = problem._curvature.axes
-    law, curved = subject.estimate if isinstance(subject, Run) else subject, np.flatnonzero(problem.curvatures)
+    law = subject.estimate if isinstance(subject, Run) else subject
+    curved = np.flatnonzero(problem.curvatures)
     if law.mean.size != problem.curvatures.size or not curved.size:
         raise InputError(
             f"The problem needs some curvature, and {law.mean.size} modes; it has {problem.curvatures.size}."
         )
-    ax, shown = (
-        axes_or_new(ax),
-        curved[some_by_rank(problem.curvatures[curved], 40 if isinstance(subject, Run) else 400)],
-    )
+    ax = axes_or_new(ax)
+    shown = curved[some_by_rank(problem.curvatures[curved], 40 if isinstance(subject, Run) else 400)]
     x = problem.curvatures[shown]
     if isinstance(subject, Run):
         values, deviations = subject._moments.variances_along(axes)
-        y, reach = values[shown], 2 * np.linalg.norm(deviations[:, shown], axis=0)
+        y = values[shown]
+        reach = 2 * np.linalg.norm(deviations[:, shown], axis=0)
         points = ax.errorbar(x, y, reach, linestyle="none", markersize=4, label=plain(label), **style).lines[0]
         remember(points, label, x=x, y=y, lower=y - reach, upper=y + reach)
     else:
@@ -97,13 +99,13 @@ def paths(
     >>> paths(simulate(process, steps=100, rng=0), law=process.stationary()).get_ylabel()
     'x[1]'
     """
-    style, label, pair = style_of(_optimizer_of(run)), _label(run, label), [_coordinate(i, run) for i in coordinates]
+    style = style_of(_optimizer_of(run))
+    label = _label(run, label)
+    pair = [_coordinate(i, run) for i in coordinates]
     if len(pair) != 2 or (run.final is None and run.trajectories is None):
         raise InputError("paths needs two coordinates, and a run with keep_final=True or record_every.")
-    ax, trails = (
-        axes_or_new(ax),
-        np.empty((0, 0, 2)) if run.trajectories is None else run.trajectories[:_TRAIL_LENGTH, :_TRAILS, pair],
-    )
+    ax = axes_or_new(ax)
+    trails = np.empty((0, 0, 2)) if run.trajectories is None else run.trajectories[:_TRAIL_LENGTH, :_TRAILS, pair]
     for index in range(trails.shape[1]):
         x, y = trails[:, index].T
         remember(ax.plot(x, y, color=style["color"], linewidth=0.5, alpha=0.5)[0], f"{label}, path {index}", x=x, y=y)
@@ -143,11 +145,16 @@ def relaxation(
     >>> relaxation(simulate(process, burn_in=0, steps=200, record_every=5, rng=0), process=process).get_ylabel()
     'x[0]'
     """
-    style, label, index = style_of(_optimizer_of(run)), _label(run, label), _coordinate(coordinate, run)
+    style = style_of(_optimizer_of(run))
+    label = _label(run, label)
+    index = _coordinate(coordinate, run)
     if run.trajectories is None or run.times is None:
         raise InputError("relaxation needs a run with record_every; add burn_in=0 to see the approach.")
-    ax, times, values = axes_or_new(ax), run.times, run.trajectories[..., index]
-    mean, spread = values.mean(axis=1), values.std(axis=1)
+    ax = axes_or_new(ax)
+    times = run.times
+    values = run.trajectories[..., index]
+    mean = values.mean(axis=1)
+    spread = values.std(axis=1)
     (line,) = ax.plot(times, mean, markevery=max(times.size // 8, 1), markersize=4, label=plain(label), **style)
     ax.fill_between(times, mean - spread, mean + spread, color=style["color"], alpha=0.2, linewidth=0)
     remember(line, label, x=times, y=mean, lower=mean - spread, upper=mean + spread)

@@ -39,7 +39,8 @@ def save(figure: Any, path: str | os.PathLike[str], *, width: float | None = Non
     import matplotlib
     import pandas
 
-    figure, target = figure.figure.figure, Path(path)
+    figure = figure.figure.figure
+    target = Path(path)
     kind = check.choice("A figure's file type", target.suffix.lower().removeprefix("."), FORMATS)
     require_free_for_data(target.with_suffix(".csv"))
     size = figure.get_size_inches()

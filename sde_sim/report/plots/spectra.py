@@ -22,7 +22,8 @@ def spectrum(problem: Quadratic, *, cumulative: bool = False, ax: "Axes | None" 
     'density'
     """
     require_problem(problem)
-    ax, values = axes_or_new(ax), problem._curvature.signed
+    ax = axes_or_new(ax)
+    values = problem._curvature.signed
     masses = (
         np.broadcast_to(1.0 if problem.multiplicities is None else problem.multiplicities, values.shape) / problem.dim
     )
@@ -37,7 +38,8 @@ def spectrum(problem: Quadratic, *, cumulative: bool = False, ax: "Axes | None" 
         return ax
     margin = 0.05 * (np.ptp(values) or np.abs(values).max() or 1.0)
     heights, edges = np.histogram(values, 1200, (values.min() - margin, values.max() + margin), weights=masses)
-    centres, width = (edges[1:] + edges[:-1]) / 2, edges[1] - edges[0]
+    centres = (edges[1:] + edges[:-1]) / 2
+    width = edges[1] - edges[0]
     density = scipy.ndimage.gaussian_filter1d(heights, 4, truncate=8) / width
     lowest = max(masses.min(), 0.1 / problem.dim) / (100 * width)
     area = ax.fill_between(centres, np.maximum(density, lowest), lowest, color="0.35", linewidth=0)

@@ -19,10 +19,13 @@ def twins(runs: TwinRuns, *, quantity: str = "distance", label: str | None = Non
     >>> twins(stability.twin_runs(stability.cosine_task(), SGD(batch_size=1), steps=50, rng=0)).get_xlabel()
     'step'
     """
-    (mean, spread), style, ax = runs.band(quantity), style_of(runs.optimizer.name), axes_or_new(ax)
+    mean, spread = runs.band(quantity)
+    style = style_of(runs.optimizer.name)
+    ax = axes_or_new(ax)
     label = runs.optimizer._title if label is None else label
     earlier = sum(DATA in vars(line) and line.get_color() == style["color"] for line in ax.lines)
-    dashes, every = DASHES[earlier % len(DASHES)], max(mean.size // 6, 1)
+    dashes = DASHES[earlier % len(DASHES)]
+    every = max(mean.size // 6, 1)
     style["fillstyle"] = ("full", "none", "left", "top")[earlier % 4]
     (line,) = ax.plot(runs.steps, mean, linestyle=dashes, markevery=every, markersize=6, label=plain(label), **style)
     lower = mean - spread if mean.min() < 0 else (mean - spread).clip(0)

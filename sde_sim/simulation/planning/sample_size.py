@@ -42,7 +42,9 @@ def _for_mean(decays: Array, freedom: int) -> float:
     noise = 1 / np.tanh(decays / 2)
     noise *= (scipy.special.stdtrit(freedom, 0.0025) / scipy.special.ndtri(0.0025)) ** 2
     largest = noise.max() * (1 + math.sqrt(4 * math.log(noise.size) / freedom))  # as the noisiest estimate has it
-    total, limit, needed = float(noise @ noise), _ROOM**2, float(noise.max())
+    total = float(noise @ noise)
+    limit = _ROOM**2
+    needed = float(noise.max())
     while True:
         chance = 2 * math.sqrt(4 * total) / needed + 8 * noise.max() / needed
         if chance + 2 * math.sqrt(6 * (total / needed**2 + 2 * limit * largest / needed)) <= limit:

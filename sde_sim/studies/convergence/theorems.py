@@ -53,7 +53,8 @@ class Prescription:
         """For `run_optimizer` and `twin_runs`."""
         if (shift := self._shift) is None:
             return None
-        lr, (first, second) = self.optimizer.lr, self.optimizer.betas
+        lr = self.optimizer.lr
+        first, second = self.optimizer.betas
         return {
             "lr": lambda step: lr * math.sqrt(shift / (step + shift)),
             "betas": lambda step: (1 - (1 - first) * math.sqrt(shift / (step + shift)), second),
@@ -74,7 +75,8 @@ class _Setting:
     ) -> None:
         if not isinstance(constants, Constants):
             raise InputError(f"Expected convergence.Constants, got {constants!r}.")
-        self.constants, self.target = constants, check.number("target", target, above=0)
+        self.constants = constants
+        self.target = check.number("target", target, above=0)
         self._base = AdamW(
             weight_decay=decay, betas=(0.9, beta2), eps=check.number("eps", eps, above=0), batch_size=batch_size
         )
@@ -171,15 +173,18 @@ def _falling_steps(s: _Setting, gamma: float, shift: float) -> int:
     roots = np.cumsum((np.arange(_SUMMED) + shift) ** -0.5)
 
     def meets(steps: int) -> bool:
-        first, last = _SUMMED + shift - 0.5, max(steps, _SUMMED) + shift - 0.5
+        first = _SUMMED + shift - 0.5
+        last = max(steps, _SUMMED) + shift - 0.5
         shares = gamma * (roots[min(steps, _SUMMED) - 1] + 2 * (last - first) / (math.sqrt(last) + math.sqrt(first)))
         squares = gamma**2 * (scipy.special.psi(steps + shift) - scipy.special.psi(shift))
         noise = s.high * s.noise / s.low * s.rate_per_share * (1 + squares)
         return bool(2 * s.high * s.constants.initial_gap + noise <= s.target**2 * s.rate_per_share * shares)
 
-    low, high = 0, 1
+    low = 0
+    high = 1
     while not meets(high):
-        low, high = high, 2 * high
+        low = high
+        high = 2 * high
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (low, middle) if meets(middle) else (middle, high)

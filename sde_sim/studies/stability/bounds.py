@@ -70,8 +70,11 @@ def recursion(
     >>> round(recursion(constants, RMSprop(lr=0.5, eps=1, convention="paper", batch_size=1), steps=1).value, 6)
     0.1
     """
-    terms, start = Terms(constants, optimizer, steps, schedule), check.count("start", start, least=0)
-    eta, alpha, n = terms.eta[start:], terms.alpha[start:], constants.examples
+    terms = Terms(constants, optimizer, steps, schedule)
+    start = check.count("start", start, least=0)
+    eta = terms.eta[start:]
+    alpha = terms.alpha[start:]
+    n = constants.examples
     keep = np.maximum(1 + eta * (terms.U(alpha) - terms.decay), 0)
     entries = keep, eta * terms.V(alpha), eta * terms.Y / n, alpha * terms.W, 1 - alpha, alpha * terms.Z / n
     x = v = -math.inf
@@ -106,9 +109,11 @@ def theorem4(
     >>> theorem4(stability.cosine_task().constants, optimizer, steps=100, schedule=schedule).vacuous
     False
     """
-    terms, start = Terms(constants, optimizer, steps, schedule), check.count("start", start, least=0)
+    terms = Terms(constants, optimizer, steps, schedule)
+    start = check.count("start", start, least=0)
     c, p, d2, log_e = terms.decaying_steps()
-    t, alpha = terms.counts[start:], terms.alpha[start:]
+    t = terms.counts[start:]
+    alpha = terms.alpha[start:]
     logs = (
         d2 * (alpha.sum() - np.cumsum(alpha)) + p * np.log(terms.steps / t) + np.log(c * terms.Y / t + alpha * terms.Z)
     )
@@ -127,8 +132,10 @@ def corollary1(
     >>> corollary1(stability.cosine_task().constants, optimizer, steps=1000, schedule=schedule).vacuous
     True
     """
-    terms, start = Terms(constants, optimizer, steps, schedule), check.count("start", start)
-    (c, p, d2, log_e), alpha = terms.decaying_steps(), terms.alpha[-1]
+    terms = Terms(constants, optimizer, steps, schedule)
+    start = check.count("start", start)
+    c, p, d2, log_e = terms.decaying_steps()
+    alpha = terms.alpha[-1]
     assume(terms.alpha[start:] == alpha, "a constant beta; corollary2 allows one that rises")
     assume(p > 0, "more than one example")
     tail = c * terms.Y / p + alpha * terms.Z * np.exp(-p * np.log(terms.counts[start:])).sum()
@@ -138,7 +145,8 @@ def corollary1(
 
 def _power_law(terms: Terms) -> tuple[float, float]:
     """A and ln(B / μ), for the least α with αₜ ≤ α / t from the second step on."""
-    (c, p, d2, log_e), alpha = terms.decaying_steps(), float((terms.alpha * terms.counts)[1:].max(initial=1e-300))
+    c, p, d2, log_e = terms.decaying_steps()
+    alpha = float((terms.alpha * terms.counts)[1:].max(initial=1e-300))
     return p + alpha * d2, log_e + math.log((c * terms.Y + alpha * terms.Z) / (p + alpha * d2))
 
 
@@ -182,7 +190,8 @@ def corollary3(
 def _constant_steps(constants: Constants, optimizer: Optimizer) -> tuple[Terms, float, float, float]:
     """Also η, 1 − β, and what is left of 1 for the first entry of R, squared."""
     terms = Terms(constants, optimizer, 2, None)
-    eta, alpha = float(terms.eta[1]), float(terms.alpha[1])
+    eta = float(terms.eta[1])
+    alpha = float(terms.alpha[1])
     return terms, eta, alpha, 1 - (eta * terms.V(alpha)) ** 2 - (alpha * terms.W) ** 2 - (1 - alpha) ** 2
 
 
@@ -217,7 +226,9 @@ def adamw_bound(constants: Constants, optimizer: Optimizer, *, sharp: bool = Fal
     0.0075
     """
     terms, eta, alpha, room = _constant_steps(constants, optimizer)
-    decay, u, v = terms.decay, terms.U(alpha), terms.V(alpha)
+    decay = terms.decay
+    u = terms.U(alpha)
+    v = terms.V(alpha)
     low = u + v * terms.W if sharp else adamw_window(constants, optimizer)[0]
     assume(decay > low, f"weight_decay > {low:.6g}, and it is {decay:g}")
     if sharp:

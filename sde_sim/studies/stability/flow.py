@@ -47,7 +47,9 @@ def adaptive_flow(
     array([[ 0.],
            [-2.]])
     """
-    start, grid, eps = check.vector("x0", x0), check.vector("times", times), check.number("eps", eps, above=0)
+    start = check.vector("x0", x0)
+    grid = check.vector("times", times)
+    eps = check.number("eps", eps, above=0)
     if grid.size < 2 or np.diff(grid).min() <= 0:
         raise InputError("times must be at least two increasing numbers.")
     if isinstance(gradient, Quadratic):
@@ -60,7 +62,8 @@ def adaptive_flow(
         return check.vector("The gradient", gradient(x), x.size)
 
     def drift(time: float, state: Array) -> Array:
-        (_, m, v), g = state.reshape(3, -1), slope(state[: start.size])
+        _, m, v = state.reshape(3, -1)
+        g = slope(state[: start.size])
         first, second = (check.number(name, r(time) if callable(r) else r, least=0) for name, r in (("p", p), ("q", q)))
         return np.concatenate([-m / np.sqrt(np.abs(v) + eps), first * (g - m), second * (g * g - v)])
 

@@ -124,7 +124,8 @@ def compute(problems: dict[str, Quadratic], cells: list[Cell]) -> list[Record]:
     """The cells share a run. One thread each makes the numbers the same on any pool, and fills it without crowding."""
     from sde_sim._support.blas import single_threaded_blas
 
-    problem, first = problems[cells[0].problem], cells[0]
+    problem = problems[cells[0].problem]
+    first = cells[0]
     try:
         if first.rule != own_rule(first.optimizer):
             raise InputError(

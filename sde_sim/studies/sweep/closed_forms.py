@@ -68,7 +68,8 @@ def _probe_sums(membership: Array | None, variances: Array) -> dict[str, Array]:
     """For one law's variances, or for each row of them."""
     if membership is None:
         return {}
-    probes, logs = membership.shape[1], np.log(np.where(variances > 0, variances, np.nan))
+    probes = membership.shape[1]
+    logs = np.log(np.where(variances > 0, variances, np.nan))
     a, b = (shares - shares.mean(axis=-1, keepdims=True) for shares in (logs @ membership, variances @ membership))
     return {
         name: product.sum(axis=-1) * probes / (probes - 1)
@@ -77,7 +78,8 @@ def _probe_sums(membership: Array | None, variances: Array) -> dict[str, Array]:
 
 
 def law_sums(problem: Quadratic, law: Gaussian, relaxation_time: float) -> dict[str, float]:
-    parts, mean_loss = statistics(law), problem._loss_at(law.mean)
+    parts = statistics(law)
+    mean_loss = problem._loss_at(law.mean)
     losses = (problem.excess_loss(law) - mean_loss, mean_loss)
     found = (parts.log_determinant, parts.trace, parts.squared_distance, *losses, relaxation_time)
     spreads = {name: float(value) for name, value in _probe_sums(_membership(problem), law.eigenvalues).items()}

@@ -57,8 +57,10 @@ def _priors(asked: list[Any], found: dict[str, Array]) -> tuple[Array, Array]:
     rho = np.array([np.nan if value == "best" else value for value in asked])[:, None, None]
     if "best" not in asked:
         return rho, np.zeros(1)
-    shape, place = found["trace"].shape, asked.index("best")
-    rho, penalty = np.tile(rho, (*shape, 1, 1, 1)), np.zeros((*shape, len(asked), 1, 1))
+    shape = found["trace"].shape
+    place = asked.index("best")
+    rho = np.tile(rho, (*shape, 1, 1, 1))
+    penalty = np.zeros((*shape, len(asked), 1, 1))
     for index in zip(*np.nonzero(~np.isnan(found["trace"])), strict=True):
         parts = Statistics(*(found[name][index] for name in ("dim", "log_determinant", "trace", "squared_mean")))
         rho[(*index, place)], penalty[(*index, place)] = best_prior(parts)

@@ -99,7 +99,9 @@ class _Filling:
     """Arrays over the outer axes, then weight decay, lr and batch size; and the cells that they still wait for."""
 
     def __init__(self, grid: Grid, marks: dict[str, str], simulate: bool | str, seed: int) -> None:
-        self._grid, self._simulate, self._seed = grid, simulate, seed
+        self._grid = grid
+        self._simulate = simulate
+        self._seed = seed
         shape = [len(grid.values.get(name, [None])) for name in (*grid.outer, *SCALING)]
         numbers = (*SUMS, *PROBE_SUMS, "dim", *((MEASURED + JUDGED) * bool(simulate)))
         texts = ("failure", *(("verdict", "kl_curve") * bool(simulate)))
@@ -157,9 +159,11 @@ class _Filling:
 
 def _notes(grid: Grid, simulate: bool | str) -> list[str]:
     """What each model's bound hangs on, in the middle of the grid."""
-    middle, notes = {name: values[len(values) // 2] for name, values in grid.values.items()}, []
+    middle = {name: values[len(values) // 2] for name, values in grid.values.items()}
+    notes = []
     for (label, name), model in product(grid.optimizers, models := grid.values["model"]):
-        problem, optimizer = grid.problems[label], grid.optimizer_at(middle | {"problem": label, "optimizer": name})
+        problem = grid.problems[label]
+        optimizer = grid.optimizer_at(middle | {"problem": label, "optimizer": name})
         cell = Cell("", optimizer, model, middle.get("noise"))
         with suppress(ValueError, ArithmeticError, MemoryError):  # the cell's own `failure` says why
             modal = has_modal_sums(problem, optimizer, model, cell.noise)

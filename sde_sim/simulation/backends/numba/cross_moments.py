@@ -27,7 +27,8 @@ class CrossSums(NamedTuple):
 
 def cross_sums(layout: PairLayout) -> CrossSums:
     edges = layout.block.edges - 2 * layout.first_pair
-    groups, size = len(edges) - 1, layout.size
+    groups = len(edges) - 1
+    size = layout.size
     depth = -(-_ROWS_PER_PRODUCT * groups // layout.paths)
     return CrossSums(
         np.zeros(size),
@@ -57,8 +58,11 @@ def _flush(sums: CrossSums) -> None:
 @inlined
 def observe(sums: CrossSums, anchor: Array, shifts: Array) -> None:
     """Add the states anchor + shifts, whose rows are the even paths and then the odd ones."""
-    depth, pairs = sums.buffer.shape[1], len(shifts) // 2
-    buffer, origin, slot = sums.buffer, sums.origin, sums.observed[0] % depth
+    depth = sums.buffer.shape[1]
+    pairs = len(shifts) // 2
+    buffer = sums.buffer
+    origin = sums.origin
+    slot = sums.observed[0] % depth
     for parity in range(2):
         for pair in range(pairs):
             for j in range(anchor.size):

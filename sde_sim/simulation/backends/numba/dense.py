@@ -56,7 +56,8 @@ def _move_with_own_noise(
         begin = np.uint64(tile * LANES)
         lanes = np.uint64(min(LANES, half - tile * LANES))
         for parity in range(2):
-            place, source = np.uint64(parity * half) + begin, np.uint64(parity * LANES)
+            place = np.uint64(parity * half) + begin
+            source = np.uint64(parity * LANES)
             for i in range(lanes):
                 shifts[place + i] += pulls[place + i] + (scale[begin + i] * normals[source + i] + push[begin + i])
 
@@ -66,8 +67,12 @@ def _advance(
     streams: Array, state: DenseState, sums: CrossSums, steps: int, clock: int, period: int, stride: int
 ) -> None:
     exact_change, offset, anchor, change, mixing, scale, shifts, pushes, pulls, draws, kicks = state
-    halves, normals = np.empty(WIDTH, np.uint32), np.empty(WIDTH, shifts.dtype)
-    flat_shifts, flat_pulls, flat_kicks, push = shifts.ravel(), pulls.ravel(), kicks.ravel(), pushes.ravel()
+    halves = np.empty(WIDTH, np.uint32)
+    normals = np.empty(WIDTH, shifts.dtype)
+    flat_shifts = shifts.ravel()
+    flat_pulls = pulls.ravel()
+    flat_kicks = kicks.ravel()
+    push = pushes.ravel()
     for now in range(clock, clock + steps):
         if now % period == 0:
             fold(exact_change, offset, anchor, shifts, pushes)

@@ -34,8 +34,10 @@ def _bit_cast(source: Any, target: Any) -> Any:
     return intrinsic(cast)
 
 
-_bits64, _float64 = _bit_cast(types.float64, types.uint64), _bit_cast(types.uint64, types.float64)
-_bits32, _float32 = _bit_cast(types.float32, types.uint32), _bit_cast(types.uint32, types.float32)
+_bits64 = _bit_cast(types.float64, types.uint64)
+_float64 = _bit_cast(types.uint64, types.float64)
+_bits32 = _bit_cast(types.float32, types.uint32)
+_float32 = _bit_cast(types.uint32, types.float32)
 
 
 def _fit(function: Callable[[Any], Any], limit: float, degree: int, dtype: Any) -> tuple[Any, ...]:
@@ -79,16 +81,24 @@ def philox(counter: Any, key: Any) -> Any:
     c0, c1, c2, c3 = counter
     k0, k1 = key
     for _ in range(10):
-        first, second = u64(0xD2511F53) * c0, u64(0xCD9E8D57) * c2
-        c0, c1, c2, c3 = (second >> u64(32)) ^ c1 ^ k0, second & _LOW, (first >> u64(32)) ^ c3 ^ k1, first & _LOW
-        k0, k1 = (k0 + u64(0x9E3779B9)) & _LOW, (k1 + u64(0xBB67AE85)) & _LOW
+        first = u64(0xD2511F53) * c0
+        second = u64(0xCD9E8D57) * c2
+        c0 = (second >> u64(32)) ^ c1 ^ k0
+        c1 = second & _LOW
+        c2 = (first >> u64(32)) ^ c3 ^ k1
+        c3 = first & _LOW
+        k0 = (k0 + u64(0x9E3779B9)) & _LOW
+        k1 = (k1 + u64(0xBB67AE85)) & _LOW
     return c0, c1, c2, c3
 
 
 @inlined
 def next_word(streams: Array, lane: int) -> Any:
     """One step of xoshiro256++ (Blackman and Vigna, 2021) in a flat tile of 4 * LANES words."""
-    s0, s1, s2, s3 = streams[lane], streams[LANES + lane], streams[2 * LANES + lane], streams[3 * LANES + lane]
+    s0 = streams[lane]
+    s1 = streams[LANES + lane]
+    s2 = streams[2 * LANES + lane]
+    s3 = streams[3 * LANES + lane]
     word = _rotate(s0 + s3, 23) + s0
     s2 ^= s0
     s3 ^= s1
@@ -125,7 +135,8 @@ def _pair64(squared_radius: Any, low: Any) -> Any:
     """31 bits pick an angle in a half turn, and the lowest bit the radius's sign."""
     radius = _float64(_bits64(math.sqrt(squared_radius)) | (u64(low) << u64(63)))
     t = _float64(u64(0x3FF0000000000000) | ((u64(low) | u64(1)) << u64(20))) - 1.5
-    sine, cosine = t * _horner(_SINE64, t * t), _horner(_COSINE64, t * t)
+    sine = t * _horner(_SINE64, t * t)
+    cosine = _horner(_COSINE64, t * t)
     return radius * (1.0 - sine * sine), radius * (sine * cosine)
 
 
@@ -133,7 +144,8 @@ def _pair64(squared_radius: Any, low: Any) -> Any:
 def _pair32(squared_radius: Any, low: Any) -> Any:
     radius = _float32(u32(_bits32(np.sqrt(squared_radius)) | u32(low << u32(31))))
     t = f32(np.int32((low | u32(1)) ^ u32(0x80000000))) * f32(2.0**-32)
-    sine, cosine = t * _horner(_SINE32, t * t), _horner(_COSINE32, t * t)
+    sine = t * _horner(_SINE32, t * t)
+    cosine = _horner(_COSINE32, t * t)
     return radius * (f32(1) - sine * sine), radius * (sine * cosine)
 
 
@@ -159,7 +171,8 @@ def draw_tile(streams: Array, halves: Array, normals: Array) -> None:
     # A 64-bit value in the float32 loops would halve their vector width, so split the words here.
     for lane in range(LANES):
         word = next_word(streams, lane)
-        halves[lane], halves[LANES + lane] = u32(word >> u64(32)), u32(word)
+        halves[lane] = u32(word >> u64(32))
+        halves[LANES + lane] = u32(word)
     box_muller(halves, normals)
 
 
@@ -169,7 +182,8 @@ def draw_flat(streams: Array, halves: Array, normals: Array, out: Array) -> None
     for tile in range(len(streams)):
         draw_tile(streams[tile], halves, normals)
         for parity in range(2):
-            target, source = out[parity, tile * LANES : (tile + 1) * LANES], normals[parity * LANES :]
+            target = out[parity, tile * LANES : (tile + 1) * LANES]
+            source = normals[parity * LANES :]
             for lane in range(target.size):
                 target[lane] = source[lane]
 
@@ -182,7 +196,8 @@ def seed_streams(key: Any, first_pair: int, pairs: int, first_coordinate: int, c
     key_halves = (key & _LOW, key >> u64(32))
     for index in range(tiles * LANES):
         tile, lane = divmod(index, LANES)
-        pair, coordinate = u64(first_pair + index // coordinates), u64(first_coordinate + index % coordinates)
+        pair = u64(first_pair + index // coordinates)
+        coordinate = u64(first_coordinate + index % coordinates)
         for half in range(2):
             a, b, c, d = philox((coordinate & _LOW, coordinate >> u64(32), pair & _LOW, u64(half)), key_halves)
             streams[tile, 2 * half * LANES + lane] = (a << u64(32)) | b

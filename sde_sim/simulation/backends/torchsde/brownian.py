@@ -11,7 +11,8 @@ Source = tuple[torch.Tensor, Callable[[], object]]  # a buffer, and the call tha
 
 
 def _on_device(like: torch.Tensor, shape: tuple[int, int], seed: int) -> Source:
-    draws, generator = like.new_empty(shape), torch.Generator(like.device).manual_seed(seed)
+    draws = like.new_empty(shape)
+    generator = torch.Generator(like.device).manual_seed(seed)
     return draws, lambda: draws.normal_(generator=generator)
 
 
@@ -21,7 +22,8 @@ def _on_cpu(like: torch.Tensor, shape: tuple[int, int], seed: int) -> Source:
 
     size = shape[0] * shape[1]
     halves = like.new_empty((2, (size + 1) // 2))
-    streams, target = seed_streams(np.uint64(seed), 0, 1, 0, halves.shape[1]), halves.numpy()
+    streams = seed_streams(np.uint64(seed), 0, 1, 0, halves.shape[1])
+    target = halves.numpy()
     return halves.view(-1)[:size].view(shape), lambda: fill_normals(streams, target)
 
 
@@ -34,7 +36,8 @@ class FreshIncrements(torchsde.BaseBrownian):
     levy_area_approximation = "none"
 
     def __init__(self, like: torch.Tensor, mixing: torch.Tensor | None, seed: int) -> None:
-        self._mixing, self._shape = mixing, tuple(like.shape)
+        self._mixing = mixing
+        self._shape = tuple(like.shape)
         shape = (len(like), like.shape[1] if mixing is None else mixing.shape[1])
         self._draws, self._refill = (_on_cpu if like.device.type == "cpu" else _on_device)(like, shape, seed)
 

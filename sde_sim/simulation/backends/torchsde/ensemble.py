@@ -23,19 +23,23 @@ class SdeintEnsemble:
     def __init__(self, step: Step, start: Array, block: Block, key: int, device: torch.device, dtype: str) -> None:
         working = getattr(torch, dtype)
         self._wide = wide = device if has_float64(device) else torch.device("cpu")
-        self._change, self._offset = to_device(step.change, wide), to_device(step.offset, wide)
+        self._change = to_device(step.change, wide)
+        self._offset = to_device(step.offset, wide)
         points = to_device(start, wide)
         self._anchor = points[0].clone()
         self._shifts = (points - self._anchor).to(working).to(device)
-        spread, mixed = to_device(step.spread, device, working), step.spread.ndim == 2
+        spread = to_device(step.spread, device, working)
+        mixed = step.spread.ndim == 2
         # Given only f and g, torchsde's check of the SDE draws nothing from torch's global generator.
         diffusion = spread.new_ones(len(spread)) if mixed else spread
         self._sde = LinearSDE(-self._change.to(working).to(device), diffusion, spread.new_zeros(len(spread)))
         seed = np.random.SeedSequence([key, block.paths.start, block.coordinates.start]).generate_state(1, np.uint64)
         self._brownian = FreshIncrements(self._shifts, spread if mixed else None, int(seed[0]))
-        self._edges, self._stride = block.edges, step.stride
+        self._edges = block.edges
+        self._stride = step.stride
         self._sums: ModeSums | CrossSums | None = None
-        self._clock, self._period = 0, BURN_IN_PERIOD
+        self._clock = 0
+        self._period = BURN_IN_PERIOD
 
     @torch.no_grad()
     def advance(self, steps: int) -> None:
@@ -55,14 +59,16 @@ class SdeintEnsemble:
 
     def _fold(self) -> None:
         first = self._shifts[0]
-        self._anchor, self._shifts = self._anchor + first.to(self._wide), self._shifts - first
+        self._anchor = self._anchor + first.to(self._wide)
+        self._shifts = self._shifts - first
         pull = self._change * self._anchor if self._change.ndim == 1 else self._change @ self._anchor
         self._sde.forcing.copy_((pull + self._offset).to(self._shifts.dtype))
 
     def begin_observing(self) -> None:
         kind = ModeSums if self._change.ndim == 1 else CrossSums
         self._sums = kind(self._anchor + self._shifts[0].to(self._wide), self._edges)
-        self._clock, self._period = 0, SAMPLING_PERIOD
+        self._clock = 0
+        self._period = SAMPLING_PERIOD
 
     def positions(self) -> Array:
         return (self._anchor + self._shifts.to(self._wide)).cpu().numpy()

@@ -12,7 +12,9 @@ class ModeSums:
     """Each path's sums of its deviations from an origin, and of their squares."""
 
     def __init__(self, origin: torch.Tensor, edges: Array) -> None:
-        self._origin, self._edges, self._count = origin, edges, 0
+        self._origin = origin
+        self._edges = edges
+        self._count = 0
         self._totals, self._squares = origin.new_zeros((2, int(edges[-1] - edges[0]), len(origin)))
 
     def add(self, anchor: torch.Tensor, shifts: torch.Tensor) -> None:
@@ -30,7 +32,9 @@ class CrossSums:
     """Each group's sums of deviations and of their products. Groups are padded to one size for one batched product."""
 
     def __init__(self, origin: torch.Tensor, edges: Array) -> None:
-        self._origin, self._sizes, self._count = origin, np.diff(edges), 0
+        self._origin = origin
+        self._sizes = np.diff(edges)
+        self._count = 0
         places = np.arange(self._sizes.max())
         present = places < self._sizes[:, None]
         self._rows = torch.tensor((edges[:-1, None] - edges[0] + places) * present, device=origin.device)

@@ -19,15 +19,20 @@ _LONGEST_CALL = 2**30  # steps; the kernel counts them in 32 bits
 
 class FusedEnsemble:
     def __init__(self, step: Step, start: Array, block: Block, key: int, device: torch.device, dtype: str) -> None:
-        self._block, self._device, self._key = block, device, int(np.uint64(key).view(np.int64))
+        self._block = block
+        self._device = device
+        self._key = int(np.uint64(key).view(np.int64))
         self._coefficients = torch.stack([to_device(part, device) for part in (step.change, step.offset, step.spread)])
         self._exact = torch.zeros((4, *block.shape), dtype=torch.float64, device=device)
         self._working = torch.zeros((3, *block.shape), dtype=getattr(torch, dtype), device=device)
         self._exact[0] = to_device(start, device)
-        self._first_quad, self._clock, self._period = 0, 0, BURN_IN_PERIOD
+        self._first_quad = 0
+        self._clock = 0
+        self._period = BURN_IN_PERIOD
 
     def advance(self, steps: int) -> None:
-        block, on_gpu = self._block, self._device.type == "cuda"
+        block = self._block
+        on_gpu = self._device.type == "cuda"
         paths, size = block.shape
         # The interpreter pays for each block, where a GPU wants many.
         width = 256 if on_gpu else min(triton.next_power_of_2(paths * size), 2**16)
@@ -60,13 +65,16 @@ class FusedEnsemble:
         self._exact[1] = self._exact[0]
         self._exact[2:] = 0
         self._working.zero_()
-        self._first_quad, self._clock, self._period = _SAMPLING_QUADS, 0, SAMPLING_PERIOD
+        self._first_quad = _SAMPLING_QUADS
+        self._clock = 0
+        self._period = SAMPLING_PERIOD
 
     def positions(self) -> Array:
         return (self._exact[0] + self._working[0]).cpu().numpy()
 
     def moments(self, last: bool = True) -> tuple[Array, Array]:
-        (anchor, origin, total, squares), unfolded = self._exact, self._clock % self._period
+        anchor, origin, total, squares = self._exact
+        unfolded = self._clock % self._period
         gap = anchor - origin
         shift = (total + unfolded * gap + self._working[1]) / self._clock
         second = (squares + gap * (unfolded * gap + 2 * self._working[1]) + self._working[2]) / self._clock

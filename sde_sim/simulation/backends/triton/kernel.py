@@ -16,9 +16,13 @@ def _normal_pair(high, low, DTYPE: tl.constexpr, FAST: tl.constexpr):
     uniform = (high.to(DTYPE) + 0.5) * 2.0**-32
     angle = (low.to(tl.int32, bitcast=True).to(DTYPE) + 0.5) * tl.full((), 3.141592653589793 * 2.0**-31, DTYPE)
     if FAST:
-        log, cosine, sine = libdevice.fast_logf(uniform), libdevice.fast_cosf(angle), libdevice.fast_sinf(angle)
+        log = libdevice.fast_logf(uniform)
+        cosine = libdevice.fast_cosf(angle)
+        sine = libdevice.fast_sinf(angle)
     else:
-        log, cosine, sine = tl.log(uniform), tl.cos(angle), tl.sin(angle)
+        log = tl.log(uniform)
+        cosine = tl.cos(angle)
+        sine = tl.sin(angle)
     radius = tl.sqrt(tl.abs(2 * log))
     return radius * cosine, radius * sine
 
@@ -51,16 +55,25 @@ def advance(
     lane = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     live = lane < lanes
     column = lane % size
-    path, coordinate = (lane // size + first_path).to(tl.uint32), (column + first_coordinate).to(tl.uint32)
-    exact_change, offset = tl.load(coefficients + column), tl.load(coefficients + size + column)
-    change, spread = exact_change.to(DTYPE), tl.load(coefficients + 2 * size + column).to(DTYPE)
-    wide, narrow, row = exact + lane, working + lane, lanes.to(tl.int64)
-    anchor, origin = tl.load(wide, live, 0.0), tl.load(wide + row, live, 0.0)
-    exact_total, exact_squares = tl.load(wide + 2 * row, live, 0.0), tl.load(wide + 3 * row, live, 0.0)
+    path = (lane // size + first_path).to(tl.uint32)
+    coordinate = (column + first_coordinate).to(tl.uint32)
+    exact_change = tl.load(coefficients + column)
+    offset = tl.load(coefficients + size + column)
+    change = exact_change.to(DTYPE)
+    spread = tl.load(coefficients + 2 * size + column).to(DTYPE)
+    wide = exact + lane
+    narrow = working + lane
+    row = lanes.to(tl.int64)
+    anchor = tl.load(wide, live, 0.0)
+    origin = tl.load(wide + row, live, 0.0)
+    exact_total = tl.load(wide + 2 * row, live, 0.0)
+    exact_squares = tl.load(wide + 3 * row, live, 0.0)
     shift = tl.load(narrow, live, 0.0)
-    total, squares = tl.load(narrow + row, live, 0.0), tl.load(narrow + 2 * row, live, 0.0)
+    total = tl.load(narrow + row, live, 0.0)
+    squares = tl.load(narrow + 2 * row, live, 0.0)
     push = tl.fma(exact_change, anchor, offset).to(DTYPE)
-    key, quad = tl.load(counters), tl.load(counters + 1)
+    key = tl.load(counters)
+    quad = tl.load(counters + 1)
     zero = tl.zeros((BLOCK,), tl.uint32)
 
     now = 0
@@ -78,7 +91,8 @@ def advance(
             shift, total, squares = _step(shift, total, squares, change, spread, push, z3)
             phase += 1
         if phase == period:
-            gap, partial = anchor - origin, total.to(tl.float64)
+            gap = anchor - origin
+            partial = total.to(tl.float64)
             exact_total += 4 * period * gap + partial
             exact_squares += gap * (4 * period * gap + 2 * partial) + squares.to(tl.float64)
             anchor += shift.to(tl.float64)

@@ -27,16 +27,26 @@ def fresh_moments(paths: int, size: int) -> Moments:
 
 @inlined
 def _rotate(moment: Array, axes: Array, p: int, q: int) -> None:
-    gap, coupling = moment[q, q] - moment[p, p], moment[p, q]
+    gap = moment[q, q] - moment[p, p]
+    coupling = moment[p, q]
     tangent = 2 * coupling / (gap + math.copysign(math.sqrt(gap * gap + 4 * coupling * coupling), gap))
     cosine = 1 / math.sqrt(1 + tangent * tangent)
-    sine, low, high = tangent * cosine, moment[p, p] - tangent * coupling, moment[q, q] + tangent * coupling
+    sine = tangent * cosine
+    low = moment[p, p] - tangent * coupling
+    high = moment[q, q] + tangent * coupling
     for k in range(len(axes)):
-        a, b, u, w = moment[p, k], moment[q, k], axes[p, k], axes[q, k]
+        a = moment[p, k]
+        b = moment[q, k]
+        u = axes[p, k]
+        w = axes[q, k]
         moment[p, k] = moment[k, p] = cosine * a - sine * b
         moment[q, k] = moment[k, q] = sine * a + cosine * b
-        axes[p, k], axes[q, k] = cosine * u - sine * w, sine * u + cosine * w
-    moment[p, p], moment[q, q], moment[p, q], moment[q, p] = low, high, 0.0, 0.0
+        axes[p, k] = cosine * u - sine * w
+        axes[q, k] = sine * u + cosine * w
+    moment[p, p] = low
+    moment[q, q] = high
+    moment[p, q] = 0.0
+    moment[q, p] = 0.0
 
 
 @inlined
@@ -77,7 +87,9 @@ def move_all(
     row = table[min(step, len(table) - 1)]
     lr, decoupled, m_keep, m_take, m_scale, _, v_keep, v_take, v_scale, eps_inside, eps_outside = row
     paths, size = state.m.shape
-    decayed, turned, direction = np.empty(size), np.empty(size), np.empty(size)
+    decayed = np.empty(size)
+    turned = np.empty(size)
+    direction = np.empty(size)
     sound = True
     for path in range(paths):
         first = path * size

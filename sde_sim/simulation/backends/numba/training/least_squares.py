@@ -61,23 +61,35 @@ def _rows(stream: Array, lane: int, n: np.uint64) -> tuple[np.uint64, np.uint64]
 @kernel
 def minibatch_gradients(data: Data, gradients: Array) -> None:
     """Each path has a stream of its own. Four examples go at once, so that their sums overlap in the processor."""
-    features, targets, points, batch = data.features, data.targets, data.points, data.batch_size
-    n, size, pairs = np.uint64(len(targets)), np.uint64(points.shape[1]), len(points) // 2
+    features = data.features
+    targets = data.targets
+    points = data.points
+    batch = data.batch_size
+    n = np.uint64(len(targets))
+    size = np.uint64(points.shape[1])
+    pairs = len(points) // 2
     total = np.empty(size)
     for row in range(len(points)):
         tile, lane = divmod(2 * (row % pairs) + row // pairs, LANES)
-        stream, x = data.streams[tile], points[row]
+        stream = data.streams[tile]
+        x = points[row]
         total[:] = 0
         for left in range(batch, 0, -4):
-            (a, b), (c, d) = _rows(stream, lane, n), _rows(stream, lane, n)
-            ra, rb, rc, rd = -targets[a], -targets[b], -targets[c], -targets[d]
+            a, b = _rows(stream, lane, n)
+            c, d = _rows(stream, lane, n)
+            ra = -targets[a]
+            rb = -targets[b]
+            rc = -targets[c]
+            rd = -targets[d]
             for j in range(size):
                 ra += features[a, j] * x[j]
                 rb += features[b, j] * x[j]
                 rc += features[c, j] * x[j]
                 rd += features[d, j] * x[j]
             if left < 4:
-                rb, rc, rd = rb * (left > 1), rc * (left > 2), 0.0
+                rb = rb * (left > 1)
+                rc = rc * (left > 2)
+                rd = 0.0
             for j in range(size):
                 total[j] += ra * features[a, j] + rb * features[b, j] + rc * features[c, j] + rd * features[d, j]
         for j in range(size):
@@ -90,15 +102,19 @@ def diffusion_gradients(data: Data, gradients: Array, sizes: Array) -> None:
 
     With a normal z for each example, Σ (z − mean z) gᵢ / √n has the covariance of one example's gradient.
     """
-    features, weights, n = data.features, data.weights, len(data.targets)
+    features = data.features
+    weights = data.weights
+    n = len(data.targets)
     draw_flat(data.streams, np.empty(WIDTH, np.uint32), np.empty(WIDTH), weights.reshape(2, -1))
-    residuals, scale = np.dot(data.points, features.T), 1 / np.sqrt(n * data.batch_size * data.sde_length)
+    residuals = np.dot(data.points, features.T)
+    scale = 1 / np.sqrt(n * data.batch_size * data.sde_length)
     for row in range(len(weights)):
         centre = weights[row].mean()
         for i in range(n):
             residuals[row, i] -= data.targets[i]
             weights[row, i] = (1 / n + scale * (weights[row, i] - centre)) * residuals[row, i]
-    noisy, means = np.dot(weights, features), np.dot(residuals, features)
+    noisy = np.dot(weights, features)
+    means = np.dot(residuals, features)
     squares = np.dot(residuals * residuals, features * features)
     for row in range(len(weights)):
         for j in range(features.shape[1]):

@@ -27,14 +27,17 @@ class Shape(NamedTuple):
 def _loss_and_slopes(kind: int, outputs: Array, target: float) -> float:
     """Overwrites the outputs with the loss's slopes in them."""
     if kind == CROSS_ENTROPY:
-        top, chosen, total = outputs.max(), outputs[int(target)], 0.0
+        top = outputs.max()
+        chosen = outputs[int(target)]
+        total = 0.0
         for k in range(outputs.size):
             outputs[k] = math.exp(outputs[k] - top)
             total += outputs[k]
         for k in range(outputs.size):
             outputs[k] = outputs[k] / total - (k == int(target))
         return float(math.log(total) + top - chosen)
-    error, weight = outputs[0] - target, 1.0 if kind == SQUARED else 0.5
+    error = outputs[0] - target
+    weight = 1.0 if kind == SQUARED else 0.5
     outputs[0] = -math.sin(error) if kind == COSINE else 2 * weight * error
     return float(math.cos(error) if kind == COSINE else weight * error * error)
 
@@ -43,11 +46,16 @@ def _loss_and_slopes(kind: int, outputs: Array, target: float) -> float:
 def loss_and_gradient(shape: Shape, x: Array, features: Array, targets: Array, rows: Array, gradient: Array) -> float:
     """The means over these rows."""
     inputs, hidden, count, kind = shape
-    width, begin = hidden or inputs, (inputs + 1) * hidden
-    first, second = x[:begin].reshape(inputs + 1, hidden), x[begin : begin + count * width].reshape(count, width)
+    width = hidden or inputs
+    begin = (inputs + 1) * hidden
+    first = x[:begin].reshape(inputs + 1, hidden)
+    second = x[begin : begin + count * width].reshape(count, width)
     to_first = gradient[:begin].reshape(inputs + 1, hidden)
     to_second = gradient[begin : begin + count * width].reshape(count, width)
-    units, back, outputs, total = np.empty(width), np.empty(width), np.empty(count), 0.0
+    units = np.empty(width)
+    back = np.empty(width)
+    outputs = np.empty(count)
+    total = 0.0
     gradient[:] = 0
     for row in rows:
         for j in range(width):
