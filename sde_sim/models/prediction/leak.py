@@ -4,7 +4,7 @@ A step is Q (1 − w) m, where w is the relative jitter of 1 / Q. Along such a d
 move there by w alone, and two products that the linearised step lacks come to matter:
 
 - w times m, taken coordinate by coordinate, leaks the other directions' noise into it.
-- The square of the paths' own motion adds to the square of the noise in driving w.
+- The square of the paths' own motion adds to the square of the noise in driving w, and falls as w rises.
 
 Each one's autocovariance follows from the linear step's by Isserlis's theorem, and then drives that same step.
 """
@@ -33,6 +33,7 @@ _FEWEST_LAGS = 256  # a mode that lasts longer moves too little to drive w
 class Leak:
     covariance: Operator  # of x, with the two products
     share: float  # of the variance that w times m accounts for, in the direction where that is largest
+    jitter_share: float  # likewise, of all that w does
 
 
 def least_correlated_noise(noise: Operator) -> float:
@@ -58,31 +59,77 @@ def leak_of(landscape: Landscape, balance: Balance, found: Fluctuations) -> Leak
     lr = landscape.optimizer.lr
     size = len(change) // 3
 
-    squares = _squares_of_motion(landscape, balance, change, stationary(change, noise), from_noise)
-    noise += from_squares @ squares @ from_squares.T
+    motion = _Motion(landscape, balance, change, stationary(change, noise), from_noise)
+    noise += from_squares @ (motion.squares() + motion.heavy_tails()) @ from_squares.T
+    change[:, 2 * size :] += from_squares @ motion.feedback()
     settled = stationary(change, noise)
     leaked = Dense(lr**2 * stationary(change, _leaked_noise(change, settled, landscape.scale))[:size, :size])
     covariance = Dense(lr**2 * settled[:size, :size]) + leaked
     whiten = Gaussian._of(balance.mean, covariance)._whitener()[0]
-    return Leak(covariance, leaked.seen_from(whiten).eigenvalues().max(initial=0.0))
+    steady = slice(0, 2 * size)  # x and m alone
+    direct = from_noise[steady] @ balance.noise.matrix @ from_noise[steady].T
+    without_w = Dense(lr**2 * stationary(change[steady, steady], direct)[:size, :size])
+    return Leak(
+        covariance=covariance,
+        share=leaked.seen_from(whiten).eigenvalues().max(initial=0.0),
+        jitter_share=1 - without_w.seen_from(whiten).eigenvalues().min(initial=1.0),
+    )
 
 
-def _squares_of_motion(
-    landscape: Landscape, balance: Balance, change: Array, settled: Array, from_noise: Array
-) -> Array:
-    """What the motion of x adds to the covariance of g², summed over the lags that v remembers."""
-    size = len(change) // 3
-    form = landscape.form
-    noise = balance.noise.matrix
-    to_gradient = landscape.optimizer.lr * landscape.curvature.matrix
-    with_gradient = settled[:, :size] @ to_gradient.T
-    total = 2 * ((noise + to_gradient @ with_gradient[:size]) ** 2 - noise**2)
-    lagged = with_gradient + change @ with_gradient + from_noise @ noise  # of the state with an earlier gradient
-    for lag in range(1, max(_FEWEST_LAGS, math.ceil(6 / (1 - form.m_keep)))):
-        squared = form.v_keep**lag * (to_gradient @ lagged[:size]) ** 2
-        total += 2 * (squared + squared.T)
-        lagged += change @ lagged
-    return total
+class _Motion:
+    """The part of the gradient that the paths' own motion makes, and what its square does to v."""
+
+    def __init__(
+        self, landscape: Landscape, balance: Balance, change: Array, settled: Array, from_noise: Array
+    ) -> None:
+        self._landscape = landscape
+        self._balance = balance
+        self._change = change
+        self._settled = settled
+        self._from_noise = from_noise
+        self._size = len(change) // 3
+        self._to_gradient = landscape.optimizer.lr * landscape.curvature.matrix
+        self._noise = balance.noise.matrix
+        self._covariance = self._to_gradient @ settled[: self._size, : self._size] @ self._to_gradient.T
+
+    def _in_gradients(self, columns: Array) -> Iterator[Array]:
+        """What columns over (x, m, w) become in the gradient, one step later, two steps later and so on."""
+        for _ in range(max(_FEWEST_LAGS, math.ceil(6 / (1 - self._landscape.form.m_keep)))):
+            yield self._to_gradient @ columns[: self._size]
+            columns = columns + self._change @ columns
+
+    def squares(self) -> Array:
+        """What it adds to the covariance of g², summed over the lags that v remembers."""
+        with_gradient = self._settled[:, : self._size] @ self._to_gradient.T
+        after_step = with_gradient + self._change @ with_gradient + self._from_noise @ self._noise
+        total = 2 * ((self._noise + self._covariance) ** 2 - self._noise**2)
+        for lag, lagged in enumerate(self._in_gradients(after_step), 1):
+            squared = self._landscape.form.v_keep**lag * lagged**2
+            total += 2 * (squared + squared.T)
+        return total
+
+    def heavy_tails(self) -> Array | float:
+        """An outlying example raises g² once by itself, and again through the motion that it sets off."""
+        examples = self._landscape.problem._examples
+        if examples is None:
+            return 0.0
+        batch = self._landscape.optimizer.batch_size
+        deviations = examples.deviations(self._balance.mean)
+        in_all = deviations**2
+        gaussian = self._covariance**2  # exact if one mode makes the motion, as the stiffest nearly does
+        for response in self._in_gradients(self._from_noise):
+            in_all += (deviations @ response.T) ** 2
+            squared = (response @ self._noise) ** 2
+            gaussian += squared + squared.T
+        added = np.cov(in_all.T, bias=True) - np.cov((deviations**2).T, bias=True)
+        return added / float(batch) ** 3 - 2 / batch * gaussian
+
+    def feedback(self) -> Array:
+        """∂ E gᵢ² / ∂ wⱼ. A larger v shortens the steps, which calms the motion and so lowers v again."""
+        size = self._size
+        pushes = np.eye(3 * size, size) * self._landscape.scale
+        both = self._in_gradients(np.hstack([pushes, self._settled[:, size : 2 * size]]))
+        return sum((2 * pair[:, :size] * pair[:, size:] for pair in both), np.zeros((size, size)))
 
 
 def _leaked_noise(change: Array, settled: Array, scale: Array) -> Array:

@@ -18,7 +18,7 @@ _PULL = "The noise is too small beside the mean gradient"
 _STALL = "AdamW stalls near |x| = 1 / weight_decay. Lower weight_decay or batch_size"
 _JITTER = "v is too unsteady to linearise about"
 _LEAK = "With collinear features, the jitter of v leaks too much noise into a quiet direction"
-_UNTANGLE = "Drop or centre the collinear columns, lower lr, raise betas[1]"
+_UNTANGLE = "Standardise the columns and drop the redundant ones, lower lr, raise betas[1]"
 _STEADY = "Raise betas[1] or alpha; for heavy-tailed minibatches, raise batch_size"
 
 
@@ -49,11 +49,12 @@ def require_small_leak(balance: Balance, found: Fluctuations, leak: Leak) -> Non
     """The leak's own errors are of the order of v's jitter, and of the motion's share of v."""
     swing = balance.share(found.swing).max()
     jitter = 2 * np.sqrt(found.jitter.max())
-    share = "its share of a variance"
+    motion = "the motion's share of v"
     _require(
         (
-            (_LEAK, f"{share} x the motion's share of v", leak.share * swing, 0.025, _UNTANGLE),
-            (_LEAK, f"{share} x v's relative standard deviation", leak.share * jitter, 0.06, _UNTANGLE),
+            (_LEAK, f"its share of a variance x {motion}", leak.share * swing, 0.025, _UNTANGLE),
+            (_LEAK, "its share of a variance x v's relative standard deviation", leak.share * jitter, 0.06, _UNTANGLE),
+            (_LEAK, f"the jitter's whole share of a variance x {motion}", leak.jitter_share * swing, 0.08, _UNTANGLE),
         )
     )
 

@@ -74,6 +74,9 @@ def curves(dataset: Any, *, x: str, y: str = "kl", ax: "Axes | None" = None) -> 
         label = ", ".join(text_of(name, row[name].item()) for name in others) or text_of("optimizer", optimizer)
         style = style_of(optimizer)
         values = row[y].values
+        if np.isnan(values).all() and f"{y}_simulated" in row:  # no theory covers it, so the line joins the points
+            values = row[f"{y}_simulated"].values
+            label = ", ".join(filter(None, [label, "measured"]))
         marks: dict[str, Any] = {
             "markevery": max(places.size // 8, 1),
             "markersize": 6,
@@ -87,7 +90,16 @@ def curves(dataset: Any, *, x: str, y: str = "kl", ax: "Axes | None" = None) -> 
         if f"{y}_simulated" in row:
             values = row[f"{y}_simulated"].values
             (points,) = ax.plot(places, values, linestyle="none", markersize=3, **style)
-            _band(ax, points, f"{label}, measured", row, x, places, values, f"{y}_standard_error")
+            _band(
+                ax,
+                points,
+                label.removesuffix(", measured") + ", measured",
+                row,
+                x,
+                places,
+                values,
+                f"{y}_standard_error",
+            )
     ax.set(xlabel=_name(x), ylabel=_name(y))
     ax.set_xscale(**_scale(dataset[x].values))
     heights = variable.fillna(dataset.get(f"{y}_simulated", variable)).values
