@@ -1,7 +1,7 @@
 """Optional libraries and torch devices. What is asked for and missing is an error, never a fall back."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -63,8 +63,33 @@ def torch_device(name: Device, dtype: str) -> "torch.device":
 def torch_setting(owner: object, name: str, value: object) -> Iterator[None]:
     """One global switch, put back afterwards. `cudnn.flags` sets them all, and fails once `fp32_precision` is used."""
     before = getattr(owner, name)
-    setattr(owner, name, value)
     try:
+        setattr(owner, name, value)
         yield
     finally:
         setattr(owner, name, before)
+
+
+@contextmanager
+def full_precision_convolutions() -> Iterator[None]:
+    """No TF32 in cuDNN's convolutions.
+
+    A precision that was never set follows the one above it, and reads as that one. Writing back what was read would
+    pin it for good. So the switch above is tried first, and is put back to following if that reads the same.
+    """
+    cudnn = import_module("torch").backends.cudnn
+
+    def put_back(before: str) -> None:
+        cudnn.fp32_precision = "none"
+        if cudnn.fp32_precision != before:
+            cudnn.fp32_precision = before
+
+    with ExitStack() as stack:
+        if not hasattr(cudnn, "conv"):  # before torch 2.9
+            stack.enter_context(torch_setting(cudnn, "allow_tf32", False))
+        elif cudnn.conv.fp32_precision == "tf32":
+            stack.callback(put_back, cudnn.fp32_precision)
+            cudnn.fp32_precision = "ieee"
+            if cudnn.conv.fp32_precision == "tf32":  # it was set itself
+                stack.enter_context(torch_setting(cudnn.conv, "fp32_precision", "ieee"))
+        yield

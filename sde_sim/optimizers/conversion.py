@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sde_sim._support import checks as check
-from sde_sim.errors import InputError
+from sde_sim._support.warning import warn
+from sde_sim.errors import ConventionWarning, InputError
 
 if TYPE_CHECKING:
     import torch
@@ -33,6 +34,7 @@ def settings_of(
         if model is not None:
             raise InputError("Give model, for all the parameter groups, or group, for one of them; not both.")
         groups = [groups[check.choice("group", group, range(len(groups)))]]
+    _warn_of_scheduler(groups)
     if model is None:
         found = [_of_group(source.__name__, each, known) for each in groups]
         if any(each != found[0] for each in found):
@@ -52,6 +54,21 @@ def settings_of(
     scales = [settings["lr"] / leading["lr"] for _, settings in found]
     decays = [settings["weight_decay"] for _, settings in found]
     return name, leading | {"lr_scale": _spread(scales, sizes), "weight_decay": _spread(decays, sizes)}
+
+
+def _warn_of_scheduler(groups: list[Settings]) -> None:
+    """A scheduler leaves `initial_lr` in each group. ReduceLROnPlateau alone leaves no trace."""
+    scheduled = next((group for group in groups if "initial_lr" in group), None)
+    if scheduled is None:
+        return
+    key, role = ("max_lr", "peak") if "max_lr" in scheduled else ("initial_lr", "base rate")
+    cycled = " It also cycles the momentum." if "max_momentum" in scheduled else ""
+    warn(
+        f"This optimizer has a scheduler. Its present lr={_plain(scheduled['lr']):.3g} is taken as constant; "
+        f"the schedule's {role} is {_plain(scheduled[key]):.3g}.{cycled} "
+        "For another point of the schedule, use dataclasses.replace(result, lr=...).",
+        ConventionWarning,
+    )
 
 
 def _of_group(source: str, group: Settings, known: Mapping[str, set[str]]) -> tuple[str, Settings]:

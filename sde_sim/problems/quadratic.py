@@ -200,6 +200,7 @@ class Quadratic:
         data: object,
         *,
         curvature: str = "hessian",
+        mode: str = "eval",
         method: str = "auto",
         probes: int = 8,
         steps: int = 100,
@@ -212,11 +213,13 @@ class Quadratic:
     ) -> "Quadratic":
         """From the mean of `loss_fn(model(inputs), targets)` over `data`, about the model's trainable weights.
 
-        `data` is a pair of tensors, a Dataset, or batches of pairs such as a DataLoader. `curvature` is
-        "hessian" or "gauss-newton", and `method` is as in `from_operator`. The exact matrix comes with the
-        gradient covariance and the weights as its `center`, and is worked out in float64; a Lanczos spectrum
-        comes with their `center_norm`. The model is evaluated in eval mode, on its own device unless one is
-        named, and is left as it was.
+        `data` is (inputs, targets), a Dataset, or batches such as a DataLoader; inputs may be tuples or dicts.
+        `loss_fn=None` calls `model(**batch)` and takes its `.loss`. `curvature` is "hessian" or "gauss-newton",
+        and `method` is as in `from_operator`. The exact matrix comes with the gradient covariance and the weights
+        as its `center`, and is worked out in float64; a Lanczos spectrum comes with their `center_norm`.
+
+        `mode="train"` keeps dropout and batch statistics. The model runs on its own device unless one is named,
+        and is left as it was. It is refused if its derivatives do not match finite differences of its loss.
 
         >>> import torch
         >>> model, data = torch.nn.Linear(1, 1, bias=False), (torch.tensor([[3.0]]), torch.tensor([[1.0]]))
@@ -232,6 +235,7 @@ class Quadratic:
             loss_fn,
             data,
             curvature=curvature,
+            mode=mode,
             quadrature=quadrature,
             device=device,
             dtype=dtype,

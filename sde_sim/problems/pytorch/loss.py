@@ -1,65 +1,88 @@
 """A user's loss as a weighted mean over examples, however it reduces a batch."""
 
-import copy
 import math
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from sde_sim._support.warning import warn
-from sde_sim.errors import CurvatureWarning, InputError
+from sde_sim.errors import InputError
 
-_PROBED = 16  # examples on which a plain function's reduction is found out
+from .batches import Batch
+from .layout import Layout
+from .model_loss import Evaluation
+from .trees import tensors_in
 
 
-class MeanLoss:
-    """A batch's loss is Σ mᵢ ℓᵢ / Σ mᵢ. The masses mᵢ are 1, unless classes are weighted or ignored."""
+class Mean(NamedTuple):
+    """The loss over several batches is Σ mass · loss / Σ mass."""
 
-    def __init__(self, loss_fn: Any, device: Any, dtype: torch.dtype | None) -> None:
-        if isinstance(loss_fn, type):
-            raise InputError(f"loss_fn is the class {loss_fn.__name__}. Pass an instance: {loss_fn.__name__}().")
-        if not callable(loss_fn):
-            raise InputError(f"loss_fn must be a function of outputs and targets, not a {type(loss_fn).__name__}.")
-        self._function = copy.deepcopy(loss_fn).to(device, dtype) if isinstance(loss_fn, torch.nn.Module) else loss_fn
-        self._summed = getattr(loss_fn, "reduction", None) == "sum"
+    loss: torch.Tensor
+    mass: float
 
-    def __call__(self, outputs: Any, targets: torch.Tensor) -> torch.Tensor:
-        return self._as_given(outputs, targets) / (len(targets) if self._summed else 1)
 
-    def _as_given(self, outputs: Any, targets: torch.Tensor) -> torch.Tensor:
-        loss = self._function(outputs, targets)
-        if not torch.is_tensor(loss) or loss.numel() != 1:
-            raise InputError('loss_fn must return one number, the mean over the batch (reduction="mean").')
-        return loss.reshape(())
+@dataclass(frozen=True)
+class Reduction:
+    """A batch's mass is what its mean divides by: examples, tokens that are not padding, or class weights."""
 
-    def masses(self, targets: torch.Tensor) -> torch.Tensor:
-        function: Any = self._function
-        by_class = isinstance(function, torch.nn.CrossEntropyLoss | torch.nn.NLLLoss) and not self._summed
-        if not by_class or targets.is_floating_point():
-            return torch.ones(len(targets), dtype=torch.float64)
-        counted = (targets := targets.cpu()).ne(function.ignore_index)
-        masses = counted.double()
-        if function.weight is not None:
-            # A label out of range is left for the loss itself to refuse.
-            masses[counted] = function.weight.cpu().double()[targets[counted].long() % len(function.weight)]
-        return masses.reshape(len(targets), -1).sum(dim=1)
+    layout: Layout | None  # None if no axis was found to hold examples
+    summed: bool = False
+    # Which of an evaluation's denominators grow with the batch, counted from the last. The first of these is the mass.
+    places: tuple[int, ...] = ()
+    means: int = 0  # how many denominators an evaluation has
 
-    @torch.no_grad()
-    def find_reduction(self, model: Callable[[torch.Tensor], Any], inputs: torch.Tensor, targets: torch.Tensor) -> None:
-        """A plain function does not say whether it sums or averages, so compare a batch with its parts."""
-        if hasattr(self._function, "reduction") or (count := min(len(inputs), _PROBED)) < 2:
-            return
-        parts = torch.arange(count).tensor_split(max(count // 2, 2))
-        whole = float(self._as_given(model(inputs[:count]), targets[:count]))
-        losses = [float(self._as_given(model(inputs[rows]), targets[rows])) for rows in parts]
-        mean = sum(len(rows) * loss for rows, loss in zip(parts, losses, strict=True)) / count
-        if math.isclose(whole, mean, rel_tol=1e-3, abs_tol=1e-6) or not math.isfinite(whole):
-            return
-        self._summed = math.isclose(whole, sum(losses), rel_tol=1e-3)
-        if not self._summed:
-            warn(
-                "loss_fn is neither the mean nor the sum of one loss for each example, so the result depends on the "
-                "batches. For class weights or ignored labels, pass a torch.nn.CrossEntropyLoss.",
-                CurvatureWarning,
+    def count(self, batch: Batch) -> int:
+        if self.layout is not None:
+            return self.layout.count(batch)
+        return next((len(part) for part in tensors_in([batch.targets, batch.inputs]) if part.ndim), 1)
+
+    def masses(self, evaluation: Evaluation) -> list[float]:
+        found = evaluation.denominators
+        if self.places and len(found) != self.means:
+            if not evaluation.loss.item():  # the code skips a batch that is all padding
+                return [0.0] * len(self.places)
+            raise InputError(
+                f"The loss takes {self.means} means on one batch and {len(found)} on another, so the batches' weights "
+                "in the whole loss are unknown. Write it without branches on the data."
             )
+        return [float(found[-place].value) for place in self.places]
+
+    def mean(self, evaluation: Evaluation, batch: Batch) -> Mean:
+        count = self.count(batch)
+        if self.summed:
+            return Mean(evaluation.loss / count, count)
+        return Mean(evaluation.loss, self.masses(evaluation)[0] if self.places else count)
+
+
+def declared_reduction(loss_fn: object, evaluation: Evaluation, layout: Layout | None) -> Reduction:
+    """What the loss says of itself, for where it cannot be tried on parts of a batch."""
+    if getattr(loss_fn, "reduction", None) == "sum":
+        return Reduction(layout, summed=True)
+    places = [place for place, each in enumerate(reversed(evaluation.denominators), 1) if each.of_loss and each.live]
+    return Reduction(layout, places=tuple(places) if len(places) == 1 else (), means=len(evaluation.denominators))
+
+
+def fitting_reduction(
+    layout: Layout, whole: tuple[Evaluation, Batch], parts: list[tuple[Evaluation, Batch]], tolerance: float
+) -> Reduction | None:
+    """The reduction by which the parts' losses give the whole's, if there is one."""
+    growing = []
+    count = len(whole[0].denominators)
+    if all(len(part.denominators) == count for part, _ in parts):
+        for place in range(1, count + 1):
+            total, *shares = (float(each.denominators[-place].value) for each, _ in [whole, *parts])
+            if whole[0].denominators[-place].live and total > 0 and math.isclose(total, sum(shares), rel_tol=1e-6):
+                growing.append(place)
+    # Denominators come first: where the rows tried are equally long, a mean over tokens fits a mean over examples too.
+    candidates = [
+        *(Reduction(layout, places=(place, *sorted({*growing} - {place})), means=count) for place in growing),
+        Reduction(layout),
+        Reduction(layout, summed=True),
+    ]
+    for reduction in candidates:
+        expected = reduction.mean(*whole)
+        means = [reduction.mean(*part) for part in parts]
+        terms = [mean.mass * mean.loss.item() / expected.mass for mean in means if mean.mass]
+        if abs(sum(terms) - expected.loss.item()) <= tolerance * sum(map(abs, terms)):
+            return reduction
+    return None

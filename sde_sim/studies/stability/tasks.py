@@ -104,22 +104,20 @@ def cosine_task(*, examples: int = 30, dim: int = 2, radius: float = 1.0) -> Tas
 
 
 def torch_task(model: object, loss_fn: object, train: object, *, test: object = None, device: Device = "cpu") -> Task:
-    """Any PyTorch model. It is copied; a function that builds one gives each trial new weights.
+    """Any PyTorch model. It is left as it was; a function that builds one gives each trial new weights.
 
-    `train` and `test` are as `data` in `Quadratic.from_torch`, and are held in memory.
+    `loss_fn` is as in `Quadratic.from_torch`. So are `train` and `test`, as its `data`; they are held in memory.
 
     >>> import torch
     >>> torch_task(lambda: torch.nn.Linear(2, 1), torch.nn.MSELoss(), (torch.ones(5, 2), torch.ones(5, 1)))
     Stability task: PyTorch model
     """
-    torch = require_extra("torch", "torch_task")
+    require_extra("torch", "torch_task")
     target = torch_device(device, "float32")
-    from sde_sim.problems.pytorch.curvature import read_batches
+    from sde_sim.problems.pytorch.examples import LazyExamples
+    from sde_sim.problems.pytorch.model_loss import checked_loss
     from sde_sim.simulation.dynamics.twins.torch_model import TorchTwins
 
-    def whole(data: Any) -> Any:
-        with torch.random.fork_rng(devices=[]):
-            return None if data is None else tuple(map(torch.cat, zip(*read_batches(data), strict=True)))
-
-    data = whole(train), whole(test)
-    return Task("PyTorch model", partial(TorchTwins, model, loss_fn, *data, target), _threaded=False)
+    loss = checked_loss(loss_fn)
+    data = LazyExamples(train, test, has_targets=loss is not None)
+    return Task("PyTorch model", partial(TorchTwins, model, loss, data, target), _threaded=False)

@@ -1,12 +1,10 @@
 """Twins of any PyTorch model, stepped by the same update rule as everything else."""
 
-import copy
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,92 +12,69 @@ import torch
 from sde_sim._support.checks import Array
 from sde_sim._support.devices import torch_setting
 from sde_sim.errors import InputError
-from sde_sim.problems.pytorch.curvature import trainable
-from sde_sim.problems.pytorch.loss import MeanLoss
+from sde_sim.problems.pytorch.batches import Batch
+from sde_sim.problems.pytorch.examples import Examples, LazyExamples
+from sde_sim.problems.pytorch.layout import Pool
+from sde_sim.problems.pytorch.model_loss import LossFunction, ModelLoss
+from sde_sim.problems.pytorch.randomness import global_sources, preserved, reseed
+from sde_sim.problems.pytorch.replica import Replica, checked_model, trainable
 from sde_sim.simulation.backends.training import Training
 
 from .protocol import SECOND_MOMENT
 from .torch_moves import moves_for
 
-Data = tuple[torch.Tensor, torch.Tensor]
 _EVALUATED_AT_ONCE = 500
 
 
 class TorchTwins:
-    """They share their dropout masks. Global random state is borrowed and put back."""
+    """They share their dropout masks. Whatever looks at a twin runs on a copy, as a forward pass may change it."""
 
     def __init__(
         self,
         model: object,
-        loss_fn: object,
-        train: Data,
-        test: Data | None,
+        loss_fn: LossFunction | None,
+        data: LazyExamples,
         device: torch.device,
         training: Training,
         rng: np.random.Generator,
     ) -> None:
-        self._train = train
-        self._test = test
-        self._device = device
         self._rng = rng
-        self.examples = len(train[0])
-        with self._seeded(self._seed()):
-            first: Any = model() if callable(model) and not isinstance(model, torch.nn.Module) else model
+        first = _built(model, device, self._seed())
         sizes = [weights.numel() for weights in trainable(first).values()]
         training.require_size(sum(sizes))
-        self._models = [copy.deepcopy(first).to(device) for _ in range(2)]
-        self._weights = [trainable(twin) for twin in self._models]
+        self._data: Examples = data.for_model(first, loss_fn, device)
+        self.examples = len(self._data.train)
+        self._twins = [ModelLoss(Replica(first, loss_fn, device, None), loss_fn) for _ in range(2)]
         groups = [training.groups(slice(*ends)) for ends in pairwise([0, *accumulate(sizes)])]
         self._moves = [
-            [moves_for(training.rule, own, x) for own, x in zip(groups, weights.values(), strict=True)]
-            for weights in self._weights
+            [moves_for(training.rule, own, x) for own, x in zip(groups, twin.weights, strict=True)]
+            for twin in self._twins
         ]
-        self._mean_loss = MeanLoss(loss_fn, device, None)
-        with self._seeded(0), _blaming_the_model():
-            self._mean_loss.find_reduction(
-                self._models[0].eval(), *self._batch(train, np.arange(min(self.examples, 16)))
-            )
 
     def _seed(self) -> int:
         return int(self._rng.integers(2**63))
 
-    @contextmanager
-    def _seeded(self, seed: int) -> Iterator[None]:
-        on_gpu = self._device.type == "cuda"
-        with (
-            torch.random.fork_rng([self._device] * on_gpu),
-            torch_setting(torch.backends.cudnn, "deterministic", True),
-            torch_setting(torch.backends.cudnn, "benchmark", False),
-        ):
-            torch.default_generator.manual_seed(seed)
-            if on_gpu:
-                torch.cuda.default_generators[self._device.index].manual_seed(seed)
-            yield
+    def _gradients(self, twin: ModelLoss, batches: list[Batch], seed: int) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        means = [
+            self._data.reduction.mean(twin.evaluate(batch, seed + 16 * index), batch)
+            for index, batch in enumerate(batches)
+        ]
+        mass = sum(mean.mass for mean in means)
+        if not mass:  # the loss ignores all these examples
+            return torch.zeros(()), [torch.zeros_like(x) for x in twin.weights]
+        loss = torch.stack([mean.loss * (mean.mass / mass) for mean in means if mean.mass]).sum()
+        return loss.detach(), twin.gradients(loss)
 
-    def _batch(self, data: Data, rows: Array) -> Data:
-        inputs, targets = (part[torch.as_tensor(rows)].to(self._device) for part in data)
-        return inputs, targets
-
-    def _loss(self, model: torch.nn.Module, data: Data, rows: Array) -> torch.Tensor:
-        inputs, targets = self._batch(data, rows)
-        with _blaming_the_model():
-            return self._mean_loss(model(inputs), targets)
-
-    def _gradients(self, model: torch.nn.Module, rows: Array) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:
-        with torch.enable_grad():
-            loss = self._loss(model, self._train, rows)
-            return loss.detach(), torch.autograd.grad(loss, [*trainable(model).values()], materialize_grads=True)
-
-    @torch.no_grad()
     def advance(self, rows: Array, table: Array) -> None:
-        for step in range(rows.shape[1]):
-            numbers = table[min(step, len(table) - 1)]
-            seed = self._seed()
-            for twin, model in enumerate(self._models):
-                with self._seeded(seed):
-                    gradients = self._gradients(model.train(), rows[twin, step])[1]
-                for moves, x, gradient in zip(self._moves[twin], self._weights[twin].values(), gradients, strict=True):
-                    moves.move(numbers, x, gradient.to_dense())
+        seeds = [self._seed() for _ in range(rows.shape[1])]
+        for twin, all_moves, own_rows in zip(self._twins, self._moves, rows, strict=True):
+            with _repeatable(), twin.running(train=True):
+                for step, seed in enumerate(seeds):
+                    numbers = table[min(step, len(table) - 1)]
+                    gradients = self._gradients(twin, self._data.train.take(own_rows[step]), seed)[1]
+                    with torch.no_grad():
+                        for moves, x, gradient in zip(all_moves, twin.weights, gradients, strict=True):
+                            moves.move(numbers, x, gradient)
 
     def _second_moments(self, twin: int) -> list[torch.Tensor]:
         return [moves.state.get(SECOND_MOMENT, torch.zeros(1)) for moves in self._moves[twin]]
@@ -107,48 +82,67 @@ class TorchTwins:
     @torch.no_grad()
     def distances(self) -> tuple[dict[str, float], float]:
         squares: dict[str, float] = defaultdict(float)
-        for name, x in self._weights[0].items():
-            squares[name.rpartition(".")[0] or name] += (x - self._weights[1][name]).square().sum().item()
+        first, second = (twin.replica.weights for twin in self._twins)
+        for name, x in first.items():
+            squares[name.rpartition(".")[0] or name] += (x - second[name]).square().sum().item()
         in_v = _norm([a - b for a, b in zip(self._second_moments(0), self._second_moments(1), strict=True)])
         return {name: math.sqrt(total) for name, total in squares.items()}, in_v
 
-    @torch.no_grad()
-    def losses(self, members: Array) -> tuple[float, float]:
-        test = self._mean_over(self._test, np.arange(len(self._test[0]))) if self._test else math.nan
-        return self._mean_over(self._train, members), test
+    @contextmanager
+    def _evaluating(self) -> Iterator[ModelLoss]:
+        first = self._twins[0]
+        copy = ModelLoss(first.replica.copy(), first.loss_fn)
+        with copy.running(train=False):
+            yield copy
 
-    def _mean_over(self, data: Data, rows: Array) -> float:
-        model = self._models[0].eval()
+    def losses(self, members: Array) -> tuple[float, float]:
+        test = self._data.test
+        with self._evaluating() as model:
+            test_loss = math.nan if test is None else self._mean_over(model, test, np.arange(len(test)))
+            return self._mean_over(model, self._data.train, members), test_loss
+
+    @torch.no_grad()
+    def _mean_over(self, model: ModelLoss, pool: Pool, rows: Array) -> float:
         parts = np.array_split(rows, -(-len(rows) // _EVALUATED_AT_ONCE))
-        masses = [float(self._mean_loss.masses(data[1][torch.as_tensor(part)]).sum()) for part in parts]
-        total = sum(
-            mass * float(self._loss(model, data, part)) for mass, part in zip(masses, parts, strict=True) if mass
-        )
-        return total / sum(masses)
+        means = [
+            self._data.reduction.mean(model.evaluate(batch, 0), batch) for part in parts for batch in pool.take(part)
+        ]
+        mass = sum(mean.mass for mean in means)
+        if not mass:
+            raise InputError("The loss ignores every example of this data, or gives it no weight.")
+        return sum(mean.mass * mean.loss.item() for mean in means if mean.mass) / mass
 
     def least_second_moment(self) -> float:
         return min(v.min().item() for twin in range(2) for v in self._second_moments(twin))
 
-    @torch.no_grad()
     @torch_setting(torch.backends.cudnn, "enabled", False)  # its recurrent layers have no gradients in eval mode
     def probe(self, row: int, reach: float) -> tuple[float, float, float]:
-        model = copy.deepcopy(self._models[0]).eval()
-        loss, gradients = self._gradients(model, np.array([row]))
-        size = _norm(gradients)
-        for x, gradient in zip(trainable(model).values(), gradients, strict=True):
-            x.add_(gradient, alpha=reach / (size or 1))
-        changes = [
-            after - before for after, before in zip(self._gradients(model, np.array([row]))[1], gradients, strict=True)
-        ]
+        example = self._data.train.take([row, row])  # the same mean as of one, on which a model may fail
+        with self._evaluating() as model:
+            loss, gradients = self._gradients(model, example, 0)
+            size = _norm(gradients)
+            for x, gradient in zip(model.weights, gradients, strict=True):
+                x.data.add_(gradient, alpha=reach / (size or 1))
+            moved = self._gradients(model, example, 0)[1]
+        changes = [after - before for after, before in zip(moved, gradients, strict=True)]
         return loss.item(), size, _norm(changes) / reach
 
 
+def _built(model: object, device: torch.device, seed: int) -> torch.nn.Module:
+    """The model, or a new one from the function that builds it."""
+    if isinstance(model, torch.nn.Module) or not callable(model):
+        return checked_model(model)
+    sources = global_sources(device)
+    with preserved(sources):
+        reseed(sources, seed)
+        return checked_model(model())
+
+
 @contextmanager
-def _blaming_the_model() -> Iterator[None]:
-    try:
+def _repeatable() -> Iterator[None]:
+    cudnn = torch.backends.cudnn
+    with torch_setting(cudnn, "deterministic", True), torch_setting(cudnn, "benchmark", False):
         yield
-    except RuntimeError as error:
-        raise InputError(f"The model or its loss failed on this data: {error}") from error
 
 
 def _norm(parts: Sequence[torch.Tensor]) -> float:

@@ -1,0 +1,100 @@
+"""Plain forms of torch's functions whose own kernels have a wrong or no second derivative."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sde_sim.errors import InputError
+
+Rewrites = dict[object, Callable[..., object]]
+_AT_THE_LIMIT = 1 - 1e-5  # a row that max_norm has rescaled is this close to it
+
+
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    """The fused kernel's backward pass holds the norms constant."""
+    return v * (g / torch.norm_except_dim(v, 2, dim))
+
+
+def _hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    result = functional.relu6(input + 3) / 6
+    return input.copy_(result) if inplace else result
+
+
+def _embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+    *,
+    trial: bool,
+) -> Tensor:
+    if not weight.requires_grad:
+        return functional.embedding(input, weight, padding_idx, max_norm, norm_type)
+    if scale_grad_by_freq:
+        raise InputError(
+            "An embedding has scale_grad_by_freq=True, so its gradient is not that of any loss. Switch it off."
+        )
+    # Training holds the padding row still on purpose, which finite differences must not count as an error.
+    rows = functional.embedding(input, weight, None if trial else padding_idx)
+    if max_norm is not None and not trial and rows.numel():
+        longest = float(rows.detach().norm(norm_type, dim=-1).max())
+        if longest >= _AT_THE_LIMIT * max_norm:
+            raise InputError(
+                f"An embedding has max_norm={max_norm:g} and a row of norm {longest:.4g}. Training rescales that row "
+                "at every step, and a quadratic cannot hold such a constraint. Freeze the embedding, or set "
+                "max_norm=None to measure the loss without the constraint."
+            )
+    return rows
+
+
+def _embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+    *,
+    trial: bool,
+) -> Tensor:
+    with torch.no_grad():  # torch's own checks of the arguments, and the shape of the result
+        options = {"include_last_offset": include_last_offset, "padding_idx": padding_idx}
+        bags = torch.zeros_like(functional.embedding_bag(input, weight, offsets, mode=mode, **options))  # type: ignore[arg-type]
+    indices = input.flatten()
+    positions = torch.arange(len(indices), device=indices.device)
+    if offsets is None:
+        owners = positions // input.shape[1]
+    else:
+        owners = torch.bucketize(positions, offsets.long().contiguous(), right=True) - 1
+    kept = owners < len(bags)
+    if padding_idx is not None:
+        kept &= indices != padding_idx % len(weight)
+    owners = owners[kept]
+    rows = _embedding(indices[kept], weight, None, max_norm, norm_type, scale_grad_by_freq, trial=trial)
+    if per_sample_weights is not None:
+        rows = rows * per_sample_weights.flatten()[kept, None]
+    if mode == "max":
+        return bags.scatter_reduce(0, owners[:, None].expand_as(rows), rows, "amax", include_self=False)
+    sums = bags.index_add(0, owners, rows)
+    return sums if mode == "sum" else sums / torch.bincount(owners, minlength=len(bags)).clamp(min=1)[:, None]
+
+
+def twice_differentiable(*, trial: bool) -> Rewrites:
+    """A `trial` runs at other weights than the user's, to learn about the model."""
+    return {
+        torch._weight_norm: _weight_norm,
+        functional.hardsigmoid: _hardsigmoid,
+        functional.embedding: partial(_embedding, trial=trial),
+        functional.embedding_bag: partial(_embedding_bag, trial=trial),
+    }
