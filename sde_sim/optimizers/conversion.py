@@ -34,7 +34,7 @@ def settings_of(
         if model is not None:
             raise InputError("Give model, for all the parameter groups, or group, for one of them; not both.")
         groups = [groups[check.choice("group", group, range(len(groups)))]]
-    _warn_of_scheduler(groups)
+    _check_scheduler(groups)
     if model is None:
         found = [_of_group(source.__name__, each, known) for each in groups]
         if any(each != found[0] for each in found):
@@ -56,12 +56,17 @@ def settings_of(
     return name, leading | {"lr_scale": _spread(scales, sizes), "weight_decay": _spread(decays, sizes)}
 
 
-def _warn_of_scheduler(groups: list[Settings]) -> None:
+def _check_scheduler(groups: list[Settings]) -> None:
     """A scheduler leaves `initial_lr` in each group. ReduceLROnPlateau alone leaves no trace."""
     scheduled = next((group for group in groups if "initial_lr" in group), None)
     if scheduled is None:
         return
     key, role = ("max_lr", "peak") if "max_lr" in scheduled else ("initial_lr", "base rate")
+    if not any(group["lr"] for group in groups):
+        raise InputError(
+            f"The optimizer's scheduler has its lr at 0, from a {role} of {_plain(scheduled[key]):.3g}. "
+            "Convert the optimizer before attaching the scheduler, or at a step where the rate is positive."
+        )
     cycled = " It also cycles the momentum." if "max_momentum" in scheduled else ""
     warn(
         f"This optimizer has a scheduler. Its present lr={_plain(scheduled['lr']):.3g} is taken as constant; "

@@ -1,7 +1,7 @@
 """What a mean divides by: examples, tokens that are not padding, or class weights."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch.nn import functional
@@ -62,7 +62,7 @@ def _denominator(
 def _class_mass(scores: torch.Tensor, labels: torch.Tensor, options: Mapping[str, object]) -> float | torch.Tensor:
     if labels.is_floating_point():
         return scores.numel() / scores.shape[min(1, scores.ndim - 1)]
-    counted = labels != options.get("ignore_index", -100)
+    counted = labels.ne(cast(int, options.get("ignore_index", -100)))
     weight = options.get("weight")
     if not isinstance(weight, torch.Tensor):
         return counted.sum()

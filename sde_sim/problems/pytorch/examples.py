@@ -55,10 +55,12 @@ def _pooled(
     if found.coupling is not Coupling.NONE:
         assumed = " Axis 0 is taken to hold the examples." if found.coupling is Coupling.UNKNOWN else ""
         warn(NOT_A_MEAN + assumed, CurvatureWarning)
+    if found.doubt:
+        warn(found.doubt, CurvatureWarning)
     pool = Pool(train.batches, layout)
     if pool.is_ragged and (batch_statistics or found.coupling is not Coupling.NONE):
         raise InputError(
             "The batches differ in shape, and the examples of a batch affect one another, so they cannot be regrouped. "
             "Pad all batches to one length."
         )
-    return Examples(pool, test and Pool(test.batches, layout), replace(found.reduction, layout=layout))
+    return Examples(pool, None if test is None else Pool(test.batches, layout), replace(found.reduction, layout=layout))

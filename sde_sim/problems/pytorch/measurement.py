@@ -14,6 +14,7 @@ from sde_sim._support.progress import Progress
 from sde_sim._support.warning import warn
 from sde_sim.errors import CurvatureWarning, InputError
 from sde_sim.linalg.lanczos import Quadrature
+from sde_sim.linalg.matrix_free import MatrixFree
 from sde_sim.problems.curvature import require_dense
 from sde_sim.problems.measurement import Checkpoint, Measurement, SampledSpectrum, WholeMatrix
 
@@ -108,7 +109,7 @@ def _examine(request: _Request) -> _Findings:
                 verify_derivatives(trial, request.kind, sample)
             acts = behaviour(trial, found.sample)
         _warn_of_mode(request, trial, found)
-        with trial.frozen(train=False):
+        with trial.frozen(train=request.train):
             return _Findings(found, acts, request.exact and not is_linear(trial, samples[-1]))
 
     rewrites = twice_differentiable(trial=True)
@@ -154,13 +155,25 @@ def _measure(request: _Request, quadrature: Quadrature, display: Progress) -> Me
             )
             result = Measurement(whole, Checkpoint(gradient, findings.is_network))
         else:
-            nodes, weights = quadrature.nodes_and_weights(operator, display)
+            nodes, weights = _lanczos(request, quadrature, operator, display)
             norm = math.hypot(*(float(part.detach().cpu().norm(dtype=torch.float64)) for part in network.model.weights))
             result = Measurement(
                 SampledSpectrum(values=nodes, weights=weights, dim=network.size, center_norm=norm, samples=samples)
             )
     _warn_of_batches(request, findings, network)
     return result
+
+
+def _lanczos(request: _Request, quadrature: Quadrature, operator: MatrixFree, display: Progress) -> tuple[Array, Array]:
+    try:
+        return quadrature.nodes_and_weights(operator, display)
+    except InputError as error:
+        if request.dtype == torch.float64 or "not symmetric" not in str(error):
+            raise
+        raise InputError(
+            f"{error} In float32 that is most likely rounding, as when a model is so sure of its data that its loss "
+            'is near 1e-7. Pass dtype="float64".'
+        ) from error
 
 
 def _require_still_weights(network: Network, found: Survey) -> None:
@@ -220,6 +233,8 @@ def _warn_of_mode(request: _Request, trial: ModelLoss, found: Survey) -> None:
 
 
 def _warn_of_batches(request: _Request, findings: _Findings, network: Network) -> None:
+    if findings.survey.doubt:
+        warn(findings.survey.doubt, CurvatureWarning)
     coupling = findings.survey.coupling
     several = len(network.batches) > 1
     if coupling is Coupling.MIXED or not network.has_one_denominator():

@@ -105,7 +105,7 @@ class ModelLoss:
         else:
             given = outputs if cut is None else cut(outputs)
             targets = map_tensors(self.replica.place, batch.targets)
-            kind = "" if isinstance(outputs, torch.Tensor) else f", where the model returns a {type(outputs).__name__}"
+            kind = "" if isinstance(outputs, torch.Tensor) else f" and the model's {type(outputs).__name__}"
             with blaming(f"loss_fn failed on this data{kind}", batch), interception:
                 loss = self.loss_fn(given, targets)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:

@@ -29,6 +29,8 @@ NOT_A_MEAN = (
     "examples, or adds terms that are averaged differently. So the result depends on the batches. Use training's own."
 )
 _JITTER = 1e-3  # of each tensor's typical size
+_SATURATED = 1e-4  # a loss below this
+_SHRINKS = 12
 _ATTEMPTS = 20  # at finding rows that the loss does not ignore
 _DROPOUTS = (functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d)
 _DRAWS = (torch.rand, torch.randn, torch.rand_like, torch.randn_like, torch.Tensor.normal_, torch.Tensor.uniform_)
@@ -45,12 +47,16 @@ class Survey:
     reduction: Reduction
     coupling: Coupling
     sample: Batch  # a few examples on which the loss runs
+    doubt: str = ""  # for a warning
 
     def batches(self, data: Data) -> list[Batch]:
         layout = self.reduction.layout
         if data.batched or layout is None:
             return data.batches
-        return [piece for batch in data.batches for piece in layout.cut(batch, BATCH_SIZE)]
+        batches = data.batches
+        if len(batches) > 1 and layout.count(batches[-1]) == 1 and layout.can_join(*batches[-2:]):
+            batches = [*batches[:-2], layout.join(batches[-2:])]
+        return [piece for batch in batches for piece in layout.cut(batch, BATCH_SIZE)]
 
 
 def directions(weights: list[torch.Tensor], seed: int) -> Iterator[torch.Tensor]:
@@ -114,6 +120,7 @@ class _Surveyor:
     def __init__(self, trial: ModelLoss, batches: list[Batch]) -> None:
         self._trial = trial
         self._batches = batches
+        self._shrinks = 0
         self._tolerance = max(1e-8, *(min(1e3 * torch.finfo(part.dtype).eps, 0.03) for part in trial.weights))
 
     def run(self) -> Survey:
@@ -135,6 +142,29 @@ class _Surveyor:
         evaluation = self._trial.evaluate(batch, seed=0)
         return replace(evaluation, outputs=None, loss=evaluation.loss.detach()), batch
 
+    def _unsaturated(self, batch: Batch) -> tuple[Evaluation, Batch]:
+        """A model that is sure of these examples has a loss that is mostly rounding, so shrink its weights."""
+        found = self._evaluate(batch)
+        while abs(before := found[0].loss.item()) < _SATURATED and self._shrinks < _SHRINKS:
+            self._shrinks += 1
+            for part in self._trial.weights:
+                part.data.mul_(0.7)
+            found = self._evaluate(batch)
+            if 0 < abs(found[0].loss.item()) < 2 * abs(before):  # the loss is small for another reason
+                break
+        return found
+
+    def _fixed_divisor(self, evaluation: Evaluation, layout: Layout) -> str:
+        """A sum over a constant that is the size of a batch was probably meant as a mean."""
+        counts = [layout.count(batch) for batch in self._batches]
+        for divisor in (float(each.value) for each in evaluation.denominators if each.live):
+            if divisor > 2 and divisor in (counts[0], sum(counts)):
+                return (
+                    f"The loss is a sum divided by a fixed {divisor:g}. It was taken as a sum, and so is divided by "
+                    "the number of examples as well. For a mean, divide by the batch's own length."
+                )
+        return ""
+
     def _picks(self, layout: Layout) -> Iterator[tuple[Batch, list[int]]]:
         """Rows from all over a batch, as data are often sorted by length or by class."""
         rng = np.random.default_rng(0)
@@ -150,7 +180,7 @@ class _Surveyor:
         if not all(_count_or_zero(layout, batch) for batch in self._batches):
             return None
         for batch, rows in self._picks(layout):
-            whole = self._evaluate(layout.take(batch, rows))
+            whole = self._unsaturated(layout.take(batch, rows))
             loss = whole[0].loss.item()
             if math.isfinite(loss) and loss:
                 break
@@ -161,8 +191,9 @@ class _Surveyor:
         parts = [self._evaluate(layout.take(batch, part)) for part in (rows[:half], rows[half:])]
         reduction = fitting_reduction(layout, whole, parts, self._tolerance)
         if reduction is not None:
-            usable = (part for evaluation, part in parts if math.isfinite(evaluation.loss) and evaluation.loss)
-            return Survey(reduction, Coupling.NONE, next(usable, whole[1]))
+            usable = (part for evaluation, part in parts if abs(evaluation.loss.item()) >= abs(loss) / 100)
+            doubt = self._fixed_divisor(whole[0], layout) if reduction.summed else ""
+            return Survey(reduction, Coupling.NONE, next(usable, whole[1]), doubt)
         turned, doubled = (
             self._evaluate(layout.take(batch, other))[0].loss.item() for other in (rows[1:] + rows[:1], rows + rows)
         )

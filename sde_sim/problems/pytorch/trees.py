@@ -22,7 +22,7 @@ def map_leaves(change: Callable[[object], object], tree: object) -> object:
         return mapping
     if isinstance(tree, tuple | list):
         items = [map_leaves(change, item) for item in tree]
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+        return getattr(tree, "_make", type(tree))(items)  # `_make` is a named tuple's
     if isinstance(tree, SimpleNamespace) or (is_dataclass(tree) and not isinstance(tree, type)):
         record = copy.copy(tree)
         for name in getattr(tree, "__dataclass_fields__", None) or vars(tree):

@@ -55,7 +55,7 @@ def verify_derivatives(trial: ModelLoss, kind: type[Expansion], batch: Batch) ->
             CurvatureWarning,
         )
         return
-    raise InputError(f"{finding}. {_cause(trial, centre, batch)}")
+    raise InputError(f"{finding}. {_cause(trial, centre, batch, direction)}")
 
 
 @contextmanager
@@ -118,13 +118,15 @@ class _Comparison:
         return max(errors), errors.index(max(errors))
 
 
-def _cause(trial: ModelLoss, centre: Expansion, batch: Batch) -> str:
+def _cause(trial: ModelLoss, centre: Expansion, batch: Batch, direction: Tensors) -> str:
+    for part, change in zip(trial.weights, direction, strict=True):
+        part.data.add_(change, alpha=0.01)  # out of any constraint that earlier passes have enforced
     before = [part.detach().clone() for part in trial.weights]
     evaluation = trial.evaluate(batch, 0)
     for (name, part), old in zip(trial.replica.weights.items(), before, strict=True):
         if not torch.equal(part, old):
             return changed_in_place(name)
-    if not math.isclose(evaluation.loss.item(), trial.evaluate(batch, 0).loss.item(), rel_tol=1e-12):
+    if (evaluation.loss - trial.evaluate(batch, 0).loss).abs() > 1e-12 * evaluation.loss.abs():
         return "The loss differs from one call to the next. Draw its random numbers from torch's global generator."
     if names := custom_functions(evaluation.loss):
         return (

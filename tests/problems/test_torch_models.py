@@ -1,0 +1,289 @@
+"""What `from_torch` leaves alone, its train mode, its noise, and what it says of a checkpoint."""
+
+import copy
+import random
+import subprocess
+import sys
+import threading
+import warnings
+
+import numpy as np
+import pytest
+
+import sde_sim as ss
+
+torch = pytest.importorskip("torch")
+nn, F = torch.nn, torch.nn.functional
+pytestmark = pytest.mark.filterwarnings("ignore::sde_sim.CurvatureWarning")
+LANCZOS = {"method": "lanczos", "probes": 1, "steps": 10, "rng": 0}
+CROSS_ENTROPY = nn.CrossEntropyLoss()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def classes(count=16):
+    return torch.randn(count, 2), torch.randint(2, (count,))
+
+
+def flat_gradient(loss, model):
+    return torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(model.parameters()))]).numpy()
+
+
+class Stateful(nn.Module):
+    """It changes all that it can reach, and cannot be deep-copied."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Dropout(0.2), nn.Linear(2, 2))
+        self.lock = threading.Lock()
+        self.calls = 0
+        self.history = []
+        self.total = torch.zeros(())
+        self.generator = torch.Generator().manual_seed(0)
+
+    def forward(self, x):
+        self.calls += 1
+        self.history.append(random.random() + np.random.rand())  # noqa: NPY002
+        self.total += 1
+        return self.body(x.add_(torch.rand(x.shape, generator=self.generator)))
+
+
+class CountingLoss(nn.Module):
+    def __init__(self, interrupt):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+        self.interrupt = interrupt
+
+    def forward(self, outputs, targets):
+        self.interrupt()
+        self.calls += 1
+        return F.cross_entropy(outputs, targets)
+
+
+@pytest.mark.parametrize("stop_at", [1, 4, 7, 10, None])
+@pytest.mark.parametrize("use", ["from_torch", "twins"])
+def test_nothing_changes_even_after_ctrl_c(use, stop_at):
+    countdown = iter(range(1, 10**6))
+
+    def interrupt():
+        if next(countdown) == stop_at:
+            raise KeyboardInterrupt
+
+    model, loss_fn, data = Stateful(), CountingLoss(interrupt), classes()
+    model(data[0].clone()).sum().backward()
+    model.body[0].eval()
+    model.body[0].weight.register_hook(lambda _: pytest.fail("a hook on the user's weight was called"))
+    order = torch.Generator().manual_seed(0)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*data), 8, shuffle=True, generator=order)
+
+    def state():
+        tensors = [model.state_dict(), loss_fn.calls, model.total, data, [part.grad for part in model.parameters()]]
+        generators = [each.get_state() for each in (torch.default_generator, order, model.generator)]
+        plain = [model.calls, list(model.history), [module.training for module in model.modules()]]
+        plain += [list(map(id, model.parameters())), random.getstate(), str(np.random.get_state())]  # noqa: NPY002
+        plain += [torch.backends.cudnn.deterministic, torch.backends.cuda.flash_sdp_enabled(), torch.is_grad_enabled()]
+        return copy.deepcopy([tensors, generators]), plain
+
+    def run():
+        if use == "from_torch":
+            ss.Quadratic.from_torch(model, loss_fn, loader, mode="train", **LANCZOS)
+        else:
+            task = ss.stability.torch_task(model, loss_fn, loader)
+            ss.stability.twin_runs(task, ss.SGD(lr=0.05, batch_size=4), steps=4, trials=1, estimate=False, rng=0)
+
+    before = state()
+    if stop_at is None:
+        run()
+    else:
+        with pytest.raises(KeyboardInterrupt):
+            run()
+    after = state()
+    torch.testing.assert_close(after[0], before[0], rtol=0, atol=0)
+    assert after[1] == before[1]
+
+
+TF32 = """
+import torch
+from sde_sim._support.devices import full_precision_convolutions
+backends, cudnn = torch.backends, torch.backends.cudnn
+
+def readings():
+    try:
+        old = cudnn.allow_tf32
+    except RuntimeError:
+        old = "mixed"
+    return old, backends.fp32_precision, cudnn.fp32_precision, cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+
+def now_and_later():
+    now = readings()
+    backends.fp32_precision = "ieee"
+    later = readings()
+    backends.fp32_precision = now[1]
+    return now, later
+
+for setting in ("", "backends.fp32_precision = 'tf32'", "backends.fp32_precision = 'none'", "cudnn.allow_tf32 = False",
+                "cudnn.allow_tf32 = True", "cudnn.conv.fp32_precision = 'ieee'", "cudnn.conv.fp32_precision = 'tf32'"):
+    exec(setting)
+    before = now_and_later()
+    with full_precision_convolutions():
+        assert cudnn.conv.fp32_precision != "tf32", setting
+    assert now_and_later() == before, setting
+"""
+
+
+@pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="needs torch's fp32_precision")
+def test_tf32_is_put_back_in_both_styles():
+    """In a process of its own, as torch's first setting cannot be written back."""
+    subprocess.run([sys.executable, "-c", TF32], check=True)
+
+
+def test_train_mode_has_the_curvature_and_noise_of_batch_statistics():
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Tanh()).double()
+    inputs, targets = 5 * torch.randn(64, 2).double(), torch.randint(2, (64,))
+    batches = list(zip(inputs.split(16), targets.split(16), strict=True))
+    problem = ss.Quadratic.from_torch(model.eval(), CROSS_ENTROPY, batches, mode="train", rng=0)
+    model.train()
+    vector = torch.randn(problem.dim).double()
+    ends = []
+    for step in (1e-6, -1e-6):
+        moved = copy.deepcopy(model)
+        nn.utils.vector_to_parameters(torch.tensor(problem.center) + step * vector, moved.parameters())
+        ends.append(flat_gradient(sum(CROSS_ENTROPY(moved(x), y) for x, y in batches) / 4, moved))
+    np.testing.assert_allclose(problem._curvature.given @ vector.numpy(), (ends[0] - ends[1]) / 2e-6, atol=1e-7)
+    draws = [flat_gradient(CROSS_ENTROPY(model(inputs[r]), targets[r]), model) for r in torch.randint(64, (1000, 16))]
+    # Two variances from 1,000 draws each: their ratio has a standard error of at most 6.3%.
+    assert problem.noise.trace() == pytest.approx(16 * np.var(draws, axis=0).sum(), rel=0.2)
+
+
+def test_train_mode_has_dropouts_noise_and_holds_its_masks():
+    model = nn.Sequential(nn.Dropout(0.5), nn.Linear(1, 1, bias=False))
+    nn.init.ones_(model[1].weight)
+    data = torch.ones(1000, 1), torch.ones(1000, 1)
+    # The input is 0 or 2, so one example's gradient is 0 or 4, and its curvature 0 or 8.
+    problem = ss.Quadratic.from_torch(model, nn.MSELoss(), data, mode="train", rng=0)
+    assert problem.noise.item() == pytest.approx(4, rel=0.02)
+    assert problem.hessian.item() == pytest.approx(4, abs=4 * 4 / 1000**0.5)
+    model, data = nn.Sequential(nn.Linear(2, 3), nn.Dropout(), nn.Tanh(), nn.Linear(3, 2)), [classes(), classes()]
+    exact = ss.Quadratic.from_torch(model, CROSS_ENTROPY, data, mode="train", rng=0)
+    sampled = ss.Quadratic.from_torch(model, CROSS_ENTROPY, data, mode="train", **LANCZOS | {"steps": 30})
+    assert sampled.curvatures.max() == pytest.approx(exact.curvatures.max(), rel=1e-4)
+
+
+def test_the_mode_is_checked_and_warns_only_where_it_matters():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Dropout(0.1))
+    with pytest.raises(ss.InputError, match="mode"):
+        ss.Quadratic.from_torch(model, CROSS_ENTROPY, classes(), mode="training")
+    with pytest.warns(ss.CurvatureWarning, match='Dropout.*mode="train"'):
+        ss.Quadratic.from_torch(model, CROSS_ENTROPY, classes())
+    model[1].eval()
+    with pytest.warns(ss.CurvatureWarning, match="Dropout that you have in eval mode"):
+        ss.Quadratic.from_torch(model, CROSS_ENTROPY, classes(), mode="train", **LANCZOS)
+    model[1].p = 0
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        ss.Quadratic.from_torch(model, CROSS_ENTROPY, classes())
+
+
+def test_the_noise_of_padded_sequences_of_different_widths_weighs_tokens():
+    model = nn.Sequential(nn.Embedding(4, 2, padding_idx=0), nn.Tanh(), nn.Linear(2, 4)).double()
+    batches = [(tokens, tokens.flip(0).where(tokens > 0, -100)) for tokens in map(torch.tensor, WIDTHS)]
+
+    def loss_fn(outputs, labels):
+        return F.cross_entropy(outputs.transpose(1, 2), labels)
+
+    problem = ss.Quadratic.from_torch(model, loss_fn, batches)
+    rows = [(x[None], y[None]) for batch in batches for x, y in zip(*batch, strict=True)]
+    gradients = np.array([flat_gradient(loss_fn(model(x), y), model) for x, y in rows])
+    shares = np.array([(y >= 0).sum().item() for _, y in rows]) / 13
+    terms = shares[:, None] * (gradients - shares @ gradients)
+    np.testing.assert_allclose(problem.noise, 5 * terms.T @ terms, atol=1e-12)
+    assert not problem._curvature.given[:2].any()  # training holds the padding row still
+    task = ss.stability.torch_task(model, loss_fn, batches, test=batches)
+    runs = ss.stability.twin_runs(task, ss.SGD(lr=0.05, batch_size=4), steps=2, trials=1, rng=0)
+    assert runs.test_loss[0, 0] == pytest.approx(shares @ [loss_fn(model(x), y).item() for x, y in rows])
+
+
+WIDTHS = [[[1, 2], [3, 0]], [[1, 1, 2, 3], [2, 3, 0, 0], [3, 2, 1, 1]]]
+
+
+class TimeFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.recurrent = nn.GRU(1, 1)
+
+    def forward(self, x):
+        return self.recurrent(x)[0][-1].squeeze()
+
+
+@pytest.mark.parametrize("length", [3, 6, 300])
+def test_examples_along_axis_one_in_a_model_that_fails_on_one(length):
+    model, inputs, targets = TimeFirst().double(), torch.randn(length, 6, 1).double(), torch.rand(6).double()
+    problem = ss.Quadratic.from_torch(model, nn.BCEWithLogitsLoss(), (inputs, targets), curvature="gauss-newton")
+    losses = (F.binary_cross_entropy_with_logits(model(inputs[:, [row]]), targets[row]) for row in range(6))
+    gradients = np.array([flat_gradient(loss, model) for loss in losses])
+    np.testing.assert_allclose(problem.noise, np.cov(gradients.T, bias=True), atol=1e-12)
+    assert problem.samples == 6
+
+
+def test_losses_whose_weighting_is_in_doubt_get_a_warning():
+    model, data = nn.Linear(2, 2), [classes(), classes()]
+    with pytest.warns(ss.CurvatureWarning, match="divided by a fixed 16"):
+        ss.Quadratic.from_torch(model, lambda out, y: F.cross_entropy(out, y, reduction="sum") / 16, data, **LANCZOS)
+    data[1][1][:8] = -100
+    with pytest.warns(ss.CurvatureWarning, match="averaged differently"):
+        ss.Quadratic.from_torch(model, lambda out, y: F.cross_entropy(out, y) + out.square().mean(), data, **LANCZOS)
+
+
+@pytest.mark.parametrize("scale", [1, 10, 100])
+@pytest.mark.parametrize("curvature", ["hessian", "gauss-newton"])
+def test_a_relu_network_that_is_sure_of_its_data_passes_the_checks(scale, curvature):
+    layers = [nn.Conv2d(1, 16, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.LayerNorm(784), nn.Linear(784, 2)]
+    model, images = nn.Sequential(*layers), torch.randn(64, 1, 16, 16).relu()
+    model[-1].weight.data *= 3 * scale
+    margins = model(images).diff().flatten()
+    sure = margins.abs() > margins.abs().median()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The loss|No axis|Autograd")
+        data = images[sure], (margins[sure] > 0).long()
+        options = LANCZOS | {"steps": 2, "curvature": curvature}
+        try:
+            ss.Quadratic.from_torch(model, CROSS_ENTROPY, data, **options)
+        except ss.InputError as error:  # only where float32 cannot hold the loss
+            assert 'dtype="float64"' in str(error) and CROSS_ENTROPY(model(data[0]), data[1]) < 1e-5
+            ss.Quadratic.from_torch(model, CROSS_ENTROPY, data, dtype="float64", **options)
+
+
+def test_a_tensor_worked_out_from_the_weights_beforehand_is_refused():
+    model = nn.Linear(2, 2)
+    doubled = 2 * model.weight
+    with pytest.raises(ss.InputError, match="before this call"):
+        ss.Quadratic.from_torch(model, lambda out, y: F.cross_entropy(out @ doubled, y), classes())
+
+
+def test_float32_is_advised_where_it_helps():
+    def narrow(outputs, targets):
+        assert outputs.element_size() == 4
+        return F.cross_entropy(outputs, targets)
+
+    model, data = nn.Linear(2, 2), classes()
+    with pytest.raises(ss.InputError, match='dtype="float32"'):
+        ss.Quadratic.from_torch(model, narrow, data)
+    expected = ss.Quadratic.from_torch(model, CROSS_ENTROPY, data).hessian
+    np.testing.assert_allclose(
+        ss.Quadratic.from_torch(model, narrow, data, dtype="float32").hessian, expected, atol=1e-6
+    )
+    casting = ss.Quadratic.from_torch(model, lambda out, y: F.cross_entropy(out.float() @ torch.eye(2), y), data)
+    np.testing.assert_allclose(casting.hessian, expected, atol=1e-14)
+
+
+def test_a_network_is_a_model_whose_outputs_are_not_linear_in_its_trainable_weights():
+    def is_network(*frozen):
+        model = nn.Sequential(nn.Linear(2, 3), nn.ReLU(), nn.Linear(3, 2))
+        for index in frozen:
+            model[index].requires_grad_(False)
+        return ss.Quadratic.from_torch(model, CROSS_ENTROPY, classes())._checkpoint.is_network
+
+    assert [is_network(), is_network(0), is_network(2)] == [True, False, True]
