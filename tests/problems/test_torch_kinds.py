@@ -204,6 +204,9 @@ KINDS = {
     "squeeze": Kind(
         around(lambda model, x: model(x).squeeze(), out=1), targets=Y / 2, loss_for=lambda _: nn.BCEWithLogitsLoss()
     ),
+    "one scaled output": Kind(
+        around(lambda model, x: model(x) / 3, out=1), targets=X[:, :1], loss_for=lambda _: nn.MSELoss()
+    ),
     "LSTM, time first": Kind(
         lambda: Net(lambda net, x: net.parts[0](x)[0], nn.LSTM(1, 2)),
         X.T[..., None],

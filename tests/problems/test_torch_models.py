@@ -172,6 +172,19 @@ def test_train_mode_has_dropouts_noise_and_holds_its_masks():
     assert sampled.curvatures.max() == pytest.approx(exact.curvatures.max(), rel=1e-4)
 
 
+class Centring(nn.Module):
+    def forward(self, x):
+        return x - x.mean(0) if self.training else x
+
+
+def test_batch_statistics_of_the_users_own_are_found_beside_dropout():
+    model = nn.Sequential(Centring(), nn.Dropout(1e-9), nn.Linear(1, 1, bias=False))
+    inputs = torch.tensor([[1.0], [-1.0]]).repeat(4, 1)
+    problem = ss.Quadratic.from_torch(model, lambda out, y: (out * y).mean(), [(inputs, inputs)], mode="train", rng=0)
+    # One example alone has no gradient. A batch's is 1 − m², with m the mean of 8 signs: its variance is 2·7/8³.
+    assert problem.noise.item() == pytest.approx(8 * 14 / 512, rel=0.35)  # three standard errors
+
+
 def test_the_mode_is_checked_and_warns_only_where_it_matters():
     model = nn.Sequential(nn.Linear(2, 2), nn.Dropout(0.1))
     with pytest.raises(ss.InputError, match="mode"):

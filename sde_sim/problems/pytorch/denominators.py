@@ -1,5 +1,7 @@
 """What a mean divides by: examples, tokens that are not padding, or class weights."""
 
+import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, cast
 
@@ -21,6 +23,15 @@ _BY_ELEMENT = (
 )
 _MEANS = (torch.mean, torch.Tensor.mean)
 _DIVISIONS = (torch.div, torch.Tensor.div, torch.Tensor.div_, torch.Tensor.__truediv__, torch.Tensor.__itruediv__)
+_NOT_THE_USERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
+
+
+class Site(NamedTuple):
+    """Where in the user's code a mean is taken. That finds it again in another batch, whichever branches ran."""
+
+    file: str
+    line: int
+    turn: int  # how many were taken there before it
 
 
 class Denominator(NamedTuple):
@@ -29,18 +40,22 @@ class Denominator(NamedTuple):
     live: bool = True  # the mean has a gradient, as a metric that is only logged has not
 
 
+def next_site(taken: Mapping[Site, Denominator]) -> Site:
+    frame = sys._getframe(1)
+    while frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        if frame.f_code.co_name == "evaluate" or frame.f_back is None:  # loss_fn is one of torch's own
+            break
+        frame = frame.f_back
+    site = Site(frame.f_code.co_filename, frame.f_lineno, 0)
+    while site in taken:
+        site = site._replace(turn=site.turn + 1)
+    return site
+
+
 def denominator_of(
-    function: Callable[..., object], arguments: Sequence[object], keywords: Mapping[str, object], live: bool
-) -> Denominator | None:
-    """For a call that gave one number."""
-    found = _denominator(function, arguments, keywords)
-    return None if found is None else found._replace(live=live)
-
-
-def _denominator(
     function: Callable[..., object], arguments: Sequence[object], keywords: Mapping[str, object]
 ) -> Denominator | None:
-    """torch's loss functions hand on all their options as keywords."""
+    """For a call that gave one number. torch's loss functions hand on all their options as keywords."""
     if not arguments or not isinstance(first := arguments[0], torch.Tensor):
         return None
     second = arguments[1] if len(arguments) > 1 else None

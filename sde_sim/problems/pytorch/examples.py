@@ -26,7 +26,8 @@ class LazyExamples:
     """The data are copied at once. Where their examples lie is found with the first model, and kept for the others."""
 
     def __init__(self, train: object, test: object, *, has_targets: bool) -> None:
-        self._data = [read_data(part, has_targets=has_targets, own=True) for part in (train, test) if part is not None]
+        parts = [train] if test is None else [train, test]
+        self._data = [read_data(part, has_targets=has_targets, own=True) for part in parts]
         self._examples: Examples | None = None
 
     def for_model(self, model: torch.nn.Module, loss_fn: LossFunction | None, device: torch.device) -> Examples:
@@ -42,7 +43,7 @@ def _pooled(
     def study(trial: ModelLoss) -> tuple[Survey, bool]:
         found = survey(trial, train)
         with trial.frozen(train=True):
-            return found, behaviour(trial, found.sample).batch_statistics
+            return found, behaviour(trial, found).batch_statistics
 
     found, batch_statistics = on_trial_copy(study, model, loss_fn, device, None, {})
     first = train.batches[0]

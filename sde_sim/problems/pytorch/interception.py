@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch.overrides import TorchFunctionMode
 
-from .denominators import Denominator, denominator_of
+from .denominators import Denominator, Site, denominator_of, next_site
 from .kernels import Rewrites
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
@@ -27,7 +27,7 @@ class Interception(TorchFunctionMode):
         self._rewrites = rewrites
         self._widen = widen
         self._widened: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self.denominators: list[Denominator] = []
+        self.denominators: dict[Site, Denominator] = {}
 
     def __torch_function__(
         self,
@@ -44,9 +44,9 @@ class Interception(TorchFunctionMode):
         if not isinstance(result, torch.Tensor):
             return result
         if result.numel() == 1:
-            denominator = denominator_of(func, arguments, keywords, result.requires_grad)
+            denominator = denominator_of(func, arguments, keywords)
             if denominator is not None:
-                self.denominators.append(denominator)
+                self.denominators[next_site(self.denominators)] = denominator._replace(live=result.requires_grad)
         return result.double() if self._widen and result.dtype in _NARROW else result
 
     def _argument(self, value: object) -> object:

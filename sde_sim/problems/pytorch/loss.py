@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from sde_sim.errors import InputError
-
 from .batches import Batch
+from .denominators import Site
 from .layout import Layout
 from .model_loss import Evaluation
 from .trees import tensors_in
@@ -27,9 +26,7 @@ class Reduction:
 
     layout: Layout | None  # None if no axis was found to hold examples
     summed: bool = False
-    # Which of an evaluation's denominators grow with the batch, counted from the last. The first of these is the mass.
-    places: tuple[int, ...] = ()
-    means: int = 0  # how many denominators an evaluation has
+    sites: tuple[Site, ...] = ()  # of the means whose denominators grow with the batch; the first is the mass
 
     def count(self, batch: Batch) -> int:
         if self.layout is not None:
@@ -38,28 +35,28 @@ class Reduction:
 
     def masses(self, evaluation: Evaluation) -> list[float]:
         found = evaluation.denominators
-        if self.places and len(found) != self.means:
-            if not evaluation.loss.item():  # the code skips a batch that is all padding
-                return [0.0] * len(self.places)
-            raise InputError(
-                f"The loss takes {self.means} means on one batch and {len(found)} on another, so the batches' weights "
-                "in the whole loss are unknown. Write it without branches on the data."
-            )
-        return [float(found[-place].value) for place in self.places]
+        return [float(found[site].value) if site in found else 0.0 for site in self.sites]
 
     def mean(self, evaluation: Evaluation, batch: Batch) -> Mean:
         count = self.count(batch)
         if self.summed:
             return Mean(evaluation.loss / count, count)
-        return Mean(evaluation.loss, self.masses(evaluation)[0] if self.places else count)
+        if not self.sites:
+            return Mean(evaluation.loss, count)
+        found = evaluation.denominators
+        if self.sites[0] in found:
+            return Mean(evaluation.loss, float(found[self.sites[0]].value))
+        # The code took another branch: one for training, or one for a batch that is all padding.
+        others = [each.value for each in found.values() if each.of_loss]
+        return Mean(evaluation.loss, float(others[-1]) if others else count * bool(evaluation.loss))
 
 
 def declared_reduction(loss_fn: object, evaluation: Evaluation, layout: Layout | None) -> Reduction:
     """What the loss says of itself, for where it cannot be tried on parts of a batch."""
     if getattr(loss_fn, "reduction", None) == "sum":
         return Reduction(layout, summed=True)
-    places = [place for place, each in enumerate(reversed(evaluation.denominators), 1) if each.of_loss and each.live]
-    return Reduction(layout, places=tuple(places) if len(places) == 1 else (), means=len(evaluation.denominators))
+    sites = [site for site, each in evaluation.denominators.items() if each.of_loss and each.live]
+    return Reduction(layout, sites=tuple(sites) if len(sites) == 1 else ())
 
 
 def fitting_reduction(
@@ -67,15 +64,13 @@ def fitting_reduction(
 ) -> Reduction | None:
     """The reduction by which the parts' losses give the whole's, if there is one."""
     growing = []
-    count = len(whole[0].denominators)
-    if all(len(part.denominators) == count for part, _ in parts):
-        for place in range(1, count + 1):
-            total, *shares = (float(each.denominators[-place].value) for each, _ in [whole, *parts])
-            if whole[0].denominators[-place].live and total > 0 and math.isclose(total, sum(shares), rel_tol=1e-6):
-                growing.append(place)
+    for site, total in reversed(whole[0].denominators.items()):
+        shares = [float(part.denominators[site].value) for part, _ in parts if site in part.denominators]
+        if total.live and total.value > 0 and math.isclose(total.value, sum(shares), rel_tol=1e-6):
+            growing.append(site)
     # Denominators come first: where the rows tried are equally long, a mean over tokens fits a mean over examples too.
     candidates = [
-        *(Reduction(layout, places=(place, *sorted({*growing} - {place})), means=count) for place in growing),
+        *(Reduction(layout, sites=(site, *(other for other in growing if other != site))) for site in growing),
         Reduction(layout),
         Reduction(layout, summed=True),
     ]

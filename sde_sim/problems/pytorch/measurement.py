@@ -107,7 +107,7 @@ def _examine(request: _Request) -> _Findings:
         with trial.frozen(train=request.train):
             for sample in samples:
                 verify_derivatives(trial, request.kind, sample)
-            acts = behaviour(trial, found.sample)
+            acts = behaviour(trial, found)
         _warn_of_mode(request, trial, found)
         with trial.frozen(train=request.train):
             return _Findings(found, acts, request.exact and not is_linear(trial, samples[-1]))

@@ -12,7 +12,7 @@ from sde_sim._support.devices import full_precision_convolutions, torch_setting
 from sde_sim.errors import InputError
 
 from .batches import Batch
-from .denominators import Denominator
+from .denominators import Denominator, Site
 from .graph import nodes_behind
 from .interception import Interception
 from .kernels import Rewrites
@@ -51,7 +51,7 @@ def checked_loss(loss_fn: object) -> LossFunction | None:
 class Evaluation:
     outputs: object
     loss: torch.Tensor  # as the user's code gives it: a `Reduction` makes it a mean
-    denominators: list[Denominator]
+    denominators: dict[Site, Denominator]
 
 
 class ModelLoss:

@@ -1,6 +1,7 @@
 """What a model does in training and not in evaluation."""
 
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from sde_sim._support.devices import torch_setting
 
 from .batches import Batch
 from .model_loss import ModelError, ModelLoss
+from .survey import Survey, rounding_of
 
 
 def training_layers(model: nn.Module) -> list[nn.Module]:
@@ -50,7 +52,7 @@ class Behaviour:
     batch_statistics: bool
 
 
-def behaviour(model: ModelLoss, batch: Batch) -> Behaviour:
+def behaviour(model: ModelLoss, found: Survey) -> Behaviour:
     """In the model's present mode."""
     statistics = []
 
@@ -59,5 +61,25 @@ def behaviour(model: ModelLoss, batch: Batch) -> Behaviour:
         return functional.batch_norm(*arguments, **options)  # type: ignore[arg-type]
 
     with torch_setting(model, "rewrites", model.rewrites | {functional.batch_norm: batch_norm}):
-        model.evaluate(batch, 0)
-    return Behaviour(model.replica.has_drawn(0), any(statistics))
+        model.evaluate(found.sample, 0)
+    random = model.replica.has_drawn(0)
+    return Behaviour(random, any(statistics) or _mixes_in_training(model, found))
+
+
+def _mixes_in_training(model: ModelLoss, found: Survey) -> bool:
+    """For batch statistics that the user's own layers take.
+
+    With the masks held, changing one example adds the same to the loss whatever another example is.
+    """
+    layout = found.reduction.layout
+    if layout is None or found.pair is None or not model.replica.model.training:
+        return False
+    totals = []
+    # RReLU draws only for negative inputs, so one example would shift the others' draws.
+    rewrites = model.rewrites | {functional.rrelu: lambda input, *_, **__: functional.leaky_relu(input)}
+    with torch_setting(model, "rewrites", rewrites):
+        for first, second in product((0, 1), repeat=2):
+            batch = layout.take(found.pair, [0, first, second])
+            mean = found.reduction.mean(model.evaluate(batch, 0), batch)
+            totals.append(mean.mass * mean.loss.item() if mean.mass else 0.0)
+    return abs(totals[0] - totals[1] - totals[2] + totals[3]) > rounding_of(model) * sum(map(abs, totals))

@@ -48,6 +48,7 @@ class Survey:
     coupling: Coupling
     sample: Batch  # a few examples on which the loss runs
     doubt: str = ""  # for a warning
+    pair: Batch | None = None  # two different examples, where the loss is a mean
 
     def batches(self, data: Data) -> list[Batch]:
         layout = self.reduction.layout
@@ -66,6 +67,11 @@ def directions(weights: list[torch.Tensor], seed: int) -> Iterator[torch.Tensor]
         size = max(float(part.detach().norm()) / math.sqrt(part.numel() or 1), 0.01)
         draws = torch.empty(part.shape, dtype=torch.float32, device="cpu")
         yield draws.uniform_(-2 * size, 2 * size, generator=generator).to(part)
+
+
+def rounding_of(model: ModelLoss) -> float:
+    """The relative difference between two losses that rounding, or a guard such as + 1e-8, can explain."""
+    return max(1e-8, *(min(1e3 * torch.finfo(part.dtype).eps, 0.03) for part in model.weights))
 
 
 def on_trial_copy(
@@ -121,7 +127,7 @@ class _Surveyor:
         self._trial = trial
         self._batches = batches
         self._shrinks = 0
-        self._tolerance = max(1e-8, *(min(1e3 * torch.finfo(part.dtype).eps, 0.03) for part in trial.weights))
+        self._tolerance = rounding_of(trial)
 
     def run(self) -> Survey:
         # The first batch is a full one, unless it is too small to tell the axes apart.
@@ -157,7 +163,7 @@ class _Surveyor:
     def _fixed_divisor(self, evaluation: Evaluation, layout: Layout) -> str:
         """A sum over a constant that is the size of a batch was probably meant as a mean."""
         counts = [layout.count(batch) for batch in self._batches]
-        for divisor in (float(each.value) for each in evaluation.denominators if each.live):
+        for divisor in (float(each.value) for each in evaluation.denominators.values() if each.live):
             if divisor > 2 and divisor in (counts[0], sum(counts)):
                 return (
                     f"The loss is a sum divided by a fixed {divisor:g}. It was taken as a sum, and so is divided by "
@@ -193,7 +199,7 @@ class _Surveyor:
         if reduction is not None:
             usable = (part for evaluation, part in parts if abs(evaluation.loss.item()) >= abs(loss) / 100)
             doubt = self._fixed_divisor(whole[0], layout) if reduction.summed else ""
-            return Survey(reduction, Coupling.NONE, next(usable, whole[1]), doubt)
+            return Survey(reduction, Coupling.NONE, next(usable, whole[1]), doubt, _pair(layout, batch))
         turned, doubled = (
             self._evaluate(layout.take(batch, other))[0].loss.item() for other in (rows[1:] + rows[:1], rows + rows)
         )
@@ -202,6 +208,15 @@ class _Surveyor:
         if math.isclose(doubled, 2 * loss, rel_tol=self._tolerance):
             declared = Reduction(layout, summed=True)
         return Survey(declared, Coupling.MIXED, whole[1])
+
+
+def _pair(layout: Layout, batch: Batch) -> Batch | None:
+    first = tensors_in(layout.take(batch, [0]).inputs)
+    for row in range(1, min(layout.count(batch), BATCH_SIZE)):
+        others = tensors_in(layout.take(batch, [row]).inputs)
+        if not all(torch.equal(one.to_dense(), other.to_dense()) for one, other in zip(first, others, strict=True)):
+            return layout.take(batch, [0, row])
+    return None
 
 
 def _count_or_zero(layout: Layout, batch: Batch) -> int:
