@@ -66,7 +66,7 @@ def main() -> None:
     results = {
         "everyday": examine(everyday, 60),
         "hostile": examine(hostile, 100),
-        "collinear": examine(collinear, 30, follows_v=True),
+        "collinear": examine(collinear, 5 if options.quick else 30, follows_v=True),
     }
     figure = Figure(figsize=(11, 3.2), layout="constrained")
     rows = []

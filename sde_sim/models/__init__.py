@@ -61,13 +61,13 @@ def sde(problem: Quadratic, optimizer: Optimizer, *, model: str = "paper", noise
     array([2.5, 3.5])
     """
     require_problem(problem)
-    require_optimizer(optimizer)
     process = process_of(problem, optimizer, model, noise)
     return process if isinstance(process, NonlinearSDE) else warned(process)
 
 
 def process_of(problem: Quadratic, optimizer: Optimizer, model: str, noise: str | None) -> Any:
     """`sde`, with its notes left unspoken."""
+    require_optimizer(optimizer)
     chosen = MODELS[check.choice("model", model, MODELS)]
     optimizer._require(Theory.SDE)
     problem = with_models_noise(problem, model, noise)

@@ -42,6 +42,7 @@ def test_a_leak_beyond_its_range_is_refused():
         ss.predict(ONE_HOT, ss.AdamW(lr=0.02, weight_decay=0.02, betas=(0.9, 0.99), batch_size=16))
 
 
+@pytest.mark.filterwarnings("ignore:Weights with no curvature")
 @pytest.mark.parametrize("floor", [None, 1e-8])
 @pytest.mark.parametrize("decay", [0.1, 0.0])
 @pytest.mark.parametrize("kind", [ss.AdamW, ss.AdamL2, ss.SGD])

@@ -145,7 +145,7 @@ def test_notes_and_error_bars_are_those_of_the_cells_own_law():
     floored = ss.Quadratic.from_spectrum([0, 1], floor=1e-6)
     notes = ss.sweep(floored, ss.SGD, weight_decay=0.1, batch_size=8).notes
     assert "center_norm" in notes and "hangs on floor" in notes
-    noisy = ss.Quadratic.from_diagonal([0, 1], noise=[1, 1])
+    noisy = ss.Quadratic.from_diagonal([0, 1], noise=[1, 1], samples=100)
     assert ss.sweep(noisy, ss.AdamL2, model="predict", weight_decay=0.1, batch_size=8).notes == ""
     probes = ss.Quadratic.from_spectrum([[0.1, 2], [0.2, 3]], weights=[[9, 1], [8, 2]], dim=1000, noise=[1, 2, 3, 4])
     optimizer = ss.AdamW(weight_decay=0.1, batch_size=8)

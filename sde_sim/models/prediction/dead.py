@@ -49,7 +49,7 @@ class LivePart:
             )
         if optimizer.adaptive and not optimizer.decoupled and (dead & (optimizer._decay > 0)).any():
             self.notes = (
-                f"{dead.sum():,} weights have no curvature and no noise, and are given no variance. "
+                f"Weights with no curvature and no noise ({dead.sum():,} here) are given no variance. "
                 f"{optimizer.label} may keep them rattling within about lr of zero.",
             )
 

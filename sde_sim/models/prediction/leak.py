@@ -22,6 +22,7 @@ from sde_sim.linalg import Dense, Operator
 from .balance import Balance, Landscape
 from .linearised import Fluctuations, LinearStep, assembled, stationary
 
+QUIET = 0.1  # an eigenvalue of the noise's correlation matrix
 _NEGLIGIBLE = 0.005  # of the noise in any direction
 _BLOCKS_PER_OCTAVE = 4
 _OCTAVES = 40
@@ -47,9 +48,13 @@ def least_correlated_noise(noise: Operator) -> float:
 
 
 def leak_of(landscape: Landscape, balance: Balance, found: Fluctuations) -> Leak | None:
-    """None where the noise reaches every direction, so that the products are lost beside it."""
+    """None where the noise reaches every direction.
+
+    The products are then no larger than others of their order, which are left out and partly cancel them.
+    """
     jitter = found.jitter.max()
-    if not jitter > 0 or jitter < _NEGLIGIBLE * least_correlated_noise(balance.noise) or balance.noise.is_diagonal:
+    quietest = least_correlated_noise(balance.noise) if jitter > 0 else 1.0
+    if quietest >= QUIET or jitter < _NEGLIGIBLE * quietest:
         return None
     step = LinearStep(landscape, balance)
     change, noise = map(assembled, step.blocks(slice(None)))

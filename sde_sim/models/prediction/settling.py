@@ -68,12 +68,12 @@ def predict(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
     array([8.7])
     """
     require_problem(problem)
-    require_optimizer(optimizer)
     return warned(predicted_law(problem, optimizer))
 
 
 def predicted_law(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
     """`predict`, with its notes left unspoken."""
+    require_optimizer(optimizer)
     optimizer._require(Theory.PREDICTION)
     require_weights(problem, optimizer)
     return marked(_predicted_law, problem, optimizer)

@@ -17,7 +17,7 @@ from sde_sim.laws.gaussian import Gaussian
 from sde_sim.models import MODELS, process_of, with_models_noise
 from sde_sim.models.derived import derived_law
 from sde_sim.models.prediction.dead import LivePart, dead_weights
-from sde_sim.models.prediction.leak import least_correlated_noise
+from sde_sim.models.prediction.leak import QUIET, least_correlated_noise
 from sde_sim.models.prediction.settling import predicted_law, settle
 from sde_sim.optimizers import Optimizer
 from sde_sim.optimizers.rule import is_ours
@@ -52,7 +52,7 @@ def revision(problem: Quadratic, model: str) -> int:
         return 1
     if problem.center is not None and dead_weights(problem).any():
         return 1
-    return int(model in ("predict", "self-consistent") and least_correlated_noise(problem._loss.covariance) < 0.1)
+    return int(model in ("predict", "self-consistent") and least_correlated_noise(problem._loss.covariance) < QUIET)
 
 
 def own_rule(optimizer: Optimizer) -> str:
