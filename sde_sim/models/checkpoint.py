@@ -17,7 +17,7 @@ _LEVEL = 7  # −ln of the chance that settled weights lie further out
 _MODEL_ERROR = 2  # allowed for, as a factor on the squared distance
 
 
-def checkpoint_notes(problem: Quadratic, resting_gradient: Array | float, law: Gaussian) -> tuple[str, ...]:
+def checkpoint_notes(problem: Quadratic, resting_gradient: Array | float, law: Gaussian | None) -> tuple[str, ...]:
     """The law takes the weights for its mean, where the gradient would be `resting_gradient`.
 
     Settled weights are one draw from the law. So the step from them to where the measured gradient would come to
@@ -25,6 +25,9 @@ def checkpoint_notes(problem: Quadratic, resting_gradient: Array | float, law: G
     """
     if problem._checkpoint is None:
         return ()
+    notes = [_NETWORK] * problem._checkpoint.is_network
+    if law is None:
+        return tuple(notes)
     weights = problem._location
     hold = np.divide(-np.asarray(resting_gradient), weights, out=np.zeros(weights.size), where=weights != 0)
     values, axes = (problem._hessian + Diagonal(np.maximum(hold, 0))).eigen()
@@ -32,7 +35,6 @@ def checkpoint_notes(problem: Quadratic, resting_gradient: Array | float, law: G
     step = axes.out_of(np.divide(unbalanced, values, out=np.zeros(values.size), where=values > 0))
     distances = step @ law._whitener()[0]
     count = distances.size
-    notes = [_NETWORK] * problem._checkpoint.is_network
     if distances @ distances > _MODEL_ERROR * (count + 2 * math.sqrt(count * _LEVEL) + 2 * _LEVEL):
         notes.append(
             f"The weights are taken as the mean, but have not settled for this optimizer: their gradient would move "

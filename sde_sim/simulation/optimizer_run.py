@@ -12,6 +12,7 @@ from sde_sim._support.checks import Array, Seed
 from sde_sim._support.devices import Precision
 from sde_sim._support.memory import require_memory
 from sde_sim.errors import InputError
+from sde_sim.laws.gaussian import Gaussian
 from sde_sim.models.checkpoint import checkpoint_notes
 from sde_sim.models.prediction.balance import Landscape, require_weights
 from sde_sim.models.prediction.dead import where_dead_weights_rest
@@ -36,6 +37,7 @@ from .sampling import sample
 from .systematic import LinearErrors, NoLaw, SystematicErrors
 
 _ARRAY_PATHS = 64
+_NEARLY_SETTLED = 0.2  # what may be left of the start
 _UNCONFINED = (
     "Some direction has no curvature and no weight decay to hold it, so there is no stationary law. "
     "Set a floor or a weight_decay."
@@ -149,7 +151,9 @@ class _OnQuadratic:
     def run(self, request: Request) -> Run:
         errors, lengths = self._plan(request)
         run = sample(self._dynamics(errors, lengths), lengths, self._options, delay=self._schedule.last_change)
-        notes = checkpoint_notes(self._problem, self._resting_gradient, run.estimate)
+        if self._problem._checkpoint is None:
+            return run
+        notes = checkpoint_notes(self._problem, self._resting_gradient, _settled_law(run))
         return replace(run, estimate=warned(run.estimate._marked(replace(run.estimate._provenance, notes=notes), ())))
 
     def _plan(self, request: Request) -> tuple[SystematicErrors | None, Lengths]:
@@ -203,6 +207,15 @@ class _OnQuadratic:
     def _full_matrix_coefficients(self, first: int, steps: int) -> Values:
         optimizer, counts = self._schedule.stretch(first, steps)
         return {"lr": optimizer.lr, "decoupled": optimizer.decoupled, **optimizer._linearisation(counts)._asdict()}
+
+
+def _settled_law(run: Run) -> Gaussian | None:
+    """The best that is known of where the paths settle. A short run's own spread is too narrow to judge by."""
+    if isinstance(run._errors, NoLaw):
+        return None
+    if run._leftover(mode_by_mode=False).size < _NEARLY_SETTLED:
+        return run.estimate
+    return run._settled_laws()[0] if isinstance(run._errors, LinearErrors) else None
 
 
 def _require_full_matrix(problem: Quadratic, optimizer: Optimizer, paths: int | None) -> None:

@@ -15,6 +15,7 @@ ANSWERS = {
     "predict": ss.predict,
     "sde": lambda *pair: ss.sde(*pair, model="self-consistent"),
     "run": lambda *pair: ss.run_optimizer(*pair, paths=64, steps=3000, rng=0),
+    "short run": lambda *pair: ss.run_optimizer(*pair, paths=64, steps=2, burn_in=0, rng=0),
 }
 
 

@@ -122,7 +122,10 @@ def make_grid(subject: Any, optimizer: Any, settings: dict[str, Any]) -> Grid:
         )
     optimizers: dict[tuple[str, str], Optimizer] = {}
     for label, (_, own) in pairs.items():
-        choices = [_base(each, settings) for each in (optimizer if is_axis(optimizer) else [optimizer or own])]
+        choices = [
+            _base(each, settings)
+            for each in (optimizer if is_axis(optimizer) else [own if optimizer is None else optimizer])
+        ]
         names = _distinct("optimizer", [each.name if own is None else "" for each in choices])
         optimizers |= {(label, name): each for name, each in zip(names, choices, strict=True)}
     known = {*SETTINGS, *(field.name for each in optimizers.values() for field in fields(each))}
