@@ -40,6 +40,8 @@ class Curvature:
     @staticmethod
     def zeros_among(values: Array) -> Array:
         """Stated values are taken at their word, unless negative ones of rounding size show that they are rounded."""
+        if values.min() >= 0:
+            return values == 0
         tiny = within_rounding(values)
         return tiny if (values[tiny] < 0).any() else values == 0
 

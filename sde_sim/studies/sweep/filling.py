@@ -117,12 +117,15 @@ class _Filling:
     def _plan(self, index: tuple[int, ...], point: dict[str, Any], mark: str) -> None:
         problem = self._grid.problems[point["problem"]]
         optimizer = self._grid.optimizer_at(point)
-        base = Cell(mark, optimizer, point["model"], point.get("noise"), revision=revision(problem, point["model"]))
+        base = Cell(mark, optimizer, point["model"], point.get("noise"))
         decays, rates, batches = (self._grid.values.get(name, [getattr(optimizer, name)]) for name in SCALING)
         factors = np.divide.outer(rates, np.array(batches, float))
         self.found["dim"][index] = problem.dim
         single = all(isinstance(decay, float) for decay in decays)
-        if single and has_modal_sums(problem, optimizer, base.model, base.noise):
+        modal = single and has_modal_sums(problem, optimizer, base.model, base.noise)
+        if self._simulate or not modal:  # only then are there cells
+            base = replace(base, revision=revision(problem, base.model))
+        if modal:
             sums = {name: row[:, None, None] for name, row in modal_sums(problem, optimizer, np.array(decays)).items()}
             for name, values in rescaled(sums, factors, problem.dim).items():
                 self.found[name][index] = values
