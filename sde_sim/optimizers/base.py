@@ -11,7 +11,7 @@ from sde_sim._support.checks import Array
 from sde_sim.errors import InputError, OutOfRangeError
 
 from .conversion import settings_of
-from .groups import PerCoordinate, Setting, checked_setting, numbers_of
+from .groups import PerCoordinate, Setting, checked_setting, numbers_of, require_size
 from .linearisation import Linearisation
 from .rule import Number, Rule, Values, is_ours
 from .subclass_checks import check_subclass
@@ -188,12 +188,7 @@ class Optimizer:
         return bool(self._lengths)
 
     def _require_size(self, dim: int) -> None:
-        for name, length in self._lengths.items():
-            if length != dim:
-                raise InputError(
-                    f"{name} has {length:,} values, but the problem has {dim:,} coordinates. "
-                    "Give one number, or one for each coordinate."
-                )
+        require_size(self._scale, self._decay, dim, "problem", "coordinate")
 
     # What tells it from others.
 

@@ -47,3 +47,13 @@ def checked_setting(name: str, value: ArrayLike, *, zero_allowed: bool) -> float
 
 def numbers_of(setting: Setting) -> float | Array:
     return setting.array if isinstance(setting, PerCoordinate) else np.asarray(setting, float).item()
+
+
+def require_size(scale: float | Array, decay: float | Array, size: int, owner: str, unit: str) -> None:
+    """`owner` has `size` of `unit`, as in "the problem has 3 coordinates"."""
+    for name, setting in (("weight_decay", decay), ("lr_scale", scale)):
+        if np.ndim(setting) and np.size(setting) != size:
+            raise InputError(
+                f"{name} has {np.size(setting):,} values, but the {owner} has {size:,} {unit}s. "
+                f"Give one number, or one for each {unit}."
+            )

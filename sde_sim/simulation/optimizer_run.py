@@ -30,7 +30,7 @@ from .backends.training import Training
 from .dynamics.arrays import ArrayDynamics
 from .dynamics.optimizer import OptimizerDynamics, is_coupled, runaway_distance, update_cost
 from .pilot import blind_stride, piloted_lengths
-from .planning.lengths import LONGEST_STRIDE, Lengths, Request, default_paths
+from .planning.lengths import LONGEST_STRIDE, Lengths, Request, default_paths, stride_within
 from .planning.stand_in import chain_of, settling_steps, stand_in
 from .run import Run
 from .sampling import sample
@@ -111,7 +111,7 @@ def _with_steps(request: Request, refusal: str) -> Request:
 
 def _as_given(request: Request, paths: int, longest_stride: int = 1) -> Lengths:
     assert request.steps is not None and request.burn_in is not None
-    stride = min(longest_stride, max(request.steps // 8, 1))
+    stride = stride_within(request.steps, longest_stride)
     return Lengths(paths=request.paths or paths, steps=request.steps, burn_in=request.burn_in, stride=stride)
 
 

@@ -18,7 +18,7 @@ from .moments import POOLED_ABOVE
 from .planning.lengths import WORK_LIMIT, Lengths, Pace, Request, default_paths
 from .protocols import Paths
 from .sampling import sample
-from .systematic import MeasuredErrors, memories
+from .systematic import memories
 
 _PATHS = 64
 _FIRST_STEPS = 1024
@@ -70,16 +70,14 @@ def piloted_lengths(
     options = replace(options, record_every=None, keep_final=False, key=options.key ^ (2**64 - 1))
     steps = _FIRST_STEPS
     while True:
-        dynamics = build(Lengths(paths=_PATHS, steps=steps, burn_in=steps, stride=blind_stride(optimizer, steps)))
+        trial = Lengths(paths=_PATHS, steps=steps, burn_in=steps, stride=blind_stride(optimizer, steps))
+        dynamics = build(trial)
         size = dynamics.start.shape[-1]
         paths = min(_PATHS, default_paths(size, dynamics.coupled))
         if dynamics.start.ndim == 2:
             dynamics.start = dynamics.start[np.linspace(0, len(dynamics.start) - 1, paths).astype(int)]
         dynamics.activity = f"Finding the relaxation time, {steps:,} steps"
-        run = sample(
-            dynamics, Lengths(paths=paths, steps=steps, burn_in=steps, stride=blind_stride(optimizer, steps)), options
-        )
-        assert isinstance(run._errors, MeasuredErrors)
+        run = sample(dynamics, replace(trial, paths=paths), options)
         times = memories(run._moments, paths, steps)
         times = np.array([times.min(), times.max()]) if size > POOLED_ABOVE else times
         pace = Pace(decays=1 / times, biases=np.zeros(times.size), size=size, coupled=dynamics.coupled, cost=cost)

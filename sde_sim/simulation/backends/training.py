@@ -7,7 +7,8 @@ from typing import Self
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim.errors import DivergenceError, InputError
+from sde_sim.errors import DivergenceError
+from sde_sim.optimizers.groups import require_size
 from sde_sim.optimizers.rule import Rule, Values, as_table
 from sde_sim.optimizers.schedule import Schedule
 
@@ -38,12 +39,7 @@ class Training:
         )
 
     def require_size(self, weights: int) -> None:
-        for name, setting in (("lr_scale", self.scale), ("weight_decay", self.decay)):
-            if np.ndim(setting) and np.size(setting) != weights:
-                raise InputError(
-                    f"{name} has {np.size(setting):,} values, but the model has {weights:,} trainable weights. "
-                    "Give one number, or one for each weight."
-                )
+        require_size(self.scale, self.decay, weights, "model", "trainable weight")
 
     def groups(self, modes: slice) -> Array:
         """(2, coordinates): the scales, then the decays."""

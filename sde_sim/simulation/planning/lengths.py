@@ -46,6 +46,11 @@ class Lengths:
     stride: int = 1  # a back end may observe only every stride-th step
 
 
+def stride_within(steps: int, wanted: int) -> int:
+    """Even a short run is observed several times."""
+    return min(wanted, max(steps // 8, 1))
+
+
 def default_paths(size: int, coupled: bool) -> int:
     if coupled or size < 8:
         return 512
@@ -99,4 +104,4 @@ class Pace:
                     f"The slowest mode needs a burn-in of {burn_in:.1e} steps, or {work:.1e} updates, over the limit "
                     f"of {WORK_LIMIT:.0e} for a length that you did not choose. Give burn_in, or longer steps."
                 )
-        return Lengths(paths=paths, steps=steps, burn_in=burn_in, stride=min(self.stride, max(steps // 8, 1)))
+        return Lengths(paths=paths, steps=steps, burn_in=burn_in, stride=stride_within(steps, self.stride))
