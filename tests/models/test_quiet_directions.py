@@ -5,6 +5,9 @@ import pytest
 import scipy.linalg
 
 import sde_sim as ss
+from sde_sim.models.prediction import linearised
+from sde_sim.models.prediction.leak import _Motion
+from sde_sim.models.prediction.settling import settle
 
 RNG = np.random.default_rng(0)
 KINDS = RNG.integers(3, size=300)
@@ -35,6 +38,24 @@ def test_so_it_does_with_real_minibatches_where_a_fixed_v_falls_far_short():
     np.testing.assert_allclose(ratios, 1, atol=0.05)
     with pytest.warns(ss.AssumptionWarning, match="holds v fixed"):
         ss.sde(ONE_HOT, ADAMW, model="self-consistent")
+
+
+def test_what_the_motion_does_to_v_is_that_of_an_autoregression():
+    # With one constant feature and no momentum, x is AR(1): each step takes the share a off it.
+    residuals, batch, keep = np.array([-3.0, 0, 0, 0, 0, 0, 0, 3]), 4, 0.99
+    problem = ss.Quadratic.from_least_squares(np.ones((8, 1)), residuals)
+    state = settle(problem, ss.RMSprop(lr=0.2, alpha=keep, batch_size=batch))
+    step = linearised.LinearStep(state.landscape, state.balance)
+    change, forcing = map(linearised.assembled, step.blocks(slice(None)))
+    from_noise = np.array([loads[0] for loads in step.loads(slice(None))])
+    motion = _Motion(state.landscape, state.balance, change, linearised.stationary(change, forcing), from_noise)
+    a, noise = 0.2 * state.balance.preconditioner.item(), residuals.var() / batch
+    share = a / (2 - a)  # the motion's variance in the gradient, over the noise's
+    lagged = ((1 - a) * share - a) ** 2 * keep / (1 - keep * (1 - a) ** 2)
+    cumulant = np.mean(residuals**4) - 3 * residuals.var() ** 2
+    assert motion.squares().item() == pytest.approx(noise**2 * (2 * (1 + share) ** 2 - 2 + 4 * lagged))
+    assert motion.heavy_tails().item() == pytest.approx(((1 + share) ** 2 - 1) * cumulant / batch**3)
+    assert motion.feedback().item() == pytest.approx(-2 * a * noise / (2 - a) ** 2)
 
 
 def test_a_leak_beyond_its_range_is_refused():
