@@ -19,12 +19,16 @@ from .errors import (
 )
 from .io.loading import example_quadratic, load_quadratic
 from .io.stored_runs import load_run
+from .io.stored_snapshots import load_snapshot
 from .laws.gaussian import Gaussian
 from .laws.process import OrnsteinUhlenbeck
 from .models import lemma4, predict, sde
+from .models.forecast.curve import forecast
+from .models.forecast.snapshot import Snapshot
 from .optimizers import SGD, Adagrad, AdamL2, AdamW, Lion, Optimizer, RMSprop, SignSGD
 from .problems import Objective, Quadratic
 from .simulation import Run, run_optimizer, simulate
+from .simulation.continuation import continue_training
 
 if TYPE_CHECKING:
     from . import convergence, export, pac_bayes, plot, stability
@@ -55,16 +59,20 @@ __all__ = [
     "RMSprop",
     "Run",
     "SignSGD",
+    "Snapshot",
     "TooFewSamplesError",
     "__version__",
     "best_weight_decay",
     "compare",
+    "continue_training",
     "convergence",
     "example_quadratic",
     "export",
+    "forecast",
     "lemma4",
     "load_quadratic",
     "load_run",
+    "load_snapshot",
     "pac_bayes",
     "plot",
     "predict",

@@ -2,6 +2,9 @@
 
 import os
 import secrets
+import tokenize
+import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +16,21 @@ from numpy.typing import ArrayLike
 
 from sde_sim.errors import InputError
 
+from .checks import Array
+from .memory import require_memory
+
 FORMAT_KEY = "sde_sim_format"
+_DAMAGE: tuple[type[Exception], ...] = (
+    OSError,
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    EOFError,
+    RuntimeError,
+    ArithmeticError,
+)
+_DAMAGE += (zipfile.BadZipFile, zlib.error, tokenize.TokenError)
 
 
 @contextmanager
@@ -47,6 +64,21 @@ class Format:
         members: dict[str, Any] = {**arrays, FORMAT_KEY: self.stamp}
         with replacing(path) as draft, draft.open("wb") as stream:
             np.savez(stream, **members)
+
+    @contextmanager
+    def opened(self, path: str | os.PathLike[str]) -> Iterator[tuple[int, dict[str, Array]]]:
+        """The file's version and arrays. What fails while they are read is blamed on the file."""
+        try:
+            with zipfile.ZipFile(path) as members:
+                require_memory(sum(member.file_size for member in members.infolist()), f"This {self.kind}")
+            with np.load(path, allow_pickle=False) as archive:
+                version = self.version_of(archive.get(FORMAT_KEY, ""))
+                arrays = dict(archive)
+            yield version, arrays
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from error
+        except _DAMAGE as error:
+            raise InputError(f"{path}: cannot be read as a saved {self.kind} ({error}).") from error
 
     def version_of(self, stamp: object) -> int:
         """Refuses another kind of file, and a later version."""

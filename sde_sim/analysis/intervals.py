@@ -17,7 +17,7 @@ def student(groups: int, tail: float) -> float:
     return float(-scipy.special.stdtrit(groups - 1, tail))
 
 
-def _limits(relative_errors: Array) -> tuple[Array, Array]:
+def ratio_limits(relative_errors: Array) -> tuple[Array, Array]:
     """From an error relative to the estimate to limits on truth / estimate. Sample variances are skewed."""
     return np.exp(-relative_errors), 1 / np.maximum(1 - relative_errors, 1 / UNBOUNDED)
 
@@ -25,7 +25,7 @@ def _limits(relative_errors: Array) -> tuple[Array, Array]:
 def variance_limits(variances: Array, errors: Array) -> tuple[Array, Array]:
     """Bonferroni t intervals for independent modes."""
     reach = student(len(errors), RISK / (2 * variances.size)) * np.linalg.norm(errors, axis=0)
-    lower, upper = _limits(np.divide(reach, variances, out=np.zeros(variances.size), where=variances > 0))
+    lower, upper = ratio_limits(np.divide(reach, variances, out=np.zeros(variances.size), where=variances > 0))
     return lower * variances, upper * variances
 
 
@@ -52,7 +52,7 @@ def covariance_limits(covariance: Array, errors: Array) -> tuple[Array, Array]:
     if reach.max() >= 1:
         return 0 * covariance, UNBOUNDED * np.eye(len(values))
     frame = (basis * np.sqrt(values)) @ axes
-    lower, upper = (symmetrised((frame * limit) @ frame.T) for limit in _limits(reach))
+    lower, upper = (symmetrised((frame * limit) @ frame.T) for limit in ratio_limits(reach))
     return lower, upper
 
 

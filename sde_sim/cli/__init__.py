@@ -11,6 +11,7 @@ import typer
 from sde_sim.errors import InputError
 
 from .bound import bound
+from .forecast import forecast
 from .info import info
 from .pipes import forgiving_closed_pipes
 from .reality import reality
@@ -30,7 +31,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (validate, bound, reality, spectrum, sweep, stability, info):
+for command in (validate, bound, reality, forecast, spectrum, sweep, stability, info):
     app.command()(command)
 
 

@@ -23,7 +23,7 @@ RequiredFile = Annotated[Path, Argument(help=_FILE_HELP)]
 OptionalFile = Annotated[Path | None, Argument(help=f"{_FILE_HELP} By default a small real Hessian (diabetes).")]
 
 
-def _count(words: str) -> Any:
+def whole_number(words: str) -> Any:
     """A whole number, which may be written as 1e6."""
     return Option(metavar="INTEGER", parser=lambda text: check.count("it", float(text), least=0), help=words)
 
@@ -32,7 +32,7 @@ def _count(words: str) -> Any:
 class Reading:
     values: Annotated[str | None, Option(metavar="KEY", help="The key or column of the Hessian or eigenvalues.")] = None
     weights: Annotated[str | None, Option(metavar="KEY", help="That of the Lanczos weights.")] = None
-    dim: Annotated[int | None, _count("The number of parameters; Lanczos weights need it.")] = None
+    dim: Annotated[int | None, whole_number("The number of parameters; Lanczos weights need it.")] = None
     floor: Annotated[float | None, Option(help="Raise smaller curvatures to this.")] = None
     negative: Annotated[str | None, Option(metavar="abs|clip|error", help="For negative curvature; abs if unset.")] = (
         None
@@ -74,7 +74,9 @@ class Theory:
         str | None, Option(metavar="hessian|problem", help="C = H, or the file's: the default for self-consistent.")
     ] = None
     prior_variance: Annotated[str, Option(metavar="FLOAT|best", help="The PAC-Bayes prior's variance.")] = "0.1"
-    samples: Annotated[int | None, _count("Training examples. By default the file's, or else 50000 is assumed.")] = None
+    samples: Annotated[
+        int | None, whole_number("Training examples. By default the file's, or else 50000 is assumed.")
+    ] = None
     failure_probability: Annotated[float, Option(help="The chance that a bound may fail.")] = 0.05
     empirical_risk: Annotated[float | None, Option(help="Training risk in [0, 1]; adds a bound on test risk.")] = None
 
@@ -93,7 +95,7 @@ class Theory:
 
 @dataclass
 class Running:
-    paths: Annotated[int | None, _count("Independent paths. By default enough for a firm verdict.")] = None
-    steps: Annotated[int | None, _count("Steps after the burn-in. By default likewise.")] = None
-    burn_in: Annotated[int | None, _count("Steps before sampling begins.")] = None
+    paths: Annotated[int | None, whole_number("Independent paths. By default enough for a firm verdict.")] = None
+    steps: Annotated[int | None, whole_number("Steps after the burn-in. By default likewise.")] = None
+    burn_in: Annotated[int | None, whole_number("Steps before sampling begins.")] = None
     threads: Annotated[int | None, Option(help="By default all cores.")] = None

@@ -2,15 +2,9 @@
 
 import json
 import os
-import zipfile
 from typing import Any
 
-import numpy as np
-
-from sde_sim._support.archive import FORMAT_KEY
 from sde_sim._support.checks import Array
-from sde_sim._support.memory import require_memory
-from sde_sim.errors import InputError
 from sde_sim.laws.provenance import Provenance
 from sde_sim.linalg import COORDINATES, RotatedAxes
 from sde_sim.simulation.moments import Moments
@@ -30,18 +24,9 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     ...     load_run(f"{folder}/run.npz").steps
     50
     """
-    try:
-        with zipfile.ZipFile(path) as members:
-            require_memory(sum(member.file_size for member in members.infolist()), "This run")
-        with np.load(path, allow_pickle=False) as archive:
-            version = FORMAT.version_of(archive.get(FORMAT_KEY, ""))
-            arrays = dict(archive)
+    with FORMAT.opened(path) as (version, arrays):
         record = json.loads(str(arrays["settings"]))
         return _restored(_from_version_1(record) if version == 1 else record, arrays)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
-    except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path}: cannot be read as a saved run ({error}).") from error
 
 
 def _from_version_1(record: Record) -> Record:

@@ -9,6 +9,8 @@ import numpy as np
 
 from sde_sim._version import __version__
 from sde_sim.models.derived import INTEGRATOR_ONLY
+from sde_sim.models.forecast.curve import Forecast
+from sde_sim.models.forecast.snapshot import Snapshot
 from sde_sim.problems import Quadratic
 from sde_sim.studies.reality import Measured
 from sde_sim.studies.validation import Finding
@@ -75,6 +77,25 @@ def finding_record(finding: Finding) -> dict[str, Any]:
 def reality_record(result: Measured) -> dict[str, Any]:
     numbers = {name: getattr(result, name) for name in ("run", "sampling_error", "warning", "excess_loss", "kl")}
     return {"optimizer": result.optimizer.name, **numbers, "models": [*map(asdict, result.accounts)]}
+
+
+def forecast_document(snapshot: Snapshot, settings: dict[str, Any], curve: Forecast, most: int) -> str:
+    """Of a long forecast, `most` evenly spaced steps after the first."""
+    names: tuple[str, ...] = (
+        "dim",
+        "lr",
+        "batch_size",
+        "sampling",
+        "loss",
+        "stability_limit",
+        "layer_shares",
+        "layer_share_errors",
+    )
+    names += tuple(name + end for name in ("noise_floor", "sharpness", "noise_scale") for end in ("", "_error"))
+    shown = curve._spaced_steps(most + 1)
+    columns = ("steps", "noise_loss", "standard_error", "gain")
+    result = {name: getattr(curve, name)[shown].tolist() for name in columns} | {"notes": curve.notes}
+    return plain_document("forecast", settings, [result], snapshot={name: getattr(snapshot, name) for name in names})
 
 
 def notes(finding: Finding) -> list[str]:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import overload
 
 import numpy as np
 
@@ -10,10 +11,13 @@ from sde_sim._support.text import summary
 from sde_sim.errors import InputError
 from sde_sim.laws.gaussian import Gaussian
 from sde_sim.linalg.decomposition import decomposing_on
+from sde_sim.models.forecast.curve import Forecast
 from sde_sim.simulation import Run
+from sde_sim.simulation.continuation import Continuation
 from sde_sim.simulation.moments import FEWEST_GROUPS, POOLED_ABOVE
 
 from . import every_direction, pooled
+from .curves import CurveComparison, compare_curves
 from .evidence import AGREE, DISAGREE, INCONCLUSIVE, Directions, Evidence, worst
 from .rounding import rounding_of
 
@@ -66,7 +70,13 @@ class Comparison:
         )
 
 
-def compare(run: Run, law: Gaussian, *, tolerance: float = 0.05) -> Comparison:
+@overload
+def compare(run: Run, law: Gaussian, *, tolerance: float = ...) -> Comparison: ...
+@overload
+def compare(run: Continuation, law: Forecast, *, tolerance: float = ...) -> CurveComparison: ...
+def compare(
+    run: Run | Continuation, law: Gaussian | Forecast, *, tolerance: float = 0.05
+) -> Comparison | CurveComparison:
     """Judge a run against a law, in every direction, with 99% confidence over all of them together.
 
     "agree": every variance ratio is within `tolerance` of 1, and the mean within `tolerance`
@@ -75,14 +85,21 @@ def compare(run: Run, law: Gaussian, *, tolerance: float = 0.05) -> Comparison:
     The result is true only if it is "agree".
     Above 10,000 modes the verdict is `pooled`: "agree" then says that at least 99% of the modes are within.
 
+    It also judges the result of `continue_training` against a `forecast`, by the noise loss over each third of the run.
+
     >>> from sde_sim import OrnsteinUhlenbeck, simulate
     >>> run = simulate(OrnsteinUhlenbeck([2.0], [1.0]), rng=0)
     >>> compare(run, Gaussian([0], [0.25])).verdict, compare(run, Gaussian([0], [0.3])).verdict
     ('agree', 'disagree')
     """
-    if not isinstance(run, Run) or not isinstance(law, Gaussian):
-        raise InputError(f"compare takes a run and a Gaussian, got {type(run).__name__} and {type(law).__name__}.")
     tolerance = check.tolerance(tolerance)
+    if isinstance(run, Continuation) and isinstance(law, Forecast):
+        return compare_curves(run, law, tolerance)
+    if not isinstance(run, Run) or not isinstance(law, Gaussian):
+        raise InputError(
+            "compare takes a run and a Gaussian, or the results of continue_training and forecast, in that order; "
+            f"got {type(run).__name__} and {type(law).__name__}."
+        )
     if law.mean.size != run.estimate.mean.size:
         raise InputError(f"The run has {run.estimate.mean.size} coordinates and the law {law.mean.size}.")
     if law.eigenvalues.max() == 0:

@@ -47,9 +47,9 @@ def read_data(data: object, *, has_targets: bool, own: bool = False) -> Data:
     copied = own or not (whole or isinstance(data, tuple | list))
     batches = []
     size = 0
-    with preserved([*global_sources(torch.device("cpu")), *_sources_of(data)]):
+    with preserved([*global_sources(torch.device("cpu")), *sources_of(data)]):
         for item in [data] if whole else _stream(data):
-            batch = _as_batch(map_leaves(_checked_leaf, _as_plain(item)), has_targets)
+            batch = batch_of(item, has_targets)
             tensors = tensors_in(batch)
             size += sum(part.numel() * part.element_size() for part in tensors)
             require_memory(size, "Holding the data", "Pass a subset")
@@ -58,6 +58,10 @@ def read_data(data: object, *, has_targets: bool, own: bool = False) -> Data:
     if not batches:
         raise InputError("data holds no examples.")
     return Data(batches, batched)
+
+
+def batch_of(item: object, has_targets: bool) -> Batch:
+    return _as_batch(map_leaves(_checked_leaf, _as_plain(item)), has_targets)
 
 
 def _is_array(value: object) -> bool:
@@ -81,13 +85,13 @@ def _stream(data: object) -> Iterable[object]:
     return data if isinstance(data, Iterable) and not isinstance(data, str) else [data]
 
 
-def _sources_of(data: object, depth: int = 3) -> Iterator[Source]:
+def sources_of(data: object, depth: int = 3) -> Iterator[Source]:
     """The generators of a loader, of its samplers and of its dataset."""
     for name, value in getattr(data, "__dict__", {}).items():
         if is_source(value):
             yield value
         elif depth and name in _LOADER_PARTS:
-            yield from _sources_of(value, depth - 1)
+            yield from sources_of(value, depth - 1)
 
 
 def _as_plain(item: object) -> object:

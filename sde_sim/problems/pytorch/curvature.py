@@ -35,11 +35,18 @@ def as_array(tensor: torch.Tensor) -> Array:
 class Network:
     """The mean loss as a function of one flat vector. Use it while the model is `frozen`.
 
-    Each batch has a seed of its own, so its dropout masks are the same in every product.
+    Each batch has a seed of its own, so its dropout masks are the same in every product. The first `kept` batches
+    keep their graphs from one product to the next.
     """
 
     def __init__(
-        self, model: ModelLoss, reduction: Reduction, batches: list[Batch], kind: type[Expansion], seed: int
+        self,
+        model: ModelLoss,
+        reduction: Reduction,
+        batches: list[Batch],
+        kind: type[Expansion],
+        seed: int,
+        kept: int = 0,
     ) -> None:
         self.model = model
         self.reduction = reduction
@@ -48,7 +55,8 @@ class Network:
         self._seed = seed
         self._sizes = [part.numel() for part in model.weights]
         self.size = sum(self._sizes)
-        self._kept: tuple[Expansion, float] | None = None
+        self._most_kept = 1 if len(batches) == 1 else kept
+        self._kept: dict[int, tuple[Expansion, float]] = {}
         self._batched = True
         # Masses come with the first pass over the data, which saves a pass of their own.
         self._masses: dict[int, float] = {}
@@ -73,12 +81,12 @@ class Network:
         return expansion, factor
 
     def _expansions(self) -> Iterator[tuple[Expansion, float]]:
-        """Of the batches that count, each with its factor. One batch's graph is alive at a time."""
-        if len(self.batches) == 1:
-            self._kept = self._kept or self._expand(0)
+        """Of the batches that count, each with its factor. Beside those kept, one graph is alive at a time."""
         for index in range(len(self.batches)):
             if self._masses.get(index, True):
-                pair = self._kept or self._expand(index)
+                pair = self._kept.get(index) or self._expand(index)
+                if index < self._most_kept:
+                    self._kept[index] = pair
                 if pair[1]:
                     yield pair
                 del pair
@@ -101,11 +109,16 @@ class Network:
             piece.add_(part, alpha=factor)
 
     def product(self, vector: torch.Tensor) -> torch.Tensor:
-        total = torch.zeros_like(vector)
+        return self.products([vector])[0]
+
+    def products(self, vectors: Tensors) -> list[torch.Tensor]:
+        """In one pass over the data."""
+        totals = [torch.zeros_like(vector) for vector in vectors]
         for expansion, factor in self._expansions():
-            self._add(total, expansion.product(self._split(vector)), factor)
+            for total, vector in zip(totals, vectors, strict=True):
+                self._add(total, expansion.product(self._split(vector)), factor)
             del expansion
-        return total.div_(self._total_mass())
+        return [total.div_(self._total_mass()) for total in totals]
 
     def gradient(self) -> Array:
         total = self.vector(np.zeros(self.size))

@@ -7,8 +7,8 @@ import torch
 from sde_sim._support.warning import warn
 from sde_sim.errors import CurvatureWarning, InputError
 
-from .batches import Data, read_data
-from .layout import Pool, possible_layouts
+from .batches import Batch, Data, read_data
+from .layout import Layout, Pool, possible_layouts
 from .loss import Reduction
 from .model_loss import LossFunction, ModelLoss
 from .modes import behaviour
@@ -46,22 +46,31 @@ def _pooled(
             return found, behaviour(trial, found).batch_statistics
 
     found, batch_statistics = on_trial_copy(study, model, loss_fn, device, None, {})
-    first = train.batches[0]
+    layout = layout_to_draw_from(found, train.batches[0])
+    if found.coupling is not Coupling.NONE:
+        assumed = " Axis 0 is taken to hold the examples." if found.coupling is Coupling.UNKNOWN else ""
+        warn(NOT_A_MEAN + assumed, CurvatureWarning)
+    if found.doubt:
+        warn(found.doubt, CurvatureWarning)
+    pool = pool_of(train.batches, layout, coupled=batch_statistics or found.coupling is not Coupling.NONE)
+    return Examples(pool, None if test is None else Pool(test.batches, layout), replace(found.reduction, layout=layout))
+
+
+def layout_to_draw_from(found: Survey, first: Batch) -> Layout:
     layout = found.reduction.layout or next(possible_layouts(first), None)
     if layout is None or (found.coupling is Coupling.UNKNOWN and set(layout.axes) != {0}):
         raise InputError(
             f"Minibatches cannot be drawn from {first.describe()}: no axis holds separate examples. "
             "Give every tensor one row for each example."
         )
-    if found.coupling is not Coupling.NONE:
-        assumed = " Axis 0 is taken to hold the examples." if found.coupling is Coupling.UNKNOWN else ""
-        warn(NOT_A_MEAN + assumed, CurvatureWarning)
-    if found.doubt:
-        warn(found.doubt, CurvatureWarning)
-    pool = Pool(train.batches, layout)
-    if pool.is_ragged and (batch_statistics or found.coupling is not Coupling.NONE):
+    return layout
+
+
+def pool_of(batches: list[Batch], layout: Layout, *, coupled: bool) -> Pool:
+    pool = Pool(batches, layout)
+    if pool.is_ragged and coupled:
         raise InputError(
             "The batches differ in shape, and the examples of a batch affect one another, so they cannot be regrouped. "
             "Pad all batches to one length."
         )
-    return Examples(pool, None if test is None else Pool(test.batches, layout), replace(found.reduction, layout=layout))
+    return pool

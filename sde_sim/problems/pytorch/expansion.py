@@ -1,5 +1,6 @@
 """One batch's loss to second order: products with its Hessian or its Gauss-Newton matrix."""
 
+import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
@@ -86,7 +87,7 @@ class GaussNewton(Expansion):
                 return output
             outputs.append(output)
             held.append(output.detach().requires_grad_())
-            return held[-1].clone()  # the loss may work in place
+            return in_place_of(output, held[-1])
 
         self.evaluation = model.evaluate(batch, seed, lambda tree: map_tensors(hold, tree))
         penalised = self._weights
@@ -124,6 +125,17 @@ class GaussNewton(Expansion):
         moves = _pull_back(self._transposed, self._dummies, vectors, rows)
         moves += [vectors[index] for index in self._penalised]
         return self.to_weights(_pull_back(self.slopes, self._sources, moves, rows), rows)
+
+
+def in_place_of(output: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """What the loss gets instead of an output. It is a copy, as the loss may work in place.
+
+    A final log_softmax is applied again, which makes it part of the loss: NLLLoss alone has no curvature.
+    """
+    if type(output.grad_fn).__name__ != "LogSoftmaxBackward0":
+        return values.clone()
+    axis = ctypes.c_int64(output.grad_fn._saved_dim).value  # type: ignore[union-attr]  # autograd gives it unsigned
+    return values.log_softmax(axis)
 
 
 def predictions(evaluation: Evaluation) -> list[torch.Tensor]:

@@ -9,7 +9,7 @@ import torch
 from .batches import Batch
 from .denominators import Site
 from .layout import Layout
-from .model_loss import Evaluation
+from .model_loss import Evaluation, ModelLoss
 from .trees import tensors_in
 
 
@@ -49,6 +49,15 @@ class Reduction:
         # The code took another branch: one for training, or one for a batch that is all padding.
         others = [each.value for each in found.values() if each.of_loss]
         return Mean(evaluation.loss, float(others[-1]) if others else count * bool(evaluation.loss))
+
+    def over(self, model: ModelLoss, parts: list[Batch], seed: int) -> Mean:
+        """Of one minibatch that is held in several parts. Its mass is 0 if the loss ignores all its examples."""
+        means = [self.mean(model.evaluate(part, seed + 16 * index), part) for index, part in enumerate(parts)]
+        counted = [mean for mean in means if mean.mass]
+        if len(counted) < 2:
+            return counted[0] if counted else Mean(torch.zeros(()), 0.0)
+        mass = sum(mean.mass for mean in counted)
+        return Mean(torch.stack([mean.loss * (mean.mass / mass) for mean in counted]).sum(), mass)
 
 
 def declared_reduction(loss_fn: object, evaluation: Evaluation, layout: Layout | None) -> Reduction:

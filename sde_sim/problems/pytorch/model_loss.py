@@ -67,8 +67,8 @@ class ModelLoss:
         self._traced = False
 
     @contextmanager
-    def running(self, *, train: bool) -> Iterator[None]:
-        """As in training: buffers carry over from one pass to the next."""
+    def running(self, *, train: bool | None) -> Iterator[None]:
+        """As in training: buffers carry over from one pass to the next. `train=None` keeps the model's own mode."""
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
@@ -76,11 +76,11 @@ class ModelLoss:
             if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(self.replica.installed())
-            self.replica.model.train(train)
+            self.replica.set_mode(train)
             yield
 
     @contextmanager
-    def frozen(self, *, train: bool) -> Iterator[None]:
+    def frozen(self, *, train: bool | None) -> Iterator[None]:
         """For curvature: each pass starts from the same state, in kernels that have exact second derivatives."""
         device = self.replica.device
         with ExitStack() as stack:

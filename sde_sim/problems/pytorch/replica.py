@@ -6,7 +6,7 @@ original. So the copies are put into the model while it runs, and its own state 
 
 import copy
 import inspect
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -58,6 +58,7 @@ class Replica:
             self.model = self._scripted(model) if isinstance(model, torch.jit.ScriptModule) else model
             self.weights = {name: self._tensor(part) for name, part in originals.items()}
         self._start: Contents = []
+        self._own_modes = [module.training for module in model.modules()]
 
     def place(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None, copy=True)
@@ -111,6 +112,18 @@ class Replica:
         result.stand_ins |= {key: result.stand_ins.get(id(ours), ours) for key, ours in self.stand_ins.items()}
         result._originals += self._originals
         return result
+
+    def set_mode(self, train: bool | None) -> None:
+        """None gives each layer the mode that it had in the user's model."""
+        if train is not None:
+            self.model.train(train)
+            return
+        for module, training in zip(self.model.modules(), self._own_modes, strict=False):
+            module.training = training
+
+    def train_only(self, names: Collection[str]) -> None:
+        for name in self.weights.keys() - set(names):
+            self.weights.pop(name).requires_grad_(False)
 
     def seed(self, seed: int) -> None:
         reseed(self._sources, seed)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 _STYLES = {"adamw": ("#0072B2", "o"), "adam-l2": ("#D55E00", "s"), "sgd": ("#009E73", "^")}
 _STYLES |= {"rmsprop": ("#CC79A7", "D"), "adagrad": ("#E69F00", "v")}
 _STYLES |= {"lion": ("#56B4E9", "X"), "sign-sgd": ("#000000", "<")}
+PALETTE = list(_STYLES.values())
 DASHES = ("-", "--", ":", "-.", (0, (6, 1.5, 1, 1.5, 1, 1.5)), (0, (9, 2)))
 DATA = "_sde_sim_data"
 

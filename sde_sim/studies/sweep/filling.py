@@ -17,6 +17,7 @@ from sde_sim.analysis.pac_bayes.bounds import gap_bound, samples_of
 from sde_sim.errors import InputError
 from sde_sim.models.assembly import UNCONFINED
 from sde_sim.models.derived import INTEGRATOR_ONLY
+from sde_sim.models.forecast.snapshot import Snapshot
 from sde_sim.models.paper import modal_gaussian
 from sde_sim.simulation.arguments import seed_and_key
 
@@ -24,6 +25,7 @@ from .cells import JUDGED, MEASURED, Cell, Record, cell_law, fingerprint, own_ru
 from .closed_forms import PROBE_SUMS, SUMS, has_modal_sums, modal_sums, rescaled, scales
 from .dataset import labelled, variables
 from .dispatch import dispatch, require_executor
+from .forecasts import sweep_snapshot
 from .grid import RUN, SCALING, Grid, make_grid
 from .store import opened
 
@@ -60,11 +62,18 @@ def sweep(
 
     A cell that cannot be computed is NaN, and the variable `failure` says why.
 
+    `problem` may be a `Snapshot` instead. Each cell is then the end of a `forecast`, and the settings are `lr` (the
+    first group's; the others keep their proportion), `lr_factor`, `batch_size`, `sampling` and `steps`.
+
     >>> from sde_sim import AdamW, Quadratic
     >>> grid = sweep(Quadratic.from_diagonal([4.0]), AdamW, lr=0.1, weight_decay=[0.0, 0.5], batch_size=2)
     >>> grid.trace.values
     array([0.0125, 0.01  ])
     """
+    if isinstance(problem, Snapshot):
+        if any(each is not None for each in (optimizer, store, executor)) or simulate:
+            raise InputError("A snapshot's sweep takes no optimizer, simulate, store or executor. Leave them out.")
+        return sweep_snapshot(problem, settings, progress)
     grid = make_grid(problem, optimizer, settings)
     check.choice("simulate", simulate, (False, True, "optimizer"))
     if not simulate and (idle := [name for name in RUN if name in grid.values]):

@@ -126,7 +126,7 @@ def make_grid(subject: Any, optimizer: Any, settings: dict[str, Any]) -> Grid:
             _base(each, settings)
             for each in (optimizer if is_axis(optimizer) else [own if optimizer is None else optimizer])
         ]
-        names = _distinct("optimizer", [each.name if own is None else "" for each in choices])
+        names = distinct("optimizer", [each.name if own is None else "" for each in choices])
         optimizers |= {(label, name): each for name, each in zip(names, choices, strict=True)}
     known = {*SETTINGS, *(field.name for each in optimizers.values() for field in fields(each))}
     for key in settings.keys() - known:
@@ -135,7 +135,7 @@ def make_grid(subject: Any, optimizer: Any, settings: dict[str, Any]) -> Grid:
     values: dict[str, list[Any]] = {"problem": list(pairs), "optimizer": names}
     for name, given in (settings | DEFAULTS | settings).items():
         listed = (given.tolist() if hasattr(given, "tolist") else list(given)) if is_axis(given) else [given]
-        values[name] = _distinct(name, [_checked(name, value, optimizers.values()) for value in listed])
+        values[name] = distinct(name, [_checked(name, value, optimizers.values()) for value in listed])
     axes = ["problem"] * isinstance(subject, Mapping) + ["optimizer"] * is_axis(optimizer)
     axes += [name for name, given in settings.items() if is_axis(given)]
     grid = Grid(values, axes, {label: pair[0] for label, pair in pairs.items()}, optimizers)
@@ -182,7 +182,7 @@ def _checked(name: str, value: Any, optimizers: Iterable[Optimizer]) -> Any:
     raise InputError(f"None of the optimizers in this sweep has {name}. Leave it out.")
 
 
-def _distinct(name: str, values: list[Any]) -> list[Any]:
+def distinct(name: str, values: list[Any]) -> list[Any]:
     if not values:
         raise InputError(f"{name} is an empty list. Give at least one value.")
     if len(set(values)) < len(values):

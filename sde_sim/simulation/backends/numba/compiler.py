@@ -3,27 +3,24 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numba
 from numba.core import event
 
 from sde_sim._support.code import fingerprint
+from sde_sim._support.jit import Kernel, compiled
 
 # "reassoc" would undo the exponent tricks in noise.py, and "nnan" would hide divergence.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "nsz"}}
 # Numba's cache sees an edit only in a kernel's own file, so every kernel's name carries a digest of them all.
 _SOURCES = fingerprint(*(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))))[:8]
-Kernel: TypeAlias = Any  # a Numba dispatcher
 
 
 def kernel(function: Callable[..., Any], **changes: Any) -> Kernel:
-    """Compile an entry point, cached on disk where some folder is writable."""
+    """Compile an entry point."""
     function.__qualname__ += f"_{_SOURCES}"
-    try:
-        return numba.njit(cache=True, **_OPTIONS | changes)(function)
-    except RuntimeError:
-        return numba.njit(**_OPTIONS | changes)(function)
+    return compiled(function, **_OPTIONS | changes)
 
 
 def summing_kernel(function: Callable[..., Any]) -> Kernel:

@@ -55,14 +55,9 @@ class TorchTwins:
         return int(self._rng.integers(2**63))
 
     def _gradients(self, twin: ModelLoss, batches: list[Batch], seed: int) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        means = [
-            self._data.reduction.mean(twin.evaluate(batch, seed + 16 * index), batch)
-            for index, batch in enumerate(batches)
-        ]
-        mass = sum(mean.mass for mean in means)
-        if not mass:  # the loss ignores all these examples
-            return torch.zeros(()), [torch.zeros_like(x) for x in twin.weights]
-        loss = torch.stack([mean.loss * (mean.mass / mass) for mean in means if mean.mass]).sum()
+        loss, mass = self._data.reduction.over(twin, batches, seed)
+        if not mass:
+            return loss, [torch.zeros_like(x) for x in twin.weights]
         return loss.detach(), twin.gradients(loss)
 
     def advance(self, rows: Array, table: Array) -> None:

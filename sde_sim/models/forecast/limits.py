@@ -1,0 +1,126 @@
+"""Where a forecast should not be trusted, in words.
+
+The limits were set on the tuning runs of validation/forecast.py, which tests them on others.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from sde_sim._support.checks import Array
+from sde_sim.problems.batching import Batching
+
+from .findings import Estimate
+from .picture import Course, Picture
+
+STANDARD_STEPS = 1000  # the horizon at which a snapshot judges the trend
+_FEWEST_STEPS = 100
+_BALANCE = 1.25
+_FLOOR_SHARE = 0.2  # of the loss
+_MOTION_SHARE = 0.25  # of the squared gradient
+_EDGE = 0.5  # of the stability limit
+_LATE_FALL = 0.4  # floors, in the second half of the run
+_TREND_SHARE = 0.15  # of the gain
+_SAMPLE_BIAS = 0.15  # of the noise loss
+_RULE_GAP = 0.15
+_ERROR = 0.25
+_LITTLE = 0.1  # of the floor with replacement; an error is counted against this where less is left
+_MEASURE = "Measure with continue_training."
+
+
+def floor_with_replacement(picture: Picture) -> float:
+    floor = picture.floor(replace(picture.batching, sampling="replacement")).value
+    return floor if math.isfinite(floor) else picture.relaxed_floor
+
+
+def least_scale(picture: Picture) -> float:
+    return _LITTLE * floor_with_replacement(picture)
+
+
+def checkpoint_notes(picture: Picture) -> list[str]:
+    """Those that hold whatever is done next."""
+    notes = []
+    update = picture.update
+    if update.adaptive and update.count < _FEWEST_STEPS:
+        notes.append(f"The optimizer has taken only {update.count} steps, so its state has not settled. Train longer.")
+    if not 1 / _BALANCE <= picture.balance <= _BALANCE:
+        notes.append(
+            f"The squared gradients here are {picture.balance:.2g} times the optimizer's own running mean of them, v. "
+            "So the noise depends on the position and is changing, or training used other data, another batch size, "
+            f"another mode or gradient clipping. {_MEASURE}"
+        )
+    loss = picture.noise.loss.value
+    floor = floor_with_replacement(picture)
+    if 0 < _FLOOR_SHARE * loss < floor:
+        notes.append(
+            f"The noise floor with replacement is {floor / loss:.0%} of the loss, as when the data are nearly fitted. "
+            f"The noise then depends on the position, which is followed only roughly. {_MEASURE}"
+        )
+    return notes + edge_notes(picture, 1.0, picture.batching)
+
+
+def edge_notes(picture: Picture, largest_factor: float, batching: Batching) -> list[str]:
+    """`largest_factor` is of the step, with what v does to it."""
+    nearness = largest_factor * picture.sharpness.value / picture.stability_limit
+    if nearness > _EDGE:
+        return [
+            f"The sharpness reaches {nearness:.0%} of its limit. Near the edge of stability the curvature adapts to "
+            f"the step, and a forecast holds it fixed. {_MEASURE}"
+        ]
+    if largest_factor * picture.motion_share(batching) > _MOTION_SHARE:
+        return [
+            f"The weights' own motion makes up over {_MOTION_SHARE:.0%} of the squared gradient, as it does near the "
+            f"edge of stability. The noise alone no longer sets the step. {_MEASURE}"
+        ]
+    return []
+
+
+def _surely(estimate: Estimate) -> float:
+    """The least that its size can be."""
+    return abs(estimate.value) - estimate.error
+
+
+def falling_notes(picture: Picture, distance: float) -> list[str]:
+    """`distance` is in steps at the present rate. The first half lets the checkpoint's own noise die away."""
+    distance = max(distance, STANDARD_STEPS)
+    fall = picture.fall(distance / 2, distance)
+    if fall.value - fall.error <= _LATE_FALL * picture.relaxed_floor:
+        return []
+    return [
+        "The loss is still falling fast beside its noise. That trend is not forecast, and it changes the noise too. "
+        "A lower rate may cost more progress than it removes noise."
+    ]
+
+
+def gain_notes(picture: Picture, unchanged: float, distance: float, gain: float) -> list[str]:
+    """`unchanged` and `distance` are how far the two runs get, in steps at the present rate."""
+    lost = picture.fall(distance, unchanged)
+    if _surely(lost) <= _TREND_SHARE * max(abs(gain), least_scale(picture)):
+        return []
+    further = "less far" if distance < unchanged else "further"
+    return [
+        f"The loss is still falling, and these settings take it {further} than the present ones. gain leaves that out, "
+        "so the real difference in loss may be far from it."
+    ]
+
+
+def horizon_notes(picture: Picture, course: Course) -> list[str]:
+    scale = np.maximum(course.noise_loss, least_scale(picture))
+    whole = picture.modes.sizes[0]
+    causes: list[tuple[Array, float, str]] = [
+        (
+            np.abs(course.sample_bias),
+            _SAMPLE_BIAS,
+            f"the curvature sample of {whole:,} examples is too small: it takes directions for flat that are not. "
+            "Take the snapshot with more curvature_batches",
+        ),
+        (course.rule_gap, _RULE_GAP, "the slow directions are not resolved. Take the snapshot with more lanczos_steps"),
+    ]
+    notes = []
+    for size, limit, words in causes:
+        if (beyond := np.flatnonzero(size > limit * scale)).size:
+            notes.append(f"From step {beyond[0]:,} on, {words}.")
+    if not notes and np.median(course.error[1:] / scale[1:]) > _ERROR:
+        notes.append(f"The standard error is over {_ERROR:.0%}. Take the snapshot with more probes and noise_batches.")
+    return notes

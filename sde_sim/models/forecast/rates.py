@@ -1,0 +1,93 @@
+"""The learning rate's course after a checkpoint, from a factor or a scheduler."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from sde_sim._support import checks as check
+from sde_sim._support.checks import Array
+from sde_sim._support.devices import require_extra
+from sde_sim._support.memory import require_memory
+from sde_sim.errors import InputError, OutOfRangeError
+from sde_sim.problems.batching import Batching
+
+if TYPE_CHECKING:
+    from torch.optim.lr_scheduler import LRScheduler
+
+    from sde_sim.problems.pytorch.optimizer_copies import Groups
+
+Factor: TypeAlias = "float | ArrayLike | Callable[[int], float] | None"
+_GROUPS_APART = 0.02  # of the largest factor
+
+
+def factors_of(lr_factor: Factor, steps: int) -> Array:
+    """One for each step."""
+    if hasattr(lr_factor, "optimizer"):
+        raise InputError(f"lr_factor is a {type(lr_factor).__name__}. Pass it as scheduler=.")
+    given = [lr_factor(step) for step in range(steps)] if callable(lr_factor) else lr_factor
+    factors = check.real_array("lr_factor", 1.0 if given is None else given)
+    if factors.shape not in ((), (steps,)):
+        raise InputError(
+            f"lr_factor has shape {factors.shape}, but needs one number, or one for each of the {steps:,} steps."
+        )
+    return _not_negative("lr_factor", np.broadcast_to(factors, steps))
+
+
+def _not_negative(name: str, factors: Array) -> Array:
+    if factors.min() < 0:
+        step = int(np.argmax(factors < 0))
+        raise InputError(f"{name} must be at least 0, but is {factors[step]:g} at step {step:,}.")
+    return factors
+
+
+def scheduled(scheduler: "LRScheduler", lr_factor: Factor, steps: int) -> "list[Groups]":
+    if lr_factor is not None:
+        raise InputError("Give lr_factor or scheduler, not both.")
+    require_extra("torch", "A scheduler")
+    from sde_sim.problems.pytorch.optimizer_copies import scheduled_groups
+
+    require_memory(1000 * steps, f"A scheduler's next {steps:,} steps", "Give lr_factor as an array")
+    settings = scheduled_groups(scheduler, steps)
+    _not_negative("The scheduler's rate", rates_in(settings).min(axis=1))
+    return settings
+
+
+def rates_in(settings: "list[Groups]") -> Array:
+    """(steps, groups)."""
+    return check.real_array("The scheduler's rate", [[group["lr"] for group in groups] for groups in settings])
+
+
+def common_factors(settings: "list[Groups]", present: Sequence[float]) -> Array:
+    """For a forecast, whose modes hold only while the groups keep their proportions."""
+    rates = rates_in(settings)
+    if rates.shape[1] != len(present):
+        raise InputError(
+            f"The scheduler's optimizer has {rates.shape[1]} parameter group(s), and the snapshot's had {len(present)}."
+        )
+    for key in settings[0][0].keys() - {"lr"}:
+        if any(groups[0][key] != settings[0][0][key] for groups in settings):
+            raise OutOfRangeError(
+                f"The scheduler changes {key}, and a forecast follows only the rate. Pass cycle_momentum=False to "
+                "it, or measure with continue_training."
+            )
+    moving = np.array(present) > 0
+    factors = rates[:, moving] / np.array(present)[moving]
+    if np.ptp(factors, axis=1).max() > _GROUPS_APART * factors.max() or rates[:, ~moving].any():
+        raise OutOfRangeError(
+            "The scheduler multiplies the groups' rates by different factors, and a forecast takes one for all. "
+            "Give lr_factor, or measure with continue_training."
+        )
+    return np.array(factors[:, 0])
+
+
+def scheduler_notes(scheduler: "LRScheduler", count: int, batching: Batching) -> tuple[str, ...]:
+    """`count` is the steps that the optimizer has taken."""
+    turns = getattr(scheduler, "last_epoch", 0)
+    if batching.epoch < 2 or turns < 1 or abs(count // batching.epoch - turns) > 1:
+        return ()
+    return (
+        f"The scheduler has been stepped {turns:,} times in {count:,} steps, so once an epoch, it seems. Here it is "
+        "stepped after every batch. Give its course as lr_factor instead.",
+    )

@@ -1,0 +1,210 @@
+"""One measurement of a training run at a checkpoint."""
+
+import json
+import math
+import os
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+from sde_sim._support import checks as check
+from sde_sim._support.archive import Format
+from sde_sim._support.checks import Seed
+from sde_sim._support.devices import require_extra
+from sde_sim._support.text import summary
+from sde_sim._support.warning import warn
+from sde_sim.errors import AssumptionWarning, InputError
+
+from . import limits
+from .findings import Estimate
+from .picture import Picture
+
+if TYPE_CHECKING:
+    import torch
+
+FORMAT = Format("snapshot", 1)
+_LAYERS_SHOWN = 3
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Snapshot:
+    """The gradient noise and the curvature at a checkpoint, as its optimizer sees them. Errors are standard errors."""
+
+    dim: int
+    _picture: Picture
+    _remarks: tuple[str, ...]  # the notes that only the model could give
+
+    @classmethod
+    def from_torch(
+        cls,
+        model: "torch.nn.Module",
+        loss_fn: object,
+        data: object,
+        optimizer: "torch.optim.Optimizer",
+        *,
+        batch_size: int | None = None,
+        sampling: str | None = None,
+        noise_batches: int = 256,
+        curvature_batches: int | None = None,
+        probes: int = 3,
+        lanczos_steps: int = 14,
+        progress: bool | None = None,
+        rng: Seed = None,
+    ) -> Self:
+        """Measure a model in its own mode and on its own device. Nothing that is passed is changed.
+
+        `optimizer` is the AdamW, Adam, RMSprop or SGD that trains it, with its state. `data` is the whole training
+        set: a DataLoader, which says how batches are drawn, or a Dataset, (inputs, targets) or a list of batches, with
+        `batch_size` and `sampling` ("shuffle" or "replacement"). `loss_fn=None` takes the model's own `.loss`.
+
+        The noise comes from `noise_batches` gradients. The curvature comes from `curvature_batches` batches (24, or 8
+        with batch statistics), through `lanczos_steps` products for each of the `probes`. A forecast's notes say
+        which of them to raise.
+
+        >>> import torch
+        >>> model, data = torch.nn.Linear(1, 1, bias=False), (torch.ones(2, 1), torch.tensor([[-1.0], [1.0]]))
+        >>> _ = model.weight.data.zero_()
+        >>> sgd = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> batches = dict(batch_size=8, sampling="replacement")
+        >>> found = Snapshot.from_torch(model, torch.nn.MSELoss(), data, sgd, **batches, rng=0)
+        >>> round(found.sharpness, 3), found.stability_limit
+        (0.2, 2.0)
+        """
+        require_extra("torch", "Snapshot.from_torch")
+        from .measuring.checkpoint import Effort, measure_checkpoint
+
+        probes = check.count("probes", probes, least=2)
+        effort = Effort(
+            noise_batches=check.count("noise_batches", noise_batches, least=2 * probes + 1),
+            curvature_batches=None
+            if curvature_batches is None
+            else check.count("curvature_batches", curvature_batches, least=2),
+            probes=probes,
+            lanczos_steps=check.count("lanczos_steps", lanczos_steps, least=2),
+        )
+        generator = check.generator(rng)
+        found = measure_checkpoint(model, loss_fn, data, optimizer, batch_size, sampling, effort, progress, generator)
+        snapshot = cls(dim=found.dim, _picture=found.picture, _remarks=found.remarks)
+        for note in snapshot.notes:
+            warn(note, AssumptionWarning)
+        return snapshot
+
+    @property
+    def lr(self) -> float:
+        """Of the first parameter group that moves."""
+        return next(filter(None, self._picture.update.rates))
+
+    @property
+    def batch_size(self) -> int:
+        return self._picture.batching.batch_size
+
+    @property
+    def sampling(self) -> str:
+        return self._picture.batching.sampling
+
+    @property
+    def loss(self) -> float:
+        """The training loss at the checkpoint."""
+        return self._picture.noise.loss.value
+
+    @cached_property
+    def _floor(self) -> Estimate:
+        return self._picture.floor(self._picture.batching)
+
+    @property
+    def noise_floor(self) -> float:
+        """The loss that is due to noise once every direction has settled; under shuffling, its mean over an epoch."""
+        return self._floor.value
+
+    @property
+    def noise_floor_error(self) -> float:
+        return self._floor.error
+
+    @property
+    def sharpness(self) -> float:
+        """The rate times the largest preconditioned Gauss-Newton curvature."""
+        return self._picture.sharpness.value
+
+    @property
+    def sharpness_error(self) -> float:
+        return self._picture.sharpness.error
+
+    @property
+    def stability_limit(self) -> float:
+        """The sharpness at which a step with this momentum overshoots."""
+        return self._picture.stability_limit
+
+    @property
+    def noise_scale(self) -> float:
+        """The batch size at which a gradient is half noise. Near a minimum it has no upper bound, and may be inf."""
+        return self._picture.noise.scale.value
+
+    @property
+    def noise_scale_error(self) -> float:
+        return self._picture.noise.scale.error
+
+    @property
+    def layer_shares(self) -> dict[str, float]:
+        """Each layer's share of the noise floor with replacement, by its module's name."""
+        return {name: share.value for name, share in self._picture.noise.layers.items()}
+
+    @property
+    def layer_share_errors(self) -> dict[str, float]:
+        return {name: share.error for name, share in self._picture.noise.layers.items()}
+
+    @cached_property
+    def notes(self) -> tuple[str, ...]:
+        """Reasons not to trust these numbers, or a forecast from them."""
+        return *self._lasting_notes, *limits.falling_notes(self._picture, limits.STANDARD_STEPS)
+
+    @cached_property
+    def _lasting_notes(self) -> tuple[str, ...]:
+        return *self._remarks, *limits.checkpoint_notes(self._picture)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As a small .npz, which `load_snapshot` reads without torch. It holds no weights and no data.
+
+        >>> from sde_sim import load_snapshot
+        >>> load_snapshot().save("copy.npz")
+        >>> load_snapshot("copy.npz").noise_floor == load_snapshot().noise_floor
+        True
+        """
+        picture = self._picture
+        record = {
+            "dim": self.dim,
+            "remarks": self._remarks,
+            "update": asdict(picture.update) | {"form": picture.update.form._asdict()},
+            "batching": asdict(picture.batching),
+            "noise": asdict(picture.noise),
+            "sizes": picture.modes.sizes,
+            "exact": picture.modes.exact,
+        }
+        FORMAT.write(
+            path, {"record": json.dumps(record), "nodes": picture.modes.nodes, "weights": picture.modes.weights}
+        )
+
+    def _rows(self) -> dict[str, str]:
+        layers = sorted(self._picture.noise.layers.items(), key=lambda item: -item[1].value)[:_LAYERS_SHOWN]
+        scale = self._picture.noise.scale
+        return {
+            "loss": str(self._picture.noise.loss),
+            "noise floor": str(self._floor),
+            "sharpness": f"{self._picture.sharpness}, against a limit of {self.stability_limit:.3g}",
+            "noise scale": f"{scale} examples; it grows without bound near a minimum"
+            if math.isfinite(scale.value)
+            else "no upper bound: the mean gradient is lost in the noise",
+            "noisiest layers": ", ".join(f"{name} {share.value:.0%}" for name, share in layers),
+        }
+
+    def _title(self) -> str:
+        return f"{self._picture.update.label} at lr {self.lr:.3g} on {self.dim:,} weights, {self._picture.batching}"
+
+    def __repr__(self) -> str:
+        return "\n  Note: ".join([summary(f"Snapshot of {self._title()}", self._rows()), *self.notes])
+
+
+def require_snapshot(snapshot: object) -> None:
+    if not isinstance(snapshot, Snapshot):
+        raise InputError(
+            f"Expected a Snapshot, from Snapshot.from_torch or load_snapshot, not a {type(snapshot).__name__}."
+        )

@@ -1,0 +1,72 @@
+"""Which examples make up each step's minibatch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from sde_sim._support import checks as check
+from sde_sim._support.checks import Array
+from sde_sim._support.memory import require_memory
+from sde_sim.errors import InputError
+
+SAMPLINGS = ("replacement", "shuffle")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batching:
+    """Shuffled epochs are a DataLoader's: the last batch takes what is left, unless it is dropped."""
+
+    examples: int
+    batch_size: int
+    sampling: str
+    drop_last: bool = False
+
+    def __post_init__(self) -> None:
+        vars(self).update(batch_size=check.count("batch_size", self.batch_size))
+        check.choice("sampling", self.sampling, SAMPLINGS)
+        if check.count("The number of examples", self.examples) < 2:
+            raise InputError("data holds one example, so its batches have no noise. Pass the training set.")
+        if self.shuffled and self.drop_last and self.batch_size > self.examples:
+            raise InputError(
+                f"batch_size = {self.batch_size:,} is more than the {self.examples:,} examples, so with drop_last "
+                "an epoch has no batch. Lower batch_size."
+            )
+
+    @property
+    def shuffled(self) -> bool:
+        return self.sampling == "shuffle"
+
+    @property
+    def epoch(self) -> int:
+        """Its steps. With replacement every step begins afresh."""
+        if not self.shuffled:
+            return 1
+        whole, rest = divmod(self.examples, self.batch_size)
+        return whole + (rest > 0 and not self.drop_last)
+
+    @property
+    def largest_size(self) -> int:
+        return min(self.batch_size, self.examples) if self.shuffled else self.batch_size
+
+    @property
+    def last_size(self) -> int:
+        """Of an epoch's last batch."""
+        left = self.examples - (self.epoch - 1) * self.batch_size
+        return min(left, self.batch_size) if self.shuffled else self.batch_size
+
+    def rows(self, rng: np.random.Generator) -> Iterator[Array]:
+        """Without end, from the start of an epoch."""
+        require_memory(8 * self.batch_size, f"A batch of {self.batch_size:,} examples")
+        while not self.shuffled:
+            yield rng.integers(self.examples, size=self.batch_size)
+        while True:
+            order = rng.permutation(self.examples)
+            for step in range(self.epoch):
+                yield order[step * self.batch_size : (step + 1) * self.batch_size]
+
+    def __str__(self) -> str:
+        if not self.shuffled:
+            return f"batches of {self.batch_size:,} drawn with replacement from {self.examples:,} examples"
+        short = f", the last of {self.last_size:,}" if self.epoch > 1 and self.last_size < self.batch_size else ""
+        return f"shuffled epochs of {self.examples:,} examples in batches of {self.batch_size:,}{short}"
