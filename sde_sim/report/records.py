@@ -94,7 +94,10 @@ def forecast_document(snapshot: Snapshot, settings: dict[str, Any], curve: Forec
     names += tuple(name + end for name in ("noise_floor", "sharpness", "noise_scale") for end in ("", "_error"))
     shown = curve._spaced_steps(most + 1)
     columns = ("steps", "noise_loss", "standard_error", "gain")
-    result = {name: getattr(curve, name)[shown].tolist() for name in columns} | {"notes": curve.notes}
+    result = {name: getattr(curve, name)[shown].tolist() for name in columns} | {
+        "notes": curve.notes,
+        "scope": curve._scope,
+    }
     return plain_document("forecast", settings, [result], snapshot={name: getattr(snapshot, name) for name in names})
 
 

@@ -23,6 +23,10 @@ if TYPE_CHECKING:
     from torch.optim.lr_scheduler import LRScheduler
 
 NOT_THE_TREND = "This is a forecast of the noise in the loss, not of the loss's trend."
+_MOVES_THE_MEAN = (
+    "Another batch size changes v, and with it the step and the hold of weight decay. So the mean loss moves too, "
+    "often by more than the gain."
+)
 _COPIES = 4  # of the table of steps and quadratures
 _RUNAWAY = 1e6  # floors
 
@@ -36,6 +40,7 @@ class Forecast:
     standard_error: Array
     gain: Array  # the noise loss of going on unchanged, less this one
     notes: tuple[str, ...]  # reasons not to trust it
+    _scope: str  # what even a sound forecast leaves out
     _factors: Array
     _batching: Batching
     _least_scale: float  # where less noise than this is left, an error is counted against this
@@ -49,7 +54,7 @@ class Forecast:
             "gain": f"{self.gain[-1]:.4g} over going on unchanged",
         }
         title = f"Forecast for step {self.steps[-1]:,}, with {self._batching}"
-        return "\n  Note: ".join([f"{summary(title, rows)}\n  {NOT_THE_TREND}", *self.notes])
+        return "\n  Note: ".join([f"{summary(title, rows)}\n  {self._scope}", *self.notes])
 
 
 def forecast(
@@ -114,6 +119,7 @@ def curve_of(snapshot: Snapshot, factors: Array, batching: Batching) -> Forecast
     gain = unchanged.noise_loss - course.noise_loss
     distance = float(factors @ course.scales)
     largest = float((factors * course.scales).max())
+    changes_v = picture.update.adaptive and batching.batch_size != picture.batching.batch_size
     notes = [
         *snapshot._lasting_notes,
         *(limits.edge_notes(picture, 1.0, picture.batching) or limits.edge_notes(picture, largest, batching)),
@@ -129,6 +135,7 @@ def curve_of(snapshot: Snapshot, factors: Array, batching: Batching) -> Forecast
         standard_error=frozen(course.error),
         gain=frozen(gain),
         notes=tuple(dict.fromkeys(notes)),
+        _scope=f"{NOT_THE_TREND} {_MOVES_THE_MEAN}" if changes_v else NOT_THE_TREND,
         _factors=factors,
         _batching=batching,
         _least_scale=limits.least_scale(picture),

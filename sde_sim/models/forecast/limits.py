@@ -11,7 +11,6 @@ import numpy as np
 from sde_sim._support.checks import Array
 from sde_sim.problems.batching import Batching
 
-from .findings import Estimate
 from .picture import Course, Picture
 
 STANDARD_STEPS = 1000  # the horizon at which a snapshot judges the trend
@@ -76,11 +75,6 @@ def edge_notes(picture: Picture, largest_factor: float, batching: Batching) -> l
     return []
 
 
-def _surely(estimate: Estimate) -> float:
-    """The least that its size can be."""
-    return abs(estimate.value) - estimate.error
-
-
 def falling_notes(picture: Picture, distance: float) -> list[str]:
     """`distance` is in steps at the present rate. The first half lets the checkpoint's own noise die away."""
     distance = max(distance, STANDARD_STEPS)
@@ -95,8 +89,9 @@ def falling_notes(picture: Picture, distance: float) -> list[str]:
 
 def gain_notes(picture: Picture, unchanged: float, distance: float, gain: float) -> list[str]:
     """`unchanged` and `distance` are how far the two runs get, in steps at the present rate."""
-    lost = picture.fall(distance, unchanged)
-    if _surely(lost) <= _TREND_SHARE * max(abs(gain), least_scale(picture)):
+    late = picture.fall(unchanged / 2, unchanged)
+    lost = (late.value - late.error) * abs(unchanged - distance) / (unchanged / 2)
+    if lost <= _TREND_SHARE * max(abs(gain), least_scale(picture)):
         return []
     further = "less far" if distance < unchanged else "further"
     return [

@@ -46,7 +46,7 @@ class Snapshot:
         sampling: str | None = None,
         noise_batches: int = 256,
         curvature_batches: int | None = None,
-        probes: int = 3,
+        probes: int | None = None,
         lanczos_steps: int = 14,
         progress: bool | None = None,
         rng: Seed = None,
@@ -58,8 +58,8 @@ class Snapshot:
         `batch_size` and `sampling` ("shuffle" or "replacement"). `loss_fn=None` takes the model's own `.loss`.
 
         The noise comes from `noise_batches` gradients. The curvature comes from `curvature_batches` batches (24, or 8
-        with batch statistics), through `lanczos_steps` products for each of the `probes`. A forecast's notes say
-        which of them to raise.
+        with batch statistics), through `lanczos_steps` products for each of the `probes` (3, or 12 for a tiny
+        model). A forecast's notes say which of them to raise.
 
         >>> import torch
         >>> model, data = torch.nn.Linear(1, 1, bias=False), (torch.ones(2, 1), torch.tensor([[-1.0], [1.0]]))
@@ -73,13 +73,12 @@ class Snapshot:
         require_extra("torch", "Snapshot.from_torch")
         from .measuring.checkpoint import Effort, measure_checkpoint
 
-        probes = check.count("probes", probes, least=2)
         effort = Effort(
-            noise_batches=check.count("noise_batches", noise_batches, least=2 * probes + 1),
+            noise_batches=check.count("noise_batches", noise_batches, least=3),
             curvature_batches=None
             if curvature_batches is None
             else check.count("curvature_batches", curvature_batches, least=2),
-            probes=probes,
+            probes=None if probes is None else check.count("probes", probes, least=2),
             lanczos_steps=check.count("lanczos_steps", lanczos_steps, least=2),
         )
         generator = check.generator(rng)

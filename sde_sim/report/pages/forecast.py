@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from sde_sim.models.forecast.curve import NOT_THE_TREND, Forecast
+from sde_sim.models.forecast.curve import Forecast
 from sde_sim.models.forecast.snapshot import Snapshot
 from sde_sim.report.plots import forecasts as plots
 from sde_sim.report.plots.style import plain, remember
@@ -45,7 +45,7 @@ def forecast_page(source: str, snapshot: Snapshot, plan: str, curve: Forecast, u
         ],
         header=["Step", "rate factor", "noise loss", "+/-", "gain"],
         rows=rows,
-        notes=[*curve.notes, NOT_THE_TREND, f"{_MEANING} The gain is that of going on unchanged, less this one."],
+        notes=[*curve.notes, curve._scope, f"{_MEANING} The gain is that of going on unchanged, less this one."],
         panels=[
             Panel(draw, plan[:1].upper() + plan[1:] or "Going on unchanged"),
             Panel(lambda ax: _layers(snapshot, ax), "Where the noise comes from"),

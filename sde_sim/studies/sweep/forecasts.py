@@ -39,6 +39,7 @@ def sweep_snapshot(snapshot: Snapshot, settings: dict[str, object], progress: bo
     shape = [len(each) for each in values.values()]
     found = {name: np.full(shape, np.nan) for name in _NUMBERS}
     found |= {name: np.full(shape, "", object) for name in ("note", "failure")}
+    scope = NOT_THE_TREND
     with Progress(progress, "Sweeping") as display:
         for done, index in enumerate(np.ndindex(*shape), 1):
             point = {name: each[place] for (name, each), place in zip(values.items(), index, strict=True)}
@@ -53,17 +54,14 @@ def sweep_snapshot(snapshot: Snapshot, settings: dict[str, object], progress: bo
                 cell = curve.noise_loss[-1], curve.standard_error[-1], last_epoch, curve.gain[-1]
                 for name, number in zip(_NUMBERS, cell, strict=True):
                     found[name][index] = number
+                scope = max(scope, curve._scope, key=len)
                 found["note"][index] = " ".join(curve.notes)
             display.update(done / found["gain"].size)
     axes = [name for name, value in given.items() if is_axis(value)]
     shown = {name: each if name in axes else each[0] for name, each in values.items()}
     attributes = {"format_version": FORMAT_VERSION, "sde_sim_version": __version__, "settings": json.dumps(shown)}
     dataset = xarray.Dataset({name: (list(values), cells) for name, cells in found.items()}, values, attributes)
-    return (
-        dataset.isel({name: 0 for name in values if name not in axes})
-        .transpose(*axes)
-        .assign_attrs(notes=NOT_THE_TREND)
-    )
+    return dataset.isel({name: 0 for name in values if name not in axes}).transpose(*axes).assign_attrs(notes=scope)
 
 
 def _checked_values(snapshot: Snapshot, given: dict[str, object]) -> dict[str, list[Any]]:

@@ -19,24 +19,27 @@ from .modes import PART, measure_modes
 from .noise import measure_noise
 from .preconditioner import Preconditioner
 
+_FEW_WEIGHTS = 1000
 _VECTORS = 12  # of the weights' size, beside the probes
 
 
 @dataclass(frozen=True, kw_only=True)
 class Effort:
+    """None leaves the choice to the kind of model."""
+
     noise_batches: int
     curvature_batches: int | None
-    probes: int
+    probes: int | None
     lanczos_steps: int
 
-    def sample(self, trainee: Trainee) -> int:
-        """The curvature's batches. With batch statistics they cannot be joined, and each costs far more."""
-        return self.curvature_batches or (8 if trainee.coupled else 24)
-
-    def passes(self, trainee: Trainee) -> float:
-        """Over one batch each, at the most."""
-        products = (self.probes + 1) * self.lanczos_steps * self.sample(trainee) * (1 + 1 / PART)
-        return 2.5 * self.noise_batches + products
+    def sample_and_probes(self, trainee: Trainee, dim: int) -> tuple[int, int]:
+        if trainee.coupled:  # its batches cannot be joined, and each costs far more
+            batches, probes = 8, 3
+        elif dim <= _FEW_WEIGHTS:  # a few directions hold its noise, so probes differ; and they are cheap
+            batches, probes = 24, 12
+        else:
+            batches, probes = 24, 3
+        return self.curvature_batches or batches, min(self.probes or probes, self.noise_batches - 1)
 
 
 @dataclass(frozen=True)
@@ -66,27 +69,28 @@ def measure_checkpoint(
                 "measure with continue_training."
             )
         dim = sum(state.sizes)
+        batches, count = effort.sample_and_probes(trainee, dim)
         dtype = (
             torch.float64 if all(part.dtype == torch.float64 for part in trainee.weights.values()) else torch.float32
         )
         if trainee.device.type == "cpu":
-            require_memory(
-                dtype.itemsize * dim * (_VECTORS + effort.probes), f"A snapshot of {dim:,} weights", "Lower probes"
-            )
+            require_memory(dtype.itemsize * dim * (_VECTORS + count), f"A snapshot of {dim:,} weights", "Lower probes")
         copy = trainee.copy(dtype, twice_differentiable(trial=False))
+        # Over one batch each, at the most.
+        most_passes = 2.5 * effort.noise_batches + (count + 1) * effort.lanczos_steps * batches * (1 + 1 / PART)
         done = 0.0
 
         def tick(passes: float = 1) -> None:
             nonlocal done
             done += passes
-            display.update(min(done / effort.passes(trainee), 1.0))
+            display.update(min(done / most_passes, 1.0))
 
         with copy.running(train=None):
             gradients = Gradients(trainee, copy, rng, tick)
-            noise, probes = measure_noise(trainee, gradients, state, effort.noise_batches, effort.probes, rng)
+            noise, probes = measure_noise(trainee, gradients, state, effort.noise_batches, count, rng)
         with copy.frozen(train=None):
             modes = measure_modes(
-                trainee, copy, probes, batches=effort.sample(trainee), steps=effort.lanczos_steps, rng=rng, tick=tick
+                trainee, copy, probes, batches=batches, steps=effort.lanczos_steps, rng=rng, tick=tick
             )
     _require_curvature(modes)
     picture = Picture(update=state.update, batching=trainee.batching, noise=noise, modes=modes)
