@@ -28,6 +28,8 @@ CAUSES = {
     "gain leaves that out": "gain",
     "curvature sample": "sample",
     "not resolved": "Lanczos",
+    "epoch ends on": "last batch",
+    "standard error": "error",
 }
 Result = TypeVar("Result")
 Truth = dict[str, list[dict[str, float]]]

@@ -45,7 +45,7 @@ _TRANSFORMER = partial(nets.letter_sequences, 4096, 16), partial(nets.LetterTran
 _DROPOUT = nets.digits, partial(nets.mlp, 64, 24, nn.ReLU, dropout=0.4)
 _LAST_BLOCK = partial(nets.last_block_inputs, 2048, 32), partial(nets.LastBlock, 2048, 32)
 
-EVERYDAY = {
+_EVERYDAY = {
     "tanh MLP": Recipe(*_digits(12, 8, nn.Tanh), adamw(0.01), 64, "replacement", 8000, copies=32),
     "ReLU MLP, groups": Recipe(*_digits(12, 8, nn.ReLU), adamw(0.01, vectors=2), 64, "shuffle", 8000, copies=32),
     "tanh MLP, SGD": Recipe(
@@ -62,6 +62,7 @@ EVERYDAY = {
         *_TRANSFORMER, adamw(0.003, beta2=0.99, vectors=1), 16, "replacement", 15000, nets.sequence_loss, 8
     ),
 }
+EVERYDAY = {name: replace(recipe, seed=100) for name, recipe in _EVERYDAY.items()}
 PRETRAINED = {
     "distilgpt2's last block": Recipe(
         *_LAST_BLOCK,
@@ -115,4 +116,5 @@ _TUNING = {
     "wide text, small batch": Recipe(*_WIDE_TEXT, adamw(0.002), 8, "replacement", 20000),
 }
 TUNING = {name: replace(recipe, copies=12, seed=seed) for seed, (name, recipe) in enumerate(_TUNING.items(), 1)}
+TUNING |= {f"{name}, other seed": recipe for name, recipe in _EVERYDAY.items()}
 QUICK = {"tanh MLP, SGD": replace(EVERYDAY["tanh MLP, SGD"], age=2000, copies=12, marks=(10, 30, 100))}

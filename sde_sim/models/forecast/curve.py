@@ -127,6 +127,7 @@ def curve_of(snapshot: Snapshot, factors: Array, batching: Batching) -> Forecast
             limits.falling_notes(picture, distance)
             or limits.gain_notes(picture, float(unchanged.scales.sum()), distance, float(gain[-1]))
         ),
+        *limits.last_batch_notes(batching),
         *limits.horizon_notes(picture, course),
     ]
     return Forecast(

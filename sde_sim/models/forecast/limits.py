@@ -19,9 +19,10 @@ _BALANCE = 1.25
 _FLOOR_SHARE = 0.2  # of the loss
 _MOTION_SHARE = 0.25  # of the squared gradient
 _EDGE = 0.5  # of the stability limit
+_LAST_BATCH = 16  # times smaller than the others
 _LATE_FALL = 0.4  # floors, in the second half of the run
-_TREND_SHARE = 0.15  # of the gain
-_SAMPLE_BIAS = 0.15  # of the noise loss
+_TREND_SHARE = 0.08  # of the gain; real trends were about four times the mean path's
+_SAMPLE_BIAS = 0.1  # of the noise loss
 _RULE_GAP = 0.15
 _ERROR = 0.25
 _LITTLE = 0.1  # of the floor with replacement; an error is counted against this where less is left
@@ -73,6 +74,15 @@ def edge_notes(picture: Picture, largest_factor: float, batching: Batching) -> l
             f"edge of stability. The noise alone no longer sets the step. {_MEASURE}"
         ]
     return []
+
+
+def last_batch_notes(batching: Batching) -> list[str]:
+    if batching.largest_size <= _LAST_BATCH * batching.last_size:
+        return []
+    return [
+        f"Each epoch ends on a batch of only {batching.last_size:,}. Its kick is too large to be followed linearly, "
+        "and it undoes much of what shuffling gains. Train with drop_last=True, or another batch size."
+    ]
 
 
 def falling_notes(picture: Picture, distance: float) -> list[str]:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from .recursion import Chain, Feedback
 
 _FLATTEST = 1e-12  # a mode at exactly zero would have no stationary law
-_EXTRAPOLATION = 1.5  # a sample's bias falls more slowly than 1 / size
+_BIAS_DOUBT = 2  # a sample's bias is taken to fall as 1 / size, and may fall more slowly
 _FALLS_FOLLOWED = 1.5  # floors; the mean path is not to be trusted further
 
 
@@ -215,7 +215,7 @@ class Picture:
         """From (sample, rule, probe, step): the value, its error, the sample's bias and the rules' gap."""
         probes = rows[:, :, :-1]
         whole, part = probes.mean(axis=1)
-        each = whole + _EXTRAPOLATION * self.sample_leverage * (whole - part)
+        each = whole + self.sample_leverage * (whole - part)
         value = np.maximum(each.mean(axis=0), 0)
         bias = value - whole.mean(axis=0)
         gap = np.abs(probes[0, 0] - probes[0, 1]).mean(axis=0) / 2
@@ -223,7 +223,7 @@ class Picture:
         scatter = (each - lengths * value).var(axis=0, ddof=1) / len(each)
         # A gap between S and v may be this checkpoint's own, or lasting.
         relative = math.hypot(self.noise.total.error / self.noise.total.value, math.log(self.balance or 1) / 2)
-        variance = scatter + bias**2 + gap**2 + (relative * value) ** 2
+        variance = scatter + (_BIAS_DOUBT * bias) ** 2 + gap**2 + (relative * value) ** 2
         for other in self._alternatives(batching):
             variance += (again(other)[0, :, :-1].mean(axis=(0, 1)) - whole.mean(axis=0)) ** 2
         return value, np.sqrt(variance), bias, gap
@@ -245,7 +245,9 @@ class Picture:
         each = whole + self.sample_leverage * (whole - part)
         from_noise = self.noise.pull_noise * each[:-1]
         scatter = from_noise.std(ddof=1) * math.sqrt(1 + 1 / len(from_noise))
-        return Estimate(float(each[-1] - from_noise.mean()), float(scatter))
+        value = float(each[-1] - from_noise.mean())
+        bias = value - whole[-1] + self.noise.pull_noise * whole[:-1].mean()
+        return Estimate(value, math.hypot(scatter, bias))
 
     def course(self, factors: Array, batching: Batching, *, errors: bool = True) -> Course:
         rows, scales = self._rows_over_time(factors, batching)

@@ -154,7 +154,8 @@ class Snapshot:
     @cached_property
     def notes(self) -> tuple[str, ...]:
         """Reasons not to trust these numbers, or a forecast from them."""
-        return *self._lasting_notes, *limits.falling_notes(self._picture, limits.STANDARD_STEPS)
+        falling = limits.falling_notes(self._picture, limits.STANDARD_STEPS)
+        return *self._lasting_notes, *falling, *limits.last_batch_notes(self._picture.batching)
 
     @cached_property
     def _lasting_notes(self) -> tuple[str, ...]:
