@@ -122,6 +122,7 @@ def curve_of(snapshot: Snapshot, factors: Array, batching: Batching) -> Forecast
     changes_v = picture.update.adaptive and batching.batch_size != picture.batching.batch_size
     notes = [
         *snapshot._lasting_notes,
+        *limits.position_notes(picture, course.noise_loss.max()),
         *(limits.edge_notes(picture, 1.0, picture.batching) or limits.edge_notes(picture, largest, batching)),
         *(
             limits.falling_notes(picture, distance)

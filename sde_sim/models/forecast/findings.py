@@ -43,9 +43,8 @@ class Noise:
     total: Estimate  # tr(Q S)
     layers: dict[str, Estimate]  # their shares of it
     fresh: Estimate  # the share that differs when the same examples come again, which shuffling cannot cancel
-    pull: float  # the squared mean gradient, weight decay included
-    pull_noise: float  # how much of S is left in that mean
-    resting_pull: float  # the squared gradient that balances decoupled weight decay
+    pull_noise: float  # how much of S is left in the mean gradient
+    resting_pull: float  # the part of the squared mean gradient that balances decoupled weight decay
     second_moment: float  # v; 0 for SGD
     sensitivity: float  # √v / (√v + eps)
     decay: float  # the share of a weight that decay removes in a step, weighted by the noise
@@ -59,7 +58,8 @@ class Modes:
     """Quadratures of A's spectrum, with the axes (sample, rule, probe, node).
 
     The samples are the whole curvature sample and a part of it. The rules are Gauss's and Gauss-Radau's.
-    The last probe is the mean gradient, and the others are noise. A probe's weights add up to its squared length.
+    The last probe is the mean gradient with weight decay's pull, and the others are noise.
+    A probe's weights add up to its squared length.
     """
 
     nodes: Array

@@ -50,14 +50,17 @@ def checkpoint_notes(picture: Picture) -> list[str]:
             "So the noise depends on the position and is changing, or training used other data, another batch size, "
             f"another mode or gradient clipping. {_MEASURE}"
         )
-    loss = picture.noise.loss.value
-    floor = floor_with_replacement(picture)
-    if 0 < _FLOOR_SHARE * loss < floor:
-        notes.append(
-            f"The noise floor with replacement is {floor / loss:.0%} of the loss, as when the data are nearly fitted. "
-            f"The noise then depends on the position, which is followed only roughly. {_MEASURE}"
-        )
+    notes += position_notes(picture, floor_with_replacement(picture))
     return notes + edge_notes(picture, 1.0, picture.batching)
+
+
+def position_notes(picture: Picture, noise_loss: float) -> list[str]:
+    if not 0 < _FLOOR_SHARE * picture.noise.loss.value < noise_loss:
+        return []
+    return [
+        f"The noise can make up over {_FLOOR_SHARE:.0%} of the loss, as when the data are nearly fitted. It then "
+        f"depends on the position, which is followed only roughly. {_MEASURE}"
+    ]
 
 
 def edge_notes(picture: Picture, largest_factor: float, batching: Batching) -> list[str]:

@@ -68,7 +68,6 @@ def _advance(
     second_moment = 1.0
     unfilled = feedback.v_unfilled
     motion = 0.0
-    pull = 0.0
     best = 0.0
     fall = 0.0
     for step, factor in enumerate(factors):
@@ -76,7 +75,7 @@ def _advance(
         level = max(1 + feedback.per_loss * (best + max(fall, -feedback.deepest_fall)), 0.1)
         variance = level * (chain.last_variance if ends else chain.variance)
         constant = math.sqrt(level * chain.cancelled)
-        squared_gradient = feedback.noise * (variance - constant**2) + motion + max(pull, 0.0) + feedback.resting_pull
+        squared_gradient = feedback.noise * (variance - constant**2) + motion + feedback.resting_pull
         unfilled *= (1 - feedback.v_take) * (unfilled > 1e-12)
         second_moment += (
             feedback.v_take / (1 - unfilled) * (squared_gradient * feedback.per_second_moment - second_moment)
@@ -86,7 +85,7 @@ def _advance(
         from_m = -factor * scales[step] * chain.carry
         remains = 1 - factor * chain.decay
         closing = 1.0 if ends else 0.0
-        motion = pull = fall = best = 0.0
+        motion = fall = best = 0.0
         for i in range(rows * nodes):
             h = all_h[i] + chain.coupled_decay
             from_y = remains + load * h
@@ -110,9 +109,7 @@ def _advance(
             place = from_y * mean_y[i] + from_m * mean_m[i] + load
             mean_m[i] = to_m * mean_y[i] + chain.keep * mean_m[i] + chain.take
             mean_y[i] = place
-            slope = 1 + (h + chain.decay) * place
-            pull += all_pulls[i] * slope * slope
-            fall += all_pulls[i] * place * (1 + slope) / 2
+            fall += all_pulls[i] * place * (1 + (h + chain.decay) * place / 2)
         for row in range(rows):
             total = 0.0
             for node in range(nodes):

@@ -56,7 +56,7 @@ def forecast_page(source: str, snapshot: Snapshot, plan: str, curve: Forecast, u
 
 def _answer(snapshot: Snapshot, plan: str, curve: Forecast) -> str:
     steps = f"{curve.steps[-1]:,} steps"
-    gain = curve.gain[-1]
+    gain = float(curve.gain[-1])
     before = (
         f"After {steps} unchanged, about {curve.noise_loss[-1] + gain:.2g} of this loss of {snapshot.loss:.4g} is noise"
     )

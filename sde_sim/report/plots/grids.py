@@ -86,7 +86,10 @@ def curves(dataset: Any, *, x: str, y: str = "kl", ax: "Axes | None" = None) -> 
         dashes = DASHES[drawn[optimizer] % len(DASHES)] if numeric else "none"
         (line,) = ax.plot(places, values, linestyle=dashes, label=plain(label), **style, **marks)
         drawn[optimizer] += 1
-        _band(ax, line, label, row, x, places, values, f"{y}_probe_error")
+        own_error = (
+            f"{y}_probe_error" if f"{y}_simulated" in row or f"{y}_probe_error" in row else f"{y}_standard_error"
+        )
+        _band(ax, line, label, row, x, places, values, own_error)
         if f"{y}_simulated" in row:
             values = row[f"{y}_simulated"].values
             (points,) = ax.plot(places, values, linestyle="none", markersize=3, **style)

@@ -107,6 +107,8 @@ class NoiseLoss(Observer[Copies, Records]):
             raise InputError("The loss ignores every example of this data, or gives it no weight.")
         if not np.isfinite(gaps).all():
             raise DivergenceError(f"The copies diverged by step {step:,}. Lower the rate, or give max_grad_norm.")
+        if step == 0:  # the copies are still equal, and anything else is rounding
+            gaps = np.zeros(gaps.shape)
         shares = masses / masses.sum()
         deviations = shares * (gaps.mean(axis=1) - shares @ gaps.mean(axis=1))
         error = math.sqrt(self._unseen * deviations @ deviations * len(shares) / max(len(shares) - 1, 1))

@@ -67,7 +67,7 @@ class _Draws:
             self.variances.add_(increment.square_())
             plain.append(increment.sum())
             if self._moment is not None:
-                increment.div_(self._denominator(self._moment, sample.gradient))
+                increment.div_(self._denominator(self._moment, sample.gradient, done))
             weighted.add_(increment)
             by_tensor.append(torch.stack([piece.sum() for piece in increment.split(state.sizes)]))
         self.q = state.scaled(weighted.div_(self.variances).nan_to_num_(0.0, 0.0), state.rates)
@@ -77,14 +77,15 @@ class _Draws:
         losses, masses = np.transpose(samples)
         self.loss = _ratio_of_sums(losses * masses, masses) if masses.any() else Estimate(0.0, 0.0)
 
-    def _denominator(self, moment: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    def _denominator(self, moment: torch.Tensor, gradient: torch.Tensor, done: int) -> torch.Tensor:
         """With this batch's own part of v, which tames a weight that has a gradient only now and then."""
         update = self._state.update
         take = update.form.v_take / (1 - update.corrected * update.form.v_keep ** (update.count + 1))
         if self._coupled_decay is not None:
             gradient.add_(self._coupled_decay)
         eps = max(update.form.eps_outside, torch.finfo(moment.dtype).tiny)
-        return gradient.square_().lerp_(moment, 1 - take).sqrt_().add_(eps)
+        squares = gradient.square_().clamp_(min=self.variances / done)
+        return squares.lerp_(moment, 1 - take).sqrt_().add_(eps)
 
     def second_moment(self) -> tuple[float, float]:
         """Σ Q v, and how much of a change in √v reaches the step."""
@@ -128,7 +129,7 @@ def measure_noise(
     resting_pull = 0.0
     if state.update.decoupled:  # the decay is not preconditioned
         pull = state.scaled(pull, state.rates).div_(root).nan_to_num_(0.0, 0.0, 0.0)
-        resting_pull = _dot(pull, pull)
+        resting_pull = min(max(-_dot(pull, root * mean), 0.0), _dot(pull, pull))
     else:
         pull.mul_(root)
     pull.addcmul_(mean, root)
@@ -136,7 +137,6 @@ def measure_noise(
         total=total,
         layers=_layer_shares(list(trainee.weights), draws.by_tensor),
         fresh=fresh,
-        pull=_dot(pull, pull),
         pull_noise=pull_noise,
         resting_pull=resting_pull,
         second_moment=second_moment,

@@ -1,0 +1,224 @@
+"""Snapshots of the models, data and optimizers that people have."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop
+from torch.utils import data as loading
+
+import sde_sim as ss
+
+
+def numbers(snapshot):
+    return [snapshot.noise_floor, snapshot.sharpness, snapshot.loss, *snapshot.layer_shares.values()]
+
+
+def loader(classes, **options):
+    return loading.DataLoader(loading.TensorDataset(*classes), **{"batch_size": 16} | options)
+
+
+def grouped(model):
+    first, last = model[0], model[-1]
+    groups = [{"params": last.parameters(), "lr": 0.004, "weight_decay": 0.0}, {"params": first.parameters()}]
+    return AdamW(groups, lr=0.02, betas=(0.9, 0.999))
+
+
+def test_sharpness_and_layer_shares_match_dense_matrices_with_groups(classifier, classes):
+    model, _, (X, y), optimizer = run = classifier(optimizer=grouped, steps=300)
+    found = ss.Snapshot.from_torch(*run, batch_size=16, sampling="replacement", noise_batches=600, probes=2, rng=0)
+    weights = {name: part.detach() for name, part in model.named_parameters()}
+    parts = torch.func.jacrev(lambda w: torch.func.functional_call(model, w, X))(weights)
+    J = torch.cat([part.flatten(2) for part in parts.values()], 2)
+    p = model(X).softmax(1).detach()
+    G = torch.einsum("nai,nab,nbj->ij", J, torch.diag_embed(p) - p[:, :, None] * p[:, None], J) / len(X)
+    S = torch.einsum("nai,na->ni", J, p - torch.eye(3)[y]).var(0, correction=0) / 16
+    v = torch.cat([optimizer.state[part]["exp_avg_sq"].flatten() for part in model.parameters()]) / (1 - 0.999**300)
+    Q = torch.tensor([0.02] * 25 + [0.004] * 18) / v.sqrt()
+    assert found.sharpness == pytest.approx(
+        torch.linalg.eigvalsh(Q.sqrt()[:, None] * G * Q.sqrt())[-1].item(), rel=0.02
+    )
+    share = float((Q * S)[:25].sum() / (Q * S).sum())
+    assert abs(found.layer_shares["0"] - share) < 3 * found.layer_share_errors["0"] < 0.05
+    assert sum(found.layer_shares.values()) == pytest.approx(1)
+
+
+def test_shuffling_does_not_cancel_dropout_or_augmentation(regression):
+    """With inputs of 1 + noise and a weight of 0, the gradient is −y (1 + noise): half of its variance is fresh."""
+
+    class Augmented(loading.Dataset):
+        def __len__(self):
+            return 200
+
+        def __getitem__(self, index):
+            return torch.tensor([2.0 * (random.random() < 0.5)]), torch.tensor((-1.0) ** index)
+
+    plain = torch.ones(200, 1), (-1.0) ** torch.arange(200)
+    for layers, data in (([nn.Dropout(0.5)], plain), ([], Augmented())):
+        model = nn.Sequential(*layers, nn.Linear(1, 1, bias=False))
+        model[-1].weight.data.zero_()
+        run = model, regression.loss, data, SGD(model.parameters(), 1e-4)
+        found = ss.Snapshot.from_torch(*run, batch_size=10, sampling="shuffle", noise_batches=1000, probes=2, rng=0)
+        assert abs(found.noise_floor - 1e-4 / 10 / 4) < 3 * found.noise_floor_error < 0.4 * found.noise_floor
+
+
+def test_nothing_that_is_passed_changes_and_a_seed_repeats(classifier, snap):
+    model, _, _, optimizer = run = classifier(nn.BatchNorm1d(5), nn.Dropout(0.2))
+    model[1].eval()
+    before = copy.deepcopy([model.state_dict(), optimizer.state_dict()["state"], [p.grad for p in model.parameters()]])
+    state = torch.get_rng_state(), random.getstate()
+    first = snap(*run)
+    real = ss.continue_training(*run, batch_size=16, sampling="shuffle", steps=3, paths=2, rng=0)
+    after = [model.state_dict(), optimizer.state_dict()["state"], [p.grad for p in model.parameters()]]
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), state[0]) and random.getstate() == state[1]
+    assert [layer.training for layer in model] == [True, False, True, True, True]
+    assert numbers(snap(*run)) == numbers(first) != numbers(snap(*run, rng=1))
+    again = ss.continue_training(*run, batch_size=16, sampling="shuffle", steps=3, paths=2, rng=0)
+    assert (again.noise_loss == real.noise_loss).all()
+
+
+def test_every_form_of_the_data_gives_the_same_snapshot(classifier, classes, snap):
+    model, loss_fn, (X, y), optimizer = classifier()
+    expected = numbers(snap(model, loss_fn, classes, optimizer, sampling="shuffle"))
+    told = {"sampling": "shuffle"}
+    dicts = [{"input": x, "labels": label} for x, label in zip(X, y, strict=True)]
+    for data, options in [
+        (loader(classes, shuffle=True), {}),
+        (loader(classes, sampler=loading.SubsetRandomSampler(range(240))), {}),
+        (loader(classes), told),
+        (loading.DataLoader(dicts, 16, shuffle=True), {}),
+        (loading.TensorDataset(X, y), told),
+        (list(zip(X.split(50), y.split(50), strict=True)), told),
+        ((X.numpy(), y.numpy()), told),
+    ]:
+        assert numbers(snap(model, loss_fn, data, optimizer, **options)) == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_loader_says_how_batches_are_drawn(classifier, classes, snap):
+    model, loss_fn, _, optimizer = classifier()
+    drawn = loader(classes, batch_size=8, sampler=loading.RandomSampler(classes[1], replacement=True))
+    found = snap(model, loss_fn, drawn, optimizer)
+    assert (found.batch_size, found.sampling) == (8, "replacement")
+    kept, dropped = (
+        snap(model, loss_fn, loader(classes, batch_size=34, shuffle=True, drop_last=drop), optimizer)
+        for drop in (False, True)
+    )
+    assert kept.noise_floor > 3 * dropped.noise_floor
+    assert "batch of only 2" in " ".join(kept.notes) and "batch of only" not in " ".join(dropped.notes)
+
+
+def test_log_softmax_with_nll_is_cross_entropy(classifier, classes, snap):
+    model, _, _, optimizer = run = classifier()
+    logged = nn.Sequential(*model, nn.LogSoftmax(-1)), nn.NLLLoss(), classes, optimizer
+    assert numbers(snap(*logged)) == pytest.approx(numbers(snap(*run)), rel=1e-3)
+    settings = {"batch_size": 16, "sampling": "shuffle", "steps": 4, "paths": 3, "rng": 0}
+    first, second = (ss.continue_training(*each, **settings).noise_loss for each in (logged, run))
+    assert first == pytest.approx(second, rel=0.01)
+    dense = (ss.Quadratic.from_torch(*each[:3], curvature="gauss-newton", negative="clip") for each in (logged, run))
+    assert next(dense).hessian == pytest.approx(next(dense).hessian, abs=1e-9)
+
+
+def test_weights_outside_the_optimizer_stay_still(classifier, snap):
+    model, *_ = run = classifier(optimizer=lambda model: AdamW(model[-1].parameters(), 0.02))
+    loose = snap(*run)
+    model[0].requires_grad_(False)
+    assert numbers(snap(*run)) == numbers(loose) and loose.dim == 18
+
+
+def test_a_rare_token_does_not_swamp_the_floor(train, snap):
+    """Its v is 0, so 1 / eps would be its preconditioner."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(4, 3))
+    tokens, labels = torch.arange(300) % 3, torch.randint(3, (300,))
+    optimizer = Adam(model.parameters(), 0.01, (0.9, 0.99))
+    train(model, nn.CrossEntropyLoss(), (tokens, labels), optimizer, 150)
+    common = snap(model, nn.CrossEntropyLoss(), (tokens, labels), optimizer, noise_batches=100)
+    tokens[0] = 3
+    rare = snap(model, nn.CrossEntropyLoss(), (tokens, labels), optimizer, noise_batches=100)
+    assert common.noise_floor < rare.noise_floor < 2 * common.noise_floor
+
+
+def test_a_hugging_face_model_with_its_own_loss(snap):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(
+        vocab_size=12, n_positions=8, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
+    )
+    model = transformers.GPT2LMHeadModel(config)
+    tokens = torch.randint(12, (32, 6))
+    optimizer = AdamW(model.parameters())
+    model(tokens, labels=tokens).loss.backward()
+    optimizer.step()
+
+    def loss_fn(outputs, targets):
+        return nn.functional.cross_entropy(outputs.logits[:, :-1].flatten(0, 1), targets[:, 1:].flatten())
+
+    own = model, None, {"input_ids": tokens, "labels": tokens}, optimizer
+    given = model, loss_fn, (tokens, tokens), optimizer
+    assert numbers(snap(*own, noise_batches=8)) == pytest.approx(numbers(snap(*given, noise_batches=8)), rel=1e-3)
+    settings = {"batch_size": 16, "sampling": "shuffle", "steps": 2, "paths": 3, "lr_factor": 10, "rng": 0}
+    first, second = (ss.continue_training(*each, **settings).noise_loss for each in (own, given))
+    assert first == pytest.approx(second, rel=0.02) and first[-1] > 0
+
+
+def test_a_snapshot_on_cuda_matches_the_cpus(classifier, snap, cuda):
+    model, loss_fn, data, optimizer = run = classifier()
+    expected = numbers(snap(*run))
+    model.to(cuda)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert numbers(snap(model, loss_fn, data, optimizer)) == pytest.approx(expected, rel=1e-2)
+    real = ss.continue_training(*run, batch_size=16, sampling="shuffle", steps=3, paths=3, rng=0)
+    assert real.noise_loss[-1] > 0
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda weights: Adagrad(weights), "Adagrad.*continue_training"),
+        (lambda weights: AdamW(weights, amsgrad=True), "amsgrad.*continue_training"),
+        (lambda weights: torch.optim.NAdam(weights), "This is NAdam"),
+        (lambda weights: RMSprop(weights, centered=True), "centered"),
+        (
+            lambda weights: AdamW([{"params": weights[:2], "betas": (0.5, 0.9)}, {"params": weights[2:]}]),
+            "groups differ",
+        ),
+        (lambda weights: AdamW(weights, lr=0), "lr is 0"),
+    ],
+)
+def test_an_optimizer_that_is_not_modelled_is_refused(classifier, snap, make, words):
+    with pytest.raises(ss.OutOfRangeError, match=words):
+        snap(*classifier(optimizer=lambda model: make([*model.parameters()]), steps=2))
+
+
+def test_things_that_do_not_belong_together(classifier, classes, snap):
+    model, loss_fn, (X, y), optimizer = classifier(steps=2)
+    wider = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3))
+    loaded = AdamW(wider.parameters())
+    loaded.load_state_dict(optimizer.state_dict())
+    weighted = loader(classes, sampler=loading.WeightedRandomSampler(np.ones(240), 240))
+    late = AdamW(model[0].parameters())
+    late.step()
+    late.add_param_group({"params": model[2].parameters()})
+    for run, words in [
+        ((copy.deepcopy(model), loss_fn, classes, optimizer), "trains none"),
+        ((model[:1], loss_fn, classes, optimizer), "model does not hold"),
+        ((wider, loss_fn, classes, loaded), "another model's checkpoint"),
+        ((model, loss_fn, (X[:, :3], y), optimizer), "model failed on this data"),
+        ((model, loss_fn, classes, ss.AdamW(batch_size=8)), "torch.optim instance"),
+        ((model, loss_fn, classes, AdamW(model.parameters())), "no state yet"),
+        ((model, loss_fn, classes, late), "no state yet for 2.weight"),
+        ((model, loss_fn, classes, [optimizer, optimizer]), "one optimizer"),
+        ((model, loss_fn, loader(classes), optimizer), "does not shuffle"),
+        ((model, loss_fn, weighted, optimizer), "WeightedRandomSampler"),
+        ((model, loss_fn, (X[:1], y[:1]), optimizer), "one example"),
+        ((model, nn.CrossEntropyLoss(reduction="sum"), classes, optimizer), "needs a mean"),
+        ((model, nn.L1Loss(), (X, X[:, :3]), optimizer), "no curvature"),
+    ]:
+        with pytest.raises(ss.InputError, match=words):
+            snap(*run)
+    with pytest.raises(ss.InputError, match="Give batch_size, and sampling"):
+        ss.Snapshot.from_torch(model, loss_fn, classes, optimizer, batch_size=16)
