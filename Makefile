@@ -23,7 +23,7 @@ wheel: | $(BIN)/python
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
 
 bench: .venv/bench
-	for name in speed growth optimizer curvature sweeps twins startup; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in speed growth optimizer curvature sweeps twins forecast startup; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 # Everything that needs a GPU. With RUN=python3 it uses that interpreter's packages and installs nothing.
 RUN ?= $(BIN)/python

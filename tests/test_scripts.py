@@ -1,5 +1,6 @@
 """The validation scripts in their quick mode, and the Python blocks of the manual."""
 
+import json
 import re
 import subprocess
 import sys
@@ -30,6 +31,19 @@ def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
     exec(compile("\n".join(BLOCKS[page]), page, "exec"), {})
 
 
+def tiny_gpt2(folder):
+    """Untrained, with a token for each of a few letters, so that nothing is downloaded."""
+    import transformers
+
+    vocabulary = {token: index for index, token in enumerate(["<|endoftext|>", *"etaoin"])}
+    folder.mkdir()
+    (folder / "vocab.json").write_text(json.dumps(vocabulary))
+    (folder / "merges.txt").write_text("#version: 0.2\n")
+    config = transformers.GPT2Config(vocab_size=7, n_embd=16, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    return folder
+
+
 @pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
 def test_example(script, tmp_path):
     options = []
@@ -39,5 +53,7 @@ def test_example(script, tmp_path):
         for name in ("data_batch_1.bin", "test_batch.bin"):
             records.tofile(tmp_path / name)
         options = [".", "--epochs", "1", "--trials", "1", "--beta2", "0.9"]
+    if script.stem == "forecast_hugging_face":
+        options = [tiny_gpt2(tmp_path / "model"), "--steps", "3", "--rough"]
     done = subprocess.run([sys.executable, script, *options], capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0 and done.stdout, done.stderr

@@ -115,7 +115,7 @@ def row_of(case: Case) -> list[str]:
     return [case.network, case.change, f"{case.measured[-1]:.2g}", *errors, gain, ", ".join(causes)]
 
 
-def judged(cases: list[Case]) -> list[str]:
+def judged(cases: list[Case], least_share: float) -> list[str]:
     """Prints the totals, and returns the targets that they miss."""
     trusted = [case for case in cases if not case.notes]
     print(f"\n{len(trusted)} of {len(cases)} forecasts have no note.")
@@ -133,7 +133,7 @@ def judged(cases: list[Case]) -> list[str]:
         f"the median error is over {MEDIAN_ERROR:.0%}": np.median(beyond) > MEDIAN_ERROR,
         f"the worst error is over {WORST_ERROR:.0%}": beyond.max() > WORST_ERROR,
         f"a cooldown's gain is over {GAIN_ERROR:.0%} off": max(gains, default=0) > GAIN_ERROR,
-        f"under {SHARE_WITHOUT_NOTE:.0%} have no note": len(trusted) < SHARE_WITHOUT_NOTE * len(cases),
+        f"under {least_share:.0%} have no note": len(trusted) < least_share * len(cases),
     }
     return [words for words, missed in targets.items() if missed]
 
@@ -178,7 +178,8 @@ def main() -> None:
         print(f"Done: {name}", flush=True)
     marks = ["error at the first mark, %", "second", "last"]
     print_table(["network", "change", "noise loss", *marks, "gain / real", "notes"], [*map(row_of, cases)])
-    failures = judged([case for case in cases if case.network in everyday])
+    # The quick run is too young and too short for its gains to hold, and its notes say so.
+    failures = judged([case for case in cases if case.network in everyday], 0 if arguments.quick else SHARE_WITHOUT_NOTE)
     failures += [
         f"{case.network}, {case.change} has no note" for case in cases if case.network in troubled and not case.notes
     ]

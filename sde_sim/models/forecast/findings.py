@@ -17,7 +17,9 @@ class Estimate(NamedTuple):
     error: float  # one standard error
 
     def __str__(self) -> str:
-        return f"{self.value:.4g} +/- {self.error:.2g}" if math.isfinite(self.value) else "unbounded"
+        if math.isinf(self.value):
+            return "unbounded"
+        return f"{self.value:.4g}" + f" +/- {self.error:.2g}" * bool(self.error)
 
 
 @dataclass(frozen=True, kw_only=True)
