@@ -10,12 +10,13 @@ from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim.errors import InputError, OutOfRangeError
 
+from .batches import SAMPLINGS
 from .conversion import settings_of
 from .groups import PerCoordinate, Setting, checked_setting, numbers_of, require_size
 from .linearisation import Linearisation
 from .rule import Number, Rule, Values, is_ours
 from .subclass_checks import check_subclass
-from .theories import Theory
+from .theories import FOR_INDEPENDENT_BATCHES, Theory
 
 if TYPE_CHECKING:
     import torch
@@ -24,7 +25,7 @@ OPTIMIZERS: "dict[str, type[Optimizer]]" = {}  # our own, by name
 
 # A sweep's store finds a cell by its optimizer's settings. These are left out where they have these values,
 # so that stores from before they existed are still found.
-_LATER_SETTINGS = {"lr_scale": 1.0, "amsgrad": False, "nesterov": False}
+_LATER_SETTINGS = {"lr_scale": 1.0, "amsgrad": False, "nesterov": False, "sampling": "replacement"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,7 @@ class Optimizer:
     """The base of all optimizers: settings named as in `torch.optim`, and the batch size, which sets the noise.
 
     `weight_decay`, and `lr_scale`, which multiplies `lr`, may hold one value for each coordinate.
+    `sampling` is "replacement", or "shuffle" for a new order each epoch, as `DataLoader(shuffle=True)` draws it.
 
     An optimizer of your own is a frozen dataclass under this one, with a static method
     `update(c, x, gradient, *state)` for one coordinate. `c` holds the numeric settings, and `c.count` counts the
@@ -63,6 +65,7 @@ class Optimizer:
     weight_decay: Setting = 0.0
     lr_scale: Setting = 1.0
     batch_size: int
+    sampling: str = "replacement"
 
     def __init_subclass__(cls) -> None:
         own = vars(cls)
@@ -82,6 +85,7 @@ class Optimizer:
             lr_scale=checked_setting("lr_scale", self.lr_scale, zero_allowed=False),
             batch_size=check.count("batch_size", self.batch_size),
         )
+        check.choice("sampling", self.sampling, SAMPLINGS)
         if len(set(self._lengths.values())) > 1:
             found = " and ".join(f"{name} has {length:,}" for name, length in self._lengths.items())
             raise InputError(f"Each setting needs one value for each coordinate, but {found}.")
@@ -94,10 +98,11 @@ class Optimizer:
         optimizer: "torch.optim.Optimizer",
         *,
         batch_size: int,
+        sampling: str = "replacement",
         group: int | None = None,
         model: "torch.nn.Module | None" = None,
     ) -> Self:
-        """The current settings of a `torch.optim` instance.
+        """The current settings of a `torch.optim` instance. `batch_size` and `sampling` are the data loader's.
 
         Where its parameter groups differ, give the `model`: `lr_scale` and `weight_decay` then have one value for
         each trainable weight, in the order of `model.parameters()`. Or take one group's settings, by `group`.
@@ -110,7 +115,7 @@ class Optimizer:
         kinds = {kind._torch_name: kind for kind in OPTIMIZERS.values() if kind._torch_name}
         known = {name: {field.name for field in fields(kind)} for name, kind in kinds.items()}
         name, settings = settings_of(optimizer, known, group, model)
-        result = kinds[name](batch_size=batch_size, **settings)
+        result = kinds[name](batch_size=batch_size, sampling=sampling, **settings)
         if not isinstance(result, cls):
             raise InputError(f"This torch optimizer is {result.label}, not {cls.label}. Use Optimizer.from_torch.")
         return result
@@ -167,6 +172,21 @@ class Optimizer:
     def _require(self, theory: Theory) -> None:
         if theory not in self._theories:
             raise OutOfRangeError(theory.refusal(self._title, self._theories))
+        if theory in FOR_INDEPENDENT_BATCHES:
+            self._require_replacement(FOR_INDEPENDENT_BATCHES[theory])
+
+    # The batches.
+
+    @property
+    def _shuffles(self) -> bool:
+        return self.sampling != "replacement"
+
+    def _require_replacement(self, reason: str) -> None:
+        if self._shuffles:
+            raise OutOfRangeError(
+                f'{reason}, so sampling="shuffle" is not covered. Use sampling="replacement"; or, on least squares, '
+                'predict or run_optimizer, which a sweep offers as model="predict" and simulate="optimizer".'
+            )
 
     # The groups.
 

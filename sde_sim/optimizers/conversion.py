@@ -16,6 +16,7 @@ Settings = dict[str, Any]
 # Each changes the update when it is set, unless our optimizer has a setting of that name.
 _ALTERING = ("maximize", "dampening", "centered", "momentum")
 _BY_GROUP = ("lr", "weight_decay")
+_NOT_TORCHS = {"lr_scale", "batch_size", "sampling"}  # in a group, these keys are the user's own
 
 
 def settings_of(
@@ -81,7 +82,7 @@ def _of_group(source: str, group: Settings, known: Mapping[str, set[str]]) -> tu
     for option in _ALTERING:
         if group.get(option) and option not in known[name]:
             raise InputError(f"{source} with {option}={group[option]!r} is not supported.")
-    return name, {key: _plain(group[key]) for key in sorted(known[name] & group.keys() - {"lr_scale", "batch_size"})}
+    return name, {key: _plain(group[key]) for key in sorted(known[name] & group.keys() - _NOT_TORCHS)}
 
 
 def _plain(value: Any) -> Any:

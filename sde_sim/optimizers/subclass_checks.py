@@ -9,7 +9,7 @@ from sde_sim.errors import AssumptionWarning, InputError
 
 from .rule import is_ours
 
-_NOT_FOR_THE_RULE = ("lr", "lr_scale", "batch_size")
+_NOT_FOR_THE_RULE = ("lr", "lr_scale", "batch_size", "sampling")
 
 
 def check_subclass(optimizer: Any) -> None:

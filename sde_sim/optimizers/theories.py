@@ -20,3 +20,10 @@ class Theory(Enum):
         if self is not Theory.LEMMA4:
             return words
         return words + ("Use sde(...).stationary()." if Theory.SDE in covered else _MEASURE)
+
+
+FOR_INDEPENDENT_BATCHES = {
+    Theory.LEMMA4: "Lemma 4 assumes independent batches",
+    Theory.SDE: "The SDE models assume independent batches",
+    Theory.STABILITY: "The stability bounds assume independent batches",
+}

@@ -84,6 +84,7 @@ def run(
     start = _starts(x0, check.count("paths", paths))
     loss = _as_problem(problem, start)
     optimizer = prescription.optimizer
+    optimizer._require_replacement("The convergence theorems assume independent batches")
     generator = check.generator(rng)
     training = Training.of(Schedule(optimizer, prescription.schedule, length), length, cause=CAUSE)
     dynamics = ArrayDynamics(loss, optimizer, training, start, generator)

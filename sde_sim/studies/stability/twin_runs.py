@@ -87,6 +87,7 @@ def twin_runs(
     if not isinstance(task, Task):
         raise InputError(f'twin_runs takes a task, such as paper_task("reg"), not a {type(task).__name__}.')
     require_optimizer(optimizer, settling=False)
+    optimizer._require_replacement("Twin runs draw independent batches")
     steps = check.count("steps", steps)
     trials = check.count("trials", trials)
     every = optional_count("record_every", record_every) or -(-steps // _RECORDS)

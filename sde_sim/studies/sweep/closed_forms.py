@@ -22,7 +22,8 @@ def scales(model: str) -> bool:
 
 
 def has_modal_sums(problem: Quadratic, optimizer: Optimizer, model: str, noise: str | None) -> bool:
-    return Theory.SDE in optimizer._theories and is_modal(with_models_noise(problem, model, noise), optimizer, model)
+    covered = Theory.SDE in optimizer._theories and not optimizer._shuffles
+    return covered and is_modal(with_models_noise(problem, model, noise), optimizer, model)
 
 
 def modal_sums(problem: Quadratic, optimizer: Optimizer, decays: Array) -> dict[str, Array]:
