@@ -28,6 +28,13 @@ class Examples:
         deviations = self.deviations(x)
         return deviations.T @ deviations / len(deviations)
 
+    def curvature_noise(self, spread: Operator) -> Array:
+        """The covariance of (one example's Hessian − H) z, where z has mean zero and the covariance `spread`."""
+        features = self.features
+        hessian = features.T @ features / len(features)
+        leverage = (spread.apply(features) * features).sum(axis=1)
+        return (features.T * leverage) @ features / len(features) - hessian @ spread.matrix @ hessian
+
 
 @dataclass(frozen=True, eq=False)
 class LeastSquares(QuadraticLoss):
@@ -43,11 +50,7 @@ class LeastSquares(QuadraticLoss):
         covariance = self.examples.covariance(x)
         if spread is None:
             return Dense(covariance)
-        features = self.examples.features
-        hessian = features.T @ features / len(features)
-        leverage = (spread.apply(features) * features).sum(axis=1)
-        weighted = (features.T * leverage) @ features / len(features)
-        return Dense(covariance + weighted - hessian @ spread.matrix @ hessian)
+        return Dense(covariance + self.examples.curvature_noise(spread))
 
     def noise_shape(self, x: Array) -> NoiseShape:
         features = self.examples.features

@@ -9,7 +9,9 @@ from sde_sim._support.checks import Array
 from sde_sim.errors import InputError, OutOfRangeError
 from sde_sim.linalg import Diagonal, Operator, alike
 from sde_sim.models.assembly import require_fit
+from sde_sim.models.epochs import epoch_of
 from sde_sim.optimizers import Optimizer
+from sde_sim.optimizers.batches import NoiseFactors
 from sde_sim.optimizers.linearisation import Linearisation
 from sde_sim.problems import Quadratic
 
@@ -45,6 +47,8 @@ class Landscape:
         require_weights(problem, optimizer)
         self.problem = problem
         self.optimizer = optimizer
+        self.epoch = epoch_of(problem, optimizer)
+        self.factors = self.epoch.factors() if self.epoch else NoiseFactors.with_replacement(optimizer.batch_size)
         self.form = Linearisation(*map(float, optimizer._linearisation()))
         self.scale = np.broadcast_to(optimizer._scale, problem.dim)
         self.decay = np.broadcast_to(optimizer._decay * optimizer.decoupled, problem.dim)  # λ where it is decoupled
@@ -94,13 +98,16 @@ class Landscape:
         return np.maximum(root**2 - form.eps_inside, 0.0 if form.eps_inside or form.eps_outside else 1e-100)
 
     def noise_at(self, mean: Array, spread: Operator | None = None) -> Operator:
-        return 1 / self.optimizer.batch_size * self.problem._loss.noise(mean, spread)
+        return self.factors.second * self.problem._loss.noise(mean, spread)
 
-    def _rest(self, preconditioner: Array, bias: Array | float) -> tuple[Array, Array]:
-        """The mean and the mean gradient that solve Q (gradient + bias) + decay · mean = 0."""
+    def _rest(self, preconditioner: Array, bias: Array | float, tilt: Array | float) -> tuple[Array, Array]:
+        """The mean and the mean gradient that solve Q (gradient + bias) + decay · mean = 0.
+
+        The batches' gradients exceed the loss's by `tilt` on average.
+        """
         mean = self.problem._location
         drag = self.decay / preconditioner
-        pull = (self.l2 + drag) * mean + bias
+        pull = (self.l2 + drag) * mean + bias + tilt
         if self.problem.center is None and pull.any():  # without decay the system may be singular
             mean = mean - (self.curvature + Diagonal(drag)).solve(pull)
         return mean, -drag * mean - bias
@@ -111,6 +118,7 @@ class Landscape:
         swing: Array | None = None,
         spread: Operator | None = None,
         bias: Array | float = 0.0,
+        tilt: Array | float = 0.0,
         start: Array | None = None,
         tolerance: float = 1e-3,
         noise_only: bool = False,
@@ -124,7 +132,7 @@ class Landscape:
         moment = np.maximum(noise.diagonal(), least) if start is None else start
         for _ in range(round(-60 * np.log10(tolerance))):
             preconditioner = 1 / self.form.denominator(moment)
-            mean, gradient = self._rest(preconditioner, bias)
+            mean, gradient = self._rest(preconditioner, bias, tilt)
             noise = self.noise_at(mean, spread)
             wanted = np.maximum(noise.diagonal(), 0)
             held = False

@@ -58,9 +58,7 @@ def leak_of(landscape: Landscape, balance: Balance, found: Fluctuations) -> Leak
         return None
     step = LinearStep(landscape, balance)
     change, noise = map(assembled, step.blocks(slice(None)))
-    from_noise, from_squares = (
-        np.vstack([*map(np.diag, loads)]) for loads in zip(*step.loads(slice(None)), strict=True)
-    )
+    from_noise, from_squares = step.load_matrices()
     lr = landscape.optimizer.lr
     size = len(change) // 3
 
@@ -81,6 +79,10 @@ def leak_of(landscape: Landscape, balance: Balance, found: Fluctuations) -> Leak
     )
 
 
+def lags_of_motion(landscape: Landscape) -> int:
+    return max(_FEWEST_LAGS, math.ceil(6 / (1 - landscape.form.m_keep)))
+
+
 class _Motion:
     """The part of the gradient that the paths' own motion makes, and what its square does to v."""
 
@@ -99,7 +101,7 @@ class _Motion:
 
     def _in_gradients(self, columns: Array) -> Iterator[Array]:
         """What columns over (x, m, w) become in the gradient, one step later, two steps later and so on."""
-        for _ in range(max(_FEWEST_LAGS, math.ceil(6 / (1 - self._landscape.form.m_keep)))):
+        for _ in range(lags_of_motion(self._landscape)):
             yield self._to_gradient @ columns[: self._size]
             columns = columns + self._change @ columns
 

@@ -27,6 +27,9 @@ class Fluctuations:
     swing: Array  # diag(G M G), what the motion of x adds to v
     bias: Array  # what the curvature of m / √v adds to the mean gradient
     jitter: Array  # the variance of w
+    # Shuffling ties a batch to the state that it meets.
+    overlap: Array | float = 0.0  # what the covariance of its noise with G x adds to v
+    tilt: Array | float = 0.0  # what the covariance of its curvature with x adds to the mean gradient
 
 
 class LinearStep:
@@ -35,7 +38,7 @@ class LinearStep:
     def __init__(self, landscape: Landscape, balance: Balance) -> None:
         self._landscape = landscape
         self._balance = balance
-        self._shape = landscape.problem._loss.noise_shape(balance.mean)
+        self.shape = landscape.problem._loss.noise_shape(balance.mean)
         root = np.sqrt(balance.second_moment + landscape.form.eps_inside)
         self.inverse_root = np.divide(1, root, out=np.zeros(root.size), where=root > 0)
 
@@ -53,10 +56,14 @@ class LinearStep:
             [2 * gradient * to_w, to_w],
         ]
 
+    def load_matrices(self) -> list[Array]:
+        """From ξ to all the states, and from ξ²."""
+        return [np.vstack([*map(np.diag, loads)]) for loads in zip(*self.loads(slice(None)), strict=True)]
+
     def blocks(self, modes: slice) -> tuple[_Blocks, _Blocks]:
         form = self._landscape.form
         lr = self._landscape.optimizer.lr
-        batch = float(self._landscape.optimizer.batch_size)
+        factors = self._landscape.factors
         scale = self._landscape.scale[modes]
         curvature = self._landscape.curvature.part(modes)
         q = self._balance.preconditioner[modes]
@@ -66,7 +73,7 @@ class LinearStep:
         to_w = loads[2][1]
         w_to_x = scale * q * gradient
 
-        slopes = 1 / batch * self._shape.slopes.part(modes)
+        slopes = factors.second * self.shape.slopes.part(modes)
         w_from_x = Diagonal(lr * to_w) @ (Diagonal(2 * gradient) @ curvature + slopes)
         pull = Diagonal(lr * form.lead * scale * q) @ curvature + Diagonal(lr * scale * self._landscape.decay[modes])
         change: _Blocks = [
@@ -77,8 +84,8 @@ class LinearStep:
 
         # The gradient noise ξ, and ξ² less its mean: their covariances.
         noise = self._balance.noise.part(modes)
-        skew = batch**-2 * self._shape.third.part(modes)
-        squares = as_operator(2 * noise.array**2) + batch**-3 * self._shape.fourth.part(modes)
+        skew = factors.third * self.shape.third.part(modes)
+        squares = as_operator(2 * factors.unevenness * noise.array**2) + factors.fourth * self.shape.fourth.part(modes)
         sources = {(0, 0): noise, (0, 1): skew, (1, 0): skew.T, (1, 1): squares}
 
         def between(left: list[Array], right: list[Array]) -> Operator:
@@ -86,29 +93,31 @@ class LinearStep:
 
         return change, [[between(left, right) for right in loads] for left in loads]
 
+    def fluctuations_of(self, x: Array, cross: Array, jitter: Array) -> Fluctuations:
+        """From the covariance of x, that of each m with its w, and the variances of w."""
+        q = self._balance.preconditioner
+        curvature = self._landscape.curvature
+        covariance = as_operator(self._landscape.optimizer.lr**2 * x)
+        return Fluctuations(
+            covariance=covariance,
+            swing=(curvature @ covariance).diagonal_of_product(curvature),
+            bias=self._balance.gradient * jitter * (1 + self.inverse_root / (2 * q)) - cross / q,
+            jitter=jitter,
+        )
+
 
 def fluctuations(landscape: Landscape, balance: Balance) -> Fluctuations:
     step = LinearStep(landscape, balance)
-    q = balance.preconditioner
-    curvature = landscape.curvature
-    if curvature.is_diagonal:
-        pieces = [_solve_modes(*step.blocks(modes)) for modes in slices(q.size, 2**13)]
-        x, cross, jitter = np.concatenate(pieces, axis=1)
-    else:
-        x, cross, jitter = _solve_matrix(*step.blocks(slice(None)))
-    covariance = as_operator(landscape.optimizer.lr**2 * x)
-    return Fluctuations(
-        covariance=covariance,
-        swing=(curvature @ covariance).diagonal_of_product(curvature),
-        bias=balance.gradient * jitter * (1 + step.inverse_root / (2 * q)) - cross / q,
-        jitter=jitter,
-    )
+    if landscape.curvature.is_diagonal:
+        pieces = [_solve_modes(*step.blocks(modes)) for modes in slices(landscape.problem.dim, 2**13)]
+        return step.fluctuations_of(*np.concatenate(pieces, axis=1))
+    return step.fluctuations_of(*parts_of(stationary(*map(assembled, step.blocks(slice(None))))))
 
 
-def _solve_matrix(change: _Blocks, noise: _Blocks) -> tuple[Array, Array, Array]:
-    matrix = assembled(change)
-    size = len(matrix) // 3
-    solved = stationary(matrix, assembled(noise)).reshape(3, size, 3, size)
+def parts_of(settled: Array) -> tuple[Array, Array, Array]:
+    """What `fluctuations_of` takes, from the covariance of all the states."""
+    size = len(settled) // 3
+    solved = settled.reshape(3, size, 3, size)
     return solved[0, :, 0], np.diagonal(solved[1, :, 2]), np.diagonal(solved[2, :, 2])
 
 

@@ -22,7 +22,9 @@ from .dead import LivePart
 from .frozen import frozen_process
 from .leak import Leak, leak_of
 from .linearised import Fluctuations, fluctuations
-from .validity import require_in_range, require_small_leak
+from .remainders import remainders_of
+from .shuffled import ShuffledStep
+from .validity import require_in_range, require_small_leak, require_small_remainders
 
 _TOLERANCE = 1e-6
 _MOST_ROUNDS = 100
@@ -61,6 +63,7 @@ def predict(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
     v = diag S + ḡ² + diag(G M G). The covariance M solves the Lyapunov equation of one step, linearised
     in (x, m, v). The two are iterated until they agree. With collinear features, the noise that the jitter of v
     leaks into quiet directions is then added. Where that picture fails, it raises `OutOfRangeError`.
+    With `sampling="shuffle"`, the law is the average over an epoch's steps.
 
     >>> from sde_sim import AdamW, lemma4
     >>> problem, optimizer = Quadratic.from_diagonal([1.0]), AdamW(weight_decay=0.1, batch_size=64)
@@ -106,10 +109,20 @@ def gradient_at_location(problem: Quadratic, optimizer: Optimizer) -> Array | fl
 def settle_in_range(problem: Quadratic, optimizer: Optimizer) -> Settled:
     state = settle(problem, optimizer)
     require_in_range(state.landscape, state.balance, state.fluctuations)
+    if (step := _shuffled_step(state.landscape, state.balance)) is not None:
+        remainders = remainders_of(step)
+        require_small_remainders(state.landscape, state.balance, state.fluctuations, remainders)
+        return replace(state, leak=remainders.leak)
     leak = leak_of(state.landscape, state.balance, state.fluctuations)
     if leak is not None:
         require_small_leak(state.balance, state.fluctuations, leak)
     return replace(state, leak=leak)
+
+
+def _shuffled_step(landscape: Landscape, balance: Balance) -> ShuffledStep | None:
+    """None where the batches are independent. An epoch of one batch has no noise, so that holds there too."""
+    epoch = landscape.epoch
+    return ShuffledStep(landscape, balance, epoch) if epoch and epoch.steps > 1 else None
 
 
 def settle(problem: Quadratic, optimizer: Optimizer) -> Settled:
@@ -128,7 +141,8 @@ def settle(problem: Quadratic, optimizer: Optimizer) -> Settled:
                 f"lr = {optimizer.lr:g} is past the edge of stability for {optimizer._title} here, so the paths "
                 "diverge. Lower lr."
             )
-        found = fluctuations(landscape, balance)
+        step = _shuffled_step(landscape, balance)
+        found = fluctuations(landscape, balance) if step is None else step.fluctuations()
         variances = found.covariance.diagonal()
         if not variances.max() < 1e100:
             break
@@ -138,10 +152,15 @@ def settle(problem: Quadratic, optimizer: Optimizer) -> Settled:
             swing = np.maximum(balance.second_moment - balance.noise.diagonal() - balance.gradient**2, 0)
         # Newton's step for one coordinate: the swing falls as v rises, the more steeply the nearer the edge.
         slope = balance.share(found.swing) / (2 * (1 - edge)) * optimizer.adaptive
-        swing = swing + (found.swing - swing) / (1 + slope)
+        swing = swing + (found.swing + found.overlap - swing) / (1 + slope)
         before = variances
         balance = landscape.balance(
-            swing=swing, spread=found.covariance, bias=found.bias, start=balance.second_moment, tolerance=1e-8
+            swing=swing,
+            spread=found.covariance,
+            bias=found.bias,
+            tilt=found.tilt,
+            start=balance.second_moment,
+            tolerance=1e-8,
         )
     require_in_range(landscape, balance, found)
     raise OutOfRangeError(
