@@ -11,9 +11,10 @@ from sde_sim._support import checks as check
 from sde_sim._support.checks import Array, Seed
 from sde_sim._support.devices import Precision
 from sde_sim._support.memory import require_memory
-from sde_sim.errors import InputError
+from sde_sim.errors import DivergenceError, InputError
 from sde_sim.laws.gaussian import Gaussian
 from sde_sim.models.checkpoint import checkpoint_notes
+from sde_sim.models.epochs import epoch_of
 from sde_sim.models.prediction.balance import Landscape, require_weights
 from sde_sim.models.prediction.dead import where_dead_weights_rest
 from sde_sim.models.prediction.settling import gradient_at_location
@@ -29,7 +30,8 @@ from .arguments import Options, optional_count, starting_points
 from .backends.training import Training
 from .dynamics.arrays import ArrayDynamics
 from .dynamics.optimizer import OptimizerDynamics, is_coupled, runaway_distance, update_cost
-from .pilot import blind_stride, piloted_lengths
+from .pilot import Shuffling, blind_stride, piloted_lengths
+from .planning.epochs import in_whole_epochs, narrowed
 from .planning.lengths import LONGEST_STRIDE, Lengths, Request, default_paths, stride_within
 from .planning.stand_in import chain_of, settling_steps, stand_in
 from .run import Run
@@ -64,7 +66,8 @@ def run_optimizer(
     """Run the optimizer's own update on independent paths, and stream their moments, as `simulate` does.
 
     A gradient is H (x − x*) plus Gaussian noise of covariance C / batch_size; for least squares it is a real
-    minibatch's, drawn with replacement. An `Objective` gives its own, and needs `x0` and `steps`.
+    minibatch's, drawn as the optimizer's `sampling` says. An `Objective` gives its own, and needs `x0` and `steps`.
+    With shuffling, the moments are averages over whole epochs.
     A run that diverges raises `DivergenceError`.
 
     - `schedule`: from "lr", "betas", "momentum" or "alpha" to its value at each step, burn-in included:
@@ -121,6 +124,11 @@ def _on_objective(
     if x0 is None:
         raise InputError("An Objective has no start and no dimension of its own. Give x0.")
     optimizer = schedule.optimizer
+    if optimizer._shuffles:
+        raise InputError(
+            'sampling="shuffle" needs examples to shuffle, and an Objective draws its own in stochastic_gradient. '
+            'Use sampling="replacement", or Quadratic.from_least_squares(X, y).'
+        )
     points = np.atleast_1d(check.real_array("x0", x0))
     start, paths = starting_points(points, np.zeros(points.shape[-1]), request.paths)
     optimizer._require_size(start.shape[-1])
@@ -145,16 +153,27 @@ class _OnQuadratic:
         self._full_matrix = full_matrix
         self._coupled = full_matrix or is_coupled(problem)
         self._default_paths = default_paths(problem.dim, self._coupled)
-        self._cost = update_cost(problem, schedule.optimizer.batch_size, full_matrix=full_matrix)
+        self._epoch = epoch_of(problem, schedule.optimizer)
+        batch = self._epoch.full if self._epoch else schedule.optimizer.batch_size
+        self._cost = update_cost(problem, batch, full_matrix=full_matrix)
         self._resting_gradient = gradient_at_location(problem, schedule.final)
 
     def run(self, request: Request) -> Run:
+        self._require_room_for_orders(request.paths or self._default_paths)
         errors, lengths = self._plan(request)
+        lengths = in_whole_epochs(lengths, self._epoch, may_lengthen=request.steps is None)
+        if lengths.steps < lengths.period and not isinstance(errors, NoLaw):
+            errors = NoLaw(f"The law is an average over an epoch, and steps is less than its {lengths.period:,}.")
         run = sample(self._dynamics(errors, lengths), lengths, self._options, delay=self._schedule.last_change)
         if self._problem._checkpoint is None:
             return run
         notes = checkpoint_notes(self._problem, self._resting_gradient, _settled_law(run))
         return replace(run, estimate=warned(run.estimate._marked(replace(run.estimate._provenance, notes=notes), ())))
+
+    def _require_room_for_orders(self, paths: int) -> None:
+        if self._epoch is not None:
+            what = f"An order of {self._epoch.examples:,} examples for each of {paths:,} paths"
+            require_memory(4 * paths * self._epoch.examples, what, "Lower paths")
 
     def _plan(self, request: Request) -> tuple[SystematicErrors | None, Lengths]:
         optimizer = self._schedule.final
@@ -164,9 +183,21 @@ class _OnQuadratic:
             return self._without_law(_UNCONFINED, request)
         if Theory.PREDICTION in optimizer._theories:
             return self._from_theory(request)
-        if request.steps is not None and request.burn_in is not None:
-            return None, _as_given(request, self._default_paths, blind_stride(optimizer, request.steps))
-        return None, piloted_lengths(optimizer, partial(self._dynamics, None), request, self._options, self._cost)
+        return None, self._from_trials(request)
+
+    def _from_trials(self, request: Request) -> Lengths:
+        optimizer = self._schedule.final
+        build = partial(self._dynamics, None)
+        shuffling = Shuffling(self._epoch, partial(build, with_replacement=True)) if self._epoch else None
+        if request.steps is None or request.burn_in is None:
+            return piloted_lengths(optimizer, build, request, self._options, self._cost, shuffling)
+        lengths = _as_given(request, self._default_paths, blind_stride(optimizer, request.steps))
+        if shuffling is None:
+            return lengths
+        try:
+            return replace(lengths, least_memory=shuffling.relaxation_times(lengths, self._options).max())
+        except DivergenceError:  # the shuffled run may still be sound, but nothing shows that it has settled
+            return replace(lengths, least_memory=lengths.steps)
 
     def _without_law(self, reason: str, request: Request) -> tuple[NoLaw, Lengths]:
         request = _with_steps(request, f"{reason} To run it all the same, give steps.")
@@ -180,13 +211,20 @@ class _OnQuadratic:
             return self._without_law(_UNCONFINED, request)
         chain = chain_of(landscape, similar, self._start)
         delay = self._schedule.last_change + settling_steps(landscape, balance, self._start)
+        if self._epoch is not None:
+            chain, longer = narrowed(chain, landscape, self._epoch)
+            delay += longer
         pace = replace(chain.pace(), cost=self._cost)
         if request.steps is None:
             pace.require_affordable("Give steps, raise lr or weight_decay, or for least squares lower batch_size")
         return LinearErrors(chain, delay), chain.lengths(pace, request, delay)
 
-    def _dynamics(self, errors: SystematicErrors | None, lengths: Lengths) -> OptimizerDynamics:
+    def _dynamics(
+        self, errors: SystematicErrors | None, lengths: Lengths, *, with_replacement: bool = False
+    ) -> OptimizerDynamics:
         optimizer = self._schedule.optimizer
+        if with_replacement:
+            optimizer = replace(optimizer, sampling="replacement")
         runaway = runaway_distance(self._problem, optimizer, self._start)
         cause = _cause(self._problem, replace(optimizer, lr=self._schedule.highest_lr), self._options.dtype)
         training = Training.of(self._schedule, lengths.burn_in + lengths.steps, runaway, cause)

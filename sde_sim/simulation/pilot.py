@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from sde_sim._support.checks import Array
 from sde_sim.errors import InputError
 from sde_sim.optimizers import Optimizer
+from sde_sim.optimizers.batches import Epoch
 from sde_sim.optimizers.rule import as_table, is_ours
 from sde_sim.optimizers.schedule import Schedule
 
@@ -15,8 +17,10 @@ from .arguments import Options
 from .backends.training import Training
 from .dynamics.paths import PathDynamics
 from .moments import POOLED_ABOVE
+from .planning.epochs import in_whole_epochs
 from .planning.lengths import WORK_LIMIT, Lengths, Pace, Request, default_paths
 from .protocols import Paths
+from .run import Run
 from .sampling import sample
 from .systematic import memories
 
@@ -26,6 +30,20 @@ _SEEN = 12  # relaxation times that a trial must span before its estimate of the
 _PROBED_STEPS = 5040
 _MUCH_LATER = 720_720 * 10**6  # steps; a multiple of any likely period
 _SETTLED = 0.01  # the most that may be left of the start
+
+Build = Callable[[Lengths], PathDynamics[Paths]]
+
+
+@dataclass(frozen=True)
+class Shuffling:
+    """Shuffled paths hide their slow modes, which get little noise. The same rule with replacement shows them."""
+
+    epoch: Epoch
+    with_replacement: Build
+
+    def relaxation_times(self, lengths: Lengths, options: Options) -> Array:
+        run = _trial(self.with_replacement(lengths), lengths, options)
+        return memories(run._moments, run.paths, run.steps)
 
 
 def safe_stride(optimizer: Optimizer, stride: int) -> int:
@@ -58,27 +76,31 @@ def _is_steady_from(optimizer: Optimizer, first: int) -> bool:
     return math.isclose(distance(first), distance(first + _MUCH_LATER), rel_tol=0.01)
 
 
-def piloted_lengths(
-    optimizer: Optimizer,
-    build: Callable[[Lengths], PathDynamics[Paths]],
-    request: Request,
-    options: Options,
-    cost: float,
-) -> Lengths:
-    """Double a small run until it has settled, and plan from how long its paths remember where they were."""
+def _trial(dynamics: PathDynamics[Paths], lengths: Lengths, options: Options) -> Run:
     # Noise of its own, so that the lengths owe nothing to the luck of the run itself.
     options = replace(options, record_every=None, keep_final=False, key=options.key ^ (2**64 - 1))
-    steps = _FIRST_STEPS
+    paths = min(_PATHS, default_paths(dynamics.start.shape[-1], dynamics.coupled))
+    if dynamics.start.ndim == 2:
+        dynamics.start = dynamics.start[np.linspace(0, len(dynamics.start) - 1, paths).astype(int)]
+    dynamics.activity = f"Finding the relaxation time, {lengths.steps:,} steps"
+    return sample(dynamics, replace(lengths, paths=paths), options)
+
+
+def piloted_lengths(
+    optimizer: Optimizer, build: Build, request: Request, options: Options, cost: float, shuffling: Shuffling | None
+) -> Lengths:
+    """Double a small run until it has settled, and plan from how long its paths remember where they were."""
+    steps = _FIRST_STEPS if shuffling is None else max(_FIRST_STEPS, 2 * shuffling.epoch.steps)
     while True:
         trial = Lengths(paths=_PATHS, steps=steps, burn_in=steps, stride=blind_stride(optimizer, steps))
+        hidden = np.empty(0)
+        if shuffling is not None:
+            hidden = shuffling.relaxation_times(trial, options)
+            trial = replace(in_whole_epochs(trial, shuffling.epoch), least_memory=hidden.max())
         dynamics = build(trial)
         size = dynamics.start.shape[-1]
-        paths = min(_PATHS, default_paths(size, dynamics.coupled))
-        if dynamics.start.ndim == 2:
-            dynamics.start = dynamics.start[np.linspace(0, len(dynamics.start) - 1, paths).astype(int)]
-        dynamics.activity = f"Finding the relaxation time, {steps:,} steps"
-        run = sample(dynamics, replace(trial, paths=paths), options)
-        times = memories(run._moments, paths, steps)
+        run = _trial(dynamics, trial, options)
+        times = np.append(memories(run._moments, run.paths, steps), hidden)
         times = np.array([times.min(), times.max()]) if size > POOLED_ABOVE else times
         pace = Pace(decays=1 / times, biases=np.zeros(times.size), size=size, coupled=dynamics.coupled, cost=cost)
         if request.steps is None:
@@ -87,11 +109,11 @@ def piloted_lengths(
         if settled and _is_steady_from(optimizer, steps):
             break
         steps *= 2
-        if 2 * steps * paths * size * cost > WORK_LIMIT / 20:
+        if 2 * steps * run.paths * size * cost > WORK_LIMIT / 20:
             raise InputError(
                 f"The paths had not settled after {steps:,} steps, which is as far as a trial run goes. "
                 "Give steps and burn_in, or raise lr or weight_decay. "
                 "A rule that changes with c.count may never settle."
             )
     lengths = pace.lengths(request, lambda: steps + math.ceil(5 * times.max()))
-    return replace(lengths, stride=safe_stride(optimizer, lengths.stride))
+    return replace(lengths, stride=safe_stride(optimizer, lengths.stride), least_memory=trial.least_memory)

@@ -36,8 +36,10 @@ def sample(dynamics: PathDynamics[Paths], lengths: Lengths, options: Options, *,
     _require_room(dynamics, paths, groups, len(recorded), keep_final)
 
     edges = even_edges(paths, groups)
-    whole = StreamedMoments(lengths.burn_in, end, size, edges)
-    first_half = StreamedMoments(None, lengths.burn_in + (lengths.steps + 1) // 2, size, edges)
+    observed = lengths.whole_periods(lengths.steps)
+    begin = end - observed
+    whole = StreamedMoments(begin, end, size, edges)
+    first_half = StreamedMoments(None, begin + lengths.whole_periods((observed + 1) // 2), size, edges)
     trajectories = Trajectories(recorded, paths, size)
     final = Trajectories(range(end, end + keep_final), paths, size)
     observers: list[Observer[Paths, Any]] = [trajectories, final, whole, *[first_half] * (dynamics.errors is None)]

@@ -67,7 +67,7 @@ class OptimizerDynamics(PathDynamics[Paths]):
             options.dtype,
             options.threads or core_count(),
             training=training,
-            noise=Noise(problem._examples, optimizer.batch_size, sde_length or 0.0),
+            noise=Noise(problem._examples, optimizer.batch_size, sde_length or 0.0, optimizer._shuffles),
             full_matrix=full_matrix,
         )
         self.start = start

@@ -44,6 +44,12 @@ class Lengths:
     steps: int
     burn_in: int
     stride: int = 1  # a back end may observe only every stride-th step
+    period: int = 1  # after this many steps, the observations have met every part of a repeating law equally
+    least_memory: float = 0.0  # a relaxation time, in steps, that the run's own paths may not show
+
+    def whole_periods(self, steps: int) -> int:
+        """As many of these steps as make whole periods; all of them if they make none."""
+        return steps - steps % self.period or steps
 
 
 def stride_within(steps: int, wanted: int) -> int:

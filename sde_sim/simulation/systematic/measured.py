@@ -47,7 +47,7 @@ class MeasuredErrors(SystematicErrors):
 
         shifts = standardised(first_half.mean - whole.mean)
         return cls(
-            memory=float(memories(whole, lengths.paths, lengths.steps).max()),
+            memory=max(float(memories(whole, lengths.paths, lengths.steps).max()), lengths.least_memory),
             distance=float(np.abs(standardised(start - whole.mean)).max()),
             mean_drift=_beyond_noise(shifts, standardised(first_half.mean_errors - whole.mean_errors)),
             variance_drift=_beyond_noise(early / variances - 1, (early_errors - variance_errors) / variances),

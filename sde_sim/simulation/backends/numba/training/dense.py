@@ -15,7 +15,7 @@ from sde_sim.simulation.backends.training import Stepper, Training
 from sde_sim.simulation.protocols import Block
 
 from . import full_matrix
-from .least_squares import Data, Noise, data_for, diffusion_gradients, minibatch_gradients
+from .least_squares import Data, Noise, data_for, diffusion_gradients, minibatch_gradients, shuffled_gradients
 from .moves import move_all, moving_with
 
 MOVE_ALL: Any = None  # see moves.py
@@ -63,6 +63,8 @@ def _gradients(streams: Array, state: DenseState, own: _Rows, data: Data | None,
                 points[row, j] = anchor[j] + shifts[row, j]
         if data.sde_length:
             diffusion_gradients(data, state.pulls, own.sizes)
+        elif data.orders.size:
+            shuffled_gradients(data, state.pulls)
         else:
             minibatch_gradients(data, state.pulls)
 

@@ -17,6 +17,7 @@ class Noise:
     examples: Examples | None  # None for Gaussian noise
     batch_size: int
     sde_length: float  # optimizer steps in a step of the nonlinear SDE; zero for the optimizer itself
+    shuffled: bool = False
 
 
 class Data(NamedTuple):
@@ -27,6 +28,8 @@ class Data(NamedTuple):
     sde_length: float  # zero for real minibatches
     points: Array  # (paths, d), scratch
     weights: Array  # (paths, n), scratch for the diffusion
+    orders: Array  # (paths, n), each path's order of the examples; empty for draws with replacement
+    used: Array  # one counter: the examples that this epoch has had
 
 
 def data_for(noise: Noise, layout: PairLayout, key: int) -> Data | None:
@@ -34,6 +37,7 @@ def data_for(noise: Noise, layout: PairLayout, key: int) -> Data | None:
         return None
     rows = 2 * layout.pairs
     weights = len(noise.examples.targets) if noise.sde_length else 0
+    order = np.arange(len(noise.examples.targets) if noise.shuffled else 0, dtype=np.uint32)
     return Data(
         features=_read_only(noise.examples.features),
         targets=_read_only(noise.examples.targets),
@@ -42,6 +46,8 @@ def data_for(noise: Noise, layout: PairLayout, key: int) -> Data | None:
         sde_length=noise.sde_length,
         points=np.empty((rows, layout.size)),
         weights=np.empty((rows, weights)),
+        orders=np.tile(order, (rows, 1)),
+        used=np.zeros(1, np.int64),
     )
 
 
@@ -58,9 +64,31 @@ def _rows(stream: Array, lane: int, n: np.uint64) -> tuple[np.uint64, np.uint64]
     return ((word >> np.uint64(32)) * n) >> np.uint64(32), ((word & np.uint64(0xFFFFFFFF)) * n) >> np.uint64(32)
 
 
+@inlined
+def _add_four(features: Array, targets: Array, x: Array, rows: tuple[np.uint64, ...], left: int, total: Array) -> None:
+    """Four examples go at once, so that their sums overlap in the processor. Only the first `left` count."""
+    a, b, c, d = rows
+    size = np.uint64(x.size)
+    ra = -targets[a]
+    rb = -targets[b]
+    rc = -targets[c]
+    rd = -targets[d]
+    for j in range(size):
+        ra += features[a, j] * x[j]
+        rb += features[b, j] * x[j]
+        rc += features[c, j] * x[j]
+        rd += features[d, j] * x[j]
+    if left < 4:
+        rb = rb * (left > 1)
+        rc = rc * (left > 2)
+        rd = 0.0
+    for j in range(size):
+        total[j] += ra * features[a, j] + rb * features[b, j] + rc * features[c, j] + rd * features[d, j]
+
+
 @kernel
 def minibatch_gradients(data: Data, gradients: Array) -> None:
-    """Each path has a stream of its own. Four examples go at once, so that their sums overlap in the processor."""
+    """Each path has a stream of its own."""
     features = data.features
     targets = data.targets
     points = data.points
@@ -77,23 +105,40 @@ def minibatch_gradients(data: Data, gradients: Array) -> None:
         for left in range(batch, 0, -4):
             a, b = _rows(stream, lane, n)
             c, d = _rows(stream, lane, n)
-            ra = -targets[a]
-            rb = -targets[b]
-            rc = -targets[c]
-            rd = -targets[d]
-            for j in range(size):
-                ra += features[a, j] * x[j]
-                rb += features[b, j] * x[j]
-                rc += features[c, j] * x[j]
-                rd += features[d, j] * x[j]
-            if left < 4:
-                rb = rb * (left > 1)
-                rc = rc * (left > 2)
-                rd = 0.0
-            for j in range(size):
-                total[j] += ra * features[a, j] + rb * features[b, j] + rc * features[c, j] + rd * features[d, j]
+            _add_four(features, targets, x, (a, b, c, d), left, total)
         for j in range(size):
             gradients[row, j] = total[j] / batch
+
+
+@kernel
+def shuffled_gradients(data: Data, gradients: Array) -> None:
+    """Each batch is the next stretch of a Fisher-Yates shuffle, which is uniform whatever order it starts from."""
+    features = data.features
+    targets = data.targets
+    points = data.points
+    n = len(targets)
+    first = data.used[0]
+    end = min(first + data.batch_size, n)
+    data.used[0] = end % n
+    pairs = len(points) // 2
+    total = np.empty(points.shape[1])
+    for row in range(len(points)):
+        tile, lane = divmod(2 * (row % pairs) + row // pairs, LANES)
+        stream = data.streams[tile]
+        order = data.orders[row]
+        for place in range(np.uint64(first), np.uint64(end)):
+            chosen = place + _rows(stream, lane, np.uint64(n) - place)[0]
+            order[place], order[chosen] = order[chosen], order[place]
+        x = points[row]
+        total[:] = 0
+        for place in range(first, end, 4):
+            a = order[place]
+            b = order[min(place + 1, end - 1)]
+            c = order[min(place + 2, end - 1)]
+            d = order[min(place + 3, end - 1)]
+            _add_four(features, targets, x, (a, b, c, d), end - place, total)
+        for j in range(total.size):
+            gradients[row, j] = total[j] / (end - first)
 
 
 @kernel
