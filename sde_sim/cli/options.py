@@ -13,6 +13,7 @@ from sde_sim.io.loading import EXAMPLE, load_quadratic
 from sde_sim.io.readers import READERS
 from sde_sim.models import MODELS
 from sde_sim.optimizers import OPTIMIZERS, Optimizer
+from sde_sim.optimizers.batches import SAMPLINGS
 from sde_sim.problems import Quadratic
 
 STATUS = {AGREE: 0, DISAGREE: 1, INCONCLUSIVE: 3}
@@ -52,6 +53,9 @@ class Training:
     lr: Annotated[float, Option(help="The learning rate.")] = 1e-3
     weight_decay: Annotated[float, Option(help="The weight decay, lambda.")] = 0.1
     batch_size: Annotated[int, Option(help="Examples in a minibatch.")] = 64
+    sampling: Annotated[
+        str | None, Option(metavar="|".join(SAMPLINGS), help="shuffle: a new order each epoch, for reality.")
+    ] = None
     betas: Annotated[tuple[float, float] | None, Option(help="Adam's or Lion's, as in PyTorch.")] = None
     eps: Annotated[float | None, Option(help="By default as in PyTorch.")] = None
     momentum: Annotated[float | None, Option(help="SGD's. By default 0.")] = None

@@ -37,6 +37,7 @@ class Axes:
     lr: Annotated[list[str] | None, _axis("By default 0.001.")] = None
     weight_decay: Annotated[list[str] | None, _axis("By default 0.1.")] = None
     batch_size: Annotated[list[str] | None, _axis("By default 64.")] = None
+    sampling: Annotated[list[str] | None, _axis("replacement (the default) or shuffle.")] = None
     momentum: Annotated[list[str] | None, _axis("SGD's.")] = None
     nesterov: Annotated[list[str] | None, _axis("SGD's: true, false or both in a list.")] = None
     amsgrad: Annotated[list[str] | None, _axis("Adam's, likewise.")] = None

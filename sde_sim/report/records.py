@@ -75,7 +75,8 @@ def finding_record(finding: Finding) -> dict[str, Any]:
 
 
 def reality_record(result: Measured) -> dict[str, Any]:
-    numbers = {name: getattr(result, name) for name in ("run", "sampling_error", "warning", "excess_loss", "kl")}
+    names = "run", "sampling_error", "warning", "note", "excess_loss", "kl"
+    numbers = {name: getattr(result, name) for name in names}
     return {"optimizer": result.optimizer.name, **numbers, "models": [*map(asdict, result.accounts)]}
 
 

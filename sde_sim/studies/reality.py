@@ -1,7 +1,7 @@
 """Every model against a run of the real optimizer."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,11 @@ from sde_sim.simulation import run_optimizer, simulate
 from sde_sim.simulation.arguments import seed_and_key
 
 from .validation import run_settings
+
+_INDEPENDENT = (
+    "The run and predict use shuffled epochs. The SDE models assume independent batches, so theirs are the laws for "
+    "sampling with replacement."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,9 +61,15 @@ class Measured:
     kl: float
     accounts: tuple[Account, ...]
 
+    @property
+    def note(self) -> str | None:
+        """If some models are shown for other batches than the run's."""
+        shown = any(account.model in MODELS and not account.refusal for account in self.accounts)
+        return _INDEPENDENT if shown and self.optimizer._shuffles else None
+
     def __repr__(self) -> str:
         title = f"{self.optimizer._title}: excess loss {self.excess_loss:.4g}, KL {self.kl:.5g}"
-        rows = {"sampling error": f"{self.sampling_error:.1%}", "warning": self.warning}
+        rows = {"sampling error": f"{self.sampling_error:.1%}", "warning": self.warning, "note": self.note}
         return summary(title, rows | {account.model: account for account in self.accounts})
 
 
@@ -97,7 +108,8 @@ def reality(
     """Run each real optimizer, and set each SDE model and `predict` against it, as `sde-sim reality` does.
 
     A model that does not cover an optimizer gives its reason. The lengths are `run_optimizer`'s; if given, they
-    count optimizer steps in the nonlinear SDE too.
+    count optimizer steps in the nonlinear SDE too. Against a shuffled run, the SDE models are those for sampling
+    with replacement, and the result's `note` says so.
 
     >>> from sde_sim import SGD
     >>> (sgd,) = reality(Quadratic.from_diagonal([1.0]), SGD(lr=0.5, batch_size=1), rng=0)
@@ -125,7 +137,7 @@ def _measure(problem: Quadratic, optimizer: Optimizer, rho: float, seed: int, op
     def law_of(model: str) -> Gaussian:
         if model == "predict":
             return predict(problem, optimizer)
-        process = sde(problem, optimizer, model=model)
+        process = sde(problem, replace(optimizer, sampling="replacement"), model=model)
         if not isinstance(process, NonlinearSDE):
             return process.stationary()
         dt = optimizer.lr if options["steps"] or options["burn_in"] else None

@@ -15,7 +15,8 @@ def reality_page(source: str, problem: Quadratic, results: Reality) -> Page:
     first = results[0]
     unsettled = " But the run had not settled: see the notes." * any(result.warning for result in results)
     lines = [*describe(source, problem), describe_settings(first.optimizer, results.seed)]
-    notes = [note for result in results for note in _notes(result)]
+    notes = [*dict.fromkeys(result.note for result in results if result.note)]
+    notes += [note for result in results for note in _notes(result)]
     if all(account.refusal for result in results for account in result.accounts):
         title = first.optimizer._title
         return Page(

@@ -15,7 +15,7 @@ from .page import Page, Panel
 
 _MOST_ROWS = 24
 _MOST_CURVES = 6
-_SETTINGS = ("optimizer", "model", "lr", "weight_decay", "batch_size", "prior_variance", "samples")
+_SETTINGS = ("optimizer", "model", "lr", "weight_decay", "batch_size", "sampling", "prior_variance", "samples")
 _COLUMNS = {
     "kl": "KL",
     "gap_bound": "gap bound",
@@ -56,7 +56,7 @@ def sweep_page(lines: Sequence[str], dataset: Any) -> Page:
         notes.append(
             'Each bound holds for a prior fixed beforehand. To choose the prior, use "best", which pays for it.'
         )
-    fixed = [text_of(name, dataset[name].item()) for name in _SETTINGS if dataset[name].ndim == 0]
+    fixed = [text_of(name, dataset[name].item()) for name in _SETTINGS if name in dataset and dataset[name].ndim == 0]
     if "verdict" in dataset and (verdicts := Counter(filter(None, dataset.verdict.values.ravel()))):
         answer += " Verdicts: " + ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common()) + "."
     failures = Counter(filter(None, dataset.failure.values.ravel()))
