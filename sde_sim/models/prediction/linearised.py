@@ -28,7 +28,7 @@ class Fluctuations:
     bias: Array  # what the curvature of m / √v adds to the mean gradient
     jitter: Array  # the variance of w
     # Shuffling ties a batch to the state that it meets.
-    overlap: Array | float = 0.0  # what the covariance of its noise with G x adds to v
+    overlap: Array | float = 0.0  # what the covariance of its noise with its own Hessian times x adds to v
     tilt: Array | float = 0.0  # what the covariance of its curvature with x adds to the mean gradient
 
 

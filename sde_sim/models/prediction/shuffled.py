@@ -119,15 +119,26 @@ class ShuffledStep:
         of_mean = (added[total, total] + carried @ at_start @ carried.T) / epoch.steps**2
         return symmetrised(self.steady - of_mean) * epoch.steps / (epoch.steps - 1)
 
-    def fluctuations(self) -> Fluctuations:
-        lr = self.landscape.optimizer.lr
-        with_gradient = lr * self.landscape.curvature.matrix @ self._with_sources[self._x, self._x]
-        # An example that has not come yet has left its mark on x by its absence, and then meets that mark.
+    def _own_curvature(self, deviations: Array, response: Array) -> Array:
+        """An example that has not come yet has marked x by its absence. This is its curvature, less H, on that mark."""
         features = self.examples.features
-        marks = lr * self.epoch.between * self.examples.deviations(self.balance.mean) @ self.response.T
-        tilt = (features * marks).sum(axis=1) @ features / len(features)
-        found = self._step.fluctuations_of(*parts_of(self.settled))
-        return replace(found, overlap=2 * np.diagonal(with_gradient), tilt=tilt)
+        marks = self.landscape.optimizer.lr * self.epoch.between * deviations @ response.T
+        return features * (features * marks).sum(axis=1)[:, None] - self.landscape.problem._hessian.apply(marks)
+
+    def fluctuations(self) -> Fluctuations:
+        epoch = self.epoch
+        deviations = self.examples.deviations(self.balance.mean)
+        before_last = self._before_last
+        skewed = epoch.skew(epoch.full) * before_last.earlier_responses + epoch.skew(epoch.last) * before_last.response
+        with_curvature = deviations * self._own_curvature(deviations, skewed[self._x, self._x] / epoch.steps)
+        with_motion = (
+            self.landscape.optimizer.lr * self.landscape.curvature.matrix @ self._with_sources[self._x, self._x]
+        )
+        return replace(
+            self._step.fluctuations_of(*parts_of(self.settled)),
+            overlap=2 * (np.diagonal(with_motion) + with_curvature.mean(axis=0)),
+            tilt=self._own_curvature(deviations, self.response).mean(axis=0),
+        )
 
 
 def _epoch_average(change: Array, noise: Array, with_sources: Array, loads: Array) -> Array:
