@@ -86,6 +86,53 @@ def collinear_case(rng: np.random.Generator) -> Case:
     return ss.Quadratic.from_least_squares(features, targets), optimizer
 
 
+def correlated_features(rng: np.random.Generator, rows: int, size: int, condition: float, freedom: int) -> np.ndarray:
+    """Standardised columns, with Student's tails."""
+    mixing = rotated(np.geomspace(condition**-0.5, 1, size), rng.integers(2**32))
+    features = rng.standard_t(freedom, (rows, size)) @ mixing
+    return (features - features.mean(axis=0)) / features.std(axis=0)
+
+
+def everyday_shuffled_case(rng: np.random.Generator) -> Case:
+    """Default betas or momentum 0.9 on standardised columns: n to 2,000, d to 10, b 8 to 128, condition to 100."""
+    batch = 2 ** int(rng.integers(3, 8))
+    rows = round(log_uniform(rng, max(200, 3 * batch), 2000))
+    rows -= rows % batch * (rng.random() < 0.4)
+    size = rng.integers(2, 11)
+    features = correlated_features(rng, rows, size, log_uniform(rng, 1, 100), 30)
+    targets = features @ rng.normal(size=size) / size**0.5 + log_uniform(rng, 0.3, 2) * rng.normal(size=rows)
+    settings = {"lr": log_uniform(rng, 1e-3, 1e-2), "batch_size": batch, "sampling": "shuffle"}
+    settings["weight_decay"] = rng.choice([0, 0.01, 0.1])
+    kinds = [ss.AdamW(**settings), ss.AdamL2(**settings), ss.SGD(momentum=0.9, **settings)]
+    return ss.Quadratic.from_least_squares(features, targets), kinds[rng.integers(3)]
+
+
+def hostile_shuffled_case(rng: np.random.Generator) -> Case:
+    """Few examples, heavy tails, awkward columns, a wrong model, tiny last batches, long steps and short memories."""
+    rows = round(log_uniform(rng, 20, 600))
+    if rng.random() < 0.2:
+        features = awkward_design(rng, max(rows, 60))
+    else:
+        features = correlated_features(rng, rows, rng.integers(1, 7), log_uniform(rng, 1, 300), rng.choice([3, 8, 30]))
+    rows, size = features.shape
+    signal = features @ (rng.normal(size=size) / np.maximum(features.std(axis=0), 1)) * log_uniform(rng, 0.1, 2)
+    bend = rng.choice([0, 0, 0.5]) * (signal - signal.mean()) ** 2
+    targets = signal + bend + log_uniform(rng, 0.05, 2) * rng.standard_t(rng.choice([3, 30]), rows)
+    batch = round(log_uniform(rng, 1, min(rows // 2, 64)))
+    rows -= rows % batch - min(rng.choice([0, 0, 1, batch]), rows % batch)
+    settings = {"lr": log_uniform(rng, 2e-3, 0.1), "batch_size": batch, "sampling": "shuffle"}
+    settings["weight_decay"] = rng.choice([0, 1, 1]) * log_uniform(rng, 0.01, 1)
+    first, second = rng.choice([0, 0.5, 0.9, 0.9, 0.9, 0.98]), rng.choice([0.95, 0.99, 0.999, 0.999, 0.999])
+    kinds = [
+        ss.AdamW(betas=(first, second), **settings),
+        ss.AdamL2(betas=(first, second), **settings),
+        ss.RMSprop(alpha=second, **settings),
+        ss.SGD(momentum=first, nesterov=bool(first and rng.random() < 0.3), **settings),
+    ]
+    problem = ss.Quadratic.from_least_squares(features[:rows], targets[:rows])
+    return problem, kinds[rng.choice(4, p=[0.4, 0.2, 0.1, 0.3])]
+
+
 def variance_ratios(law: ss.Gaussian, measured: ss.Gaussian) -> np.ndarray:
     """The law's variance over the measured one, in the lowest and the highest direction."""
     return scipy.linalg.eigvalsh(law.covariance, measured.covariance)[[0, -1]]

@@ -25,7 +25,8 @@ def relaxation_steps(problem: ss.Quadratic, optimizer: ss.Optimizer) -> float:
     hessian, noise = (np.diag(part) if part.ndim == 1 else part for part in (problem.hessian, problem.noise))
     gain = np.sqrt(optimizer.batch_size / np.diagonal(noise)) if optimizer.adaptive else np.ones(problem.dim)
     decay = optimizer.weight_decay * (np.ones(problem.dim) if optimizer.decoupled else gain)
-    return 1 / (optimizer.lr * np.linalg.eigvals(gain[:, None] * hessian + np.diag(decay)).real.min())
+    rate = optimizer.lr * np.linalg.eigvals(gain[:, None] * hessian + np.diag(decay)).real.min()
+    return 1 / rate if rate else np.inf
 
 
 def family(draw: Callable[[np.random.Generator], Case], seed: int, slowest: float) -> Iterator[Case]:
