@@ -179,7 +179,9 @@ def main() -> None:
     marks = ["error at the first mark, %", "second", "last"]
     print_table(["network", "change", "noise loss", *marks, "gain / real", "notes"], [*map(row_of, cases)])
     # The quick run is too young and too short for its gains to hold, and its notes say so.
-    failures = judged([case for case in cases if case.network in everyday], 0 if arguments.quick else SHARE_WITHOUT_NOTE)
+    failures = judged(
+        [case for case in cases if case.network in everyday], 0 if arguments.quick else SHARE_WITHOUT_NOTE
+    )
     failures += [
         f"{case.network}, {case.change} has no note" for case in cases if case.network in troubled and not case.notes
     ]

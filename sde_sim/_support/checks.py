@@ -17,6 +17,7 @@ Seed = int | Sequence[int] | np.random.Generator | np.random.SeedSequence | np.r
 EPSILON = float(np.finfo(np.float64).eps)
 # Relative to the largest entry: about a hundred float32 roundings, as a float32 Hessian has.
 ROUNDING_ALLOWANCE = 1e-5
+SAMPLINGS = ("replacement", "shuffle")  # the ways to draw minibatches
 
 
 def frozen(array: Array) -> Array:

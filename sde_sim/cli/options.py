@@ -7,13 +7,13 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from sde_sim._support import checks as check
+from sde_sim._support.checks import SAMPLINGS
 from sde_sim.analysis.verdict.evidence import AGREE, DISAGREE, INCONCLUSIVE
 from sde_sim.errors import InputError
-from sde_sim.io.loading import EXAMPLE, load_quadratic
+from sde_sim.io.loading import EXAMPLE, EXAMPLE_WITH_ROWS, load_quadratic
 from sde_sim.io.readers import READERS
 from sde_sim.models import MODELS
 from sde_sim.optimizers import OPTIMIZERS, Optimizer
-from sde_sim.optimizers.batches import SAMPLINGS
 from sde_sim.problems import Quadratic
 
 STATUS = {AGREE: 0, DISAGREE: 1, INCONCLUSIVE: 3}
@@ -41,9 +41,10 @@ class Reading:
     center_norm: Annotated[float | None, Option(help="The norm of the trained weights, for the KL's mean term.")] = None
     diagonal: Annotated[bool, Option("--diagonal", help="The list is the Hessian's diagonal, not a spectrum.")] = False
 
-    def load(self, file: Path | None, device: str | None = None) -> tuple[str, Quadratic]:
+    def load(self, file: Path | None, device: str | None = None, *, shuffled: bool = False) -> tuple[str, Quadratic]:
         """A name for the problem, and the problem."""
-        problem = load_quadratic(file or EXAMPLE, device=device, **asdict(self))
+        example = EXAMPLE_WITH_ROWS if shuffled else EXAMPLE
+        problem = load_quadratic(file or example, device=device, **asdict(self))
         return file.name if file else "diabetes (built-in example)", problem
 
 

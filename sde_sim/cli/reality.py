@@ -30,7 +30,7 @@ def reality(
     optimizers = training.optimizers()
     seed = output.chosen_seed()
     check.number("--prior-variance", prior_variance, above=0)
-    source, problem = reading.load(file)
+    source, problem = reading.load(file, shuffled=training.sampling == "shuffle")
     output.prepare("reality", file)
     results = measure(problem, optimizers, prior_variance=prior_variance, rng=seed, **asdict(running))
     settings = {"file": file, **asdict(training), "prior_variance": prior_variance, **asdict(reading)}

@@ -89,7 +89,7 @@ def sweep(
     measure = "optimizer" if real or study.get("real") else simulate or study.get("simulate", False)
     sources: Any = hessians or study.get("files") or [None]
     settings = parse_settings(given, len(sources))
-    problems = _problems(sources, reading)
+    problems = _problems(sources, reading, shuffled="shuffle" in str(settings.get("sampling")))
     output.prepare("sweep", *(sources.values() if isinstance(sources, dict) else sources))
     with _cluster(scheduler or study.get("scheduler")) as executor:
         dataset = run_sweep(
@@ -122,9 +122,9 @@ def _completed(group: Group, study: dict[str, Any]) -> Group:
     )
 
 
-def _problems(files: Any, reading: Reading) -> dict[str, Any]:
+def _problems(files: Any, reading: Reading, *, shuffled: bool) -> dict[str, Any]:
     """Labelled by a TOML table's keys, or by their names, or where those repeat by their paths."""
-    loaded = [reading.load(file) for file in (files.values() if isinstance(files, dict) else files)]
+    loaded = [reading.load(file, shuffled=shuffled) for file in (files.values() if isinstance(files, dict) else files)]
     names = [name for name, _ in loaded]
     labels = list(map(str, files if isinstance(files, dict) or len(set(names)) < len(names) else names))
     return dict(zip(labels, (problem for _, problem in loaded), strict=True))

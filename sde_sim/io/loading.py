@@ -23,6 +23,7 @@ from .readers.completeness import require_whole_spectrum
 from .stored_problems import is_stored, restored
 
 EXAMPLE = Path(__file__).parent.parent / "data" / "diabetes_least_squares.npz"
+EXAMPLE_WITH_ROWS = EXAMPLE.with_name("diabetes_examples.npz")  # the same quadratic, for shuffling
 _DAMAGE = (
     OSError,
     ValueError,

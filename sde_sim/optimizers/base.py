@@ -7,10 +7,9 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from sde_sim._support import checks as check
-from sde_sim._support.checks import Array
+from sde_sim._support.checks import SAMPLINGS, Array
 from sde_sim.errors import InputError, OutOfRangeError
 
-from .batches import SAMPLINGS
 from .conversion import settings_of
 from .groups import PerCoordinate, Setting, checked_setting, numbers_of, require_size
 from .linearisation import Linearisation

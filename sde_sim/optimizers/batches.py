@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-SAMPLINGS = ("replacement", "shuffle")
-
 
 class NoiseFactors(NamedTuple):
     """From one example's cumulants to a minibatch's, on average over the steps."""

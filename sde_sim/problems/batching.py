@@ -6,11 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from sde_sim._support import checks as check
-from sde_sim._support.checks import Array
+from sde_sim._support.checks import SAMPLINGS, Array
 from sde_sim._support.memory import require_memory
 from sde_sim.errors import InputError
-
-SAMPLINGS = ("replacement", "shuffle")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -109,3 +109,16 @@ def test_the_commands_take_it(cli, problem, tmp_path):
     assert models["self-consistent"]["lowest_ratio"] > 3
     assert "with replacement" in found["note"]
     assert "independent batches" in cli("reality", "rows.npz", *settings).out
+
+
+def test_the_commands_shuffle_the_built_in_example(cli):
+    def traces(sampling):
+        cells = cli("sweep", "--optimizer", "adamw", "--model", "predict", "--sampling", sampling, "--json").json
+        return [cell["trace"] for cell in cells["results"]]
+
+    replaced, shuffled = traces("replacement,shuffle")
+    assert replaced == pytest.approx(traces("replacement")[0], rel=0.05)
+    assert shuffled < replaced / 10
+    settings = "--optimizer", "sgd", "--lr", 0.05, "--sampling", "shuffle", "--seed", 0, "--json"
+    models = {model["model"]: model for model in cli("reality", *settings).json["results"][0]["models"]}
+    assert 0.9 < models["predict"]["lowest_ratio"] <= models["predict"]["highest_ratio"] < 1.1

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sde_sim._support import checks as check
+from sde_sim._support.checks import SAMPLINGS
 from sde_sim._support.progress import Progress
 from sde_sim._version import __version__
 from sde_sim.errors import InputError, OutOfRangeError
@@ -13,7 +14,6 @@ from sde_sim.models.forecast.curve import NOT_THE_TREND, changed_batching, check
 from sde_sim.models.forecast.limits import STANDARD_STEPS
 from sde_sim.models.forecast.rates import factors_of
 from sde_sim.models.forecast.snapshot import Snapshot
-from sde_sim.problems.batching import SAMPLINGS
 
 from .dataset import FORMAT_VERSION
 from .grid import distinct, is_axis, require_room, unknown_key
