@@ -29,6 +29,7 @@ CAUSES = {
     "curvature sample": "sample",
     "not resolved": "Lanczos",
     "epoch ends on": "last batch",
+    "batch statistics": "statistics",
     "standard error": "error",
 }
 Result = TypeVar("Result")

@@ -55,7 +55,7 @@ _EVERYDAY = {
         *_digits(10, 10, nn.ReLU), RMSPROP(lr=0.003, weight_decay=2e-3), 64, "replacement", 10000
     ),
     "dropout MLP": Recipe(*_DROPOUT, adamw(0.005), 64, "shuffle", 8000),
-    "BatchNorm CNN": Recipe(nets.digits, partial(nets.cnn, 5), adamw(0.005), 64, "replacement", 8000, copies=12),
+    "BatchNorm CNN": Recipe(nets.digits, partial(nets.cnn, 5), adamw(0.005), 64, "replacement", 8000, copies=32),
     "letter MLP": Recipe(*_LETTER_MLP, adamw(0.003), 64, "shuffle", 20000),
     "letter MLP, Adam+L2": Recipe(*_LETTER_MLP, ADAM(lr=0.003, weight_decay=3e-4), 64, "replacement", 20000),
     "letter transformer": Recipe(

@@ -33,7 +33,12 @@ def load_snapshot(path: str | os.PathLike[str] | None = None) -> Snapshot:
             noise=_noise(**record["noise"]),
             modes=_modes(arrays, record["sizes"], record["exact"]),
         )
-        snapshot = Snapshot(dim=check.count("dim", record["dim"]), _picture=picture, _remarks=tuple(record["remarks"]))
+        snapshot = Snapshot(
+            dim=check.count("dim", record["dim"]),
+            _picture=picture,
+            _remarks=tuple(record["remarks"]),
+            _batch_statistics=check.flag("batch_statistics", record["batch_statistics"]),
+        )
         repr(snapshot)  # it reads every number, so whatever else is wrong shows here
         return snapshot
 

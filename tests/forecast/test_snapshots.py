@@ -81,6 +81,14 @@ def test_nothing_that_is_passed_changes_and_a_seed_repeats(classifier, snap):
     assert (again.noise_loss == real.noise_loss).all()
 
 
+def test_batch_statistics_hold_for_one_batch_size(classifier, snap, tmp_path):
+    for layers, coupled in (([nn.BatchNorm1d(5)], True), ([], False)):
+        snap(*classifier(*layers)).save(tmp_path / "saved.npz")
+        found = ss.load_snapshot(tmp_path / "saved.npz")
+        curves = [ss.forecast(found, steps=5, batch_size=times * found.batch_size) for times in (1, 4)]
+        assert ["batch statistics" in " ".join(curve.notes) for curve in curves] == [False, coupled]
+
+
 def test_every_form_of_the_data_gives_the_same_snapshot(classifier, classes, snap):
     model, loss_fn, (X, y), optimizer = classifier()
     expected = numbers(snap(model, loss_fn, classes, optimizer, sampling="shuffle"))

@@ -129,6 +129,7 @@ def curve_of(snapshot: Snapshot, factors: Array, batching: Batching) -> Forecast
             or limits.gain_notes(picture, float(unchanged.scales.sum()), distance, float(gain[-1]))
         ),
         *limits.last_batch_notes(batching),
+        *(limits.batch_statistics_notes(picture.batching, batching) if snapshot._batch_statistics else []),
         *limits.horizon_notes(picture, course),
     ]
     return Forecast(

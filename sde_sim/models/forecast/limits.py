@@ -88,6 +88,15 @@ def last_batch_notes(batching: Batching) -> list[str]:
     ]
 
 
+def batch_statistics_notes(measured: Batching, batching: Batching) -> list[str]:
+    if batching.largest_size == measured.largest_size:
+        return []
+    return [
+        "A batch's examples act on each other, as with batch statistics, and the snapshot is of batches of "
+        f"{measured.largest_size:,}. Another size changes the loss itself, not only its noise. {_MEASURE}"
+    ]
+
+
 def falling_notes(picture: Picture, distance: float) -> list[str]:
     """`distance` is in steps at the present rate. The first half lets the checkpoint's own noise die away."""
     distance = max(distance, STANDARD_STEPS)

@@ -33,6 +33,7 @@ class Snapshot:
     dim: int
     _picture: Picture
     _remarks: tuple[str, ...]  # the notes that only the model could give
+    _batch_statistics: bool
 
     @classmethod
     def from_torch(
@@ -83,7 +84,9 @@ class Snapshot:
         )
         generator = check.generator(rng)
         found = measure_checkpoint(model, loss_fn, data, optimizer, batch_size, sampling, effort, progress, generator)
-        snapshot = cls(dim=found.dim, _picture=found.picture, _remarks=found.remarks)
+        snapshot = cls(
+            dim=found.dim, _picture=found.picture, _remarks=found.remarks, _batch_statistics=found.batch_statistics
+        )
         for note in snapshot.notes:
             warn(note, AssumptionWarning)
         return snapshot
@@ -173,6 +176,7 @@ class Snapshot:
         record = {
             "dim": self.dim,
             "remarks": self._remarks,
+            "batch_statistics": self._batch_statistics,
             "update": asdict(picture.update) | {"form": picture.update.form._asdict()},
             "batching": asdict(picture.batching),
             "noise": asdict(picture.noise),

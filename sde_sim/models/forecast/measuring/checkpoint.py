@@ -47,6 +47,7 @@ class Measured:
     dim: int
     picture: Picture
     remarks: tuple[str, ...]
+    batch_statistics: bool
 
 
 def measure_checkpoint(
@@ -94,7 +95,7 @@ def measure_checkpoint(
             )
     _require_curvature(modes)
     picture = Picture(update=state.update, batching=trainee.batching, noise=noise, modes=modes)
-    return Measured(dim, picture, _remarks(trainee))
+    return Measured(dim, picture, _remarks(trainee), trainee.coupled)
 
 
 def _require_curvature(modes: Modes) -> None:
