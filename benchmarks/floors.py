@@ -12,22 +12,22 @@ from sde_sim.simulation.backends.numba import noise
 
 
 @numba.njit(nogil=True, error_model="numpy", fastmath={"contract", "nsz"})
-def _draw(streams, dtype, steps):
-    halves, normals = np.empty(noise.WIDTH, np.uint32), np.empty(noise.WIDTH, dtype)
+def _draw(streams, steps):
+    halves, normals = noise.scratch()
     for index in range(len(streams)):
-        tile = streams[index].copy()
-        for _ in range(steps):
-            noise.draw_tile(tile, halves, normals)
+        tile = streams[index]
+        for _ in range(steps // noise.BURST):
+            noise.draw_burst(tile, halves, normals)
     return normals
 
 
-def noise_alone(workload: Workload, dtype: str) -> Contender:
+def noise_alone(workload: Workload) -> Contender:
     streams = noise.seed_streams(np.uint64(0), 0, workload.paths // 2, 0, workload.size)
     parts = np.array_split(streams, os.cpu_count() or 1)
 
     def run(steps: int) -> None:
         with ThreadPoolExecutor(len(parts)) as pool:
-            list(pool.map(lambda part: _draw(part, np.dtype(dtype), steps), parts))
+            list(pool.map(lambda part: _draw(part, steps), parts))
 
     return run
 

@@ -7,11 +7,12 @@ from typing import Any
 
 import numba
 from numba.core import event
+from numba.extending import intrinsic
 
 from sde_sim._support.code import fingerprint
 from sde_sim._support.jit import Kernel, compiled
 
-# "reassoc" would undo the exponent tricks in noise.py, and "nnan" would hide divergence.
+# "reassoc" would undo the exponent tricks of the normal transform, and "nnan" would hide divergence.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "nsz"}}
 # Numba's cache sees an edit only in a kernel's own file, so every kernel's name carries a digest of them all.
 _SOURCES = fingerprint(*(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))))[:8]
@@ -31,6 +32,22 @@ def summing_kernel(function: Callable[..., Any]) -> Kernel:
 def inlined(function: Callable[..., Any]) -> Kernel:
     """Compile a helper into its callers, so that their loops still vectorise."""
     return numba.njit(forceinline=True, **_OPTIONS)(function)
+
+
+def _wide_vectors(context: Any) -> Any:
+    """LLVM holds back to 256 bits on Intel's AVX-512 processors. This lifts that for the calling function alone.
+
+    A helper is vectorised before it is inlined, so each function with a hot loop calls it.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        # llvmlite's own add() knows no attributes with values.
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+
+    return numba.types.none(), emit
+
+
+prefer_wide_vectors: Kernel = intrinsic(_wide_vectors)
 
 
 class _FirstCompilation(event.Listener):

@@ -8,10 +8,10 @@ from sde_sim._support.checks import Array
 from sde_sim.simulation.backends.protocol import BURN_IN_PERIOD, SAMPLING_PERIOD, Step
 from sde_sim.simulation.protocols import Block
 
-from .compiler import inlined, kernel
+from .compiler import inlined, kernel, prefer_wide_vectors
 from .cross_moments import CrossSums, cross_sums, moments_so_far, observe
 from .layout import PairLayout, aligned_zeros
-from .noise import LANES, WIDTH, draw_flat, draw_tile
+from .noise import LANES, draw_flat, draw_tile, scratch
 
 
 class DenseState(NamedTuple):
@@ -50,6 +50,7 @@ def _move_with_own_noise(
     streams: Array, halves: Array, normals: Array, shifts: Array, pulls: Array, push: Array, scale: Array
 ) -> None:
     """Each coordinate has noise of its own, so it is drawn and used while in L1."""
+    prefer_wide_vectors()
     half = push.size
     for tile in range(len(streams)):
         draw_tile(streams[tile], halves, normals)
@@ -67,8 +68,8 @@ def _advance(
     streams: Array, state: DenseState, sums: CrossSums, steps: int, clock: int, period: int, stride: int
 ) -> None:
     exact_change, offset, anchor, change, mixing, scale, shifts, pushes, pulls, draws, kicks = state
-    halves = np.empty(WIDTH, np.uint32)
-    normals = np.empty(WIDTH, shifts.dtype)
+    prefer_wide_vectors()
+    halves, normals = scratch()
     flat_shifts = shifts.ravel()
     flat_pulls = pulls.ravel()
     flat_kicks = kicks.ravel()

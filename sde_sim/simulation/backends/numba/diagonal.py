@@ -7,9 +7,9 @@ from sde_sim.simulation.backends.protocol import BURN_IN_PERIOD, SAMPLING_PERIOD
 from sde_sim.simulation.moments import pool_paths
 from sde_sim.simulation.protocols import Block
 
-from .compiler import inlined, kernel
+from .compiler import Kernel, inlined, kernel, prefer_wide_vectors
 from .layout import PairLayout, aligned_zeros
-from .noise import WIDTH, draw_tile
+from .noise import BURST, LANES, WIDTH, draw_burst, draw_tile, scratch
 
 # Rows of a tile. Their constant offsets let LLVM prove that they do not overlap.
 CHANGE, SPREAD, PUSH, SHIFT, SUM, SQUARES, WORKING = range(0, 7 * WIDTH, WIDTH)  # working precision
@@ -19,6 +19,7 @@ _EXACT_CHANGE, _OFFSET, ANCHOR, _ORIGIN, _TOTAL, _TOTAL_SQUARES, _EXACT = range(
 @inlined
 def fold(working: Array, exact: Array, steps: int) -> None:
     """Move the last `steps` steps' displacement and sums into float64."""
+    prefer_wide_vectors()
     for i in range(WIDTH):
         gap = exact[ANCHOR + i] - exact[_ORIGIN + i]
         partial = np.float64(working[SUM + i])
@@ -29,24 +30,50 @@ def fold(working: Array, exact: Array, steps: int) -> None:
         working[SHIFT + i] = working[SUM + i] = working[SQUARES + i] = 0
 
 
+def _stepping(steps: int) -> Kernel:
+    def take(working: Array, normals: Array) -> None:
+        prefer_wide_vectors()
+        for parity in range(2):
+            for lane in range(LANES):
+                i = parity * LANES + lane
+                shift = working[SHIFT + i]
+                total = working[SUM + i]
+                squares = working[SQUARES + i]
+                for step in range(steps):
+                    kick = working[SPREAD + i] * normals[(parity * steps + step) * LANES + lane]
+                    shift += working[CHANGE + i] * shift + (kick + working[PUSH + i])
+                    total += shift
+                    squares += shift * shift
+                working[SHIFT + i] = shift
+                working[SUM + i] = total
+                working[SQUARES + i] = squares
+
+    return inlined(take)
+
+
+_take_step = _stepping(1)
+_take_burst = _stepping(BURST)
+
+
 @kernel
 def _advance(streams: Array, tiles: Array, exact_tiles: Array, steps: int, phase: int, period: int) -> None:
-    halves = np.empty(WIDTH, np.uint32)
-    normals = np.empty(WIDTH, tiles.dtype)
+    halves, normals = scratch()
     for tile in range(len(tiles)):
         stream = streams[tile]
         working = tiles[tile]
         exact = exact_tiles[tile]
         since_fold = phase
-        for _ in range(steps):
-            draw_tile(stream, halves, normals)
-            for i in range(WIDTH):
-                shift = working[SHIFT + i]
-                shift += working[CHANGE + i] * shift + (working[SPREAD + i] * normals[i] + working[PUSH + i])
-                working[SHIFT + i] = shift
-                working[SUM + i] += shift
-                working[SQUARES + i] += shift * shift
-            since_fold += 1
+        left = steps
+        while left:
+            taken = BURST if min(left, period - since_fold) >= BURST else 1
+            if taken == BURST:
+                draw_burst(stream, halves, normals)
+                _take_burst(working, normals)
+            else:
+                draw_tile(stream, halves, normals)
+                _take_step(working, normals)
+            left -= taken
+            since_fold += taken
             if since_fold == period:
                 fold(working, exact, period)
                 since_fold = 0

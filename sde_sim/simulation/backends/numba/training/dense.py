@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim.simulation.backends.numba.compiler import inlined, kernel
+from sde_sim.simulation.backends.numba.compiler import inlined, kernel, prefer_wide_vectors
 from sde_sim.simulation.backends.numba.cross_moments import CrossSums, observe
 from sde_sim.simulation.backends.numba.dense import DenseEnsemble, DenseState, fold
 from sde_sim.simulation.backends.numba.layout import aligned_zeros
@@ -41,6 +41,7 @@ def _repeat(vector: Array, rows: Array) -> None:
 @kernel
 def _gradients(streams: Array, state: DenseState, own: _Rows, data: Data | None, refold: bool) -> None:
     """Into `state.pulls`. Numba compiles only the branch that `data` leaves open."""
+    prefer_wide_vectors()
     shifts = state.shifts
     if refold:
         fold(state.exact_change, state.offset, state.anchor, shifts, state.pushes)
@@ -113,8 +114,8 @@ class DenseTraining(DenseEnsemble):
             anchors=aligned_zeros(shape, dtype),
             anchor_gradients=aligned_zeros(shape, dtype),
             sizes=aligned_zeros(shape, dtype),
-            halves=np.empty(WIDTH, np.uint32),
-            normals=np.empty(WIDTH, dtype),
+            halves=aligned_zeros((WIDTH,), np.uint32),
+            normals=aligned_zeros((WIDTH,), np.float32),
         )
         self._own.sizes[:] = np.linalg.norm(step.spread, axis=1) * np.sqrt(noise.sde_length)
         self._held: Array | full_matrix.Moments

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from sde_sim._support.checks import Array
+from sde_sim.simulation.backends.numba.compiler import prefer_wide_vectors
 from sde_sim.simulation.backends.numba.diagonal import (
     ANCHOR,
     CHANGE,
@@ -18,7 +19,7 @@ from sde_sim.simulation.backends.numba.diagonal import (
     fold,
     row,
 )
-from sde_sim.simulation.backends.numba.noise import WIDTH, draw_tile
+from sde_sim.simulation.backends.numba.noise import WIDTH, draw_tile, scratch
 from sde_sim.simulation.backends.protocol import Step
 from sde_sim.simulation.backends.training import Stepper, Training
 from sde_sim.simulation.protocols import Block
@@ -43,8 +44,8 @@ def _advance(
     limit: float,
 ) -> int:
     """`to_size` turns a step's noise into one minibatch's, for a rule that sees it."""
-    halves = np.empty(WIDTH, np.uint32)
-    normals = np.empty(WIDTH, tiles.dtype)
+    prefer_wide_vectors()
+    halves, normals = scratch()
     for tile in range(len(tiles)):
         stream = streams[tile]
         working = tiles[tile]

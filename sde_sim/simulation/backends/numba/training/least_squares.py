@@ -9,7 +9,7 @@ from sde_sim._support.checks import Array
 from sde_sim.problems.least_squares import Examples
 from sde_sim.simulation.backends.numba.compiler import inlined, kernel
 from sde_sim.simulation.backends.numba.layout import PairLayout
-from sde_sim.simulation.backends.numba.noise import LANES, WIDTH, draw_flat, next_word
+from sde_sim.simulation.backends.numba.noise import LANES, draw_flat, next_word, scratch
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,8 @@ def diffusion_gradients(data: Data, gradients: Array, sizes: Array) -> None:
     features = data.features
     weights = data.weights
     n = len(data.targets)
-    draw_flat(data.streams, np.empty(WIDTH, np.uint32), np.empty(WIDTH), weights.reshape(2, -1))
+    halves, normals = scratch()
+    draw_flat(data.streams, halves, normals, weights.reshape(2, -1))
     residuals = np.dot(data.points, features.T)
     scale = 1 / np.sqrt(n * data.batch_size * data.sde_length)
     for row in range(len(weights)):

@@ -9,7 +9,7 @@ import numpy as np
 from sde_sim._support.checks import Array
 from sde_sim._support.code import fingerprint, rebound
 from sde_sim.optimizers.rule import Rule
-from sde_sim.simulation.backends.numba.compiler import Kernel, kernel
+from sde_sim.simulation.backends.numba.compiler import Kernel, kernel, prefer_wide_vectors
 
 from .rules import specialised
 
@@ -20,6 +20,7 @@ def _move_all(
     table: Array, step: int, groups: Array, base: Any, x: Array, gradient: Array, sizes: Any, state: Array, limit: float
 ) -> bool:
     """The point is base + x; `base` and `sizes` may be None. Returns whether all stayed finite and within the limit."""
+    prefer_wide_vectors()
     numbers = RULE.numbers_at(table, step)
     scales = groups[0]
     decays = groups[1]
