@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -28,6 +29,8 @@ from sde_sim.problems.objective import ObjectiveLoss
 
 from .arguments import Options, optional_count, starting_points
 from .backends.training import Training
+from .control import Response
+from .control_trial import may_control, shortened
 from .dynamics.arrays import ArrayDynamics
 from .dynamics.optimizer import OptimizerDynamics, is_coupled, runaway_distance, update_cost
 from .pilot import Shuffling, blind_stride, piloted_lengths
@@ -56,6 +59,7 @@ def run_optimizer(
     x0: ArrayLike | None = None,
     schedule: Changes | None = None,
     preconditioner: str = "elementwise",
+    shortcut: str | None = "auto",
     record_every: int | None = None,
     keep_final: bool | None = None,
     threads: int | None = None,
@@ -74,6 +78,8 @@ def run_optimizer(
       a function of the step, from 0, or an array. It needs `steps`, and `burn_in` is then 0 by default.
     - `preconditioner`: "elementwise", as in PyTorch, or "full": v is the running mean of the matrix g gᵀ, and
       m is multiplied by the inverse of its matrix root, as Lemma 4 assumes. That costs O(d³) a step.
+    - `shortcut`: "auto" lets control variates shorten a long run on a matrix, if you give no length and no
+      `record_every`. They narrow the error bars and leave the expected estimate as it is. None rules them out.
     - The other arguments are `simulate`'s.
 
     >>> from sde_sim import SGD
@@ -87,6 +93,7 @@ def run_optimizer(
         paths=optional_count("paths", paths),
         steps=optional_count("steps", steps),
         burn_in=optional_count("burn_in", burn_in, least=0),
+        shortcuts=check.choice("shortcut", shortcut, ("auto", None)) == "auto" and record_every is None,
     )
     if schedule is not None:
         request = _with_steps(request, "A schedule needs a length. Give steps.")
@@ -142,6 +149,12 @@ def _on_objective(
     return sample(dynamics, lengths, options, delay=schedule.last_change)
 
 
+class _Plan(NamedTuple):
+    errors: SystematicErrors | None
+    lengths: Lengths
+    response: Response | None = None  # for control variates
+
+
 class _OnQuadratic:
     def __init__(
         self, problem: Quadratic, schedule: Schedule, start: Array, options: Options, full_matrix: bool
@@ -160,11 +173,12 @@ class _OnQuadratic:
 
     def run(self, request: Request) -> Run:
         self._require_room_for_orders(request.paths or self._default_paths)
-        errors, lengths = self._plan(request)
+        errors, lengths, response = self._plan(request)
         lengths = in_whole_epochs(lengths, self._epoch, may_lengthen=request.steps is None)
         if lengths.steps < lengths.period and not isinstance(errors, NoLaw):
             errors = NoLaw(f"The law is an average over an epoch, and steps is less than its {lengths.period:,}.")
-        run = sample(self._dynamics(errors, lengths), lengths, self._options, delay=self._schedule.last_change)
+        dynamics = self._dynamics(errors, lengths, response=response)
+        run = sample(dynamics, lengths, self._options, delay=self._schedule.last_change)
         if self._problem._checkpoint is None:
             return run
         notes = checkpoint_notes(self._problem, self._resting_gradient, _settled_law(run))
@@ -175,7 +189,7 @@ class _OnQuadratic:
             what = f"An order of {self._epoch.examples:,} examples for each of {paths:,} paths"
             require_memory(4 * paths * self._epoch.examples, what, "Lower paths")
 
-    def _plan(self, request: Request) -> tuple[SystematicErrors | None, Lengths]:
+    def _plan(self, request: Request) -> _Plan:
         optimizer = self._schedule.final
         if optimizer._never_settles:
             return self._without_law(optimizer._never_settles, request)
@@ -183,7 +197,7 @@ class _OnQuadratic:
             return self._without_law(_UNCONFINED, request)
         if Theory.PREDICTION in optimizer._theories:
             return self._from_theory(request)
-        return None, self._from_trials(request)
+        return _Plan(None, self._from_trials(request))
 
     def _from_trials(self, request: Request) -> Lengths:
         optimizer = self._schedule.final
@@ -199,17 +213,17 @@ class _OnQuadratic:
         except DivergenceError:  # the shuffled run may still be sound, but nothing shows that it has settled
             return replace(lengths, least_memory=lengths.steps)
 
-    def _without_law(self, reason: str, request: Request) -> tuple[NoLaw, Lengths]:
+    def _without_law(self, reason: str, request: Request) -> _Plan:
         request = _with_steps(request, f"{reason} To run it all the same, give steps.")
-        return NoLaw(reason), _as_given(request, self._default_paths, LONGEST_STRIDE)
+        return _Plan(NoLaw(reason), _as_given(request, self._default_paths, LONGEST_STRIDE))
 
-    def _from_theory(self, request: Request) -> tuple[SystematicErrors, Lengths]:
+    def _from_theory(self, request: Request) -> _Plan:
         landscape = Landscape(self._problem, self._schedule.final)
         balance = landscape.balance()
-        similar = stand_in(landscape, balance, full_matrix=self._full_matrix)
-        if similar.rates.min() <= 0:
+        response = stand_in(landscape, balance, full_matrix=self._full_matrix)
+        if response.process.rates.min() <= 0:
             return self._without_law(_UNCONFINED, request)
-        chain = chain_of(landscape, similar, self._start)
+        chain = chain_of(landscape, response.process, self._start)
         delay = self._schedule.last_change + settling_steps(landscape, balance, self._start)
         if self._epoch is not None:
             chain, longer = narrowed(chain, landscape, self._epoch)
@@ -217,10 +231,21 @@ class _OnQuadratic:
         pace = replace(chain.pace(), cost=self._cost)
         if request.steps is None:
             pace.require_affordable("Give steps, raise lr or weight_decay, or for least squares lower batch_size")
-        return LinearErrors(chain, delay), chain.lengths(pace, request, delay)
+        errors = LinearErrors(chain, delay)
+        lengths = chain.lengths(pace, request, delay)
+        if may_control(self._problem, request, pace):
+            trial = self._dynamics(errors, lengths, response=response)
+            if fewer := shortened(lengths, trial, self._options):
+                return _Plan(errors, fewer, response)
+        return _Plan(errors, lengths)
 
     def _dynamics(
-        self, errors: SystematicErrors | None, lengths: Lengths, *, with_replacement: bool = False
+        self,
+        errors: SystematicErrors | None,
+        lengths: Lengths,
+        *,
+        with_replacement: bool = False,
+        response: Response | None = None,
     ) -> OptimizerDynamics:
         optimizer = self._schedule.optimizer
         if with_replacement:
@@ -240,6 +265,7 @@ class _OnQuadratic:
             resting_gradient=self._resting_gradient,
             errors=errors,
             full_matrix=self._full_matrix,
+            response=response,
         )
 
     def _full_matrix_coefficients(self, first: int, steps: int) -> Values:

@@ -12,7 +12,7 @@ from .arguments import Options
 from .blocks import cut, even_edges
 from .driver import drive
 from .dynamics.paths import PathDynamics
-from .moments import group_count
+from .moments import Moments, group_count
 from .observers.moments import StreamedMoments, error_type
 from .observers.trajectories import Trajectories
 from .planning.lengths import Lengths
@@ -38,7 +38,7 @@ def sample(dynamics: PathDynamics[Paths], lengths: Lengths, options: Options, *,
     edges = even_edges(paths, groups)
     observed = lengths.whole_periods(lengths.steps)
     begin = end - observed
-    whole = StreamedMoments(begin, end, size, edges)
+    whole = StreamedMoments(begin, end, dynamics.observed_size, edges)
     first_half = StreamedMoments(None, begin + lengths.whole_periods((observed + 1) // 2), size, edges)
     trajectories = Trajectories(recorded, paths, size)
     final = Trajectories(range(end, end + keep_final), paths, size)
@@ -47,7 +47,8 @@ def sample(dynamics: PathDynamics[Paths], lengths: Lengths, options: Options, *,
     drive(dynamics, observers, blocks, steps=end, key=options.key, progress=options.progress)
 
     about = dynamics.description
-    moments = replace(whole.result(), axes=about.axes)
+    moments = whole.result() if dynamics.control is None else dynamics.control.corrected(whole.result())
+    moments = replace(moments, axes=about.axes)
     errors = dynamics.errors or MeasuredErrors.of(moments, first_half.result(), dynamics.start, lengths, delay)
     return Run(
         estimate=moments.law(about.multiplicities, about.provenance),
@@ -74,13 +75,28 @@ def sample(dynamics: PathDynamics[Paths], lengths: Lengths, options: Options, *,
     )
 
 
+def joint_moments(dynamics: PathDynamics[Paths], lengths: Lengths, key: int, progress: bool | None) -> Moments:
+    """What controlled dynamics observe, before any correction."""
+    size = dynamics.start.shape[-1]
+    groups = group_count(lengths.paths, size, dynamics.coupled)
+    _require_room(dynamics, lengths.paths, groups, 0, False)
+    edges = even_edges(lengths.paths, groups)
+    end = lengths.burn_in + lengths.steps
+    observer = StreamedMoments(lengths.burn_in, end, dynamics.observed_size, edges)
+    blocks = cut(size, edges, dynamics.coupled, dynamics.capacity)
+    drive(dynamics, [observer], blocks, steps=end, key=key, progress=progress)
+    return observer.result()
+
+
 def _require_room(dynamics: PathDynamics[Paths], paths: int, groups: int, records: int, keep_final: bool) -> None:
     size = dynamics.start.shape[-1]
     what = f"Recording {records:,} x {paths:,} x {size:,} values (times x paths x d)"
     require_memory(8 * records * paths * size, what, "Raise record_every, or lower paths or steps")
     smallest_block = -(-paths // groups) * (size if dynamics.coupled else 1)
     moving = _BYTES_PER_STATE * smallest_block * min(dynamics.workers, groups)
-    moments = 16 * groups * size**2 if dynamics.coupled else size * (16 + 2 * groups * error_type(size)().itemsize)
+    moments = size * (16 + 2 * groups * error_type(size)().itemsize)
+    if dynamics.coupled:
+        moments = 16 * groups * dynamics.observed_size**2
     windows = 2 if dynamics.errors is None else 1
     kept = 8 * (records + keep_final) * paths * size
     what = f"A run of {paths:,} paths in d = {size:,}"

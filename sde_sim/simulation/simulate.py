@@ -13,7 +13,7 @@ from sde_sim.models import NonlinearSDE
 from .arguments import Options, optional_count, starting_points
 from .backends import BACKENDS, fastest_backend, open_backend
 from .dynamics.linear import LinearDynamics
-from .dynamics.nonlinear import nonlinear_dynamics
+from .nonlinear_run import nonlinear_dynamics
 from .planning.lengths import Request
 from .planning.shortcuts import plan_linear
 from .run import Run

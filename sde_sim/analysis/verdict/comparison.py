@@ -14,6 +14,7 @@ from sde_sim.linalg.decomposition import decomposing_on
 from sde_sim.models.forecast.curve import Forecast
 from sde_sim.simulation import Run
 from sde_sim.simulation.continuation import Continuation
+from sde_sim.simulation.control import CONTROLLED, MOST_GAIN
 from sde_sim.simulation.moments import FEWEST_GROUPS, POOLED_ABOVE
 
 from . import every_direction, pooled
@@ -173,5 +174,11 @@ def _reason(run: Run, found: Evidence, covariance_verdict: str, tolerance: float
             f"The step size alone moves a variance by up to {found.step_bias:.2%}. "
             f'Lower dt about {factor} times and raise steps to match, or use method="exact".'
         )
-    times = "1,000 or more" if found.shortfall > 30 else f"about {math.ceil(max(found.shortfall**2, 2))}"
+    factor = math.ceil(max(min(found.shortfall, 100) ** 2, 2))
+    if run.shortcut == CONTROLLED:
+        return (
+            "The intervals cross the tolerance. A length of your own runs without control variates, so give "
+            f"paths={run.paths} and steps={MOST_GAIN * factor * run.steps}."
+        )
+    times = "1,000 or more" if found.shortfall > 30 else f"about {factor}"
     return f"The intervals cross the tolerance. Raise steps or paths {times} times."

@@ -12,6 +12,7 @@ from sde_sim.problems import Quadratic
 from sde_sim.simulation.arguments import Options, core_count
 from sde_sim.simulation.backends.protocol import Capacity, Step
 from sde_sim.simulation.backends.training import Training
+from sde_sim.simulation.control import CONTROLLED, Control, Response
 from sde_sim.simulation.protocols import Announce, Block, Paths
 from sde_sim.simulation.systematic import SystematicErrors
 
@@ -41,7 +42,10 @@ def update_cost(problem: Quadratic, batch: int, *, full_matrix: bool = False, sd
 
 
 class OptimizerDynamics(PathDynamics[Paths]):
-    """With `sde_length`, a step stands for that many of the optimizer's, and its noise is their Gaussian mean."""
+    """With `sde_length`, a step stands for that many of the optimizer's, and its noise is their Gaussian mean.
+
+    With a `response`, control variates correct the moments.
+    """
 
     def __init__(
         self,
@@ -56,6 +60,7 @@ class OptimizerDynamics(PathDynamics[Paths]):
         errors: SystematicErrors | None,
         full_matrix: bool = False,
         sde_length: float | None = None,
+        response: Response | None = None,
     ) -> None:
         from sde_sim.simulation.backends.numba.training import Noise, TrainingBackend
 
@@ -67,18 +72,23 @@ class OptimizerDynamics(PathDynamics[Paths]):
             options.dtype,
             options.threads or core_count(),
             training=training,
-            noise=Noise(problem._examples, optimizer.batch_size, sde_length or 0.0, optimizer._shuffles),
+            noise=Noise(
+                problem._examples, optimizer.batch_size, sde_length or 0.0, optimizer._shuffles, response is not None
+            ),
             full_matrix=full_matrix,
         )
         self.start = start
         self.coupled = not hessian.is_diagonal
         self.workers = self._backend.threads
         self.errors = errors
+        dt = optimizer.lr * (sde_length or 1.0)
+        self.control = None if response is None else Control.of(response, noise.matrix, dt, stride)
         self.description = Description(
             method="optimizer" if sde_length is None else "euler",
             backend="numba",
             dtype=options.dtype,
-            dt=optimizer.lr * (sde_length or 1.0),
+            dt=dt,
+            shortcut=None if response is None else CONTROLLED,
             provenance=provenance_of(problem, optimizer),
         )
 

@@ -10,6 +10,7 @@ from sde_sim._support.checks import Array
 from sde_sim.laws.provenance import UNKNOWN, Provenance
 from sde_sim.linalg import COORDINATES, Axes
 from sde_sim.simulation.backends.protocol import Capacity
+from sde_sim.simulation.control import Control
 from sde_sim.simulation.protocols import Block, Dynamics, Paths
 from sde_sim.simulation.systematic import SystematicErrors
 
@@ -40,10 +41,15 @@ class PathDynamics(Dynamics[Points_co]):
     coupled: bool  # whether the coordinates act on each other
     description: Description
     errors: SystematicErrors | None = None  # without a model of them, a run measures its own
+    control: Control | None = None  # with one, the paths sum the joint moments that it reads
 
     @property
     @abstractmethod
     def capacity(self) -> Capacity: ...
+
+    @property
+    def observed_size(self) -> int:
+        return int(self.start.shape[-1]) * (1 if self.control is None else 2)
 
     def start_of(self, block: Block) -> Array:
         points = self.start if self.start.ndim == 1 else self.start[block.paths]

@@ -1,6 +1,7 @@
 """How fast an optimizer that has a linearisation relaxes, judged from a linear chain with about the same rates.
 
-That chain sets the default lengths and bounds what is left of the start. It never moves a path.
+That chain sets the default lengths, bounds what is left of the start, and weighs the control variates. It never moves
+a path.
 """
 
 import math
@@ -11,12 +12,13 @@ from sde_sim._support.checks import Array
 from sde_sim.laws.process import OrnsteinUhlenbeck
 from sde_sim.linalg import Dense, Diagonal, Operator
 from sde_sim.models.prediction.balance import Balance, Landscape
-from sde_sim.models.prediction.frozen import frozen_process
+from sde_sim.models.prediction.frozen import frozen_process, push_of
+from sde_sim.simulation.control import Response
 
 from .chain import Chain
 
 
-def stand_in(landscape: Landscape, balance: Balance, *, full_matrix: bool = False) -> OrnsteinUhlenbeck:
+def stand_in(landscape: Landscape, balance: Balance, *, full_matrix: bool = False) -> Response:
     noise = balance.noise
     # Where the mean gradient fills v, moving against it shrinks v as much as m, and little pulls x back.
     free_share = np.maximum(1 - balance.share(balance.gradient**2), 1e-3)
@@ -27,7 +29,11 @@ def stand_in(landscape: Landscape, balance: Balance, *, full_matrix: bool = Fals
         preconditioner = axes.operator(1 / landscape.form.denominator(np.maximum(values, 1e-100)))
     if balance.held:  # at the edge of stability the paths move even without noise
         noise = noise + Diagonal(balance.second_moment)
-    return frozen_process(landscape, preconditioner, balance.mean, noise)
+    return response_of(landscape, preconditioner, balance.mean, noise)
+
+
+def response_of(landscape: Landscape, preconditioner: Operator, mean: Array, noise: Operator) -> Response:
+    return Response(frozen_process(landscape, preconditioner, mean, noise), push_of(landscape, preconditioner))
 
 
 def chain_of(

@@ -25,10 +25,9 @@ class CrossSums(NamedTuple):
     observed: Array  # one counter
 
 
-def cross_sums(layout: PairLayout) -> CrossSums:
+def cross_sums(layout: PairLayout, size: int) -> CrossSums:
     edges = layout.block.edges - 2 * layout.first_pair
     groups = len(edges) - 1
-    size = layout.size
     depth = -(-_ROWS_PER_PRODUCT * groups // layout.paths)
     return CrossSums(
         np.zeros(size),
@@ -91,7 +90,7 @@ class RowSums:
 
     def __init__(self, block: Block, origin: Array) -> None:
         self._layout = PairLayout(block)
-        self._sums = cross_sums(self._layout)
+        self._sums = cross_sums(self._layout, origin.size)
         self._sums.origin[:] = origin
         self._zero = np.zeros(origin.size)
 

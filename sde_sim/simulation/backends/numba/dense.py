@@ -112,7 +112,7 @@ class DenseEnsemble:
             kicks=aligned_zeros((rows * mixed, layout.size), dtype),
         )
         self._state.shifts[:] = layout.to_rows(start - start[0])
-        self._sums = cross_sums(layout)
+        self._sums = cross_sums(layout, layout.size)
         self._sampling_stride = step.stride
         self._clock = 0
         self._period = BURN_IN_PERIOD
@@ -123,7 +123,7 @@ class DenseEnsemble:
         self._clock += steps
 
     def begin_observing(self) -> None:
-        self._sums.origin[:] = self._state.anchor + self._state.shifts[0]
+        self._sums.origin[: self._layout.size] = self._state.anchor + self._state.shifts[0]
         self._clock = 0
         self._period = SAMPLING_PERIOD
         self._stride = self._sampling_stride

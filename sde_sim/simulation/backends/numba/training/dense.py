@@ -6,7 +6,7 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim.simulation.backends.numba.compiler import inlined, kernel, prefer_wide_vectors
-from sde_sim.simulation.backends.numba.cross_moments import CrossSums, observe
+from sde_sim.simulation.backends.numba.cross_moments import CrossSums, cross_sums, observe
 from sde_sim.simulation.backends.numba.dense import DenseEnsemble, DenseState, fold
 from sde_sim.simulation.backends.numba.layout import aligned_zeros
 from sde_sim.simulation.backends.numba.noise import WIDTH, draw_flat
@@ -17,6 +17,7 @@ from sde_sim.simulation.protocols import Block
 from . import full_matrix
 from .least_squares import Data, Noise, data_for, diffusion_gradients, minibatch_gradients, shuffled_gradients
 from .moves import move_all, moving_with
+from .noise_sums import NoiseSums, add_noise, begin_stretch, noise_sums, observe_stretch
 
 MOVE_ALL: Any = None  # see moves.py
 
@@ -75,6 +76,7 @@ def _advance(
     state: DenseState,
     own: _Rows,
     sums: CrossSums,
+    met: NoiseSums | None,
     data: Data | None,
     groups: Array,
     held: Any,
@@ -88,7 +90,12 @@ def _advance(
         _gradients(streams, state, own, data, (clock + step) % period == 0)
         if not MOVE_ALL(table, step, groups, *flat, held, limit):
             return step
-        if stride > 0 and (clock + step + 1) % stride == 0:
+        observing = stride > 0 and (clock + step + 1) % stride == 0
+        if met is not None:
+            add_noise(met, state.kicks)
+            if observing:
+                observe_stretch(sums, met, state.anchor, state.shifts)
+        elif observing:
             observe(sums, state.anchor, state.shifts)
     return steps
 
@@ -118,6 +125,10 @@ class DenseTraining(DenseEnsemble):
             normals=aligned_zeros((WIDTH,), np.float32),
         )
         self._own.sizes[:] = np.linalg.norm(step.spread, axis=1) * np.sqrt(noise.sde_length)
+        self._met = None
+        if noise.summed:
+            self._met = noise_sums(rows, size, dtype)
+            self._sums = cross_sums(self._layout, 2 * size)
         self._held: Array | full_matrix.Moments
         if matrix_form:
             self._kernel = moving_with(_advance, full_matrix.move_all)
@@ -129,8 +140,13 @@ class DenseTraining(DenseEnsemble):
     def advance(self, steps: int) -> None:
         self._stepper.advance(steps, self.take)
 
+    def begin_observing(self) -> None:
+        super().begin_observing()
+        if self._met is not None:
+            begin_stretch(self._met, self._state.anchor, self._state.shifts)
+
     def take(self, table: Array, steps: int) -> int:
         timing = steps, self._clock, self._period, self._stride
         self._clock += steps
-        state = self._streams, self._state, self._own, self._sums, self._data, self._groups, self._held
+        state = self._streams, self._state, self._own, self._sums, self._met, self._data, self._groups, self._held
         return int(self._kernel(*state, table, timing, self._stepper.runaway))

@@ -18,6 +18,7 @@ class Noise:
     batch_size: int
     sde_length: float  # optimizer steps in a step of the nonlinear SDE; zero for the optimizer itself
     shuffled: bool = False
+    summed: bool = False  # between observations, for control variates; only Gaussian noise can be
 
 
 class Data(NamedTuple):

@@ -9,14 +9,15 @@ from sde_sim.errors import InputError
 from sde_sim.linalg import Diagonal
 from sde_sim.models import NonlinearSDE
 from sde_sim.models.prediction.balance import Balance, Landscape
-from sde_sim.models.prediction.frozen import frozen_process
-from sde_sim.simulation.arguments import Options
-from sde_sim.simulation.backends.training import Training
-from sde_sim.simulation.planning.lengths import Lengths, Request
-from sde_sim.simulation.planning.stand_in import chain_of
-from sde_sim.simulation.systematic import LinearErrors
 
-from .optimizer import OptimizerDynamics, runaway_distance, update_cost
+from .arguments import Options
+from .backends.training import Training
+from .control import Response
+from .control_trial import may_control, shortened
+from .dynamics.optimizer import OptimizerDynamics, runaway_distance, update_cost
+from .planning.lengths import Lengths, Request
+from .planning.stand_in import chain_of, response_of
+from .systematic import LinearErrors
 
 _BIAS = 0.01  # of the fastest mode's variance, at the default step
 _MEMORY = 0.25  # the most that a default step takes of the momentum's time constant
@@ -34,7 +35,8 @@ def nonlinear_dynamics(
     length = request.dt / optimizer.lr if request.dt else _default_length(landscape, balance)
     # The heavy-ball chain is stable, and biased, as Euler-Maruyama is with this shorter step.
     equivalent = optimizer.lr * length * math.tanh(landscape.form.m_take * length / 2)
-    similar = frozen_process(landscape, Diagonal(balance.preconditioner), balance.mean, balance.noise)
+    response = response_of(landscape, Diagonal(balance.preconditioner), balance.mean, balance.noise)
+    similar = response.process
     similar._require_stationary()
     if equivalent >= similar.max_stable_dt:
         raise InputError(
@@ -46,28 +48,35 @@ def nonlinear_dynamics(
     if request.steps is None:
         pace.require_affordable("Give steps, or raise lr or weight_decay")
     lengths = chain.lengths(pace, request)
-    training = Training(
-        rule=process._rule(),
-        coefficients=partial(process._coefficients, length),
-        steps=lengths.burn_in + lengths.steps,
-        scale=optimizer._scale,
-        decay=optimizer._decay,
-        runaway=runaway_distance(problem, optimizer, start),
-        cause="The step is too long for the noise along the way, or eps is 0. Lower dt, or use run_optimizer.",
-    )
-    dynamics = OptimizerDynamics(
-        problem,
-        optimizer,
-        training,
-        options,
-        start=start,
-        stride=lengths.stride,
-        resting_gradient=0.0 if problem.center is None else balance.gradient - landscape.l2 * problem.center,
-        errors=LinearErrors(chain),
-        sde_length=length,
-    )
-    dynamics.description = replace(dynamics.description, dt=request.dt or optimizer.lr * length)
-    return dynamics, lengths
+
+    def dynamics_for(lengths: Lengths, response: Response | None) -> OptimizerDynamics:
+        training = Training(
+            rule=process._rule(),
+            coefficients=partial(process._coefficients, length),
+            steps=lengths.burn_in + lengths.steps,
+            scale=optimizer._scale,
+            decay=optimizer._decay,
+            runaway=runaway_distance(problem, optimizer, start),
+            cause="The step is too long for the noise along the way, or eps is 0. Lower dt, or use run_optimizer.",
+        )
+        dynamics = OptimizerDynamics(
+            problem,
+            optimizer,
+            training,
+            options,
+            start=start,
+            stride=lengths.stride,
+            resting_gradient=0.0 if problem.center is None else balance.gradient - landscape.l2 * problem.center,
+            errors=LinearErrors(chain),
+            sde_length=length,
+            response=response,
+        )
+        dynamics.description = replace(dynamics.description, dt=request.dt or optimizer.lr * length)
+        return dynamics
+
+    if may_control(problem, request, pace) and (fewer := shortened(lengths, dynamics_for(lengths, response), options)):
+        return dynamics_for(fewer, response), fewer
+    return dynamics_for(lengths, None), lengths
 
 
 def _default_length(landscape: Landscape, balance: Balance) -> float:
