@@ -23,7 +23,9 @@ wheel: | $(BIN)/python
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
 
 bench: .venv/bench
-	for name in speed growth optimizer curvature sweeps twins forecast startup; do $(BIN)/python benchmarks/$$name.py || exit; done
+	status=0; for name in speed growth optimizer curvature sweeps twins forecast startup; do \
+		echo "== $$name"; $(BIN)/python -u benchmarks/$$name.py || status=1; \
+	done; exit $$status
 
 # Everything that needs a GPU. With RUN=python3 it uses that interpreter's packages and installs nothing.
 RUN ?= $(BIN)/python

@@ -58,7 +58,7 @@ def network(device: str) -> tuple[str, float]:
         return product[0].sum().item()
 
     dim = ours(2).dim
-    own, theirs = np.median([(seconds(ours), seconds(bare)) for _ in range(3)], axis=0)
+    own, theirs = seconds(ours), seconds(bare)
     on_device = f", {torch.cuda.max_memory_allocated() / 1e6:.0f} MB on the device" if device != "cpu" else ""
     words = f"d = {dim:,}, {STEPS} steps on {BATCHES} batches of {BATCH}: {own:.2f} s, bare products {theirs:.2f} s"
     return f"{words}; peak {host_peak():.0f} MB{on_device}", theirs / own

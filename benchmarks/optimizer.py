@@ -81,7 +81,7 @@ def main() -> None:
         targets.append((f"{dtype}: AdamW / a user's AdaMod", times["run_optimizer"] / times["AdaMod"], 0.5))
     basis = Workload("", 100, 1).basis
     dense = ss.Quadratic.from_matrix((basis * np.geomspace(0.1, 1, 100)) @ basis.T, minimum=np.linspace(-1, 1, 100))
-    ss.run_optimizer(dense, OPTIMIZER, steps=1, burn_in=0, progress=False)
+    ss.run_optimizer(ss.example_quadratic(), OPTIMIZER, progress=False)  # compiles
     predicting = seconds(lambda: ss.predict(dense, OPTIMIZER))
     running = seconds(lambda: ss.run_optimizer(dense, OPTIMIZER, progress=False, rng=0))
     print(f"dense d = 100: predict {predicting:.2f} s, a default run_optimizer {running:.0f} s")

@@ -4,10 +4,13 @@ Each function takes a workload, a dtype and a device, and returns a call from st
 """
 
 import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numba
 import numpy as np
+from threadpoolctl import threadpool_limits
 from timing import Contender
 from workloads import DT, Workload
 
@@ -57,8 +60,6 @@ def _dense_loop(x, keep, steps, parts):
 
 
 def numba_loop(workload: Workload, dtype: str, device: str) -> Contender:
-    from threadpoolctl import threadpool_limits
-
     keep = _step_matrix(workload, dtype)
 
     def run(steps: int) -> np.ndarray:
@@ -73,6 +74,20 @@ def numba_loop(workload: Workload, dtype: str, device: str) -> Contender:
     return run
 
 
+def _on_threads(workload: Workload, dtype: str, loop: Callable[..., None], generators: list[object]) -> Contender:
+    """A thread for each generator, with its share of the paths. `loop` steps them in place."""
+    keep = _step_matrix(workload, dtype)
+
+    def run(steps: int) -> np.ndarray:
+        x = np.zeros((workload.paths, workload.size), dtype)
+        parts = np.array_split(x, len(generators))
+        with threadpool_limits(1, "blas") if workload.dense else nullcontext(), ThreadPoolExecutor(len(parts)) as pool:
+            list(pool.map(lambda rows, rng: loop(rows, keep, steps, rng), parts, generators))
+        return x
+
+    return run
+
+
 @numba.njit(nogil=True, fastmath=True)
 def _generator_loop(x, keep, steps, rng):
     for row in x:
@@ -81,19 +96,51 @@ def _generator_loop(x, keep, steps, rng):
                 row[i] = keep[i] * row[i] + NOISE * rng.standard_normal()
 
 
-def numba_generators(workload: Workload, dtype: str, device: str) -> Contender:
-    """Beyond the plain loop: threads by hand, each with a NumPy Generator of its own. Diagonal workloads only."""
-    keep, threads = _step_matrix(workload, dtype), numba.get_num_threads()
-    generators = [np.random.Generator(np.random.SFC64(seed)) for seed in range(threads)]
+@numba.njit(nogil=True, fastmath=True)
+def _dense_generator_loop(x, keep, steps, rng):
+    moved = x.copy()
+    for _ in range(steps):
+        np.dot(x, keep, moved)
+        for path in range(len(x)):
+            for i in range(x.shape[1]):
+                x[path, i] = moved[path, i] + NOISE * rng.standard_normal()
 
-    def run(steps: int) -> np.ndarray:
-        x = np.zeros((workload.paths, workload.size), dtype)
-        with ThreadPoolExecutor(threads) as pool:
-            list(
-                pool.map(
-                    lambda rows, rng: _generator_loop(rows, keep, steps, rng), np.array_split(x, threads), generators
-                )
-            )
+
+def numba_generators(workload: Workload, dtype: str, device: str) -> Contender:
+    """Threads by hand, each with a NumPy Generator of its own."""
+    generators = [np.random.Generator(np.random.SFC64(seed)) for seed in range(numba.get_num_threads())]
+    return _on_threads(workload, dtype, _dense_generator_loop if workload.dense else _generator_loop, generators)
+
+
+def mkl_loop(workload: Workload, dtype: str, device: str) -> Contender:
+    """NumPy on a thread a core, with Intel's vectorised generator. That draws in float64 only."""
+    import mkl_random
+
+    def loop(x: np.ndarray, keep: np.ndarray, steps: int, rng: mkl_random.RandomState) -> None:
+        moved = x.copy() if workload.dense else x
+        for _ in range(steps):
+            (np.matmul if workload.dense else np.multiply)(x, keep, out=moved)
+            np.add(moved, rng.normal(0, NOISE, x.shape, method="ICDF"), out=x)
+
+    generators = [mkl_random.RandomState(seed, brng="SFMT19937") for seed in range(numba.get_num_threads())]
+    return _on_threads(workload, dtype, loop, generators)
+
+
+def compiled_torch_loop(workload: Workload, dtype: str, device: str) -> Contender:
+    import torch
+
+    keep = torch.tensor(_step_matrix(workload, dtype), device=device)
+    torch.compiler.reset()  # or a later workload would get a kernel for any shape
+
+    @torch.compile(dynamic=False)
+    def step(x: torch.Tensor) -> torch.Tensor:
+        return (x @ keep if workload.dense else x * keep) + NOISE * torch.randn_like(x)
+
+    def run(steps: int) -> torch.Tensor:
+        x = keep.new_zeros((workload.paths, workload.size))
+        for _ in range(steps):
+            x = step(x)
+        x[0, 0].item()
         return x
 
     return run
@@ -151,9 +198,14 @@ def torchsde_defaults(workload: Workload, dtype: str, device: str) -> Contender:
     return run
 
 
-PEERS = {
-    "Numba loop": numba_loop,
+CPU_PEERS = {
+    "MKL loop": mkl_loop,
+    "hand-threaded Numba": numba_generators,
+    "parallel Numba loop": numba_loop,
     "NumPy loop": numpy_loop,
+}
+DEVICE_PEERS = {
+    "torch.compile loop": compiled_torch_loop,
     "diffrax": diffrax_euler,
     "torchsde defaults": torchsde_defaults,
 }

@@ -1,28 +1,20 @@
-"""The other benchmarks' workloads on this checkout and on a git revision, interleaved in one run.
-
-Each tree has a process of its own, which stays up, so that compiling is not timed.
-"""
+"""The other benchmarks' workloads on this checkout and on a git revision, interleaved in one run."""
 
 import argparse
-import compileall
-import os
-import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+from revisions import side_by_side
 from timing import hardware, report_targets, seconds
 from workloads import DT, WORKLOADS, Workload
 
 import sde_sim as ss
 
-ROOT = Path(__file__).parent.parent
 ADAMW = ss.AdamW(lr=1e-3, weight_decay=0.1, batch_size=64)
 QUIET = {"progress": False, "rng": 0}
 
@@ -118,11 +110,6 @@ def serve() -> None:
         print(seconds(JOBS[line.strip()]), flush=True)
 
 
-def timed(worker: subprocess.Popen[str], job: str) -> float:
-    print(job, file=worker.stdin, flush=True)
-    return float(worker.stdout.readline())
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("revision")
@@ -131,21 +118,10 @@ def main() -> None:
     options = parser.parse_args()
     print(hardware("cpu", "numpy", "numba", "torch"))
     targets = []
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        earlier = Path(folder, "earlier")
-        subprocess.run(["git", "archive", "-o", f"{earlier}.tar", options.revision, "sde_sim"], cwd=ROOT, check=True)
-        shutil.unpack_archive(f"{earlier}.tar", earlier)
-        for tree in (earlier, ROOT):  # as an installed package is
-            compileall.compile_dir(tree / "sde_sim", quiet=1)
-        start = [sys.executable, "-W", "ignore", "-c", "import regression; regression.serve()"]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": folder}
-        environments = [
-            os.environ | {"PYTHONPATH": f"{tree}{os.pathsep}{ROOT / 'benchmarks'}"} for tree in (earlier, ROOT)
-        ]
-        workers = [stack.enter_context(subprocess.Popen(start, env=each, **pipes)) for each in environments]
+    with side_by_side(options.revision, "regression") as ask:
         for job in JOBS:
             if not options.words or any(word in job for word in options.words):
-                laps = [[timed(worker, job) for worker in workers] for _ in range(1 + options.rounds)][1:]
+                laps = [[*map(float, ask(job))] for _ in range(1 + options.rounds)][1:]
                 then, now = np.median(laps, axis=0)
                 print(f"{job}: {then:.3f} s then, {now:.3f} s now", flush=True)
                 targets.append((f"{job}: then / now", statistics.median(a / b for a, b in laps), 1 / 1.05))

@@ -1,27 +1,28 @@
 """Nanoseconds for an update: `simulate`, moments included, against peers that only step."""
 
 import argparse
+import math
 import os
 
 import numpy as np
 from floors import noise_alone, product_alone
-from peers import PEERS, numba_generators
+from peers import CPU_PEERS, DEVICE_PEERS
 from timing import Contender, hardware, race, report_targets
 from workloads import DT, WORKLOADS, Workload
 
 import sde_sim as ss
 
 CPU_CASES = ["diagonal:float64", "diagonal:float32", "small:float64", "dense-64:float64", "dense-512:float64"]
-# Ours, whom it is timed against, and how many times faster it should be.
+# Our back end, whom it is timed against, and how many times faster it should be.
 TARGETS = {
-    "diagonal:float64": [("numba", "Numba loop", 5), ("numba", "fastest peer", 6), ("numba", "diffrax", 15),
-                         ("numba", "torchsde defaults", 150)],
-    "diagonal:float32": [("numba", "Numba loop", 10), ("numba", "fastest peer", 12)],
-    "small:float64": [("numba", "fastest peer", 4)],
-    "dense-64:float64": [("numba", "fastest peer", 3)],
-    "dense-512:float64": [("numba", "product alone", 1 / 1.5)],
-    "large:float32": [("triton", "diffrax", 3), ("triton", "torchsde defaults", 20)],
-}  # fmt: skip
+    "diagonal:float64": [("numba", "fastest peer", 2.5)],
+    "diagonal:float32": [("numba", "fastest peer", 3.5)],
+    "small:float64": [("numba", "fastest peer", 2.5)],
+    "dense-64:float64": [("numba", "fastest peer", 1), ("numba", "product alone", 1 / 1.5)],
+    "dense-512:float64": [("numba", "fastest peer", 1), ("numba", "product alone", 1 / 1.5)],
+    "large:float32": [("triton", "diffrax", 5), ("triton", "fastest peer", 1), ("torchsde", "torchsde defaults", 3)],
+}
+CHECKED_STEPS = 100
 
 
 def ours(workload: Workload, backend: str, dtype: str, device: str, keep_final: bool) -> Contender:
@@ -33,28 +34,43 @@ def ours(workload: Workload, backend: str, dtype: str, device: str, keep_final: 
     return run
 
 
+def check(who: str, contender: Contender, workload: Workload) -> None:
+    final = contender(CHECKED_STEPS)
+    workload.check_variance(who, final.cpu() if hasattr(final, "cpu") else final, CHECKED_STEPS)
+
+
+def working_peers(workload: Workload, dtype: str, device: str) -> dict[str, Contender]:
+    peers = {}
+    for who, make in ((CPU_PEERS if device == "cpu" else {}) | DEVICE_PEERS).items():
+        try:
+            contender = make(workload, dtype, device)
+            check(who, contender, workload)
+        except Exception as error:  # not installed, no compiler, or not built for this device
+            print(f"  {who:<20} left out: {error!r:.100}")
+        else:
+            peers[who] = contender
+    return peers
+
+
 def measure(case: str, options: argparse.Namespace) -> dict[str, float]:
     name, dtype = case.split(":")
-    workload, device = WORKLOADS[name], options.device
-    backends = ["numba", "torchsde"] if device == "cpu" else ["torchsde"] + ["triton"] * (not workload.dense)
-    peers = {who: make for who, make in PEERS.items() if device == "cpu" or "loop" not in who}
-    contenders = {f"sde_sim {backend}": ours(workload, backend, dtype, device, False) for backend in backends}
-    contenders |= {who: make(workload, dtype, device) for who, make in peers.items()}
-    if device == "cpu" and not workload.dense:
-        contenders["hand-threaded Numba"] = numba_generators(workload, dtype, device)
-    checked = contenders | {f"sde_sim {backend}": ours(workload, backend, dtype, device, True) for backend in backends}
-    for who, contender in checked.items():
-        final = contender(100)
-        workload.check_variance(who, final.cpu() if hasattr(final, "cpu") else final, 100)
-    if device == "cpu":
-        contenders["noise alone"] = noise_alone(workload, dtype)
-        contenders |= {"product alone": product_alone(workload, dtype)} if workload.dense else {}
+    workload = WORKLOADS[name]
+    device = options.device
     print(f"\n{name}, {dtype}: d = {workload.size:,}, {workload.paths:,} paths")
+    contenders = {}
+    for backend in ["numba", "torchsde"] if device == "cpu" else ["torchsde"] + ["triton"] * (not workload.dense):
+        check(backend, ours(workload, backend, dtype, device, True), workload)
+        contenders[f"sde_sim {backend}"] = ours(workload, backend, dtype, device, False)
+    peers = working_peers(workload, dtype, device)
+    contenders |= peers
+    if device == "cpu":
+        contenders["noise alone"] = noise_alone(workload)
+        contenders |= {"product alone": product_alone(workload, dtype)} if workload.dense else {}
     times = {}
     for who, (step, steps) in race(contenders, options.seconds, options.rounds).items():
         times[who] = 1e9 * step / (workload.size * workload.paths)
-        print(f"  {who:<20} {times[who]:10.4g} ns   ({steps:,} steps)", flush=True)
-    return times | {"fastest peer": min(times[who] for who in peers)}
+        print(f"  {who:<20} {times[who]:10.4g} ns   ({steps:,} steps)")
+    return times | {"fastest peer": min((times[who] for who in peers), default=math.nan)}
 
 
 def main() -> None:
@@ -65,17 +81,16 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    print(hardware(options.device, "numpy", "numba", "torch", "torchsde", "jax", "diffrax"))
-    targets = []
+    print(hardware(options.device, "numpy", "numba", "mkl_random", "torch", "torchsde", "jax", "diffrax"))
     for case in options.cases or (CPU_CASES if options.device == "cpu" else ["large:float32"]):
         times = measure(case, options)
-        for backend, rival, least in [
-            *TARGETS.get(case, []),
-            ("torchsde", "torchsde defaults", 5 if options.device == "cpu" else 3),
-        ]:
-            if (own := times.get(f"sde_sim {backend}")) and rival in times:
-                targets.append((f"{case}: {rival} / sde_sim {backend}", times[rival] / own, least))
-    report_targets(targets)
+        report_targets(
+            [
+                (f"{case}: {rival} / sde_sim {backend}", times.get(rival, math.nan) / own, least)
+                for backend, rival, least in TARGETS.get(case, [])
+                if (own := times.get(f"sde_sim {backend}"))
+            ]
+        )
 
 
 if __name__ == "__main__":

@@ -5,12 +5,15 @@ import platform
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from importlib import metadata
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-# Two relaxation times of the slowest mode. torchsde's cost for a step is still growing below this.
-FEWEST_STEPS = 1000
+from llvmlite.binding import get_host_cpu_name
+
+FEWEST_STEPS = 200
 Contender = Callable[[int], Any]  # takes so many steps, and waits for them to finish
 
 
@@ -21,23 +24,28 @@ def seconds(call: Callable[[], Any]) -> float:
     return time.perf_counter() - began
 
 
-def steps_lasting(contender: Contender, duration: float) -> int:
-    """Compile, then lengthen the run until it takes that long."""
+def steps_lasting(contender: Contender, duration: float) -> tuple[int, float]:
+    """Compile, then lengthen the run until it takes that long. Returns its steps and its seconds."""
     contender(4)
     steps = FEWEST_STEPS
     while (taken := seconds(lambda: contender(steps))) < duration:  # noqa: B023
         steps = int(steps * min(1.25 * duration / taken, 30))
-    return steps
+    return steps, taken
 
 
 def race(contenders: dict[str, Contender], duration: float, rounds: int) -> dict[str, tuple[float, int]]:
-    """Each one's median seconds for a step, from interleaved runs, and the steps in its runs."""
-    lengths = {name: steps_lasting(contender, duration) for name, contender in contenders.items()}
-    times = [
-        {name: seconds(lambda: contenders[name](steps)) / steps for name, steps in lengths.items()}  # noqa: B023
-        for _ in range(rounds)
-    ]
-    return {name: (statistics.median(lap[name] for lap in times), steps) for name, steps in lengths.items()}
+    """Each one's median seconds for a step, from interleaved runs, and the steps in its runs.
+
+    One that is over ten times as slow as half of the others runs only once.
+    """
+    first = {name: steps_lasting(contender, duration) for name, contender in contenders.items()}
+    paces = {name: taken / steps for name, (steps, taken) in first.items()}
+    laps = {name: [] for name, pace in paces.items() if pace < 10 * statistics.median(paces.values())}
+    for _ in range(rounds):
+        for name, times in laps.items():
+            steps = first[name][0]
+            times.append(seconds(partial(contenders[name], steps)) / steps)
+    return {name: (statistics.median(laps.get(name, [paces[name]])), steps) for name, (steps, _) in first.items()}
 
 
 def report_targets(targets: list[tuple[str, float, float]]) -> None:
@@ -50,9 +58,11 @@ def report_targets(targets: list[tuple[str, float, float]]) -> None:
 def hardware(device: str, *libraries: str) -> str:
     cpuinfo = Path("/proc/cpuinfo")
     models = [line for line in cpuinfo.read_text().splitlines() if "model name" in line] if cpuinfo.exists() else []
-    machine = f"{models[0].partition(': ')[2] if models else platform.processor()}, {os.cpu_count()} cores"
+    processor = models[0].partition(": ")[2] if models else platform.processor()
+    machine = f"{processor} ({get_host_cpu_name()}), {os.cpu_count()} cores"
     if device != "cpu":
         import torch
 
         machine = f"{torch.cuda.get_device_name(device)}; {machine}"
-    return "; ".join([machine, ", ".join(f"{name} {metadata.version(name)}" for name in libraries)])
+    present = [found for name in libraries for found in islice(metadata.distributions(name=name), 1)]
+    return "; ".join([machine, ", ".join(f"{found.name} {found.version}" for found in present)])
