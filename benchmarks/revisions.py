@@ -1,4 +1,4 @@
-"""A git revision beside this checkout. Each has a process of its own, which stays up, so that compiling is not timed."""
+"""A git revision beside this checkout. Each has a process that stays up, so that compiling is not timed."""
 
 import compileall
 import os
