@@ -36,6 +36,25 @@ def available_devices() -> list[str]:
     return ["cpu", *gpus, *(["mps"] if torch.backends.mps.is_available() else [])]
 
 
+def cuda_if_present(name: Device) -> "torch.device | None":
+    """A saved run may name a GPU that this machine lacks. One that was asked for has been checked by now."""
+    if not str(name).startswith("cuda") or not installed("torch"):
+        return None
+    import torch
+
+    device = torch.device(str(name))
+    return device if (device.index or 0) < torch.cuda.device_count() else None
+
+
+def fitting_on(gpu: "torch.device", item_bytes: int, most: int) -> int:
+    """How many items the GPU has room for: a power of two, so that it seldom changes, and at most `most`."""
+    import torch
+
+    unused = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+    fitting = (torch.cuda.mem_get_info(gpu)[0] + unused) // item_bytes
+    return min(most, 1 << (max(fitting, 1).bit_length() - 1))
+
+
 def has_float64(device: "torch.device") -> bool:
     return bool(device.type != "mps")
 

@@ -7,6 +7,7 @@ import numpy as np
 import scipy
 
 from sde_sim._support.checks import EPSILON, Array, frozen
+from sde_sim._support.workspace import library
 from sde_sim.linalg import Dense, Diagonal, Operator, symmetrised
 from sde_sim.linalg.decomposition import eigh
 
@@ -36,7 +37,8 @@ class IndependentDrift:
         """The SDE's own transition over dt."""
         rates = self.eigenvalues
         covariance = noise.array * decay_integral(2 * rates, dt)
-        return Transition(np.expm1(-dt * rates), forcing * decay_integral(rates, dt), covariance)
+        change = library(rates).expm1(-dt * rates)
+        return Transition(change, forcing * decay_integral(rates, dt), covariance)
 
 
 @dataclass(frozen=True, eq=False)

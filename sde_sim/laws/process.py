@@ -14,6 +14,7 @@ from sde_sim._support.checks import Array
 from sde_sim._support.devices import require_extra, torch_device
 from sde_sim._support.memory import require_memory
 from sde_sim._support.text import summary
+from sde_sim._support.workspace import HOST, Workspace, library
 from sde_sim.errors import InputError
 from sde_sim.linalg import Diagonal, Operator, alike, as_operator
 
@@ -101,7 +102,8 @@ class OrnsteinUhlenbeck:
         """The step at which Euler–Maruyama starts to diverge: the least 2 Re(a) / |a|²."""
         values = self._drift.eigenvalues
         if not np.iscomplexobj(values):
-            return 2 / float(values.max()) if values.max() > 0 else np.inf
+            fastest = self._rate_range[1]
+            return 2 / fastest if fastest > 0 else np.inf
         return float(2 * (1 / values[values != 0]).real.min(initial=np.inf))
 
     def stationary(self) -> Gaussian:
@@ -131,7 +133,7 @@ class OrnsteinUhlenbeck:
         h = check.number("the time", h, least=0)
         with np.errstate(over="ignore", invalid="ignore"):
             step = self._drift.exact_step(self.forcing, self._noise, h)
-        if not np.isfinite(step.covariance).all() or not np.isfinite(step.change).all():
+        if not all(library(part).isfinite(part).all() for part in (step.covariance, step.change)):
             raise InputError(f"The law overflows by time {h:g}; the smallest rate is {self.rates.min():g}.")
         return step
 
@@ -167,6 +169,11 @@ class OrnsteinUhlenbeck:
     def _drift(self) -> Drift:
         return IndependentDrift(Diagonal(self.drift)) if self.is_diagonal else CoupledDrift(as_operator(self.drift))
 
+    @cached_property
+    def _rate_range(self) -> tuple[float, float]:
+        """The slowest and the fastest. Planning asks often, and there may be very many."""
+        return float(self.rates.min()), float(self.rates.max())
+
     @property
     def _noise(self) -> Operator:
         """B Bᵀ, stored as the drift is."""
@@ -178,19 +185,20 @@ class OrnsteinUhlenbeck:
         vars(marked).update(_provenance=provenance, _doubts=doubts)
         return marked
 
-    def _modes(self, part: slice) -> Self:
-        """Some coordinates of a diagonal process, as views. A dense process is not divided."""
+    def _modes(self, part: slice, workspace: Workspace = HOST) -> Self:
+        """Some coordinates of a diagonal process, for work in that workspace. A dense process is not divided."""
         if not self.is_diagonal:
             return self
         piece = type(self).__new__(type(self))
         vars(piece).update(_provenance=UNKNOWN, _doubts=())
-        for name in ("drift", "diffusion", "forcing", "start", "multiplicities"):
-            values = getattr(self, name)
-            vars(piece)[name] = None if values is None else values[part]
+        for name in ("drift", "diffusion", "forcing"):
+            vars(piece)[name] = workspace.put(getattr(self, name)[part])
+        counts = None if self.multiplicities is None else self.multiplicities[part]
+        vars(piece).update(start=self.start[part], multiplicities=counts)
         return piece
 
     def _require_stationary(self) -> None:
-        if (slowest := self.rates.min()) <= 0:
+        if (slowest := self._rate_range[0]) <= 0:
             raise InputError(
                 f"The drift is unstable: it has an eigenvalue with real part {slowest:g}, so there is no stationary "
                 "law. Every rate must be positive; for a quadratic, raise weight_decay or floor."

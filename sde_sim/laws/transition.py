@@ -6,6 +6,7 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim._support.text import summary
+from sde_sim._support.workspace import Piece, library
 from sde_sim.linalg import Diagonal, Operator, as_operator, symmetrised
 
 
@@ -53,6 +54,8 @@ def euler_step(drift: Operator, forcing: Array, noise: Operator, dt: float | Arr
     return Transition(-dt * drift.array, dt * forcing, dt * noise.array)
 
 
-def decay_integral(rates: Array, time: float) -> Array:
+def decay_integral(rates: Piece, time: float) -> Piece:
     """The integral of exp(−rate t) from 0 to `time`, also at rate 0."""
-    return np.divide(-np.expm1(-time * rates), rates, out=np.full(rates.shape, float(time)), where=rates != 0)
+    xp = library(rates)
+    still = rates == 0
+    return xp.where(still, float(time), -xp.expm1(-time * rates) / xp.where(still, 1.0, rates))

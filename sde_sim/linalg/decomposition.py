@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim._support.devices import available_devices, installed
+from sde_sim._support.devices import cuda_if_present
 
 _WORTH_MOVING = 512  # rows
 _device: ContextVar[str | None] = ContextVar("decomposition device", default=None)
@@ -25,14 +25,11 @@ def decomposing_on(device: Any) -> Iterator[None]:
 
 
 def _moved(matrix: Array) -> Any:
-    if _device.get() is None or len(matrix) < _WORTH_MOVING:
-        return None
-    # A saved run may name a GPU that this machine lacks. One that was asked for has been checked by now.
-    if not installed("torch") or not any(name.startswith(str(_device.get())) for name in available_devices()):
+    if len(matrix) < _WORTH_MOVING or (gpu := cuda_if_present(_device.get())) is None:
         return None
     import torch
 
-    return torch.tensor(matrix, device=_device.get())
+    return torch.tensor(matrix, device=gpu)
 
 
 def eigh(matrix: Array) -> tuple[Array, Array]:

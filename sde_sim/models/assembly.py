@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sde_sim._support.checks import ROUNDING_ALLOWANCE, Array, frozen
+from sde_sim._support.workspace import HOST
 from sde_sim.errors import InputError
 from sde_sim.laws.process import OrnsteinUhlenbeck
 from sde_sim.linalg import COORDINATES, Axes, Diagonal, Operator, as_operator
@@ -32,7 +33,8 @@ class Preconditioner:
 
 def inverse_root(values: Array, axes: Axes = COORDINATES) -> Preconditioner:
     flat = values == 0
-    inverse = np.divide(1, np.sqrt(values), out=np.zeros(values.size), where=~flat)
+    inverse = np.sqrt(values)
+    np.divide(1, inverse, out=inverse, where=~flat)
     projector = as_operator(axes.operator(flat.astype(float)).array) if flat.any() else None
     return Preconditioner(axes.operator(inverse), projector)
 
@@ -58,21 +60,17 @@ def assemble(problem: Quadratic, optimizer: Optimizer, adaptive: Callable[[], Pr
     """`adaptive` gives the model's Q, which SGD does not use."""
     size = problem.curvatures.size
     chosen = adaptive() if optimizer.adaptive else Preconditioner(spread_over(optimizer._linearisation().gain, size))
-    scale = spread_over(optimizer._scale, size)
-    q = chosen.operator
-    pull = scale @ (q @ problem._hessian)
-    drift = pull + (scale if optimizer.decoupled else scale @ q) @ spread_over(optimizer._decay, size)
-    diffusion = scale @ (q @ problem._loss.covariance.root())
+    drift, diffusion, forcing = _all_terms(problem, optimizer, chosen.operator)
     start = problem._location
     if (flat := chosen.flat) is not None:
         if problem.noise is not None:
             _require_quiet(flat, problem._loss.covariance)
         if not optimizer.decoupled:
             drift = _pinned(drift, flat, optimizer)
+            forcing = drift.apply(start) if problem.minimum is None else forcing
             start = start if problem.minimum is None else frozen(start - flat.apply(start))
         elif problem.noise is None:
-            diffusion = diffusion + scale @ flat  # the limit of σ^−½ σ^½
-    forcing = (drift if problem.minimum is None else pull).apply(problem._location)
+            diffusion = diffusion + spread_over(optimizer._scale, size) @ flat  # the limit of σ^−½ σ^½
     spread = diffusion.array
     spread *= math.sqrt(optimizer.lr / optimizer.batch_size)
     return OrnsteinUhlenbeck(
@@ -82,6 +80,30 @@ def assemble(problem: Quadratic, optimizer: Optimizer, adaptive: Callable[[], Pr
         start=start if start.any() else None,
         multiplicities=problem.multiplicities,
     )
+
+
+def _terms(problem: Quadratic, optimizer: Optimizer, q: Operator, modes: slice) -> tuple[Operator, Operator, Array]:
+    """The drift, the diffusion at η/b = 1, and the forcing."""
+    location = problem._location[modes]
+    scale = spread_over(optimizer._scale, location.size)
+    q = q.part(modes)
+    pull = scale @ (q @ problem._hessian.part(modes))
+    drift = pull + (scale if optimizer.decoupled else scale @ q) @ spread_over(optimizer._decay, location.size)
+    diffusion = scale @ (q @ problem._loss.covariance.part(modes).root())
+    return drift, diffusion, (drift if problem.minimum is None else pull).apply(location)
+
+
+def _all_terms(problem: Quadratic, optimizer: Optimizer, q: Operator) -> tuple[Operator, Operator, Array]:
+    """Independent modes go in pieces: at large d, fresh memory for the temporaries would be most of the cost."""
+    if optimizer._grouped or not all(part.is_diagonal for part in (q, problem._hessian, problem._loss.covariance)):
+        return _terms(problem, optimizer, q, slice(None))
+    size = problem.curvatures.size
+    rates, spreads, forcing = (np.empty(size) for _ in range(3))
+    for modes in HOST.pieces(size):
+        drift, diffusion, forcing[modes] = _terms(problem, optimizer, q, modes)
+        rates[modes] = drift.array
+        spreads[modes] = diffusion.array
+    return Diagonal(rates), Diagonal(spreads), forcing
 
 
 def _pinned(drift: Operator, flat: Operator, optimizer: Optimizer) -> Operator:

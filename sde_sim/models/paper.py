@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sde_sim._support.checks import Array, frozen
+from sde_sim._support.workspace import HOST
 from sde_sim.errors import InputError
 from sde_sim.laws.gaussian import Gaussian
 from sde_sim.laws.process import OrnsteinUhlenbeck
@@ -75,9 +76,16 @@ def modal_law(sigma: Array, optimizer: Optimizer, decay: float | Array) -> Modal
 
 def _printed_law(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
     axes = problem._curvature.axes
-    variances, shrinkage = modal_law(problem.curvatures, optimizer, optimizer._decay)[:2]
-    variances *= optimizer.lr / optimizer.batch_size
-    mean = problem._location
-    if problem.minimum is not None and mean.any():
-        mean = axes.out_of(shrinkage * axes.into(mean))
+    size = problem.curvatures.size
+    shrinks = problem.minimum is not None and problem._location.any()
+    components = axes.into(problem._location) if shrinks else None
+    variances = np.empty(size)
+    shrunk = np.empty(size if shrinks else 0)
+    # In pieces, the formulas' temporaries stay in cache.
+    for modes in [slice(None)] if optimizer._grouped else HOST.pieces(size):
+        law = modal_law(problem.curvatures[modes], optimizer, optimizer._decay)
+        variances[modes] = law.variances * (optimizer.lr / optimizer.batch_size)
+        if components is not None:
+            shrunk[modes] = law.shrinkage * components[modes]
+    mean = axes.out_of(shrunk) if shrinks else problem._location
     return Gaussian._of(mean, axes.operator(frozen(variances)), problem.multiplicities)

@@ -1,10 +1,12 @@
 """Moments with error bars. Paths are independent, so groups of them are too, whatever their memory in time."""
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
 from sde_sim._support.checks import Array
+from sde_sim._support.workspace import HOST, Piece, Workspace, library, workspace_of
 from sde_sim.laws.gaussian import Gaussian
 from sde_sim.laws.provenance import UNKNOWN, Provenance
 from sde_sim.linalg import COORDINATES, Axes, Operator, as_operator, symmetrised
@@ -29,6 +31,11 @@ class Moments:
         return len(self.shares)
 
     @property
+    def arrays(self) -> tuple[Array, Array, Array, Array]:
+        """All that grows with the modes."""
+        return self.mean, self.covariance, self.mean_errors, self.covariance_errors
+
+    @property
     def spread(self) -> Operator:
         return as_operator(self.covariance)
 
@@ -43,12 +50,12 @@ class Moments:
         covariance = self.axes.operator(self.covariance) if self.spread.is_diagonal else self.spread
         return Gaussian._of(self.axes.out_of(self.mean), covariance, multiplicities, replace(provenance, probes=None))
 
-    def part(self, modes: slice) -> "Moments":
+    def part(self, modes: slice, workspace: Workspace = HOST) -> "Moments":
         """Some of the independent modes, in float64. Coupled ones are never divided."""
         if not self.spread.is_diagonal:
             return self
-        errors = (values[:, modes].astype(np.float64) for values in (self.mean_errors, self.covariance_errors))
-        return Moments(self.mean[modes], self.covariance[modes], next(errors), next(errors), self.shares)
+        mean, covariance, mean_errors, errors = (workspace.put(values[..., modes]) for values in self.arrays)
+        return Moments(mean, covariance, mean_errors, errors, self.shares)
 
     def variances_along(self, axes: Axes) -> tuple[Array, Array]:
         """The variance along each of these axes of the original coordinates, and each group's deviation in it."""
@@ -68,15 +75,18 @@ def group_count(paths: int, size: int, dense: bool) -> int:
     return min(paths, 64 if size <= POOLED_ABOVE else 4)
 
 
-def pool_paths(means: Array, variances: Array, edges: Array) -> tuple[Array, Array]:
+def pool_paths(means: Piece, variances: Piece, edges: Array) -> tuple[Piece, Piece]:
     """From each path's moments over time to each group's."""
     if len(means) == len(edges) - 1:
         return means, variances
-    groups = [slice(begin, end) for begin, end in zip(edges[:-1] - edges[0], edges[1:] - edges[0], strict=True)]
-    return (
-        np.array([means[group].mean(axis=0) for group in groups]),
-        np.array([variances[group].mean(axis=0) + means[group].var(axis=0) for group in groups]),
-    )
+    centres = []
+    spreads = []
+    for begin, end in pairwise((edges - edges[0]).tolist()):
+        centre = means[begin:end].mean(0)
+        centres.append(centre)
+        spreads.append(variances[begin:end].mean(0) + ((means[begin:end] - centre) ** 2).mean(0))
+    xp = library(means)
+    return xp.stack(centres), xp.stack(spreads)
 
 
 def centre_sums(origin: Array, totals: Array, products: Array, samples: Array) -> tuple[Array, Array]:
@@ -88,20 +98,23 @@ def centre_sums(origin: Array, totals: Array, products: Array, samples: Array) -
     return origin + shifts, products
 
 
-def summarise(means: Array, spreads: Array, sizes: Array) -> Moments:
-    """Combine the groups. Overwrites `spreads`."""
+def summarise(means: Piece, spreads: Piece, sizes: Array) -> Moments:
+    """Combine the groups, in their own workspace. Overwrites `spreads`."""
+    xp = library(means)
     groups = len(sizes)
     shares = sizes / sizes.sum()
-    mean = means[0] + np.einsum("g,gi->i", shares, means - means[0])
+    weights = workspace_of(means).put(shares)
+    mean = means[0] + xp.einsum("g,gi->i", weights, means - means[0])
     deviations = means - mean
     # The factor restores, without bias, what each group loses by centring on its own mean.
     between = groups / max(groups - 1, 1)
     for spread, deviation in zip(spreads, deviations, strict=True):
         spread += between * deviation * (deviation if spread.ndim == 1 else deviation[:, None])
-    covariance = np.einsum("g,g...->...", shares, spreads)
-    scales = np.sqrt(shares / max(groups - 1, 1))
-    for spread, scale in zip(spreads, scales, strict=True):
+    covariance = xp.einsum("g,g...->...", weights, spreads)
+    scales = np.sqrt(shares / max(groups - 1, 1)).tolist()
+    for spread, deviation, scale in zip(spreads, deviations, scales, strict=True):
         spread -= covariance
         spread *= scale
-    covariance = np.maximum(covariance, 0) if covariance.ndim == 1 else symmetrised(covariance)
-    return Moments(mean, covariance, deviations * scales[:, None], spreads, shares)
+        deviation *= scale
+    covariance = covariance.clip(min=0) if covariance.ndim == 1 else symmetrised(covariance)
+    return Moments(mean, covariance, deviations, spreads, shares)

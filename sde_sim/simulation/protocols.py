@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 from sde_sim._support.checks import Array
+from sde_sim._support.workspace import Piece
 
 Announce = Callable[[str], None]
 
@@ -41,10 +42,10 @@ class Paths(Ensemble, Protocol):
 
     def begin_observing(self) -> None: ...
 
-    def moments(self, last: bool = True) -> tuple[Array, Array]:
+    def moments(self, last: bool = True) -> tuple[Piece, Piece]:
         """Each group's mean so far, and its variances or covariance about that mean.
 
-        The `last` call may use up the sums.
+        The caller may overwrite them, and the `last` call may use up the sums. Variances may stay on a GPU.
         """
 
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass, fields
 from sde_sim._support.archive import Format
 from sde_sim._support.checks import Array
 from sde_sim._support.text import summary
+from sde_sim._support.workspace import HOST, Piece, Workspace, workspace_on
 from sde_sim.laws.gaussian import Gaussian
 
-from .moments import Moments
+from .moments import POOLED_ABOVE, Moments
 from .systematic import SystematicErrors, Transient
 
 FORMAT = Format("run", 2)
@@ -76,11 +77,19 @@ class Run:
         }
         FORMAT.write(path, {name: part for name, part in parts.items() if part is not None})
 
-    def _settled_laws(self, modes: slice = slice(None)) -> tuple[Gaussian, Gaussian]:
-        return self._errors.settled_laws(self._moments, modes)
+    @property
+    def _workspace(self) -> Workspace:
+        """Very many modes are analysed where they were simulated."""
+        return workspace_on(self.device) if self._moments.mean.size > POOLED_ABOVE else HOST
+
+    def _settled_laws(self) -> tuple[Gaussian, Gaussian]:
+        return self._errors.settled_laws(self._moments, slice(None))
+
+    def _settled_variances(self, modes: slice, workspace: Workspace) -> tuple[Piece, Piece]:
+        return self._errors.settled_variances(self._moments, modes, workspace)
 
     def _leftover(self, *, mode_by_mode: bool) -> Transient:
-        return self._errors.leftover(self.burn_in, self.steps, mode_by_mode)
+        return self._errors.leftover(self.burn_in, self.steps, mode_by_mode, self._workspace)
 
     def __repr__(self) -> str:
         return summary(

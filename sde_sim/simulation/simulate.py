@@ -5,6 +5,7 @@ from numpy.typing import ArrayLike
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Seed
 from sde_sim._support.devices import Device, Precision, torch_device
+from sde_sim._support.workspace import workspace_on
 from sde_sim.errors import InputError
 from sde_sim.laws.process import OrnsteinUhlenbeck
 from sde_sim.linalg.decomposition import decomposing_on
@@ -85,10 +86,13 @@ def simulate(
     engine = None if automatic else open_backend(backend, device=device, dtype=options.dtype, threads=options.threads)
     if automatic and device not in (None, "cpu"):
         device = torch_device(device, options.dtype)
-    with decomposing_on(engine.device if engine else device):
-        chain, lengths = plan_linear(process, start, request)
+    planning_on = engine.device if engine else device
+    with decomposing_on(planning_on):
+        chain, lengths = plan_linear(process, start, request, workspace_on(planning_on))
     if engine is None:
         total = lengths.burn_in + lengths.steps
-        backend = fastest_backend(device, size=chain.size, dense=chain.coupled, paths=lengths.paths, steps=total)
+        backend = fastest_backend(
+            device, dtype=options.dtype, size=chain.size, dense=chain.coupled, paths=lengths.paths, steps=total
+        )
         engine = open_backend(backend, device=device, dtype=options.dtype, threads=options.threads)
     return sample(LinearDynamics(chain, lengths.stride, engine, process._provenance), lengths, options)

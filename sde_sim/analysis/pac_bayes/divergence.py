@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
+from sde_sim._support.workspace import HOST, Piece, Workspace, library
 from sde_sim.errors import InputError
 from sde_sim.laws.gaussian import Gaussian, sum_over_modes
 
@@ -39,17 +40,23 @@ class Statistics:
         return self.mean_part(prior_variance) + self.covariance_part(prior_variance)
 
 
-def statistics(law: Gaussian, prior_mean: ArrayLike | None = None) -> Statistics:
+def statistics(law: Gaussian, prior_mean: ArrayLike | None = None, workspace: Workspace = HOST) -> Statistics:
     if not isinstance(law, Gaussian):
         raise InputError(f"Expected a Gaussian, got a {type(law).__name__}. For a run, use kl_estimate.")
-    values = law.eigenvalues
-    counts = law.multiplicities
-    return Statistics(
-        dim=values.size if counts is None else float(counts.sum()),
-        log_determinant=sum_over_modes(np.log(values), counts) if values.min() > 0 else -np.inf,
-        trace=sum_over_modes(values, counts),
-        squared_distance=sum_over_modes(np.square(law.mean - prior_centre(prior_mean, law)), counts),
-    )
+    centre = prior_centre(prior_mean, law)
+    sums = np.zeros(3)
+    for modes in workspace.pieces(law.mean.size):
+        values = workspace.put(law.eigenvalues[modes])
+        counts = counts_of(law, modes, workspace)
+        distance = workspace.put(law.mean[modes]) - workspace.put(centre[modes])
+        logarithms = sum_over_modes(library(values).log(values), counts) if values.min() > 0 else -np.inf
+        sums += logarithms, sum_over_modes(values, counts), sum_over_modes(distance * distance, counts)
+    dim = law.mean.size if law.multiplicities is None else float(law.multiplicities.sum())
+    return Statistics(dim, *sums.tolist())
+
+
+def counts_of(law: Gaussian, modes: slice, workspace: Workspace) -> Piece | None:
+    return None if law.multiplicities is None else workspace.put(law.multiplicities[modes])
 
 
 def prior_centre(prior_mean: ArrayLike | None, law: Gaussian) -> Array:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +12,15 @@ from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
-from sde_sim._support.memory import slices
 from sde_sim._support.text import summary
+from sde_sim._support.workspace import Piece, library
 from sde_sim.analysis.intervals import student
 from sde_sim.errors import InputError, TooFewSamplesError
+from sde_sim.laws.gaussian import sum_over_modes
 from sde_sim.simulation import Run
 from sde_sim.simulation.moments import FEWEST_GROUPS, POOLED_ABOVE, Moments
 
-from .divergence import PINNED_NOTE, prior_centre, statistics
+from .divergence import PINNED_NOTE, counts_of, prior_centre, statistics
 
 _LARGEST_TRANSIENT = 0.01
 _LARGEST_NOISE = 0.1  # the squared relative error of the covariance, beyond which its expansion fails
@@ -91,15 +92,9 @@ def kl_estimate(run: Run, *, prior_variance: float = 0.1, prior_mean: ArrayLike 
 def kl_curve(run: Run, prior_mean: ArrayLike | None = None) -> KLCurve:
     moments = run._moments
     centre = prior_centre(prior_mean, run.estimate)
-    counts = run.estimate.multiplicities
-    dense = not moments.spread.is_diagonal
-    parts = [slice(None)] if dense else list(slices(moments.mean.size))
-    step_bias = np.zeros(2)
-    for modes in parts:
-        continuous, chain = map(statistics, run._settled_laws(modes))
-        if math.isinf(continuous.log_determinant):
-            return KLCurve(dim=run.estimate.dim, value=(math.inf,))
-        step_bias += (continuous.log_determinant - chain.log_determinant) / 2, (chain.trace - continuous.trace) / 2
+    step_bias = _step_bias(run)
+    if step_bias is None:
+        return KLCurve(dim=run.estimate.dim, value=(math.inf,))
     if moments.groups < FEWEST_GROUPS:
         raise TooFewSamplesError(
             f"Too few samples: an error bar needs independent paths. Raise paths from {run.paths}."
@@ -110,45 +105,75 @@ def kl_curve(run: Run, prior_mean: ArrayLike | None = None) -> KLCurve:
         f"Too few samples for a KL in d = {run.estimate.dim:,}: {run.paths:,} paths of {run.steps:,} steps leave "
         "the covariance too uncertain. Raise steps or paths."
     )
-    if run.estimate.eigenvalues.min() <= 0:
+    raw = statistics(run.estimate, prior_mean, run._workspace)
+    if raw.log_determinant == -math.inf:
         raise TooFewSamplesError(shortage)
-    distance = moments.mean - moments.axes.into(centre)
     sums: dict[str, Any] = defaultdict(float)
-    for modes in parts:
-        weights = 1.0 if counts is None else counts[modes]
-        noise, terms = (
-            _expand_matrix(moments, distance) if dense else _expand_modes(moments.part(modes), distance[modes], weights)
-        )
+    for noise, terms in _expansions(run, moments.axes.into(centre)):
         if noise > _LARGEST_NOISE:
             raise TooFewSamplesError(shortage)
         for name, term in terms.items():
             sums[name] += term
-    raw = statistics(run.estimate, prior_mean)
     value = np.array([-raw.log_determinant - raw.dim, raw.trace + raw.squared_distance]) / 2 - sums.pop("bias")
     sums |= {"value": value, "step_bias": step_bias, "freedom": sums["freedom"] / (moments.groups - 1)}
     return KLCurve(dim=raw.dim, shortage=shortage, **{name: np.asarray(term).tolist() for name, term in sums.items()})
 
 
-def _first_order(constant: Array, inverse: Array) -> dict[str, Array]:
-    """Each group moves each independent part's KL by constant + inverse / ρ."""
-    a = (constant**2).sum(axis=0)
-    b = 2 * (constant * inverse).sum(axis=0)
-    c = (inverse**2).sum(axis=0)
-    squared = (a * a, 2 * a * b, b * b + 2 * a * c, 2 * b * c, c * c)
-    return {"variance": np.array([term.sum() for term in (a, b, c)]), "freedom": np.array([t.sum() for t in squared])}
+def _step_bias(run: Run) -> Array | None:
+    """The chain's KL less the SDE's, as a polynomial in 1/ρ. None if a mode is pinned."""
+    if not run._moments.spread.is_diagonal:
+        exact, stepped = map(statistics, run._settled_laws())
+        if math.isinf(exact.log_determinant):
+            return None
+        return np.array([exact.log_determinant - stepped.log_determinant, stepped.trace - exact.trace]) / 2
+    workspace = run._workspace
+    bias = np.zeros(2)
+    for modes in workspace.pieces(run.estimate.mean.size):
+        continuous, chain = run._settled_variances(modes, workspace)
+        if not continuous.min() > 0:
+            return None
+        counts = counts_of(run.estimate, modes, workspace)
+        logarithms = library(chain).log(continuous / chain)
+        bias += sum_over_modes(logarithms, counts), sum_over_modes(chain - continuous, counts)
+    return bias / 2
 
 
-def _expand_modes(moments: Moments, distance: Array, counts: Array | float) -> tuple[float, dict[str, Any]]:
-    """The covariance's largest squared relative error, and the KL's terms to second order in the run's errors."""
-    relative = moments.covariance_errors / moments.covariance
-    noise = np.square(relative).sum(axis=0)
-    mean_noise = np.square(moments.mean_errors).sum(axis=0)
-    inverse = counts * (moments.covariance_errors / 2 + distance * moments.mean_errors)
+def _expansions(run: Run, centre: Array) -> Iterator[tuple[float, dict[str, Any]]]:
+    """For each piece, the covariance's largest squared relative error, and the KL's terms to second order."""
+    moments = run._moments
+    if not moments.spread.is_diagonal:
+        yield _expand_matrix(moments, moments.mean - centre)
+        return
+    workspace = run._workspace
+    for modes in workspace.pieces(centre.size):
+        part = moments.part(modes, workspace)
+        yield _expand_modes(part, part.mean - workspace.put(centre[modes]), counts_of(run.estimate, modes, workspace))
+
+
+def _first_order(a: Piece, b: Piece, c: Piece) -> dict[str, Array]:
+    """The KL of each independent part has the variance a + b / ρ + c / ρ²."""
+    squared = (a @ a, 2 * (a @ b), b @ b + 2 * (a @ c), 2 * (b @ c), c @ c)
+    return {
+        "variance": np.array([float(term.sum()) for term in (a, b, c)]),
+        "freedom": np.array([float(term) for term in squared]),
+    }
+
+
+def _expand_modes(moments: Moments, distance: Piece, counts: Piece | None) -> tuple[float, dict[str, Any]]:
+    """Each group moves a mode's KL by (inverse / ρ − relative) / 2."""
+    errors = moments.covariance_errors
+    relative = errors / moments.covariance
+    inverse = 2 * distance * moments.mean_errors
+    inverse += errors
+    noise = (relative * relative).sum(0)
+    mean_noise = (moments.mean_errors**2).sum(0)
+    counted_noise = noise if counts is None else counts * noise
+    weights = 1 / 4 if counts is None else counts**2 / 4
     return float(noise.max()), {
-        "bias": np.array([(counts * noise).sum() / 4, (counts * mean_noise).sum() / 2]),
-        "second_order": (counts**2 * noise**2).sum() / 8,
-        "remainder": (counts * noise**2).sum() / 4,
-        **_first_order(-counts * relative / 2, inverse),
+        "bias": np.array([float(counted_noise.sum()) / 4, sum_over_modes(mean_noise, counts) / 2]),
+        "second_order": float(counted_noise @ counted_noise) / 8,
+        "remainder": float(counted_noise @ noise) / 4,
+        **_first_order(weights * noise, -2 * weights * (relative * inverse).sum(0), weights * (inverse**2).sum(0)),
     }
 
 
@@ -159,9 +184,12 @@ def _expand_matrix(moments: Moments, distance: Array) -> tuple[float, dict[str, 
     stacked = relative.reshape(-1, values.size)
     diagonals = np.diagonal(relative, axis1=1, axis2=2)
     noise = np.linalg.eigvalsh(stacked.T @ stacked)
+    # Each group moves the KL by constant + inverse / ρ.
+    constant = -diagonals.sum(axis=1) / 2
+    inverse = diagonals @ values / 2 + moments.mean_errors @ distance
     return float(noise.max()), {
         "bias": np.array([noise.sum() / 4, np.square(moments.mean_errors).sum() / 2]),
         "second_order": noise @ noise / 4 / values.size,
         "remainder": noise @ noise / 4,
-        **_first_order(-diagonals.sum(axis=1) / 2, diagonals @ values / 2 + moments.mean_errors @ distance),
+        **_first_order(*np.array([[constant @ constant], [2 * constant @ inverse], [inverse @ inverse]])),
     }

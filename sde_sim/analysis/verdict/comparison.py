@@ -7,6 +7,7 @@ from typing import overload
 import numpy as np
 
 from sde_sim._support import checks as check
+from sde_sim._support.memory import slices
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError
 from sde_sim.laws.gaussian import Gaussian
@@ -102,10 +103,11 @@ def compare(
         )
     if law.mean.size != run.estimate.mean.size:
         raise InputError(f"The run has {run.estimate.mean.size} coordinates and the law {law.mean.size}.")
-    if law.eigenvalues.max() == 0:
+    moving = _count_moving(law, pooled.FEWEST_MODES)
+    if not moving:
         raise InputError("The law has zero variance in every direction, so there is nothing to compare. Set a floor.")
     is_pooled = law.mean.size > POOLED_ABOVE and law.is_diagonal and run.estimate.is_diagonal
-    is_pooled = is_pooled and int(np.count_nonzero(law.variances)) >= pooled.FEWEST_MODES
+    is_pooled = is_pooled and moving >= pooled.FEWEST_MODES
     with decomposing_on(run.device):
         leftover = run._leftover(mode_by_mode=is_pooled)
         found = (pooled if is_pooled else every_direction).examine(run, law, tolerance, leftover)
@@ -144,6 +146,16 @@ def compare(
         pinned=found.pinned,
         _directions=found.directions,
     )
+
+
+def _count_moving(law: Gaussian, enough: int) -> int:
+    """The directions that have a variance, counted until there are enough."""
+    count = 0
+    for modes in slices(law.mean.size):
+        count += int(np.count_nonzero(law.eigenvalues[modes]))
+        if count >= enough:
+            break
+    return count
 
 
 def _within(error: float, tolerance: float, rounding: float) -> bool:

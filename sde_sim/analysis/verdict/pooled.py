@@ -8,13 +8,14 @@ or one mode is outside by more than the largest noise can explain.
 
 import math
 from dataclasses import dataclass, field
+from itertools import combinations_with_replacement
 from statistics import NormalDist
 
 import numpy as np
 import scipy
 
 from sde_sim._support.checks import Array
-from sde_sim._support.memory import slices
+from sde_sim._support.workspace import Piece, workspace_of
 from sde_sim.analysis.intervals import RISK
 from sde_sim.laws.gaussian import Gaussian
 from sde_sim.simulation import Run
@@ -39,21 +40,25 @@ class _Pool:
     products: Array = field(default_factory=lambda: np.zeros((3, 3)))
     noise: float = 0.0  # the sum of squared standard errors
     noisiest: float = 0.0
-    lowest: float = math.inf
-    highest: float = -math.inf
+    largest: float = 0.0  # of the estimates of |e|
 
-    def add(self, errors: Array) -> None:
+    def add(self, errors: Piece) -> None:
         """`errors` has a row for each of the four groups."""
         a, b, c, d = errors
-        first = (a + b + c + d) / 4
-        second = (a * b + c * d + (a + b) * (c + d)) / 6
-        powers = np.array([first, second, a * b * c * d])
-        self.count += first.size
-        self.totals += powers.sum(axis=1)
-        self.products += np.einsum("in,jn->ij", powers, powers)
-        noise = first**2 - second
-        self.noise, self.noisiest = self.noise + noise.sum(), noise.max(initial=self.noisiest)
-        self.lowest, self.highest = first.min(initial=self.lowest), first.max(initial=self.highest)
+        left, right = a + b, c + d
+        ab, cd = a * b, c * d
+        first = (left + right) * (1 / 4)
+        second = (ab + cd + left * right) * (1 / 6)
+        powers = (first, second, ab * cd)
+        self.count += len(first)
+        self.totals += [float(power.sum()) for power in powers]
+        for i, j in combinations_with_replacement(range(3), 2):
+            self.products[i, j] += float(powers[i] @ powers[j])
+            self.products[j, i] = self.products[i, j]
+        noise = first * first - second
+        self.noise += float(noise.sum())
+        self.noisiest = max(self.noisiest, float(noise.max()))
+        self.largest = max(self.largest, _largest_size(first))
 
     def mean_of(self, *weights: float) -> tuple[float, float]:
         """The mean of a combination of e, e² and e⁴, and the reach of its interval."""
@@ -64,10 +69,6 @@ class _Pool:
     @property
     def rms(self) -> float:
         return math.sqrt(max(self.totals[1] / self.count, 0.0))
-
-    @property
-    def largest(self) -> float:
-        return float(max(self.highest, -self.lowest))
 
     @property
     def typical_noise(self) -> float:
@@ -89,69 +90,114 @@ class _Pool:
         return verdict(max(spread, 0) + reach < allowed, outside)
 
 
+class _Survey:
+    """One pass over the modes, in the run's workspace. Only these sums come back from it."""
+
+    def __init__(self, run: Run, reference: Gaussian, *, about_own_mean: bool) -> None:
+        self._about_own_mean = about_own_mean
+        self.means = _Pool()
+        self.raw = _Pool()
+        self.unbiased = _Pool()
+        self.largest_error = 0.0  # of a variance about the run's own mean
+        self.step_bias = 0.0
+        self.chain_gap = 0.0  # between the reference's variances and the chain's
+        self.stray = 0.0  # the largest variance where the reference has none
+        workspace = run._workspace
+        for modes in workspace.pieces(reference.mean.size):
+            self._add(
+                run._moments.part(modes, workspace),
+                workspace.put(reference.mean[modes]),
+                workspace.put(reference.variances[modes]),
+                *run._settled_variances(modes, workspace),
+            )
+
+    def _add(self, moments: Moments, centre: Piece, variances: Piece, continuous: Piece, chain: Piece) -> None:
+        parts = (*_by_group(moments, centre), variances, continuous, chain)
+        if not variances.min() > 0:
+            moving = variances > 0
+            self.stray = max(self.stray, float(moments.covariance[~moving].max()))
+            if not moving.any():
+                return
+            parts = tuple(part[..., moving] for part in parts)
+        shifts, own, second_moments, variances, continuous, chain = parts
+        precisions = 1 / variances
+        biases = (chain - continuous) * precisions
+        self.step_bias = max(self.step_bias, float(biases.max()))
+        self.chain_gap = max(self.chain_gap, _largest_size(chain * precisions - 1))
+        self.largest_error = max(self.largest_error, _largest_size(own.mean(0) * precisions - 1))
+        shifts *= precisions**0.5
+        self.means.add(shifts)
+        errors = own if self._about_own_mean else second_moments
+        errors *= precisions
+        errors -= 1
+        self.raw.add(errors)
+        errors -= biases
+        self.unbiased.add(errors)
+
+
+def _largest_size(values: Piece) -> float:
+    return float(abs(values).max())
+
+
 def examine(run: Run, reference: Gaussian, tolerance: float, leftover: Transient) -> Evidence:
-    means = _Pool()
-    about_own_mean = (_Pool(), _Pool())
-    about_reference = (_Pool(), _Pool())
-    step_bias = chain_gap = stray = 0.0
-    for modes in slices(reference.mean.size, 2**14):
-        moments = run._moments.part(modes)
-        moving = reference.variances[modes] > 0
-        stray = moments.covariance[~moving].max(initial=stray)
-        variances = reference.variances[modes][moving]
-        centre = reference.mean[modes]
-        continuous, chain = (law.variances[moving] / variances for law in run._settled_laws(modes))
-        step_bias = (chain - continuous).max(initial=step_bias)
-        chain_gap = np.abs(chain - 1).max(initial=chain_gap)
-        shifts, own, second_moments = (values[:, moving] for values in _by_group(moments, centre))
-        means.add(shifts / np.sqrt(variances))
-        for (raw, unbiased), values in ((about_own_mean, own), (about_reference, second_moments)):
-            raw.add(errors := values / variances - 1)
-            unbiased.add(errors - (chain - continuous))
+    # About the law's own mean the groups are exactly independent. That serves unless the mean is wrong.
+    survey = _Survey(run, reference, about_own_mean=False)
+    if not survey.means.rms < tolerance:
+        survey = _Survey(run, reference, about_own_mean=True)
+    means, raw, unbiased = survey.means, survey.raw, survey.unbiased
+    step_bias = survey.step_bias
 
     enough = run._moments.groups >= FEWEST_GROUPS
     mean_verdict = means.judge(tolerance, leftover.shift) if enough else INCONCLUSIVE
-    # About the law's own mean the groups are exactly independent. That serves unless the mean is wrong.
-    raw, unbiased = about_reference if means.rms < tolerance else about_own_mean
     slack = max(leftover.excess, leftover.deficit) + min(means.rms, tolerance) ** 2
     sampled = raw.judge(tolerance, slack) if enough else INCONCLUSIVE
-    step_limited = not targets_chain(chain_gap, step_bias) and enough and unbiased.judge(tolerance, slack) != sampled
+    biased = not targets_chain(survey.chain_gap, step_bias)
+    step_limited = biased and enough and unbiased.judge(tolerance, slack) != sampled
     undecided = [pool for pool, found in ((raw, sampled), (means, mean_verdict)) if found not in (AGREE, DISAGREE)]
     widths = [2 * pool.allowed_and_spread(tolerance)[2] / (OUTSIDE_SHARE * tolerance**2) for pool in undecided]
     return Evidence(
         covariance_verdict=INCONCLUSIVE if step_limited else sampled,
         mean_verdict=mean_verdict,
-        max_relative_error=about_own_mean[0].largest,
+        max_relative_error=survey.largest_error,
         rms_relative_error=raw.rms,
         ratio_interval=None,
         sampling_error=raw.typical_noise if enough else math.inf,
-        step_bias=float(step_bias),
+        step_bias=step_bias,
         mean_error=means.rms,
         mean_interval=None,
         pinned=reference.mean.size - means.count,
-        strays=stray > STRAY_VARIANCE * reference.variances.max(),
+        strays=survey.stray > 0 and survey.stray > STRAY_VARIANCE * reference.variances.max(),
         step_limited=step_limited or (sampled == INCONCLUSIVE and step_bias > tolerance / 5 and max(widths) < 1),
         shortfall=math.sqrt(max(widths, default=0.0)),
-        directions=_some_modes(run, reference, raw.typical_noise),
+        directions=_some_modes(run, reference, means.count, raw.typical_noise),
     )
 
 
-def _by_group(moments: Moments, centre: Array) -> tuple[Array, ...]:
+def _by_group(moments: Moments, centre: Piece) -> tuple[Piece, ...]:
     """Each group's mean less the centre, its variance, and its second moment about the centre."""
     groups = moments.groups
-    scales = np.sqrt((groups - 1) / moments.shares)[:, None]
+    workspace = workspace_of(centre)
+    scales = workspace.put(np.sqrt((groups - 1) / moments.shares)[:, None])
     deviations = scales * moments.mean_errors
     shifts = moments.mean - centre + deviations
-    variances = moments.covariance + scales * moments.covariance_errors
-    second_moments = variances - groups / max(groups - 1, 1) * deviations**2 + shifts**2
+    variances = scales * moments.covariance_errors
+    variances += moments.covariance
+    # In place, since fresh arrays would push the piece out of the cache.
+    second_moments = deviations
+    second_moments *= deviations
+    second_moments *= -groups / max(groups - 1, 1)
+    second_moments += variances
+    second_moments += shifts * shifts
     if groups < FEWEST_GROUPS:  # no verdict follows, but the errors are still reported
-        return tuple(np.tile(moments.shares @ part, (4, 1)) for part in (shifts, variances, second_moments))
+        shares = workspace.put(np.tile(moments.shares, (4, 1)))
+        return tuple(shares @ part for part in (shifts, variances, second_moments))
     return shifts, variances, second_moments
 
 
-def _some_modes(run: Run, reference: Gaussian, noise: float) -> Directions:
-    moving = np.flatnonzero(reference.variances)
-    shown = moving[:: -(-moving.size // _MODES_SHOWN)]
+def _some_modes(run: Run, reference: Gaussian, moving: int, noise: float) -> Directions:
+    stride = -(-moving // _MODES_SHOWN)
+    all_move = moving == reference.mean.size
+    shown = np.arange(0, moving, stride) if all_move else np.flatnonzero(reference.variances)[::stride]
     simulated = run.estimate.variances[shown]
     reach = math.exp(-scipy.special.ndtri(RISK) * min(noise, 1))
     return Directions(reference.variances[shown], simulated, simulated / reach, simulated * reach)

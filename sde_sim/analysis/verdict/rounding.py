@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sde_sim._support.checks import EPSILON
+from sde_sim._support.workspace import Workspace, library
 from sde_sim.laws.gaussian import Gaussian
 from sde_sim.simulation import Run
 
@@ -24,14 +25,23 @@ class Rounding:
         return f"Rounding may explain the difference: this problem is beyond the run's precision. {self.remedy}"
 
 
+def _modal_reach(law: Gaussian, workspace: Workspace) -> float:
+    """The largest mean, in its mode's standard deviations."""
+    reach = 0.0
+    for modes in workspace.pieces(law.mean.size):
+        variances = workspace.put(law.variances[modes])
+        deviations = library(variances).where(variances > 0, variances, math.inf) ** 0.5
+        reach = max(reach, float((abs(workspace.put(law.mean[modes])) / deviations).max()))
+    return reach
+
+
 def rounding_of(run: Run, law: Gaussian) -> Rounding:
     stiffness, memory = run._errors.conditioning()
-    moving = law.eigenvalues > 0
-    variances = law.eigenvalues[moving]
     if law.is_diagonal and run.estimate.is_diagonal:
-        reach = float((np.abs(law.mean[moving]) / np.sqrt(variances)).max())
+        reach = _modal_reach(law, run._workspace)
         in_float64 = in_steps = 0.0
     else:
+        variances = law.eigenvalues[law.eigenvalues > 0]
         # An error of the largest scale's size lands on the smallest.
         reach = stiffness * float(np.linalg.norm(law.mean)) / math.sqrt(variances.min())
         spread = float(variances.max() / variances.min())

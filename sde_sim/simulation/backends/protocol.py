@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from sde_sim._support.checks import Array
+from sde_sim._support.workspace import Piece
 from sde_sim.simulation.protocols import Block, Paths
 
 # States are a float64 anchor plus a displacement in the working precision, which is folded into the
@@ -17,11 +18,14 @@ SAMPLING_PERIOD = 64
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """x → x + change x + offset + spread z, with z standard normal. Vectors are diagonals."""
+    """x → x + change x + offset + spread z, with z standard normal. Vectors are diagonals.
 
-    change: Array
-    offset: Array
-    spread: Array
+    For independent modes, the parts are in the workspace of the back end's device.
+    """
+
+    change: Piece
+    offset: Piece
+    spread: Piece
     stride: int  # a back end may observe only every stride-th step
 
     def part(self, modes: slice) -> "Step":

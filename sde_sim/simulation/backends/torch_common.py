@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
 
 import torch
 
-from sde_sim._support.checks import Array
+from sde_sim._support.devices import fitting_on, has_float64
+from sde_sim._support.workspace import Piece, to_tensor
 from sde_sim.errors import InputError
 
 from .protocol import Capacity
@@ -29,9 +29,7 @@ class TorchBackend:
         """One block at a time: the device's own parallelism fills it."""
         most = 2**18 if self.target.type == "cpu" else 2**24
         if self.target.type == "cuda":
-            unused = torch.cuda.memory_reserved(self.target) - torch.cuda.memory_allocated(self.target)
-            fitting = (torch.cuda.mem_get_info(self.target)[0] + unused) // _BYTES_PER_STATE
-            most = min(most, 2 ** (max(fitting, 1).bit_length() - 1))
+            most = fitting_on(self.target, _BYTES_PER_STATE, most)
         return Capacity(1, most, max(most, 256 * size * dense))
 
     @contextmanager
@@ -54,15 +52,6 @@ def wait_for(device: torch.device) -> None:
         getattr(torch, device.type).synchronize(*([device] if device.type == "cuda" else []))
 
 
-def to_device(values: Array, device: torch.device, dtype: torch.dtype = torch.float64) -> torch.Tensor:
-    """Rows that repeat cross to the device once."""
-    if values.ndim == 2 and values.strides[0] == 0:
-        return to_device(values[0], device, dtype).expand(values.shape)
-    return torch.from_numpy(values.copy()).to(dtype).to(device)
-
-
-def pool_on_device(means: torch.Tensor, variances: torch.Tensor, edges: Array) -> tuple[Array, Array]:
-    """As `moments.pool_paths`, so that only the groups' moments cross to the host."""
-    groups = [slice(begin, end) for begin, end in pairwise((edges - edges[0]).tolist())]
-    spreads = [variances[group].mean(0) + means[group].var(0, correction=0) for group in groups]
-    return torch.stack([means[group].mean(0) for group in groups]).cpu().numpy(), torch.stack(spreads).cpu().numpy()
+def to_device(values: Piece, device: torch.device, dtype: torch.dtype = torch.float64) -> torch.Tensor:
+    """A device without float64 gets its numbers rounded on the host."""
+    return to_tensor(values, device if has_float64(device) else torch.device("cpu")).to(dtype).to(device)

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
+from sde_sim._support.workspace import workspace_on
 from sde_sim.laws.provenance import Provenance
 from sde_sim.linalg import as_operator
 from sde_sim.linalg.decomposition import decomposing_on
@@ -21,6 +22,7 @@ class LinearDynamics(PathDynamics[Paths]):
         self._chain = chain
         self._stride = stride
         self._backend = backend
+        self._workspace = workspace_on(backend.device)
         self._shared_step: Step | None = None
         self.start = chain.start
         self.coupled = chain.coupled
@@ -47,16 +49,20 @@ class LinearDynamics(PathDynamics[Paths]):
     def session(self, announce: Announce) -> AbstractContextManager[None]:
         if self.coupled:
             with decomposing_on(self._backend.device):
-                self._shared_step = self._step(slice(None))
+                self._shared_step = self._coupled_step()
         return self._backend.session(self.coupled, announce)
 
     def launch(self, block: Block, key: int) -> Paths:
-        step = self._shared_step or self._step(block.coordinates)
+        step = self._shared_step or self._modal_step(block.coordinates)
         return self._backend.launch(step, self.start_of(block), block, key)
 
-    def _step(self, modes: slice) -> Step:
+    def _modal_step(self, modes: slice) -> Step:
+        transition = self._chain.transition(self._chain.process._modes(modes, self._workspace))
+        return Step(transition.change, transition.offset, transition.covariance**0.5, self._stride)
+
+    def _coupled_step(self) -> Step:
         chain = self._chain
-        transition = chain.transition(modes)
+        transition = chain.transition(chain.process)
         covariance = as_operator(transition.covariance)
         diffusion = chain.process.diffusion
         if covariance.is_uncorrelated(1e-10):

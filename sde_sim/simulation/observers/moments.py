@@ -5,6 +5,7 @@ import threading
 import numpy as np
 
 from sde_sim._support.checks import Array
+from sde_sim._support.workspace import Piece, library, workspace_of
 from sde_sim.errors import InputError
 from sde_sim.simulation.moments import POOLED_ABOVE, Moments, summarise
 from sde_sim.simulation.protocols import Block, Observer, Paths
@@ -12,6 +13,10 @@ from sde_sim.simulation.protocols import Block, Observer, Paths
 
 def error_type(size: int) -> type[np.floating]:
     return np.float32 if size > POOLED_ABOVE else np.float64
+
+
+def _joined(parts: tuple[Piece, ...]) -> Piece:
+    return parts[0] if len(parts) == 1 else library(parts[0]).concatenate(parts)
 
 
 class StreamedMoments(Observer[Paths, Moments]):
@@ -26,7 +31,7 @@ class StreamedMoments(Observer[Paths, Moments]):
         self._size = size
         self._group_sizes = np.diff(edges)
         self._lock = threading.Lock()
-        self._waiting: dict[int, dict[int, tuple[Array, Array]]] = {}  # by first coordinate, then by first path
+        self._waiting: dict[int, dict[int, tuple[Piece, Piece]]] = {}  # by first coordinate, then by first path
         self._whole: Moments | None = None
 
     def marks(self) -> list[int]:
@@ -44,25 +49,25 @@ class StreamedMoments(Observer[Paths, Moments]):
                 return
             del self._waiting[block.coordinates.start]
         in_order = [column[first] for first in sorted(column)]
-        means, spreads = (np.concatenate(parts) for parts in zip(*in_order, strict=True))
+        means, spreads = map(_joined, zip(*in_order, strict=True))
         moments = summarise(means, spreads, self._group_sizes)
-        if not np.isfinite(moments.covariance).all():
+        if not library(means).isfinite(moments.covariance).all():
             raise InputError('The paths overflowed. Rescale the problem, or use dtype="float64".')
         self._keep(block.coordinates, moments)
 
     def _keep(self, modes: slice, part: Moments) -> None:
         size = self._size
-        if part.mean.size == size:
-            self._whole = part
+        workspace = workspace_of(part.mean)
+        if len(part.mean) == size:
+            mean, covariance, mean_errors, covariance_errors = map(workspace.fetch, part.arrays)
+            self._whole = Moments(mean, covariance, mean_errors, covariance_errors, part.shares)
             return
         with self._lock:
             if self._whole is None:
                 errors = np.empty((2, part.groups, size), error_type(size))
                 self._whole = Moments(np.empty(size), np.empty(size), errors[0], errors[1], part.shares)
-        self._whole.mean[modes] = part.mean
-        self._whole.covariance[modes] = part.covariance
-        self._whole.mean_errors[:, modes] = part.mean_errors
-        self._whole.covariance_errors[:, modes] = part.covariance_errors
+        for piece, whole in zip(part.arrays, self._whole.arrays, strict=True):
+            workspace.store(piece, whole[..., modes])
 
     def result(self) -> Moments:
         assert self._whole is not None

@@ -2,14 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim._support.memory import slices
+from sde_sim._support.workspace import HOST, Piece, Workspace, farthest, library
 from sde_sim.laws.process import OrnsteinUhlenbeck
 from sde_sim.laws.transition import Transition, euler_step
-from sde_sim.linalg import COORDINATES, Axes
+from sde_sim.linalg import COORDINATES, Axes, Diagonal
 from sde_sim.simulation.moments import POOLED_ABOVE
 
 from .lengths import Lengths, Pace, Request
@@ -41,25 +42,38 @@ class Chain:
         taken = {"eigenbasis": self.axes.basis is not None, "per-mode steps": self.per_mode, "jumps": self.squarings}
         return " + ".join(name for name, used in taken.items() if used) or None
 
-    def dt(self, modes: slice = slice(None)) -> float | Array:
-        return self.step_size / self.process.drift[modes] if self.per_mode else self.step_size
-
-    def biasing_dt(self, modes: slice = slice(None)) -> float | Array:
-        """The Euler step whose stationary law the paths settle at."""
-        return self.euler_equivalent if self.method == "exact" else self.dt(modes)
-
-    def transition(self, modes: slice = slice(None)) -> Transition:
-        process = self.process._modes(modes)
+    def biasing_dt(self, part: OrnsteinUhlenbeck) -> float | Piece:
+        """The Euler step at whose stationary law the paths settle, for the process or some of its modes."""
         if self.method == "exact":
-            return process.transition(self.step_size)
-        step = euler_step(process._drift.operator, process.forcing, process._noise, self.dt(modes))
-        return step._squared(self.squarings)
+            return self.euler_equivalent
+        return self.step_size / part.drift if self.per_mode else self.step_size
+
+    def transition(self, part: OrnsteinUhlenbeck) -> Transition:
+        """One solver step of the process, or of some of its modes."""
+        if self.method == "exact":
+            return part.transition(self.step_size)
+        if not self.per_mode:
+            step = euler_step(part._drift.operator, part.forcing, part._noise, self.step_size)
+            return step._squared(self.squarings)
+        unit = self.unit_step
+        times = 1 / part.drift
+        return Transition(
+            library(times).full_like(times, unit.change.item()),
+            unit.offset.item() * times * part.forcing,
+            unit.covariance.item() * times * part._noise.array,
+        )
+
+    @cached_property
+    def unit_step(self) -> Transition:
+        """Of a mode whose rate, forcing and noise are 1. With per-mode steps all modes are this one, rescaled."""
+        one = np.ones(1)
+        return euler_step(Diagonal(one), one, Diagonal(one), self.step_size)._squared(self.squarings)
 
     def _scaled_rates(self) -> Array:
         """Eigenvalue × dt for each mode; of very many, only the extremes."""
         values = self.process._drift.eigenvalues
         if values.size > POOLED_ABOVE and not self.coupled:
-            values = np.array([values.min(), values.max()])
+            values = np.array(self.process._rate_range)
         return np.full(values.size, self.step_size) if self.per_mode else values * self.step_size
 
     def decays(self) -> Array:
@@ -72,7 +86,7 @@ class Chain:
 
     def pace(self, strictness: float = 1.0) -> Pace:
         scaled = self._scaled_rates()
-        share = 1.0 if self.per_mode else self.biasing_dt() / self.step_size
+        share = 1.0 if self.per_mode else self.biasing_dt(self.process) / self.step_size
         biases = np.divide(np.abs(scaled) ** 2, 2 * scaled.real, out=np.zeros(scaled.size), where=scaled.real > 0)
         return Pace(
             decays=self.decays(),
@@ -83,26 +97,29 @@ class Chain:
             strictness=strictness,
         )
 
-    def lengths(self, pace: Pace, request: Request, delay: int = 0) -> Lengths:
+    def lengths(self, pace: Pace, request: Request, delay: int = 0, workspace: Workspace = HOST) -> Lengths:
         """`delay` counts the steps that pass before the paths follow this chain."""
 
         def burn_in() -> int:
-            return delay + math.ceil(math.log(1e3 * (1 + self._distance()) / pace.strictness) / pace.decays.min())
+            distance = self._distance(workspace)
+            return delay + math.ceil(math.log(1e3 * (1 + distance) / pace.strictness) / pace.decays.min())
 
         return pace.lengths(request, burn_in)
 
-    def _distance(self) -> float:
+    def _distance(self, workspace: Workspace) -> float:
         """A bound on how many noise scales the paths must travel, from the drift where they start."""
         process = self.process
         if not self.coupled:
-            return math.sqrt(sum(map(self._squared_modal_distance, slices(self.size))))
+            return math.sqrt(sum(self._squared_distance(modes, workspace) for modes in workspace.pieces(self.size)))
         strengths = process._noise.eigen()[0]
         weakest = strengths[strengths > 0].min(initial=np.inf) / (2 * np.abs(process._drift.eigenvalues).max())
         pull = np.linalg.norm(process.forcing - process._drift.operator.apply(self.start), axis=-1).max()
         return float(pull / process.rates.min() / math.sqrt(weakest))
 
-    def _squared_modal_distance(self, modes: slice) -> float:
-        part = self.process._modes(modes)
+    def _squared_distance(self, modes: slice, workspace: Workspace) -> float:
+        part = self.process._modes(modes, workspace)
+        pull = farthest(part.forcing - part.drift * workspace.put(self.start[..., modes]))
         noise = part._noise.array
-        pull = np.atleast_2d(np.abs(part.forcing - part.drift * self.start[..., modes])).max(axis=0)
-        return float(2 * np.divide(pull**2, part.drift * noise, out=np.zeros(noise.size), where=noise > 0).sum())
+        if not noise.min() > 0:
+            noise = library(noise).where(noise > 0, noise, math.inf)
+        return 2 * float((pull**2 / (part.drift * noise)).sum())

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from sde_sim._support.checks import Array
+from sde_sim._support.workspace import HOST, Workspace
 from sde_sim.laws.process import OrnsteinUhlenbeck
 from sde_sim.linalg import RotatedAxes
 
@@ -19,12 +20,14 @@ _PLAIN_WORK = 4e9
 _DENSE_WORK = 3e10
 
 
-def plan_linear(process: OrnsteinUhlenbeck, start: Array, request: Request) -> tuple[Chain, Lengths]:
-    if process.rates.min() < 0 or None in (request.dt, request.steps, request.burn_in):
+def plan_linear(
+    process: OrnsteinUhlenbeck, start: Array, request: Request, workspace: Workspace = HOST
+) -> tuple[Chain, Lengths]:
+    if process._rate_range[0] < 0 or None in (request.dt, request.steps, request.burn_in):
         process._require_stationary()
     strictness = request.strictness
     if request.method == "exact":
-        dt = request.dt or _JUMP / process.rates.min()
+        dt = request.dt or _JUMP / process._rate_range[0]
     else:
         dt = process._stable_step(request.dt or strictness * _PLAIN_STEP / 2 * process.max_stable_dt)
     chain = Chain(process=process, start=start, method=request.method, step_size=float(dt))
@@ -36,7 +39,7 @@ def plan_linear(process: OrnsteinUhlenbeck, start: Array, request: Request) -> t
         remedies = ["Give steps", *["raise tolerance"] * (strictness < 1)]
         remedies += ['allow a shortcut (no dt, no record_every, shortcut="auto")'] * (not request.shortcuts)
         pace.require_affordable(", or ".join(remedies))
-    return chain, chain.lengths(pace, request)
+    return chain, chain.lengths(pace, request, workspace=workspace)
 
 
 def _with_shortcut(chain: Chain, strictness: float) -> Chain:

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, NoReturn, Self
 
 from sde_sim._support.checks import Array
+from sde_sim._support.workspace import Piece, Workspace
 from sde_sim.errors import InputError
 from sde_sim.laws.gaussian import Gaussian
 from sde_sim.simulation.moments import Moments
@@ -43,8 +44,13 @@ class SystematicErrors(ABC):
     def settled_laws(self, moments: Moments, modes: slice) -> tuple[Gaussian, Gaussian]:
         """Where the dynamics settle in continuous time and where their steps do, along the simulated axes."""
 
+    def settled_variances(self, moments: Moments, modes: slice, workspace: Workspace) -> tuple[Piece, Piece]:
+        """Those laws' variances, for independent modes."""
+        continuous, chain = self.settled_laws(moments, modes)
+        return workspace.put(continuous.variances), workspace.put(chain.variances)
+
     @abstractmethod
-    def leftover(self, burn_in: int, steps: int, mode_by_mode: bool) -> Transient:
+    def leftover(self, burn_in: int, steps: int, mode_by_mode: bool, workspace: Workspace) -> Transient:
         """The shift is the mean's in its worst direction, or with `mode_by_mode` in its worst independent mode."""
 
     def conditioning(self) -> tuple[float, float]:
@@ -71,7 +77,7 @@ class NoLaw(SystematicErrors):
     def settled_laws(self, moments: Moments, modes: slice) -> NoReturn:
         self._refuse()
 
-    def leftover(self, burn_in: int, steps: int, mode_by_mode: bool) -> NoReturn:
+    def leftover(self, burn_in: int, steps: int, mode_by_mode: bool, workspace: Workspace) -> NoReturn:
         self._refuse()
 
     def _refuse(self) -> NoReturn:

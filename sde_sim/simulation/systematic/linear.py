@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim._support.memory import slices
+from sde_sim._support.workspace import Piece, Workspace, farthest, library
 from sde_sim.laws.gaussian import Gaussian
 from sde_sim.laws.process import OrnsteinUhlenbeck
 from sde_sim.laws.transition import decay_integral
@@ -22,7 +22,8 @@ _ARRAYS = ("drift", "diffusion", "forcing")
 
 
 class _Remainder(NamedTuple):
-    shift: float
+    shift: float  # in the worst direction
+    modal_shift: float  # in the worst independent mode
     excess: float
     deficit: float
 
@@ -33,35 +34,48 @@ class LinearErrors(SystematicErrors):
 
     chain: Chain
     delay: int = 0  # steps that pass before the paths follow the chain
+    # By burn-in and steps. The verdict and the KL both ask, and an answer takes a pass over all the modes.
+    _remainders: dict[tuple[int, int], _Remainder] = field(default_factory=dict, init=False, repr=False)
 
     def settled_laws(self, moments: Moments, modes: slice) -> tuple[Gaussian, Gaussian]:
         process = self.chain.process._modes(modes)
-        dt = self.chain.biasing_dt(modes)
+        dt = self.chain.biasing_dt(process)
         continuous = process._settled(0.0)
         return continuous, process._settled(dt) if np.any(dt) else continuous
 
-    def leftover(self, burn_in: int, steps: int, mode_by_mode: bool) -> Transient:
-        shift, excess, deficit = self._remainder(max(burn_in - self.delay, 0), steps, mode_by_mode)
+    def settled_variances(self, moments: Moments, modes: slice, workspace: Workspace) -> tuple[Piece, Piece]:
+        self.chain.process._require_stationary()
+        part = self.chain.process._modes(modes, workspace)
+        noise = part._noise
+        return part._drift.lyapunov(noise).array, part._drift.lyapunov(noise, self.chain.biasing_dt(part)).array
+
+    def leftover(self, burn_in: int, steps: int, mode_by_mode: bool, workspace: Workspace) -> Transient:
+        remainder = np.array(self._remainder(max(burn_in - self.delay, 0), steps, workspace))
         if burn_in < self.delay:
             # Until the delay is over, the paths may as well be where they started.
             early = min((self.delay - burn_in) / steps, 1)
-            first = self._remainder(0, 1, mode_by_mode)
-            shift += early * first.shift
-            excess += early * first.excess
-            deficit += early
-        slowest = self.chain.decays().min()
-        return Transient(shift=shift, excess=excess, deficit=deficit, elapsed=max(burn_in, self.delay), slowest=slowest)
+            remainder += early * np.array(self._remainder(0, 1, workspace)._replace(deficit=1.0))
+        shift, modal_shift, excess, deficit = remainder
+        return Transient(
+            shift=modal_shift if mode_by_mode else shift,
+            excess=excess,
+            deficit=deficit,
+            elapsed=max(burn_in, self.delay),
+            slowest=self.chain.decays().min(),
+        )
 
-    def _remainder(self, burn_in: int, steps: int, mode_by_mode: bool) -> _Remainder:
+    def _remainder(self, burn_in: int, steps: int, workspace: Workspace) -> _Remainder:
         if self.chain.coupled:
             return _dense_remainder(self.chain, burn_in, steps)
-        parts = np.array([_modal_remainder(self.chain, modes, burn_in, steps) for modes in slices(self.chain.size)])
-        shift, _, excess, deficit = parts.max(axis=0)
-        return _Remainder(shift if mode_by_mode else math.sqrt(parts[:, 1].sum()), excess, deficit)
+        if (burn_in, steps) not in self._remainders:
+            self._remainders[burn_in, steps] = _modal_remainder(self.chain, burn_in, steps, workspace)
+        return self._remainders[burn_in, steps]
 
     def conditioning(self) -> tuple[float, float]:
-        rates = self.chain.process._drift.eigenvalues
-        return float(np.abs(rates).max() / rates.real.min()), float(1 / self.chain.decays().min())
+        process = self.chain.process
+        slowest, fastest = process._rate_range
+        largest = np.abs(process._drift.eigenvalues).max() if self.chain.coupled else fastest
+        return float(largest / slowest), float(1 / self.chain.decays().min())
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Array]]:
         settings = {name: getattr(self.chain, name) for name in _SETTINGS} | {"delay": self.delay}
@@ -74,32 +88,47 @@ class LinearErrors(SystematicErrors):
         return cls(chain, settings["delay"])
 
 
-def _modal_remainder(chain: Chain, modes: slice, burn_in: int, steps: int) -> tuple[float, float, float, float]:
-    """The largest shift, the sum of the squared shifts, the largest excess and the largest deficit."""
-    law = chain.process._modes(modes)._settled(chain.biasing_dt(modes))
-    change = chain.transition(modes).change
-    moving = law.variances > 0
-    offsets = np.atleast_2d(np.abs(chain.start[..., modes] - law.mean)).max(axis=0)[moving]
-    offsets /= np.sqrt(law.variances[moving])
-    decays = -np.log1p(np.maximum(change * (2 + change), -1 + 1e-15))[moving] / 2
+def _modal_remainder(chain: Chain, burn_in: int, steps: int, workspace: Workspace) -> _Remainder:
+    chain.process._require_stationary()
+    shared = _memory(chain.unit_step.change, burn_in, steps) if chain.per_mode else None
+    total = 0.0
+    peaks = np.zeros(3)
+    for modes in workspace.pieces(chain.size):
+        part = chain.process._modes(modes, workspace)
+        variances = part._drift.lyapunov(part._noise, chain.biasing_dt(part)).array
+        kept, deficits = (
+            map(workspace.put, shared) if shared else _memory(chain.transition(part).change, burn_in, steps)
+        )
+        if not variances.min() > 0:
+            moving = variances > 0
+            deficits = deficits * moving
+            variances = library(variances).where(moving, variances, math.inf)
+        offsets = farthest(workspace.put(chain.start[..., modes]) - part.forcing / part.drift) / variances**0.5
+        shifts = offsets * kept
+        total += float(shifts @ shifts)
+        peaks = np.maximum(peaks, [float(each.max()) for each in (shifts, offsets**2 * deficits, deficits)])
+    return _Remainder(math.sqrt(total), *peaks)
 
-    def averaged(rates: Array) -> Array:
-        """The mean of exp(−rate k) over the sampled steps."""
+
+def _memory(change: Piece, burn_in: int, steps: int) -> tuple[Piece, Piece]:
+    """The means of |Φ|ᵏ and of Φ²ᵏ over the sampled steps k."""
+    xp = library(change)
+    decays = -xp.log1p((change * (2 + change)).clip(min=-1 + 1e-15)) / 2
+
+    def averaged(rates: Piece) -> Piece:
         geometric_sum = decay_integral(rates, steps) / decay_integral(rates, 1)
-        return np.exp(-rates * (burn_in + 1)) * geometric_sum / steps
+        return xp.exp(-rates * (burn_in + 1)) * geometric_sum / steps
 
-    shifts = offsets * averaged(decays)
-    deficits = averaged(2 * decays)
-    return shifts.max(initial=0), shifts @ shifts, (offsets**2 * deficits).max(initial=0), deficits.max(initial=0)
+    return averaged(decays), averaged(2 * decays)
 
 
 def _dense_remainder(chain: Chain, burn_in: int, steps: int) -> _Remainder:
     """Whitened by the chain's law, Φ is a contraction. So each stretch of steps is bounded by its first."""
-    law = chain.process._settled(chain.biasing_dt())
-    change = chain.transition().change
+    law = chain.process._settled(chain.biasing_dt(chain.process))
+    change = chain.transition(chain.process).change
     whiten = law._whitener()[0]
     if whiten.size == 0:
-        return _Remainder(0.0, 0.0, 0.0)
+        return _Remainder(0.0, 0.0, 0.0, 0.0)
     offsets = np.atleast_2d(chain.start - law.mean).T
     memory = np.hstack([law.covariance @ whiten, offsets])  # Φᵏ times M^½ and the offsets
     power = change
@@ -122,4 +151,5 @@ def _dense_remainder(chain: Chain, burn_in: int, steps: int) -> _Remainder:
         memory = memory + power @ memory
         power = 2 * power + power @ power
         length *= 2
-    return _Remainder(*(sums / steps))
+    shift, excess, deficit = sums / steps
+    return _Remainder(shift, shift, excess, deficit)

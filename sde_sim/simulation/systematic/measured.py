@@ -12,6 +12,7 @@ import numpy as np
 import scipy
 
 from sde_sim._support.checks import Array
+from sde_sim._support.workspace import Workspace
 from sde_sim.laws.gaussian import Gaussian
 from sde_sim.linalg import Axes
 from sde_sim.simulation.moments import FEWEST_GROUPS, Moments
@@ -59,7 +60,7 @@ class MeasuredErrors(SystematicErrors):
         law = moments.part(modes).law()
         return law, law
 
-    def leftover(self, burn_in: int, steps: int, mode_by_mode: bool) -> Transient:
+    def leftover(self, burn_in: int, steps: int, mode_by_mode: bool, workspace: Workspace) -> Transient:
         def averaged(time: float) -> float:
             """The mean of exp(−k / time) over the sampled steps."""
             return math.exp(-max(burn_in - self.delay, 0) / time) * -math.expm1(-steps / time) * time / steps

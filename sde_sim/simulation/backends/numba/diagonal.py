@@ -8,8 +8,8 @@ from sde_sim.simulation.moments import pool_paths
 from sde_sim.simulation.protocols import Block
 
 from .compiler import inlined, kernel
-from .layout import PairLayout, aligned_zeros
-from .noise import WIDTH, draw_tile
+from .layout import PairLayout, aligned_empty, stretch_at
+from .noise import LANES, WIDTH, draw_tile
 
 # Rows of a tile. Their constant offsets let LLVM prove that they do not overlap.
 CHANGE, SPREAD, PUSH, SHIFT, SUM, SQUARES, WORKING = range(0, 7 * WIDTH, WIDTH)  # working precision
@@ -52,10 +52,72 @@ def _advance(streams: Array, tiles: Array, exact_tiles: Array, steps: int, phase
                 since_fold = 0
 
 
+# The three kernels below each pass over a block once. At large d a run is short, and NumPy's many passes would show.
+
+
+@inlined
+def _copy(source: Array, target: Array, count: int) -> None:
+    for i in range(count):
+        target[i] = source[i]
+
+
 @kernel
-def _fold_all(tiles: Array, exact_tiles: Array, steps: int) -> None:
+def _load(tiles: Array, exact_tiles: Array, coefficients: Array, starts: Array, skipped: int, pairs: int) -> None:
+    """`coefficients` has the change, the offset and the spread. Paths beyond `starts` take its nearest row."""
     for tile in range(len(tiles)):
-        fold(tiles[tile], exact_tiles[tile], steps)
+        working = tiles[tile]
+        exact = exact_tiles[tile]
+        working.fill(0)
+        exact.fill(0)
+        lane = 0
+        while lane < LANES:
+            pair, first, count = stretch_at(tile, lane, starts.shape[1])
+            if pair == pairs:
+                break
+            for parity in range(2):
+                path = min(max(2 * pair + parity - skipped, 0), len(starts) - 1)
+                # Loops over slices vectorise, since their indices cannot be negative.
+                narrow = working[parity * LANES + lane :]
+                wide = exact[parity * LANES + lane :]
+                _copy(coefficients[0, first:], narrow[CHANGE:], count)
+                _copy(coefficients[0, first:], wide[_EXACT_CHANGE:], count)
+                _copy(coefficients[1, first:], wide[_OFFSET:], count)
+                _copy(coefficients[2, first:], narrow[SPREAD:], count)
+                _copy(starts[path, first:], wide[ANCHOR:], count)
+            lane += count
+        fold(working, exact, 0)
+
+
+@kernel
+def _restart_sums(tiles: Array, exact_tiles: Array, unfolded: int) -> None:
+    for tile in range(len(tiles)):
+        exact = exact_tiles[tile]
+        fold(tiles[tile], exact, unfolded)
+        for i in range(WIDTH):
+            exact[_ORIGIN + i] = exact[ANCHOR + i]
+            exact[_TOTAL + i] = exact[_TOTAL_SQUARES + i] = 0
+
+
+@kernel
+def _read_moments(tiles: Array, exact_tiles: Array, unfolded: int, steps: int, means: Array, variances: Array) -> None:
+    """Into a row for each path of whole pairs."""
+    for tile in range(len(tiles)):
+        exact = exact_tiles[tile]
+        fold(tiles[tile], exact, unfolded)
+        lane = 0
+        while lane < LANES:
+            pair, first, count = stretch_at(tile, lane, means.shape[1])
+            if 2 * pair == len(means):
+                break
+            for parity in range(2):
+                wide = exact[parity * LANES + lane :]
+                mean = means[2 * pair + parity, first:]
+                variance = variances[2 * pair + parity, first:]
+                for i in range(count):
+                    shift = wide[_TOTAL + i] / steps
+                    mean[i] = wide[_ORIGIN + i] + shift
+                    variance[i] = wide[_TOTAL_SQUARES + i] / steps - shift * shift
+            lane += count
 
 
 def row(tiles: Array, offset: int) -> Array:
@@ -67,27 +129,21 @@ class DiagonalEnsemble:
         """`width` is that of a tile in the working precision."""
         self._layout = layout = PairLayout(block)
         self._streams = layout.streams(key)
-        self._working = aligned_zeros((layout.tiles, width), dtype)
-        self._exact = aligned_zeros((layout.tiles, _EXACT))
-        row(self._working, CHANGE)[:] = row(self._exact, _EXACT_CHANGE)[:] = layout.to_tiles(step.change)
-        row(self._working, SPREAD)[:] = layout.to_tiles(step.spread)
-        row(self._exact, _OFFSET)[:] = layout.to_tiles(step.offset)
-        row(self._exact, ANCHOR)[:] = layout.to_tiles(start)
+        self._working = aligned_empty((layout.tiles, width), dtype)
+        self._exact = aligned_empty((layout.tiles, _EXACT))
+        # Copies have one type, so the kernel is compiled once.
+        coefficients = np.array([step.change, step.offset, step.spread], np.float64)
+        starts = np.array(start[:1] if start.strides[0] == 0 else start, np.float64, order="C")
+        _load(self._working, self._exact, coefficients, starts, layout.skipped, layout.pairs)
         self._clock = 0
         self._period = BURN_IN_PERIOD
-        self._fold()
-
-    def _fold(self) -> None:
-        _fold_all(self._working, self._exact, self._clock % self._period)
 
     def advance(self, steps: int) -> None:
         _advance(self._streams, self._working, self._exact, steps, self._clock % self._period, self._period)
         self._clock += steps
 
     def begin_observing(self) -> None:
-        self._fold()
-        row(self._exact, _ORIGIN)[:] = row(self._exact, ANCHOR)
-        row(self._exact, _TOTAL)[:] = row(self._exact, _TOTAL_SQUARES)[:] = 0
+        _restart_sums(self._working, self._exact, self._clock % self._period)
         self._clock = 0
         self._period = SAMPLING_PERIOD
 
@@ -96,8 +152,8 @@ class DiagonalEnsemble:
 
     def moments(self, last: bool = True) -> tuple[Array, Array]:
         working, exact = (self._working, self._exact) if last else (self._working.copy(), self._exact.copy())
-        _fold_all(working, exact, self._clock % self._period)
-        shift = row(exact, _TOTAL) / self._clock
-        means = self._layout.from_tiles(row(exact, _ORIGIN) + shift)
-        variances = self._layout.from_tiles(row(exact, _TOTAL_SQUARES) / self._clock - shift**2)
-        return pool_paths(means, variances, self._layout.block.edges)
+        layout = self._layout
+        means, variances = np.empty((2, 2 * layout.pairs, layout.size))
+        _read_moments(working, exact, self._clock % self._period, self._clock, means, variances)
+        own = slice(layout.skipped, layout.skipped + layout.paths)
+        return pool_paths(means[own], variances[own], layout.block.edges)

@@ -4,19 +4,34 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from sde_sim._support.checks import Array
 from sde_sim.simulation.protocols import Block
 
+from .compiler import inlined
 from .noise import LANES, seed_streams
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float64) -> Array:
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Array:
     """Starting on a cache line. NumPy promises 16 bytes, and split loads cost a kernel a quarter of its speed."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.zeros(size + 64, np.uint8)
+    raw = np.empty(size + 64, np.uint8)
     skipped = -raw.ctypes.data % 64
     return raw[skipped : skipped + size].view(dtype).reshape(shape)
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Array:
+    array = aligned_empty(shape, dtype)
+    array.fill(0)
+    return array
+
+
+@inlined
+def stretch_at(tile: int, lane: int, size: int) -> tuple[int, int, int]:
+    """A lane's pair and coordinate, and how many lanes of its tile, from it on, belong to that pair."""
+    pair, coordinate = divmod(tile * LANES + lane, size)
+    return pair, coordinate, min(LANES - lane, size - coordinate)
 
 
 class PairLayout:

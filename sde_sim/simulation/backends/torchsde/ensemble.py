@@ -8,6 +8,7 @@ import torchsde
 
 from sde_sim._support.checks import Array
 from sde_sim._support.devices import has_float64
+from sde_sim._support.workspace import Piece
 from sde_sim.laws.torch_sde import LinearSDE
 from sde_sim.simulation.backends.protocol import BURN_IN_PERIOD, SAMPLING_PERIOD, Step
 from sde_sim.simulation.backends.torch_common import to_device, wait_for
@@ -73,6 +74,6 @@ class SdeintEnsemble:
     def positions(self) -> Array:
         return (self._anchor + self._shifts.to(self._wide)).cpu().numpy()
 
-    def moments(self, last: bool = True) -> tuple[Array, Array]:
+    def moments(self, last: bool = True) -> tuple[Piece, Piece]:
         assert self._sums is not None
         return (self._sums if last else copy.deepcopy(self._sums)).moments()

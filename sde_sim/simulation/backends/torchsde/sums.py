@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from sde_sim._support.checks import Array
-from sde_sim.simulation.backends.torch_common import pool_on_device
-from sde_sim.simulation.moments import centre_sums
+from sde_sim._support.workspace import Piece, as_piece
+from sde_sim.simulation.moments import centre_sums, pool_paths
 
 
 class ModeSums:
@@ -23,9 +23,11 @@ class ModeSums:
         self._squares.addcmul_(deviations, deviations)
         self._count += 1
 
-    def moments(self) -> tuple[Array, Array]:
-        shifts = self._totals / self._count
-        return pool_on_device(self._origin + shifts, self._squares / self._count - shifts**2, self._edges)
+    def moments(self) -> tuple[Piece, Piece]:
+        """Uses up the sums."""
+        shifts = self._totals.div_(self._count)
+        variances = self._squares.div_(self._count).addcmul_(shifts, shifts, value=-1)
+        return pool_paths(as_piece(shifts.add_(self._origin)), as_piece(variances), self._edges)
 
 
 class CrossSums:

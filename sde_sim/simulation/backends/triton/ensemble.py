@@ -7,8 +7,10 @@ import torch
 import triton
 
 from sde_sim._support.checks import Array
+from sde_sim._support.workspace import Piece, as_piece
 from sde_sim.simulation.backends.protocol import BURN_IN_PERIOD, SAMPLING_PERIOD, Step
-from sde_sim.simulation.backends.torch_common import pool_on_device, to_device, wait_for
+from sde_sim.simulation.backends.torch_common import to_device, wait_for
+from sde_sim.simulation.moments import pool_paths
 from sde_sim.simulation.protocols import Block
 
 from . import kernel
@@ -72,10 +74,10 @@ class FusedEnsemble:
     def positions(self) -> Array:
         return (self._exact[0] + self._working[0]).cpu().numpy()
 
-    def moments(self, last: bool = True) -> tuple[Array, Array]:
+    def moments(self, last: bool = True) -> tuple[Piece, Piece]:
         anchor, origin, total, squares = self._exact
         unfolded = self._clock % self._period
         gap = anchor - origin
         shift = (total + unfolded * gap + self._working[1]) / self._clock
         second = (squares + gap * (unfolded * gap + 2 * self._working[1]) + self._working[2]) / self._clock
-        return pool_on_device(origin + shift, second - shift**2, self._block.edges)
+        return pool_paths(as_piece(origin + shift), as_piece(second - shift**2), self._block.edges)
