@@ -20,6 +20,7 @@ from .errors import (
 from .io.loading import example_quadratic, load_quadratic
 from .io.stored_runs import load_run
 from .io.stored_snapshots import load_snapshot
+from .laws.diffusion import Diffusion
 from .laws.gaussian import Gaussian
 from .laws.process import OrnsteinUhlenbeck
 from .models import lemma4, predict, sde
@@ -29,6 +30,7 @@ from .optimizers import SGD, Adagrad, AdamL2, AdamW, Lion, Optimizer, RMSprop, S
 from .problems import Objective, Quadratic
 from .simulation import Run, run_optimizer, simulate
 from .simulation.continuation import continue_training
+from .simulation.escapes.escape import escape
 
 if TYPE_CHECKING:
     from . import convergence, export, pac_bayes, plot, stability
@@ -47,6 +49,7 @@ __all__ = [
     "Comparison",
     "ConventionWarning",
     "CurvatureWarning",
+    "Diffusion",
     "DivergenceError",
     "Gaussian",
     "InputError",
@@ -66,6 +69,7 @@ __all__ = [
     "compare",
     "continue_training",
     "convergence",
+    "escape",
     "example_quadratic",
     "export",
     "forecast",

@@ -7,8 +7,9 @@ from typing import Any
 from sde_sim._support.checks import Array
 from sde_sim.laws.provenance import Provenance
 from sde_sim.linalg import COORDINATES, RotatedAxes
+from sde_sim.simulation.autocorrelation import Autocorrelation
 from sde_sim.simulation.moments import Moments
-from sde_sim.simulation.run import FORMAT, KEPT, MOMENTS, Run
+from sde_sim.simulation.run import FORMAT, KEPT, MOMENTS, QUANTILE_LEVELS, Run
 from sde_sim.simulation.systematic import KINDS, LinearErrors, NoLaw
 
 Record = dict[str, Any]
@@ -49,9 +50,12 @@ def _restored(record: Record, arrays: dict[str, Array]) -> Run:
     moments = Moments(**{name: arrays[name] for name in MOMENTS}, axes=axes)
     errors = record["errors"]
     provenance = Provenance(mean=record["mean"], samples=record["samples"], notes=tuple(record["notes"]))
+    lagged = {name.partition(".")[2]: part for name, part in arrays.items() if name.startswith("autocorrelation.")}
     return Run(
         estimate=moments.law(arrays.get("multiplicities"), provenance),
         **record["run"] | {name: arrays.get(name) for name in KEPT},
+        autocorrelation=Autocorrelation(**lagged) if lagged else None,
+        quantiles=dict(zip(QUANTILE_LEVELS, arrays["quantiles"], strict=True)) if "quantiles" in arrays else None,
         _dt=record["dt"],
         _rates=arrays["drift"] if record["per_mode"] else None,
         _start=arrays["start"],

@@ -27,6 +27,7 @@ class Options:
     progress: bool | None
     seed: int | None
     key: int
+    max_lag: int | None = None
 
     @classmethod
     def checked(
@@ -37,11 +38,19 @@ class Options:
         dtype: Precision,
         progress: bool | None,
         rng: Seed,
+        max_lag: int | None = None,
     ) -> Self:
         record_every = optional_count("record_every", record_every)
         threads = optional_count("threads", threads)
         dtype = check.precision(dtype)
-        return cls(time.perf_counter(), record_every, keep_final, threads, dtype, progress, *seed_and_key(rng))
+        max_lag = optional_count("max_lag", max_lag)
+        seed, key = seed_and_key(rng)
+        return cls(time.perf_counter(), record_every, keep_final, threads, dtype, progress, seed, key, max_lag)
+
+    @property
+    def follows_paths(self) -> bool:
+        """Whether the paths' course in time is wanted, which no shortcut keeps."""
+        return self.record_every is not None or self.max_lag is not None
 
 
 def optional_count(name: str, value: int | None, least: int = 1) -> int | None:

@@ -25,9 +25,10 @@ from sde_sim.optimizers.rule import Values, is_ours
 from sde_sim.optimizers.schedule import Changes, Schedule
 from sde_sim.problems import Objective, Quadratic, require_problem
 from sde_sim.problems.curvature import require_dense
-from sde_sim.problems.objective import ObjectiveLoss
+from sde_sim.problems.heavy_tails import checked_tail_index
 
 from .arguments import Options, optional_count, starting_points
+from .array_problems import array_problem
 from .backends.training import Training
 from .control import Response
 from .control_trial import may_control, shortened
@@ -43,6 +44,10 @@ from .systematic import LinearErrors, NoLaw, SystematicErrors
 
 _ARRAY_PATHS = 64
 _NEARLY_SETTLED = 0.2  # what may be left of the start
+_NO_VARIANCE = (
+    "With tail_index = {:g} the noise has no variance, and nothing is known to bound {}'s steps. "
+    "So the run's moments mean nothing: use its quantiles."
+)
 _UNCONFINED = (
     "Some direction has no curvature and no weight decay to hold it, so there is no stationary law. "
     "Set a floor or a weight_decay."
@@ -60,7 +65,9 @@ def run_optimizer(
     schedule: Changes | None = None,
     preconditioner: str = "elementwise",
     shortcut: str | None = "auto",
+    tail_index: float | None = None,
     record_every: int | None = None,
+    max_lag: int | None = None,
     keep_final: bool | None = None,
     threads: int | None = None,
     dtype: Precision = "float64",
@@ -80,6 +87,8 @@ def run_optimizer(
       m is multiplied by the inverse of its matrix root, as Lemma 4 assumes. That costs O(d³) a step.
     - `shortcut`: "auto" lets control variates shorten a long run on a matrix, if you give no length and no
       `record_every`. They narrow the error bars and leave the expected estimate as it is. None rules them out.
+    - `tail_index`: an α below 2 makes the gradient noise symmetric α-stable. It needs `steps`, and gives the run
+      `quantiles`. Unless the optimizer bounds its steps, as Adam does, x has no variance and `compare` refuses.
     - The other arguments are `simulate`'s.
 
     >>> from sde_sim import SGD
@@ -87,22 +96,25 @@ def run_optimizer(
     >>> run_optimizer(problem, SGD(lr=0.5, batch_size=1), x0=[8.0], steps=3, burn_in=0, paths=1).final
     array([[1.]])
     """
-    options = Options.checked(record_every, keep_final, threads, dtype, progress, rng)
+    options = Options.checked(record_every, keep_final, threads, dtype, progress, rng, max_lag)
+    tail_index = checked_tail_index(tail_index)
     require_optimizer(optimizer, settling=False)
     request = Request(
         paths=optional_count("paths", paths),
         steps=optional_count("steps", steps),
         burn_in=optional_count("burn_in", burn_in, least=0),
-        shortcuts=check.choice("shortcut", shortcut, ("auto", None)) == "auto" and record_every is None,
+        shortcuts=check.choice("shortcut", shortcut, ("auto", None)) == "auto" and not options.follows_paths,
     )
     if schedule is not None:
         request = _with_steps(request, "A schedule needs a length. Give steps.")
     settings = Schedule(optimizer, schedule, (request.burn_in or 0) + (request.steps or 0))
     full_matrix = check.choice("preconditioner", preconditioner, ("elementwise", "full")) == "full"
-    if isinstance(problem, Objective):
+    if isinstance(problem, Objective) or tail_index is not None:
         if full_matrix or options.dtype != "float64":
-            raise InputError("An Objective runs in float64, elementwise. Leave out dtype and preconditioner.")
-        return _on_objective(problem, settings, x0, request, options)
+            raise InputError(
+                "An Objective and a tail_index run in float64, elementwise. Leave out dtype and preconditioner."
+            )
+        return _on_arrays(problem, settings, x0, request, options, tail_index)
     require_problem(problem)
     require_weights(problem, optimizer)
     problem = where_dead_weights_rest(problem, optimizer)
@@ -125,28 +137,33 @@ def _as_given(request: Request, paths: int, longest_stride: int = 1) -> Lengths:
     return Lengths(paths=request.paths or paths, steps=request.steps, burn_in=request.burn_in, stride=stride)
 
 
-def _on_objective(
-    objective: Objective, schedule: Schedule, x0: ArrayLike | None, request: Request, options: Options
+def _on_arrays(
+    given: Quadratic | Objective,
+    schedule: Schedule,
+    x0: ArrayLike | None,
+    request: Request,
+    options: Options,
+    tail_index: float | None,
 ) -> Run:
-    if x0 is None:
-        raise InputError("An Objective has no start and no dimension of its own. Give x0.")
     optimizer = schedule.optimizer
-    if optimizer._shuffles:
-        raise InputError(
-            'sampling="shuffle" needs examples to shuffle, and an Objective draws its own in stochastic_gradient. '
-            'Use sampling="replacement", or Quadratic.from_least_squares(X, y).'
-        )
-    points = np.atleast_1d(check.real_array("x0", x0))
-    start, paths = starting_points(points, np.zeros(points.shape[-1]), request.paths)
-    optimizer._require_size(start.shape[-1])
-    request = _with_steps(replace(request, paths=paths), "Nothing says how fast an Objective relaxes. Give steps.")
+    problem, start, paths = array_problem(given, optimizer, x0, request.paths, tail_index)
+    what = "an Objective" if isinstance(given, Objective) else "a run with heavy tails"
+    request = _with_steps(replace(request, paths=paths), f"Nothing says how fast {what} relaxes. Give steps.")
     lengths = _as_given(request, _ARRAY_PATHS)
     cause = "Lower lr, or check that stochastic_gradient is finite."
-    training = Training.of(schedule, lengths.burn_in + lengths.steps, cause=cause)
-    rng = np.random.default_rng(options.key)
-    dynamics = ArrayDynamics(ObjectiveLoss(objective, start), optimizer, training, start, rng)
+    training = Training.of(
+        schedule, lengths.burn_in + lengths.steps, cause=cause if isinstance(given, Objective) else "Lower lr."
+    )
+    dynamics = ArrayDynamics(problem, optimizer, training, start, np.random.default_rng(options.key))
     dynamics.errors = NoLaw(optimizer._never_settles) if optimizer._never_settles else None
-    return sample(dynamics, lengths, options, delay=schedule.last_change)
+    if tail_index is not None and not (optimizer.adaptive and is_ours(optimizer.update)):
+        reason = _NO_VARIANCE.format(tail_index, optimizer.label)
+        if options.max_lag:
+            raise InputError(f"{reason} There is then no autocorrelation either. Leave out max_lag.")
+        dynamics.errors = NoLaw(reason)
+        provenance = replace(dynamics.description.provenance, notes=(reason,))
+        dynamics.description = replace(dynamics.description, provenance=provenance)
+    return sample(dynamics, lengths, options, delay=schedule.last_change, quantiles=tail_index is not None)
 
 
 class _Plan(NamedTuple):

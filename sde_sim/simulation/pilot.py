@@ -78,7 +78,7 @@ def _is_steady_from(optimizer: Optimizer, first: int) -> bool:
 
 def _trial(dynamics: PathDynamics[Paths], lengths: Lengths, options: Options) -> Run:
     # Noise of its own, so that the lengths owe nothing to the luck of the run itself.
-    options = replace(options, record_every=None, keep_final=False, key=options.key ^ (2**64 - 1))
+    options = replace(options, record_every=None, max_lag=None, keep_final=False, key=options.key ^ (2**64 - 1))
     paths = min(_PATHS, default_paths(dynamics.start.shape[-1], dynamics.coupled))
     if dynamics.start.ndim == 2:
         dynamics.start = dynamics.start[np.linspace(0, len(dynamics.start) - 1, paths).astype(int)]

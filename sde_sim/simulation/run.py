@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 
 from sde_sim._support.archive import Format
 from sde_sim._support.checks import Array
@@ -10,11 +10,13 @@ from sde_sim._support.text import summary
 from sde_sim._support.workspace import HOST, Piece, Workspace, workspace_on
 from sde_sim.laws.gaussian import Gaussian
 
+from .autocorrelation import Autocorrelation
 from .moments import POOLED_ABOVE, Moments
-from .systematic import SystematicErrors, Transient
+from .systematic import NoLaw, SystematicErrors, Transient
 
 FORMAT = Format("run", 2)
 KEPT = ("final", "times", "trajectories")
+QUANTILE_LEVELS = (0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99)
 MOMENTS = ("mean", "covariance", "mean_errors", "covariance_errors", "shares")
 
 
@@ -26,6 +28,8 @@ class Run:
     final: Array | None  # the end states, (paths, d), if kept
     times: Array | None  # with record_every: the end of the burn-in, then every record_every-th step
     trajectories: Array | None  # (times, paths, d)
+    autocorrelation: Autocorrelation | None = None  # with max_lag
+    quantiles: dict[float, Array] | None = None  # with a tail_index: from a level to each coordinate's quantile
     paths: int
     steps: int
     burn_in: int
@@ -58,7 +62,11 @@ class Run:
         errors, arrays = self._errors.stored()
         public = {field.name: getattr(self, field.name) for field in fields(self) if field.name[0] != "_"}
         record = {
-            "run": {name: value for name, value in public.items() if name not in ("estimate", *KEPT)},
+            "run": {
+                name: value
+                for name, value in public.items()
+                if name not in ("estimate", "autocorrelation", "quantiles", *KEPT)
+            },
             "dt": self._dt,
             "per_mode": self._rates is not None,
             "mean": self.estimate._provenance.mean,
@@ -70,6 +78,11 @@ class Run:
             **arrays,
             **{name: public[name] for name in KEPT},
             **{name: getattr(self._moments, name) for name in MOMENTS},
+            **{
+                f"autocorrelation.{name}": part
+                for name, part in (asdict(self.autocorrelation) if self.autocorrelation else {}).items()
+            },
+            "quantiles": self.quantiles and list(self.quantiles.values()),
             "start": self._start,
             "basis": self._moments.axes.basis,
             "multiplicities": self.estimate.multiplicities,
@@ -91,6 +104,13 @@ class Run:
     def _leftover(self, *, mode_by_mode: bool) -> Transient:
         return self._errors.leftover(self.burn_in, self.steps, mode_by_mode, self._workspace)
 
+    def _spread_rows(self) -> dict[str, Array]:
+        moments = {"mean": self.estimate.mean, "variances": self.estimate.variances}
+        if self.quantiles is None:
+            return moments
+        quantiles = {f"{level:.0%} quantile": self.quantiles[level] for level in (0.05, 0.5, 0.95)}
+        return quantiles if isinstance(self._errors, NoLaw) else moments | quantiles
+
     def __repr__(self) -> str:
         return summary(
             f"Run of {self.paths:,} paths, d = {self.estimate.dim:,}",
@@ -102,8 +122,10 @@ class Run:
                 "jump": f"{self.jump:,} Euler steps in each step" if self.jump > 1 else None,
                 "back end": f"{self.backend} on {self.device}, {self.dtype}, {self.seconds:.3g} s",
                 "seed": None if self.seed is None else str(self.seed),
-                "mean": self.estimate.mean,
-                "variances": self.estimate.variances,
-                "note": " ".join(self.estimate._provenance.notes),
+                **self._spread_rows(),
+                "mixing time": self.autocorrelation and self.autocorrelation.mixing_time,
+                "note": " ".join(
+                    [*self.estimate._provenance.notes, *(self.autocorrelation.notes if self.autocorrelation else ())]
+                ),
             },
         )

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from sde_sim._support.checks import Array
 from sde_sim._support.memory import require_memory
 
 from .arguments import Options
@@ -13,18 +14,22 @@ from .blocks import cut, even_edges
 from .driver import drive
 from .dynamics.paths import PathDynamics
 from .moments import Moments, group_count
+from .observers.lagged_products import LaggedProducts
 from .observers.moments import StreamedMoments, error_type
 from .observers.trajectories import Trajectories
 from .planning.lengths import Lengths
 from .protocols import Observer, Paths
-from .run import Run
+from .run import QUANTILE_LEVELS, Run
 from .systematic import MeasuredErrors
 
 _KEEP_FINAL_UP_TO = 2**24  # values
+_QUANTILE_VALUES = 2**22
 _BYTES_PER_STATE = 160  # of a block in motion, with its setup
 
 
-def sample(dynamics: PathDynamics[Paths], lengths: Lengths, options: Options, *, delay: int = 0) -> Run:
+def sample(
+    dynamics: PathDynamics[Paths], lengths: Lengths, options: Options, *, delay: int = 0, quantiles: bool = False
+) -> Run:
     """`delay` counts the steps during which the settings still change."""
     size = dynamics.start.shape[-1]
     paths = lengths.paths
@@ -43,10 +48,15 @@ def sample(dynamics: PathDynamics[Paths], lengths: Lengths, options: Options, *,
     trajectories = Trajectories(recorded, paths, size)
     final = Trajectories(range(end, end + keep_final), paths, size)
     observers: list[Observer[Paths, Any]] = [trajectories, final, whole, *[first_half] * (dynamics.errors is None)]
+    about = dynamics.description
+    lagged = None
+    if options.max_lag:
+        lagged = LaggedProducts(options.max_lag, lengths, size, edges, 1.0 if about.method == "optimizer" else about.dt)
+    looks = Trajectories(_quantile_marks(lengths, size), paths, size) if quantiles else None
+    observers += filter(None, (lagged, looks))
     blocks = cut(size, edges, dynamics.coupled, capacity)
     drive(dynamics, observers, blocks, steps=end, key=options.key, progress=options.progress)
 
-    about = dynamics.description
     moments = whole.result() if dynamics.control is None else dynamics.control.corrected(whole.result())
     moments = replace(moments, axes=about.axes)
     errors = dynamics.errors or MeasuredErrors.of(moments, first_half.result(), dynamics.start, lengths, delay)
@@ -55,6 +65,8 @@ def sample(dynamics: PathDynamics[Paths], lengths: Lengths, options: Options, *,
         final=about.axes.out_of(final.result()[0]) if keep_final else None,
         times=np.array(recorded) * about.dt if recorded else None,
         trajectories=trajectories.result() if recorded else None,
+        autocorrelation=lagged.result() if lagged else None,
+        quantiles=_quantiles(looks.result()) if looks else None,
         paths=paths,
         steps=lengths.steps,
         burn_in=lengths.burn_in,
@@ -73,6 +85,16 @@ def sample(dynamics: PathDynamics[Paths], lengths: Lengths, options: Options, *,
         _moments=moments,
         _errors=errors,
     )
+
+
+def _quantile_marks(lengths: Lengths, size: int) -> range:
+    """Evenly spread, and as many as a fixed memory holds."""
+    looks = min(max(_QUANTILE_VALUES // (lengths.paths * size), 1), lengths.steps)
+    return range(lengths.burn_in + lengths.steps, lengths.burn_in, -lengths.steps // looks)[::-1]
+
+
+def _quantiles(states: Array) -> dict[float, Array]:
+    return dict(zip(QUANTILE_LEVELS, np.quantile(states, QUANTILE_LEVELS, axis=(0, 1)), strict=True))
 
 
 def joint_moments(dynamics: PathDynamics[Paths], lengths: Lengths, key: int, progress: bool | None) -> Moments:

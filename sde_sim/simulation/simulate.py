@@ -1,5 +1,8 @@
 """Simulating a process."""
 
+from dataclasses import replace
+
+import numpy as np
 from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
@@ -7,12 +10,14 @@ from sde_sim._support.checks import Seed
 from sde_sim._support.devices import Device, Precision, torch_device
 from sde_sim._support.workspace import workspace_on
 from sde_sim.errors import InputError
+from sde_sim.laws.diffusion import Diffusion
 from sde_sim.laws.process import OrnsteinUhlenbeck
 from sde_sim.linalg.decomposition import decomposing_on
 from sde_sim.models import NonlinearSDE
 
 from .arguments import Options, optional_count, starting_points
 from .backends import BACKENDS, fastest_backend, open_backend
+from .diffusion_run import simulate_diffusion
 from .dynamics.linear import LinearDynamics
 from .nonlinear_run import nonlinear_dynamics
 from .planning.lengths import Request
@@ -22,7 +27,7 @@ from .sampling import sample
 
 
 def simulate(
-    process: OrnsteinUhlenbeck | NonlinearSDE,
+    process: OrnsteinUhlenbeck | NonlinearSDE | Diffusion,
     *,
     paths: int | None = None,
     steps: int | None = None,
@@ -33,6 +38,7 @@ def simulate(
     method: str = "euler",
     shortcut: str | None = "auto",
     record_every: int | None = None,
+    max_lag: int | None = None,
     keep_final: bool | None = None,
     threads: int | None = None,
     backend: str = "numba",
@@ -48,8 +54,9 @@ def simulate(
     - `x0`: one point, or one for each path. By default the process's `start`, which is x*.
     - `method`: "euler", or "exact" for the SDE's own transition.
     - `shortcut`: "auto" lets a stiff or large problem take one, which the result names; None
-      forces plain steps. None is taken when `dt` or `record_every` is given.
+      forces plain steps. None is taken when `dt`, `record_every` or `max_lag` is given.
     - `record_every`: keep the states at the end of the burn-in and every so many steps after it.
+    - `max_lag`: measure the `autocorrelation` and the mixing time, over lags up to this many steps.
     - `keep_final`: keep the end states. By default they are kept up to 2²⁴ values.
     - `threads`: by default all cores. The paths do not depend on it.
     - `backend`: "numba" (CPU), "torchsde" (any torch `device`), "triton" (CUDA, diagonal processes),
@@ -58,16 +65,19 @@ def simulate(
     - `progress`: by default shown on standard error after two seconds.
     - `rng`: a seed, a NumPy Generator or None.
 
-    The "nonlinear" model takes plain steps on the Numba back end only.
+    The "nonlinear" model runs on the Numba back end only. A `Diffusion` needs `dt` and `steps`, and by default
+    starts at zero with no burn-in; its run's `backend` is "arrays" if Numba cannot compile its functions.
 
     >>> run = simulate(OrnsteinUhlenbeck([2.0], [1.0], forcing=[6.0]), rng=0)
     >>> print(run.estimate.mean.round(1), run.estimate.variances.round(2))
     [3.] [0.25]
     """
-    options = Options.checked(record_every, keep_final, threads, dtype, progress, rng)
-    if not isinstance(process, OrnsteinUhlenbeck | NonlinearSDE):
+    options = Options.checked(record_every, keep_final, threads, dtype, progress, rng, max_lag)
+    if not isinstance(process, OrnsteinUhlenbeck | NonlinearSDE | Diffusion):
         raise InputError(f"simulate takes a process, such as sde(problem, optimizer), not a {type(process).__name__}.")
-    start, paths = starting_points(x0, process.start, optional_count("paths", paths))
+    own_start = np.zeros(process.dim) if isinstance(process, Diffusion) else process.start
+    start, paths = starting_points(x0, own_start, optional_count("paths", paths))
+    may_shorten = check.choice("shortcut", shortcut, ("auto", None)) == "auto"
     request = Request(
         paths=paths,
         steps=optional_count("steps", steps),
@@ -75,9 +85,11 @@ def simulate(
         burn_in=optional_count("burn_in", burn_in, least=0),
         tolerance=check.tolerance(tolerance),
         method=check.choice("method", method, ("euler", "exact")),
-        shortcuts=check.choice("shortcut", shortcut, ("auto", None)) == "auto" and dt is None and record_every is None,
+        shortcuts=may_shorten and dt is None and not options.follows_paths,
     )
     automatic = check.choice("backend", backend, (*BACKENDS, "auto")) == "auto"
+    if isinstance(process, Diffusion):
+        return simulate_diffusion(process, start, request, options, backend, device)
     if isinstance(process, NonlinearSDE):
         if backend not in ("numba", "auto") or str(device) not in ("None", "cpu"):
             raise InputError('The "nonlinear" model runs on the CPU only, with backend="numba".')
@@ -95,4 +107,5 @@ def simulate(
             device, dtype=options.dtype, size=chain.size, dense=chain.coupled, paths=lengths.paths, steps=total
         )
         engine = open_backend(backend, device=device, dtype=options.dtype, threads=options.threads)
-    return sample(LinearDynamics(chain, lengths.stride, engine, process._provenance), lengths, options)
+    run = sample(LinearDynamics(chain, lengths.stride, engine, process._provenance), lengths, options)
+    return replace(run, autocorrelation=run.autocorrelation and run.autocorrelation._beside(process))

@@ -21,6 +21,7 @@ from sde_sim.simulation.moments import FEWEST_GROUPS, POOLED_ABOVE
 from . import every_direction, pooled
 from .curves import CurveComparison, compare_curves
 from .evidence import AGREE, DISAGREE, INCONCLUSIVE, Directions, Evidence, worst
+from .rough_steps import despite_step
 from .rounding import rounding_of
 
 _UNSETTLED = 0.2  # of the tolerance; a larger remainder of the start rules out a firm verdict
@@ -119,6 +120,11 @@ def compare(
         reason = leftover.advice(tolerance / 100, run.burn_in)
     else:
         reason = _reason(run, found, covariance_verdict, tolerance, is_pooled)
+    rough_bias = run._errors.rough_step_bias
+    standing = despite_step(found, (covariance_verdict, mean_verdict), tolerance, rough_bias)
+    if worst(*standing) != worst(covariance_verdict, mean_verdict):
+        reason = f"The step size alone may move a variance by {rough_bias:.1%}. Lower dt, and raise steps to match."
+    covariance_verdict, mean_verdict = standing
     if worst(covariance_verdict, mean_verdict) != AGREE:
         rounding = rounding_of(run, law)
         blurred = (
@@ -140,7 +146,7 @@ def compare(
         rms_relative_error=found.rms_relative_error,
         ratio_interval=found.ratio_interval,
         sampling_error=found.sampling_error,
-        step_bias=found.step_bias,
+        step_bias=found.step_bias + rough_bias,
         burn_in_error=float(leftover.size),
         mean_error=found.mean_error,
         mean_interval=found.mean_interval,

@@ -39,6 +39,7 @@ class Transient:
 @dataclass(frozen=True, eq=False)
 class SystematicErrors(ABC):
     kind: ClassVar[str]  # in a saved run
+    rough_step_bias = 0.0  # of a variance, where `settled_laws` cannot give it
 
     @abstractmethod
     def settled_laws(self, moments: Moments, modes: slice) -> tuple[Gaussian, Gaussian]:

@@ -34,6 +34,7 @@ class MeasuredErrors(SystematicErrors):
     mean_drift: float  # of the first half from the whole, beyond sampling error
     variance_drift: float
     delay: int  # steps during which the settings still change
+    rough_step_bias: float = 0.0
 
     @classmethod
     def of(cls, whole: Moments, first_half: Moments, start: Array, lengths: Lengths, delay: int) -> Self:
@@ -56,7 +57,7 @@ class MeasuredErrors(SystematicErrors):
         )
 
     def settled_laws(self, moments: Moments, modes: slice) -> tuple[Gaussian, Gaussian]:
-        """The steps are the real ones, so they have no bias, and the run itself is the best guess at their law."""
+        """The run itself is the best guess at its law."""
         law = moments.part(modes).law()
         return law, law
 

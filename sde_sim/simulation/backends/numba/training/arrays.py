@@ -31,6 +31,11 @@ class ArrayPaths:
     def state(self, name: str) -> Array:
         return self._mover.state[name].reshape(self.x.shape)
 
+    def keep(self, paths: Array) -> None:
+        """Drop the others. Only for paths whose moments are not summed."""
+        self._mover.keep(np.repeat(paths, self.x.shape[1]))
+        self.x = self.x[paths]
+
     def advance(self, steps: int) -> None:
         self._stepper.advance(steps, self._take)
 

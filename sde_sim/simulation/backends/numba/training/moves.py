@@ -55,5 +55,10 @@ class Mover:
         self._state = rule.fresh_state(groups.shape[1], dtype)
         self.state = dict(zip(rule.state, self._state, strict=True))
 
+    def keep(self, entries: Array) -> None:
+        self._groups = np.ascontiguousarray(self._groups[:, entries])
+        self._state = np.ascontiguousarray(self._state[:, entries])
+        self.state = dict(zip(self.state, self._state, strict=True))
+
     def move(self, table: Array, step: int, x: Array, gradient: Array, limit: float = np.inf) -> bool:
         return bool(self._kernel(table, step, self._groups, None, x, gradient, None, self._state.ravel(), limit))
