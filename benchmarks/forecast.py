@@ -1,4 +1,4 @@
-"""What a snapshot and a forecast cost beside the training that they describe. It downloads distilgpt2."""
+"""What a snapshot and a forecast cost beside the training that they describe."""
 
 import argparse
 import sys
@@ -109,7 +109,7 @@ def memory() -> list[Target]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", default=["memory", "small", "speed", "pretrained"], help="by default all four"
+        "parts", nargs="*", default=["small", "speed"], help="also memory and pretrained, which download distilgpt2"
     )
     parts = parser.parse_args().parts
     print(hardware("cpu", "numpy", "numba", "torch"), f"; {torch.get_num_threads()} torch thread(s)", sep="")
