@@ -75,14 +75,17 @@ class Quadratic:
     ) -> Self:
         """From a symmetric matrix, dense or sparse. A sparse diagonal one is never made dense.
 
-        A large matrix is decomposed on `device` if that is a CUDA GPU; for a tensor, on its own device.
+        A large matrix is decomposed on `device` if that is a CUDA GPU. The default is a tensor's own device.
 
         >>> Quadratic.from_matrix([[2, 1], [1, 2]]).curvatures
         array([1., 3.])
         """
         source: Any = hessian
         place = minimum, center, center_norm
-        device = getattr(source, "device", None) if device in (None, "cpu") else torch_device(device, "float32")
+        if device is None:
+            device = getattr(source, "device", None)
+        elif device != "cpu":  # which needs no torch
+            device = torch_device(device, "float32")
         shape: tuple[int, ...] = getattr(source, "shape", ())
         if len(shape) == 2 and shape[0] == shape[1] > 0:
             if hasattr(source, "tocoo") and np.array_equal(source.tocoo().row, source.tocoo().col):
