@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import Any
 
 from sde_sim._support import checks as check
-from sde_sim._support.devices import installed, require_extra
+from sde_sim._support.devices import Device, installed, require_extra
+from sde_sim.errors import InputError
 
 from .protocol import Backend
 
@@ -23,13 +24,24 @@ def open_backend(name: str, *, device: Any, dtype: str, threads: int | None) -> 
     return backend
 
 
-def fastest_backend(device: Any, *, size: int, dense: bool, paths: int, steps: int) -> str:
+def fastest_backend(device: Device, *, dtype: str, size: int, dense: bool, paths: int, steps: int) -> str:
     """What `backend="auto"` stands for. A device that was named is always used."""
-    fused = not dense and installed("triton")
-    if device is not None:
-        kind = str(device).partition(":")[0]
-        return "numba" if kind == "cpu" else "triton" if fused and kind == "cuda" else "torchsde"
     states = paths * size * (1 + size / 40 if dense else 1)
-    if states * steps < _GPU_UPDATES or not installed("torch") or not import_module("torch").cuda.is_available():
+    if device is None:
+        wants_gpu = states * steps >= _GPU_UPDATES and installed("torch")
+        kind = "cuda" if wants_gpu and import_module("torch").cuda.is_available() else "cpu"
+    else:
+        kind = str(device).partition(":")[0]
+    if kind == "cpu":
         return "numba"
-    return "triton" if fused else "torchsde" if states >= _SDEINT_STATES and installed("torchsde") else "numba"
+    if kind == "cuda" and not dense and _opens("triton", device, dtype):
+        return "triton"
+    return "torchsde" if device is not None or (states >= _SDEINT_STATES and installed("torchsde")) else "numba"
+
+
+def _opens(name: str, device: Device, dtype: str) -> bool:
+    try:
+        open_backend(name, device=device, dtype=dtype, threads=None)
+    except InputError:
+        return False
+    return True

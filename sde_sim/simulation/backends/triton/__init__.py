@@ -2,6 +2,8 @@
 
 import os
 
+import numpy as np
+
 from sde_sim._support.checks import Array
 from sde_sim._support.devices import torch_device
 from sde_sim.errors import InputError
@@ -23,6 +25,17 @@ class TritonBackend(TorchBackend):
     def launch(self, step: Step, start: Array, block: Block, key: int) -> Paths:
         return FusedEnsemble(step, start, block, key, self.target, self.dtype)
 
+    def require_launch(self) -> None:
+        """A first launch builds C code and compiles for this GPU, and nothing short of trying shows that it can."""
+        zero = np.zeros(1)
+        try:
+            self.launch(Step(zero, zero, zero, 1), zero[None], Block(slice(0, 1), np.arange(2)), 0).advance(1)
+        except Exception as error:  # the compilers, the linker and the driver each raise their own kinds
+            raise InputError(
+                f"Triton cannot launch a kernel on {self.device} ({type(error).__name__}: {error}). It needs a C "
+                'compiler, Python\'s headers and a GPU that it supports. Or use backend="torchsde".'
+            ) from error
+
 
 def create(device: str | None, dtype: str, threads: int | None) -> TritonBackend:
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
@@ -32,4 +45,7 @@ def create(device: str | None, dtype: str, threads: int | None) -> TritonBackend
             f'The triton back end needs a CUDA GPU, and the device is {str(target)!r}. Use backend="numba" '
             "on a CPU; TRITON_INTERPRET=1 runs the kernel there slowly, for tests."
         )
-    return TritonBackend(target, dtype, threads)
+    backend = TritonBackend(target, dtype, threads)
+    if target.type == "cuda":
+        backend.require_launch()
+    return backend
