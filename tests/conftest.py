@@ -20,7 +20,26 @@ if not HAS_GPU:
 
 
 @pytest.fixture
-def cuda():
+def pretend_gpu(monkeypatch):
+    if HAS_GPU:
+        pytest.skip("a real GPU is present")
+    from tests.pretend_cuda import pretend_cuda
+
+    with pretend_cuda(monkeypatch) as gpu:
+        yield gpu
+
+
+@pytest.fixture
+def cuda(request):
+    """The GPU, or without one a stand-in that keeps CUDA's device rules."""
+    if not HAS_GPU:
+        request.getfixturevalue("pretend_gpu")
+    return "cuda"
+
+
+@pytest.fixture
+def real_cuda():
+    """For work that is too large for the stand-in."""
     if not HAS_GPU:
         pytest.skip("needs a CUDA GPU")
     return "cuda"

@@ -98,7 +98,7 @@ def test_exact_curvature_and_noise_match_autograd(trained):
 @pytest.mark.parametrize("batch", [10, 23])
 def test_lanczos_on_a_model_agrees_with_the_exact_matrix_and_changes_nothing(trained, batch, device, request):
     if device == "cuda":
-        request.getfixturevalue("cuda")
+        request.getfixturevalue("real_cuda")
     model, inputs, targets = trained
     list(model.modules())[1].eval()
 

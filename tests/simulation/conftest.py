@@ -1,10 +1,31 @@
 import functools
-import os
 from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
 
 import pytest
 
 import sde_sim as ss
+
+HAS_GPU = find_spec("torch") is not None and import_module("torch").cuda.is_available()
+# Triton runs either on a GPU or in its interpreter, never both in one process.
+ENGINES = ["numba-cpu", "torchsde-cpu", *(["torchsde-cuda", "triton-cuda"] if HAS_GPU else ["triton-cpu"])]
+PROCESSES = ["diagonal", "dense", "mixed noise"]
+
+
+def pytest_generate_tests(metafunc):
+    """Every engine with every process that it takes. The `only` mark narrows either."""
+    mark = metafunc.definition.get_closest_marker("only")
+    only = mark.kwargs if mark else {}
+    engines = [name for name in ENGINES if name.startswith(only.get("backend", ""))]
+    processes = only.get("processes", PROCESSES)
+    if {"engine", "process"} <= set(metafunc.fixturenames):
+        pairs = [(name, kind) for name in engines for kind in processes if kind == "diagonal" or "triton" not in name]
+        metafunc.parametrize(("engine", "process"), pairs, indirect=True)
+    elif "engine" in metafunc.fixturenames:
+        metafunc.parametrize("engine", engines, indirect=True)
+    elif "process" in metafunc.fixturenames:
+        metafunc.parametrize("process", processes, indirect=True)
 
 
 @dataclass
@@ -17,22 +38,15 @@ class Engine:
         return functools.partial(ss.simulate, backend=self.backend, device=self.device, progress=False)
 
 
-@pytest.fixture(params=["numba-cpu", "torchsde-cpu", "torchsde-cuda", "triton-cpu", "triton-cuda"])
+@pytest.fixture
 def engine(request):
     backend, device = request.param.split("-")
-    if device == "cuda":
-        request.getfixturevalue("cuda")
     if backend != "numba":
         pytest.importorskip(backend)
-    if backend == "triton":
-        if device == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
-            pytest.skip("with a GPU present, Triton's interpreter is off")
-        if "process" in request.fixturenames and not request.getfixturevalue("process").is_diagonal:
-            pytest.skip("the triton back end takes only diagonal processes")
     return Engine(backend, device)
 
 
-@pytest.fixture(params=["diagonal", "dense", "mixed noise"])
+@pytest.fixture
 def process(request):
     if request.param == "diagonal":
         return ss.OrnsteinUhlenbeck([0.5, 1.0, 2.0], [1.0, 0.5, 2.0], [1.0, -1.0, 0.0], start=[1.0, 2.0, 3.0])

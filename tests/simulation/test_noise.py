@@ -32,10 +32,9 @@ def test_distribution_and_tails_to_five_sigma(engine, dtype):
     assert scipy.stats.kstest(sample[:500_000], "norm").pvalue > RISK
 
 
-@pytest.mark.parametrize("dense", [False, True])
-def test_no_correlation_between_steps_paths_coordinates_or_seeds(engine, dense):
-    if dense and engine.backend == "triton":
-        pytest.skip("the triton back end takes only diagonal processes")
+@pytest.mark.only(processes=["diagonal", "dense"])
+def test_no_correlation_between_steps_paths_coordinates_or_seeds(engine, process):
+    dense = not process.is_diagonal
     sample = np.array([draws(engine, 24, 40, 150, dense=dense, rng=seed) for seed in range(6)])
     for values in (sample, (sample**2 - 1) / np.sqrt(2)):
         for axis in range(4):

@@ -9,12 +9,12 @@ from sde_sim.simulation.backends.protocol import Step
 from sde_sim.simulation.protocols import Block
 
 torch = pytest.importorskip("torch")
-torchsde = pytest.importorskip("torchsde")
 LINE = ss.OrnsteinUhlenbeck([1.0, 2.0], 1.0)
 SHORT = {"dt": 0.1, "steps": 40, "burn_in": 7, "paths": 8, "rng": 0}
 
 
 def test_every_step_goes_through_sdeint_and_torchs_generator_is_untouched(process, monkeypatch):
+    torchsde = pytest.importorskip("torchsde")
     spans, sdeint = [], torchsde.sdeint
 
     def counting(sde, y0, ts, **options):
@@ -30,6 +30,7 @@ def test_every_step_goes_through_sdeint_and_torchs_generator_is_untouched(proces
 
 @pytest.mark.parametrize("method", ["euler", "srk"])
 def test_a_process_runs_in_a_users_own_solver(process, method):
+    torchsde = pytest.importorskip("torchsde")
     start = torch.tensor(np.tile(process.start, (20_000, 1)))
     brownian = torchsde.BrownianInterval(
         0.0, 1.0, (20_000, process.diffusion.shape[-1]), start.dtype, entropy=0, levy_area_approximation="space-time"
@@ -40,7 +41,7 @@ def test_a_process_runs_in_a_users_own_solver(process, method):
     np.testing.assert_allclose(np.cov(end.T), law.covariance, atol=0.06)
 
 
-@pytest.mark.parametrize("engine", ["triton-cpu", "triton-cuda"], indirect=True)
+@pytest.mark.only(backend="triton")
 def test_triton_noise_is_philox_on_a_64_bit_counter(engine):
     from sde_sim.simulation.backends.numba.noise import philox
 
@@ -69,6 +70,8 @@ def test_triton_noise_is_philox_on_a_64_bit_counter(engine):
     ],
 )
 def test_what_is_missing_is_an_error(options, cause):
+    if options["backend"] == "torchsde":
+        pytest.importorskip("torchsde")
     with pytest.raises(ss.InputError, match=cause):
         ss.simulate(LINE, **SHORT, **options)
 
@@ -94,19 +97,25 @@ def test_auto_keeps_small_work_on_the_cpu():
     assert (run.backend, run.device) == ("numba", "cpu")
 
 
-def test_auto_takes_large_work_to_cuda(cuda, rotate):
+def test_auto_takes_large_work_to_cuda(real_cuda):
+    pytest.importorskip("triton")
     wide = ss.OrnsteinUhlenbeck(np.ones(3_000_000), 1.0)
     run = ss.simulate(wide, backend="auto", rng=0)
     assert (run.backend, run.device, ss.compare(run, wide.stationary()).verdict) == ("triton", "cuda:0", "agree")
+
+
+def test_auto_takes_a_matrix_to_torchsde_on_cuda(cuda, rotate):
+    pytest.importorskip("torchsde")
     dense = ss.OrnsteinUhlenbeck(rotate([1.0, 2.0]), 1.0)
     assert ss.simulate(dense, backend="auto", device=cuda, **SHORT).backend == "torchsde"
 
 
-def test_a_large_hessian_is_decomposed_on_cuda(cuda, rotate, monkeypatch):
+def test_a_large_hessian_is_decomposed_on_cuda(real_cuda, rotate, monkeypatch):
+    pytest.importorskip("torchsde")
     hessian, optimizer = rotate(np.geomspace(0.01, 10, 1000)), ss.AdamW(batch_size=8)
     for name in ("eigh", "eigvalsh"):
         monkeypatch.setattr(np.linalg, name, lambda *_: pytest.fail("decomposed on the host"))
-    problem = ss.Quadratic.from_matrix(hessian, device=cuda)
+    problem = ss.Quadratic.from_matrix(hessian, device=real_cuda)
     np.testing.assert_allclose(problem.curvatures, np.geomspace(0.01, 10, 1000))
-    run = ss.simulate(ss.sde(problem, optimizer), backend="auto", device=cuda, rng=0)
+    run = ss.simulate(ss.sde(problem, optimizer), backend="auto", device=real_cuda, rng=0)
     assert ss.compare(run, ss.lemma4(problem, optimizer)).verdict == "agree"
