@@ -29,11 +29,7 @@ bench: .venv/bench
 RUN ?= $(BIN)/python
 gpu: export PYTHONPATH := $(CURDIR):$(PYTHONPATH)
 gpu: $(if $(filter $(BIN)/python,$(RUN)),.venv/bench)
-	$(RUN) -m pytest -k cuda
-	$(RUN) benchmarks/speed.py --device cuda
-	$(RUN) benchmarks/growth.py --device cuda
-	$(RUN) benchmarks/curvature.py --device cuda
-	$(RUN) validation/large_d.py --device cuda
+	$(RUN) benchmarks/gpu.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

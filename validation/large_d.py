@@ -11,6 +11,8 @@ from matplotlib.figure import Figure
 
 import sde_sim as ss
 
+H100_SECONDS = 20  # for one optimizer at d = 1e8
+
 
 def check_optimizer(problem: ss.Quadratic, kind: type, axes, **run_options) -> list:
     began, optimizer = time.perf_counter(), kind(lr=1e-3, weight_decay=0.1, batch_size=64)
@@ -49,10 +51,16 @@ def main() -> None:
     figure = Figure(figsize=(6, 3.5), layout="constrained")
     axes = figure.subplots()
     settings = {"device": options.device, "dtype": "float64" if on_cpu else "float32"}
+    ss.simulate(ss.OrnsteinUhlenbeck([1.0], 1.0), steps=1, backend="auto", **settings)  # compiles
     rows = [check_optimizer(problem, kind, axes, rng=seed, **settings) for seed, kind in enumerate(OPTIMIZERS)]
     print(f"d = {dim:,}, {settings['dtype']}\n")
     header = ["optimizer", "Lemma 4", "1% spoiled", "RMS error", "one mode's noise", "KL z", "updates a mode"]
     print_table([*header, "back end", "simulate, s", "with verdict and KL, s"], rows)
+    if not on_cpu and dim == 10**8:
+        print()
+        for label, *_, seconds in rows:
+            result = "met" if float(seconds) <= H100_SECONDS else "MISSED"
+            print(f"{label} validates d = 1e8 in {seconds} s, target {H100_SECONDS} on an H100: {result}")
     axes.set(xlabel="simulated / Lemma 4 variance of one mode", ylabel="density", title=f"d = {dim:,}")
     axes.legend(frameon=False)
     failures = [f"{row[0]}: {row[1]}, spoiled {row[2]}" for row in rows if row[1:3] != ["agree", "disagree"]]
