@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # An array, or a tensor on a GPU. Code that takes one keeps to what NumPy and torch spell alike.
 Piece: TypeAlias = Array
 
-_HOST_WIDTH = 2**13  # a piece's temporaries stay in cache, and BLAS starts no threads for a dot product
+_HOST_WIDTH = 2**15  # an operation outlasts its call, and a piece's temporaries stay in cache
 _GPU_WIDTH = 2**22  # an operation outlasts its launch
 _BYTES_PER_MODE = 1024  # of a piece, with its temporaries
 _FEW_ROWS = 64
@@ -31,7 +31,14 @@ class Workspace:
     """The host."""
 
     def pieces(self, size: int) -> Iterator[slice]:
-        return slices(size, _HOST_WIDTH)
+        if size <= _HOST_WIDTH:
+            yield slice(0, size)
+            return
+        from .blas import single_threaded_blas  # slow to import
+
+        # BLAS would wake its threads for each short dot product, which on a busy machine takes milliseconds.
+        with single_threaded_blas():
+            yield from slices(size, _HOST_WIDTH)
 
     def put(self, values: Array) -> Piece:
         """In float64. It may be a view, so it is only read."""

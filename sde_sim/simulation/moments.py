@@ -99,13 +99,17 @@ def centre_sums(origin: Array, totals: Array, products: Array, samples: Array) -
 
 
 def summarise(means: Piece, spreads: Piece, sizes: Array) -> Moments:
-    """Combine the groups, in their own workspace. Overwrites `spreads`."""
+    """Combine the groups, in their own workspace. Overwrites `means` and `spreads`."""
     xp = library(means)
     groups = len(sizes)
     shares = sizes / sizes.sum()
     weights = workspace_of(means).put(shares)
-    mean = means[0] + xp.einsum("g,gi->i", weights, means - means[0])
-    deviations = means - mean
+    mean = 1 * means[0]
+    deviations = means
+    deviations -= mean
+    correction = xp.einsum("g,gi->i", weights, deviations)
+    mean += correction
+    deviations -= correction
     # The factor restores, without bias, what each group loses by centring on its own mean.
     between = groups / max(groups - 1, 1)
     for spread, deviation in zip(spreads, deviations, strict=True):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import sde_sim as ss
+from sde_sim._support import workspace
 
 SIZE = 17_000  # two pieces and a part
 DT = 0.5
@@ -16,6 +17,11 @@ PROCESS = ss.OrnsteinUhlenbeck(np.linspace(1.6, 1, SIZE), np.linspace(1, 2, SIZE
 EXACT = PROCESS.diffusion**2 / (2 * PROCESS.drift)
 CHAIN = EXACT / (1 - DT * PROCESS.drift / 2)
 MEAN = PROCESS.forcing / PROCESS.drift
+
+
+@pytest.fixture(autouse=True)
+def short_pieces(monkeypatch):
+    monkeypatch.setattr(workspace, "_HOST_WIDTH", 8000)
 
 
 @pytest.fixture(scope="module")

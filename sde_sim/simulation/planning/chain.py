@@ -48,6 +48,13 @@ class Chain:
             return self.euler_equivalent
         return self.step_size / part.drift if self.per_mode else self.step_size
 
+    def settled_variances(self, part: OrnsteinUhlenbeck) -> tuple[Piece, Piece]:
+        """Of some independent modes: in continuous time, and under these steps."""
+        continuous = part._noise.array / (2 * part.drift)
+        if self.per_mode:
+            return continuous, continuous * (1 / (1 - self.step_size / 2))
+        return continuous, continuous / (1 - self.biasing_dt(part) / 2 * part.drift)
+
     def transition(self, part: OrnsteinUhlenbeck) -> Transition:
         """One solver step of the process, or of some of its modes."""
         if self.method == "exact":

@@ -45,9 +45,7 @@ class LinearErrors(SystematicErrors):
 
     def settled_variances(self, moments: Moments, modes: slice, workspace: Workspace) -> tuple[Piece, Piece]:
         self.chain.process._require_stationary()
-        part = self.chain.process._modes(modes, workspace)
-        noise = part._noise
-        return part._drift.lyapunov(noise).array, part._drift.lyapunov(noise, self.chain.biasing_dt(part)).array
+        return self.chain.settled_variances(self.chain.process._modes(modes, workspace))
 
     def leftover(self, burn_in: int, steps: int, mode_by_mode: bool, workspace: Workspace) -> Transient:
         remainder = np.array(self._remainder(max(burn_in - self.delay, 0), steps, workspace))
@@ -95,7 +93,7 @@ def _modal_remainder(chain: Chain, burn_in: int, steps: int, workspace: Workspac
     peaks = np.zeros(3)
     for modes in workspace.pieces(chain.size):
         part = chain.process._modes(modes, workspace)
-        variances = part._drift.lyapunov(part._noise, chain.biasing_dt(part)).array
+        variances = chain.settled_variances(part)[1]
         kept, deficits = (
             map(workspace.put, shared) if shared else _memory(chain.transition(part).change, burn_in, steps)
         )
