@@ -23,7 +23,7 @@ wheel: | $(BIN)/python
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
 
 bench: .venv/bench
-	status=0; for name in speed growth optimizer curvature sweeps twins forecast startup; do \
+	status=0; for name in speed growth optimizer curvature sweeps twins forecast escape startup; do \
 		echo "== $$name"; $(BIN)/python -u benchmarks/$$name.py || status=1; \
 	done; exit $$status
 

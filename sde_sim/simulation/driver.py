@@ -50,10 +50,13 @@ class _Drive(Generic[Moving]):
         self._updates = updates
         self._done = 0
 
+    def _share_done(self) -> float:
+        return max(self._done / self._updates, *(observer.share_done for observer in self._observers))
+
     def in_this_thread(self, blocks: Sequence[Block], display: Progress) -> None:
         def report(updates: int) -> None:
             self._done += updates
-            display.update(self._done / self._updates)
+            display.update(self._share_done())
 
         for block in blocks:
             self._run_block(block, report)
@@ -75,7 +78,7 @@ class _Drive(Generic[Moving]):
                     finished, running = wait(running, 0.1, FIRST_EXCEPTION)
                     for future in finished:
                         future.result()
-                    display.update(self._done / self._updates)
+                    display.update(self._share_done())
             finally:
                 stop.set()
                 pool.shutdown(cancel_futures=True)

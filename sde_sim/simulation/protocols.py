@@ -81,5 +81,10 @@ class Observer(ABC, Generic[Moving_contra, Result_co]):
         """Whether it needs no more of this block. A block stops once no observer does."""
         return False
 
+    @property
+    def share_done(self) -> float:
+        """For the progress display, from an observer that expects to be done before its last mark."""
+        return 0.0
+
     @abstractmethod
     def result(self) -> Result_co: ...

@@ -33,7 +33,7 @@ _PATHS = 1024
 _TILE = 128  # paths that the fused kernel steps together
 _DEFAULT_WORK = 3e10  # in diagonal updates: about half a minute on one core
 _STEP_SHARE = 0.01  # of the fastest relaxation time, for a default step
-_LARGEST_BIAS = 0.025
+_LARGEST_BIAS = 0.05
 _FEWEST_STEPS = 20  # in a mean escape
 _BYTES_PER_STATE = 400
 
@@ -67,7 +67,7 @@ def escape(
 
     >>> well = Diffusion(drift=lambda x: x - x**3, diffusion=0.5, dim=1)
     >>> out = escape(well, x0=-1, upper=0, dt=0.01, paths=4000, rng=0)
-    >>> 19 < out.mean < 22, out.censored
+    >>> 17 < out.mean < 20, out.censored
     (True, 0)
     """
     from . import setups
@@ -112,7 +112,8 @@ def escape(
     escaped = np.isfinite(times) & (times <= limit)
     notes = _censoring_notes(int((~escaped).sum()), cut_short, max_time, _longest(dynamics, len(starts)) * (dt or 1))
     if stepping is not None:
-        notes += _step_notes(stepping.bias(np.r_[starts[:1], found.last_inside]), found)
+        mean_steps = float(np.minimum(found.left_in + 0.5, found.watched).mean())
+        notes += _step_notes(stepping.time_bias(np.r_[starts[:8], found.last_inside[:8]], mean_steps), mean_steps)
     for note in notes:
         warn(note, AssumptionWarning)
     return Escape(
@@ -143,7 +144,7 @@ def _for_each_path(start: Array, paths: int | None) -> Array:
 
 def _longest(dynamics: "Escaping", paths: int) -> float:
     """The most steps that are run as given."""
-    return WORK_LIMIT / (dynamics.cost * max(paths, _TILE))
+    return WORK_LIMIT / (dynamics.overhead + dynamics.cost * max(paths, _TILE))
 
 
 def _watch(dynamics: "Escaping", shape: tuple[int, ...], wanted: float, progress: bool | None) -> "Passages":
@@ -182,12 +183,9 @@ def _censoring_notes(censored: int, cut_short: bool, max_time: float | None, lon
     ]
 
 
-def _step_notes(bias: float, found: "Passages") -> list[str]:
+def _step_notes(bias: float, mean_steps: float) -> list[str]:
     if bias > _LARGEST_BIAS:
-        return [
-            f"The step alone changes a variance by about {bias:.0%}, and an escape time over a barrier by more. "
-            "Lower dt."
-        ]
-    if found.left_in.mean() < _FEWEST_STEPS:
-        return [f"A path leaves within {found.left_in.mean() + 1:.0f} steps on average, which is too coarse. Lower dt."]
+        return [f"The step size alone may change the times by some {min(bias, 1):.0%}. Lower dt, and compare."]
+    if mean_steps < _FEWEST_STEPS:
+        return [f"A path takes only {mean_steps:.1f} steps on average, which is too coarse. Lower dt."]
     return []

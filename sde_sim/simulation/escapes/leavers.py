@@ -14,6 +14,8 @@ from sde_sim.simulation.protocols import Ensemble
 
 from .regions import Kicks, Region
 
+OVERHEAD = 4e4  # of a step in NumPy, in diagonal updates
+
 
 class Leavers(Ensemble, Protocol):
     left_in: Array  # for each path, the step in which it left, from 0; infinite until then
@@ -26,8 +28,6 @@ class Leavers(Ensemble, Protocol):
 
 class ArrayLeavers(ABC):
     """Only the rows of the paths that are still inside are kept."""
-
-    _OVERHEAD = 4e4  # of a step, in diagonal updates
 
     def __init__(self, region: Region, start: Array, cost: float) -> None:
         """`cost` is that of one path's step."""
@@ -57,7 +57,7 @@ class ArrayLeavers(ABC):
         for _ in range(steps):
             if not self._who.size:
                 return
-            self.work += self._OVERHEAD + self._cost * self._who.size
+            self.work += OVERHEAD + self._cost * self._who.size
             moved, inside = self._step()
             if not inside.all():
                 gone = self._who[~inside]
@@ -128,7 +128,7 @@ class OptimizerLeavers(ArrayLeavers):
     def _step(self) -> tuple[Array, Array]:
         self._paths.advance(1)
         moved = self._paths.x.copy()
-        return moved, (self._gaps(moved) > 0).all(axis=1)
+        return moved, self._gaps(moved).min(axis=1) > 0
 
     def _keep(self, inside: Array) -> None:
         self._paths.keep(inside)

@@ -21,6 +21,7 @@ class Escaping(Dynamics[Leavers]):
     leavers: Callable[[Block], Leavers]
     backend: str
     cost: float  # of one path's step, in diagonal updates
+    overhead: float = 0.0  # of a step, likewise
     workers: int = 1
     activity = "Waiting for the paths to leave"
 
@@ -48,6 +49,8 @@ class FirstPassage(Observer[Leavers, Passages]):
         self._last_inside = np.empty(shape)
         self._finished: set[int] = set()
         self._watched = 0
+        self._gone: dict[int, int] = {}  # by each block's first path
+        self._spent = 0.0
         self._lock = threading.Lock()
 
     def marks(self) -> Iterator[int]:
@@ -57,7 +60,10 @@ class FirstPassage(Observer[Leavers, Passages]):
             yield step
 
     def observe(self, block: Block, ensemble: Leavers, step: int) -> None:
-        if ensemble.tally() and step < self._steps and ensemble.work < self._work:
+        inside = ensemble.tally()
+        self._gone[block.paths.start] = block.shape[0] - inside
+        self._spent = ensemble.work / self._work
+        if inside and step < self._steps and ensemble.work < self._work:
             return
         self._left_in[block.paths] = ensemble.left_in
         self._last_inside[block.paths] = ensemble.last_inside
@@ -67,6 +73,10 @@ class FirstPassage(Observer[Leavers, Passages]):
 
     def done(self, block: Block) -> bool:
         return block.paths.start in self._finished
+
+    @property
+    def share_done(self) -> float:
+        return min(max(sum(self._gone.copy().values()) / len(self._left_in), self._spent), 1.0)
 
     def result(self) -> Passages:
         return Passages(self._left_in, self._last_inside, self._watched)

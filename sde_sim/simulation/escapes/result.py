@@ -46,8 +46,9 @@ class Escape:
     def __repr__(self) -> str:
         median = float(np.median(np.where(self.escaped, self.times, np.inf)))
         unit = " steps" * (self.dt is None)
+        error = f" +/- {self.standard_error:.2g}" * bool(self.escaped.any())
         rows = {
-            "mean time": f"{'at least ' * bool(self.censored)}{self.mean:.5g} +/- {self.standard_error:.2g}{unit}",
+            "mean time": f"{'at least ' * bool(self.censored)}{self.mean:.5g}{error}{unit}",
             "median": f"{median:.5g}{unit}" if math.isfinite(median) else f"over {self.max_time:.5g}{unit}",
             "censored": f"{self.censored:,} at {self.max_time:.6g}{unit}" if self.censored else "none",
             "dt": self.dt,

@@ -1,5 +1,6 @@
 """From what a caller gives to paths that can leave."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,7 +21,7 @@ from sde_sim.simulation.backends.training import Training
 from sde_sim.simulation.fields import Fields, Takes, step_bias
 from sde_sim.simulation.protocols import Block
 
-from .leavers import Leavers, OptimizerLeavers, ProcessLeavers
+from .leavers import OVERHEAD, Leavers, OptimizerLeavers, ProcessLeavers
 from .passage import Escaping
 from .regions import Ball, Box, Region
 
@@ -39,7 +40,7 @@ def loss_of(loss: Quadratic | Objective | None, start: Array) -> Problem | None:
         raise InputError(f"loss must be a Quadratic or an Objective, not a {type(loss).__name__}.")
     if loss is not None and loss.dim != start.shape[-1]:
         raise InputError(f"The loss has d = {loss.dim:,}, and the process {start.shape[-1]:,} coordinates.")
-    return loss and loss._loss
+    return None if loss is None else loss._loss
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,12 +50,15 @@ class Stepping:
     fields: Fields
     mixing: Array | None  # for correlated noise, whose sources the fields' spread then counts
     dt: float
+    exact: bool = False
 
     def spreads(self, points: Array) -> Array:
         return self.fields.spreads(points) if self.mixing is None else np.ones((len(points), self.mixing.shape[1]))
 
-    def bias(self, points: Array) -> float:
-        return step_bias(self.fields.drift, self.spreads, points, self.dt, coupled=self.fields.coupled)
+    def time_bias(self, points: Array, mean_steps: float) -> float:
+        """Roughly, and relative. A step changes the temperature, and a barrier's height multiplies that."""
+        bias = step_bias(self.fields.drift, self.spreads, points, self.dt, coupled=self.fields.coupled)
+        return bias * (1 + (not self.exact) * math.log1p(2 * bias * mean_steps))
 
 
 def stepping(process: Diffusion | OrnsteinUhlenbeck, start: Array, dt: float) -> Stepping:
@@ -66,11 +70,15 @@ def stepping(process: Diffusion | OrnsteinUhlenbeck, start: Array, dt: float) ->
         raise InputError(
             f"dt = {dt:g} is past the stability limit. Any dt below {process.max_stable_dt:.6g} is stable."
         )
+    if process.is_diagonal:
+        # With these coefficients, an Euler step is the exact one.
+        step = process.transition(dt)
+        process = OrnsteinUhlenbeck(-step.change / dt, np.sqrt(step.covariance / dt), step.offset / dt)
     noise = as_operator(process.diffusion)
     noise = noise @ noise.T
     mixing = None if noise.is_uncorrelated(1e-10) else process.diffusion
     as_functions = Diffusion(_linear(process), np.sqrt(noise.diagonal()), dim=len(process.drift))
-    return Stepping(Fields.of(as_functions, start), mixing, dt)
+    return Stepping(Fields.of(as_functions, start), mixing, dt, exact=process.is_diagonal)
 
 
 def _linear(process: OrnsteinUhlenbeck) -> Function:
@@ -95,7 +103,7 @@ def process_escaping(
     steps: Stepping, region: Region, starts: Array, rng: np.random.Generator, threads: int
 ) -> Escaping:
     paths, size = starts.shape
-    margins = 1 / (1 - rng.random(paths))
+    margins = np.reciprocal(1 - rng.random(paths))
     key = int(rng.integers(2**64, dtype=np.uint64))
     walls = _walls(region, size)
     if walls is not None and steps.mixing is None and (compiled := Compiled.of(steps.fields)):
@@ -103,7 +111,7 @@ def process_escaping(
         def fused(block: Block) -> Leavers:
             return FusedLeavers(compiled, steps.dt, starts[block.paths], block, key, walls, margins[block.paths])
 
-        return Escaping(fused, "numba", _FUSED * size + _COMPILED_CALL * steps.fields.coupled, threads)
+        return Escaping(fused, "numba", _FUSED * size + _COMPILED_CALL * steps.fields.coupled, workers=threads)
     calls = sum(field.takes is not Takes.ENTRIES for field in steps.fields.varying) + _python_calls(region)
     cost = _NUMPY * size + _PYTHON_CALL * calls
     leavers = ProcessLeavers(
@@ -117,7 +125,7 @@ def process_escaping(
         margins=margins,
         rng=rng,
     )
-    return Escaping(lambda _: leavers, "arrays", cost)
+    return Escaping(lambda _: leavers, "arrays", cost, OVERHEAD)
 
 
 def _python_calls(region: Region) -> int:
@@ -139,4 +147,4 @@ def optimizer_escaping(
     draws = 1 if isinstance(given, Quadratic) and given._examples is None else optimizer.batch_size
     cost = (draws + 1) * (_NUMPY * size + _PYTHON_CALL * (isinstance(given, Objective) and not given.vectorised))
     leavers = OptimizerLeavers(region, ArrayPaths(problem, optimizer.batch_size, training, starts, block, rng), cost)
-    return Escaping(lambda _: leavers, "arrays", cost)
+    return Escaping(lambda _: leavers, "arrays", cost, OVERHEAD)
