@@ -75,7 +75,7 @@ def worded(out: Escape) -> str:
 
 
 def quartic(ax: Axes, shares: list[float], steps: int) -> list[str]:
-    """The loss is x²/2 + γx⁴/4. A share is γ times Lemma 4's variance: the quartic force over the linear one at 1 sd."""
+    """The loss is x²/2 + γx⁴/4. A share is the quartic force over the linear one, at one of Lemma 4's sd."""
     problem, optimizer = ss.Quadratic.from_diagonal([1.0]), ss.AdamW(lr=1e-3, weight_decay=0.1, batch_size=64)
     variance = ss.lemma4(problem, optimizer).variances.item()
     linear = ss.sde(problem, optimizer)
