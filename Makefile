@@ -8,6 +8,7 @@ validate: .venv/core
 	$(BIN)/sde-sim validate --out results
 
 test: .venv/dev
+	$(BIN)/python -m compileall -q sde_sim  # or, where Python writes no bytecode, each subprocess compiles it anew
 	$(BIN)/python -m pytest --numprocesses 2
 
 lint: .venv/dev

@@ -6,7 +6,9 @@ import sys
 import pytest
 
 os.environ["MPLBACKEND"] = "Agg"
-os.environ["MKL_NUM_THREADS"] = "1"  # torch's threads spin, and the tests already fill the cores
+# Idle threads of torch and of BLAS spin, and the tests already fill the cores.
+os.environ["MKL_NUM_THREADS"] = "1"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(autouse=True)

@@ -95,11 +95,13 @@ def test_float32_keeps_the_variance_far_from_zero(dense):
     assert ss.compare(ss.simulate(process, dtype="float32", rng=0), ss.Gaussian([1e4], [1])).verdict == "agree"
 
 
-def test_float32_keeps_the_variance_over_1e8_steps():
+def test_float32_keeps_the_variance_over_more_steps_than_it_can_count():
     process = ss.OrnsteinUhlenbeck([1.0], np.sqrt(2), forcing=1e4, start=1e4)
-    estimate = ss.simulate(process, dt=0.1, steps=10**8, paths=2, dtype="float32", progress=False, rng=0).estimate
-    # 2e8 steps with a memory of 10 give a standard error of 3.2e-4.
-    assert estimate.variances[0] * (1 - 0.05) == pytest.approx(1, abs=4 * 3.2e-4)
+    estimate = ss.simulate(
+        process, dt=0.1, steps=2**25, paths=128, threads=1, dtype="float32", progress=False, rng=0
+    ).estimate
+    # 4.3e9 steps in all, with a memory of 10, give a standard error of 7e-5.
+    assert estimate.variances[0] * (1 - 0.05) == pytest.approx(1, abs=4 * 7e-5)
 
 
 def read_only(values):

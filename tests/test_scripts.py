@@ -2,7 +2,7 @@
 
 import json
 import re
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
@@ -18,10 +18,24 @@ BLOCKS = {
 }
 
 
+@pytest.fixture
+def run_script(monkeypatch, tmp_path):
+    """In this process, as importing torch anew would take longer than most scripts do."""
+
+    def run(script, *options):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.syspath_prepend(script.parent)
+        monkeypatch.setattr(sys, "argv", [str(script), *map(str, options)])
+        runpy.run_path(str(script), run_name="__main__")
+
+    return run
+
+
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
-def test_validation_script(script, tmp_path):
-    done = subprocess.run([sys.executable, script, "--quick", "--out", tmp_path], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+def test_validation_script(script, run_script, tmp_path):
+    with pytest.raises(SystemExit) as stop:
+        run_script(script, "--quick", "--out", tmp_path)
+    assert stop.value.code == 0
     assert (tmp_path / f"{script.stem}.png").stat().st_size > 0
 
 
@@ -45,7 +59,7 @@ def tiny_gpt2(folder):
 
 
 @pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
-def test_example(script, tmp_path):
+def test_example(script, run_script, tmp_path, capsys):
     options = []
     if script.stem == "cifar10_stability":
         records = np.random.default_rng(0).integers(256, size=(6, 3073), dtype=np.uint8)
@@ -55,5 +69,5 @@ def test_example(script, tmp_path):
         options = [".", "--epochs", "1", "--trials", "1", "--beta2", "0.9"]
     if script.stem == "forecast_hugging_face":
         options = [tiny_gpt2(tmp_path / "model"), "--steps", "3", "--rough"]
-    done = subprocess.run([sys.executable, script, *options], capture_output=True, text=True, cwd=tmp_path)
-    assert done.returncode == 0 and done.stdout, done.stderr
+    run_script(script, *options)
+    assert capsys.readouterr().out

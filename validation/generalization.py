@@ -41,6 +41,7 @@ def small_cnn() -> nn.Module:
 
 NETWORKS = {
     "MLP": lambda: nn.Sequential(nn.Linear(64, 16), nn.Tanh(), nn.Linear(16, 10)),
+    "narrow MLP": lambda: nn.Sequential(nn.Linear(64, 6), nn.Tanh(), nn.Linear(6, 10)),
     "CNN": small_cnn,
     "transformer": RowTransformer,
 }
@@ -101,7 +102,7 @@ def main() -> None:
     options = parser(__doc__).parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", ss.CurvatureWarning)
-    names, seeds, epochs = (["MLP"], 2, 15) if options.quick else (list(NETWORKS), 5, 200)
+    names, seeds, epochs = (["narrow MLP"], 2, 25) if options.quick else (["MLP", "CNN", "transformer"], 5, 200)
     figure = Figure(figsize=(2 + 2.6 * len(names), 3.2), layout="constrained")
     rows, claims, failures = [], [], []
     for name, axes in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):
