@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import sde_sim as ss
 from sde_sim.simulation.driver import drive
@@ -55,10 +55,9 @@ def test_runs_in_two_threads_do_not_disturb_each_other(process):
         return ss.simulate(process, dt=0.01, steps=3000, burn_in=0, rng=seed).final
 
     expected = [final(seed) for seed in range(4)]
-    blas_threads = [library["num_threads"] for library in threadpool_info()]
-    with ThreadPoolExecutor(4) as pool:
+    with threadpool_limits(2, "blas"), ThreadPoolExecutor(4) as pool:
         np.testing.assert_array_equal(list(pool.map(final, range(4))), expected)
-    assert [library["num_threads"] for library in threadpool_info()] == blas_threads
+        assert {library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas"} == {2}
 
 
 def test_cutting_over_coordinates_changes_nothing():
