@@ -1,7 +1,6 @@
-"""The validation scripts in their quick mode, and the Python blocks of the manual."""
+"""The validation scripts in their quick mode, and the examples."""
 
 import json
-import re
 import runpy
 import sys
 from pathlib import Path
@@ -11,11 +10,6 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = sorted(path for path in (ROOT / "validation").glob("*.py") if "__main__" in path.read_text("utf-8"))
-BLOCKS = {
-    page.name: blocks
-    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
-    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
-}
 
 
 @pytest.fixture
@@ -37,12 +31,6 @@ def test_validation_script(script, run_script, tmp_path):
         run_script(script, "--quick", "--out", tmp_path)
     assert stop.value.code == 0
     assert (tmp_path / f"{script.stem}.png").stat().st_size > 0
-
-
-@pytest.mark.parametrize("page", BLOCKS)
-def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(BLOCKS[page]), page, "exec"), {})
 
 
 def tiny_gpt2(folder):

@@ -10,6 +10,14 @@ from sde_sim.studies.reality import Measured, Reality
 
 from .page import Page, Panel, describe, describe_settings
 
+_MEANINGS = {
+    "paper": "the SDE of Lemma 4, which takes Adam's second moment v to be the Hessian H.",
+    "diagonal": "the same SDE with v the diagonal of H, as Adam scales each coordinate alone.",
+    "self-consistent": "a linear SDE with v fixed where the real optimizer's settles.",
+    "nonlinear": "an SDE in which Adam's momentum and v move too; it is simulated.",
+    "predict": "no SDE: the real update, linearised about where it settles.",
+}
+
 
 def reality_page(source: str, problem: Quadratic, results: Reality) -> Page:
     first = results[0]
@@ -34,7 +42,11 @@ def reality_page(source: str, problem: Quadratic, results: Reality) -> Page:
         lines=lines,
         header=["", "variance / measured", "mean's error", "excess loss", "KL"],
         rows=[row for result in results for row in _rows(result)],
-        notes=["Ratios are over all directions. The mean's error is in measured standard deviations.", *notes],
+        notes=[
+            *(f"{account.model}: {_MEANINGS[account.model]}" for account in first.accounts),
+            "Ratios are over all directions. The mean's error is in measured standard deviations.",
+            *notes,
+        ],
         panels=[Panel(partial(models_against_optimizer, results.results), source)],
         caption="Each line runs from the lowest direction to the highest. The grey band is 5% to either side.",
     )
@@ -62,6 +74,7 @@ def _notes(result: Measured) -> list[str]:
         if account.refusal:
             refusing[account.refusal].append(account.model)
     lengths = f"{result.run['paths']:,} paths x {result.run['steps']:,} steps"
+    lengths += f" with {result.run['shortcut']}" if result.run["shortcut"] else ""
     return [
         f"{title}: {lengths}, variances +/- {result.sampling_error:.1%}.",
         *([f"{title}: {result.warning}"] if result.warning else []),

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sde_sim.report.plots.grids import curves, heatmap
+from sde_sim.report.plots.grids import curves, heatmap_among
 from sde_sim.report.plots.style import text_of
 
 from .page import Page, Panel
@@ -51,7 +51,12 @@ def sweep_page(lines: Sequence[str], dataset: Any) -> Page:
     lowest = bounds[ranked[0]]
     if math.isfinite(lowest):
         answer = f"The lowest gap bound is {lowest:.4g}{' (vacuous)' * bool(lowest >= 1)}, at {place(cell(ranked[0]))}."
-    notes = [f"These are the {_MOST_ROWS} lowest bounds of {bounds.size:,} cells."] * (bounds.size > _MOST_ROWS)
+    notes = []
+    if bounds.size > _MOST_ROWS:
+        notes.append(
+            f"These are the {_MOST_ROWS} lowest bounds of {bounds.size:,} cells. All are in sweep.csv, which --out "
+            "writes beside the report."
+        )
     if "prior_variance" in axes:
         notes.append(
             'Each bound holds for a prior fixed beforehand. To choose the prior, use "best", which pays for it.'
@@ -113,7 +118,7 @@ def _panels(dataset: Any, bound: str) -> tuple[list[Panel], str]:
         if "optimizer" in axes[2:]:
             maps = {text_of("optimizer", name): plane.sel(optimizer=name) for name in plane.optimizer.values}
         for label, grid in maps.items():
-            draw = partial(lambda grid, ax: heatmap(grid, x=x, y=y, value=bound, ax=ax), grid)
+            draw = partial(lambda grid, ax: heatmap_among(grid, plane[bound].values, x=x, y=y, value=bound, ax=ax), grid)
             panels.append(Panel(draw, ", ".join(filter(None, [label, where]))))
     closed = "Lines are closed forms. " * (bound == "gap_bound")
     measured = "Points are measured, with bands of two standard errors." * ("verdict" in dataset)

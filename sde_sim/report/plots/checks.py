@@ -13,6 +13,14 @@ from .style import label_log_axes, legend, remember, some_by_rank, style_of
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_IN_BRIEF = {
+    "paper": "Lemma 4",
+    "diagonal": "v = diag H",
+    "self-consistent": "the real v, fixed",
+    "nonlinear": "SDE in x, m and v",
+    "predict": "the update, linearised",
+}
+
 
 def simulated_against_closed_form(findings: Sequence[Finding], as_ratio: bool, ax: "Axes") -> None:
     """Variances along the closed form's principal axes."""
@@ -74,7 +82,7 @@ def models_against_optimizer(results: Sequence[Measured], ax: "Axes") -> None:
                 remember(ax.plot(ends, [place, place], markersize=4, **style)[0], label, x=ends, y=account.model)
     models = [account.model for account in results[0].accounts]
     ax.axvspan(0.95, 1.05, color="0.92", zorder=0)
-    ax.set_yticks(range(len(models)), models)
+    ax.set_yticks(range(len(models)), [f"{model}\n({_IN_BRIEF[model]})" for model in models], fontsize="small")
     ax.set(xscale="log", xlabel="model's variance / measured", ylim=(len(models) - 0.5, -0.5))
-    legend(ax)
+    legend(ax, loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=2)
     label_log_axes(ax)

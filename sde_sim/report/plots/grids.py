@@ -133,6 +133,11 @@ def heatmap(dataset: Any, *, x: str, y: str, value: str = "kl", ax: "Axes | None
     'batch size'
     """
     dataset, value = _chosen(dataset, value)
+    return heatmap_among(dataset, dataset[value].values, x=x, y=y, value=value, ax=ax)
+
+
+def heatmap_among(dataset: Any, all_values: Array, *, x: str, y: str, value: str, ax: "Axes | None") -> "Axes":
+    """On the colour scale of `all_values`, so that several maps can be compared."""
     variable = dataset[value]
     variable = variable.squeeze([name for name, size in variable.sizes.items() if size == 1 and name not in (x, y)])
     if sorted(variable.dims) != sorted((x, y)):
@@ -142,8 +147,10 @@ def heatmap(dataset: Any, *, x: str, y: str, value: str = "kl", ax: "Axes | None
     ax = axes_or_new(ax)
     variable = variable.sortby([x, y]).transpose(y, x)
     cells = np.ma.masked_invalid(variable.values)
-    logarithmic = _scale(variable.values)["value"] == "log"
-    mesh = ax.pcolormesh(cells, cmap="cividis", norm="log" if logarithmic else None, rasterized=cells.size > 2000)
+    finite = all_values[np.isfinite(all_values)]
+    colours = {"vmin": finite.min(), "vmax": finite.max()} if finite.size else {}
+    norm = "log" if _scale(finite)["value"] == "log" else None
+    mesh = ax.pcolormesh(cells, cmap="cividis", norm=norm, rasterized=cells.size > 2000, **colours)
     ax.patch.set(hatch="////", edgecolor="0.8")
     remember(mesh, value, x=variable[x].values, y=variable[y].values[:, None], value=variable.values)
     for axis, name in ((ax.xaxis, x), (ax.yaxis, y)):

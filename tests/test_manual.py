@@ -1,0 +1,72 @@
+"""The manual's code runs, and the numbers that it quotes are the ones that come out."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import sde_sim as ss
+
+ROOT = Path(__file__).parent.parent
+PAGES = {page.name: page.read_text("utf-8") for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]}
+CODE = re.compile(r"```python\n(.*?)```", re.DOTALL)
+
+
+@pytest.fixture
+def run_page(tmp_path, monkeypatch):
+    def run(page):
+        monkeypatch.chdir(tmp_path)
+        exec(compile("\n".join(CODE.findall(PAGES[page])), page, "exec"), names := {})
+        return names
+
+    return run
+
+
+@pytest.mark.parametrize("page", [name for name, text in PAGES.items() if CODE.search(text) and name != "tutorial.md"])
+def test_a_pages_code_runs(page, run_page):
+    run_page(page)  # it fails by raising
+
+
+def test_the_tutorial_quotes_what_its_code_gives(run_page):
+    names = run_page("tutorial.md")
+    problem, optimizer, law, run, real, snapshot = map(names.get, ["problem", "optimizer", "law", "run", "real", "snapshot"])
+    bound = ss.pac_bayes.gap_bound(law, prior_variance=0.1, samples=50_000)
+    verdicts = [ss.compare(real, each).verdict for each in (law, ss.predict(problem, optimizer))]
+    noise = ss.forecast(snapshot, steps=1000).noise_loss[-1]
+    quotes = [
+        f"The verdict is `{ss.compare(run, law).verdict}`",
+        "The mean is ({:.2f}, {:.2f})".format(*law.mean),
+        f"by at most {bound.value:.3f},",
+        "The verdicts are `{}` and `{}`".format(*verdicts),
+        f"only {law.variances.sum() / real.estimate.variances.sum():.2f} of the real",
+        f"loss of {snapshot.loss:.2f}, about {noise:.2f} is noise",
+    ]
+    prose = " ".join(CODE.sub("", PAGES["tutorial.md"]).replace("−", "-").split())
+    assert [quote for quote in quotes if quote not in prose] == []
+    assert set(re.findall(r"\d+\.\d+", prose)) == set(re.findall(r"\d+\.\d+", " ".join(quotes)))
+
+
+def test_the_readmes_headline_holds_for_the_default_example(cli):
+    quoted = re.search(r"Lemma 4 gives (\S+) to (\S+) times .*? `predict` is within (\d+)%", " ".join(PAGES["README.md"].split()))
+    lowest, highest, percent = map(float, quoted.groups())
+    ratios = {"paper": [], "predict": []}
+    for result in cli("reality", "--seed", 0, "--json").json["results"]:
+        for model in result["models"]:
+            ratios.get(model["model"], []).extend([model["lowest_ratio"], model["highest_ratio"]])
+    assert (min(ratios["paper"]), max(ratios["paper"])) == pytest.approx((lowest, highest), rel=0.05)
+    assert ratios["predict"] == pytest.approx([1] * 4, abs=percent / 100)
+
+
+def test_every_link_leads_somewhere():
+    def anchors(text):
+        titles = re.findall(r"^#+ (.*)", CODE.sub("", text), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+    broken = []
+    for name, text in PAGES.items():
+        folder = ROOT if (ROOT / name).exists() else ROOT / "docs"
+        for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", text):
+            target = folder / (file or name)
+            if not target.exists() or (anchor and anchor not in anchors(target.read_text("utf-8"))):
+                broken.append((name, file, anchor))
+    assert broken == []
