@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from sde_sim.report.plots.grids import curves, heatmap_among
-from sde_sim.report.plots.style import text_of
+from sde_sim.report.plots.style import legend_below, text_of
 
 from .page import Page, Panel
 
@@ -111,7 +111,7 @@ def _panels(dataset: Any, bound: str) -> tuple[list[Panel], str]:
         drawn.pop(0)
     part, title = held([name for name in others if name not in drawn])
     variables = [name for name in ("gap_bound", "kl", "trace", "excess_loss") if name in part]
-    panels = [Panel(partial(lambda y, ax: curves(part, x=x, y=y, ax=ax), y), title) for y in variables]
+    panels = [Panel(partial(lambda y, ax: legend_below(curves(part, x=x, y=y, ax=ax)), y), title) for y in variables]
     if others and dataset[y := others[0]].dtype.kind in "if":
         plane, where = held([name for name in others[1:] if name != "optimizer"])
         maps = {"": plane}

@@ -8,7 +8,7 @@ import numpy as np
 from sde_sim.studies.reality import Measured
 from sde_sim.studies.validation import Finding
 
-from .style import label_log_axes, legend, remember, some_by_rank, style_of
+from .style import label_log_axes, legend, legend_below, remember, some_by_rank, style_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -84,5 +84,5 @@ def models_against_optimizer(results: Sequence[Measured], ax: "Axes") -> None:
     ax.axvspan(0.95, 1.05, color="0.92", zorder=0)
     ax.set_yticks(range(len(models)), [f"{model}\n({_IN_BRIEF[model]})" for model in models], fontsize="small")
     ax.set(xscale="log", xlabel="model's variance / measured", ylim=(len(models) - 0.5, -0.5))
-    legend(ax, loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=2)
+    legend_below(ax)
     label_log_axes(ax)

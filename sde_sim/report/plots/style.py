@@ -55,6 +55,11 @@ def legend(ax: "Axes", **options: Any) -> None:
         ax.legend(edgecolor="none", fontsize="small", **options)
 
 
+def legend_below(ax: "Axes") -> None:
+    """Off the data. It needs a constrained layout, as a report's figures have."""
+    legend(ax, loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2, handlelength=3.5)
+
+
 def label_log_axes(ax: "Axes") -> None:
     """Matplotlib's own labels overlap on an axis of about one decade."""
     from matplotlib import ticker
