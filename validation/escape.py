@@ -1,12 +1,13 @@
 """Which optimizer leaves a sharp or a flat well sooner, and how far Lemma 4 holds beside a quartic term."""
 
 import warnings
+from functools import partial
 
 import numpy as np
 from common import finish, parser, print_table
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from scipy.integrate import cumulative_trapezoid, trapezoid
+from scipy.integrate import cumulative_trapezoid, dblquad, trapezoid
 
 import sde_sim as ss
 from sde_sim.simulation.escapes.result import Escape
@@ -110,6 +111,35 @@ def quartic(ax: Axes, shares: list[float], steps: int) -> list[str]:
     return failures
 
 
+def accuracy(paths: int, seeds: int) -> list[str]:
+    """Mean times against quadrature. The OU process is symmetric, so its centre reflects."""
+    cases = {
+        "Ornstein-Uhlenbeck": (ss.OrnsteinUhlenbeck([1.0], [1.0]), {"radius": 1}, lambda x: x**2, (0, 0, 1), 2),
+        "the same as a Diffusion": (ss.Diffusion(lambda x: -x, 1.0), {"radius": 1}, lambda x: x**2, (0, 0, 1), 2),
+        "double well": (
+            ss.Diffusion(lambda x: x - x**3, 0.5),
+            {"x0": -1, "upper": 0},
+            lambda x: 2 * x**4 - 4 * x**2,
+            (-3, -1, 0),
+            8,
+        ),
+    }
+    rows, failures = [], []
+    for name, (process, region, barrier, (behind, start, wall), slowness) in cases.items():
+        exact = slowness * dblquad(lambda z, y: np.exp(barrier(y) - barrier(z)), start, wall, behind, lambda y: y)[0]  # noqa: B023
+        escape = partial(ss.escape, process, progress=False, **region)
+        out = escape(dt=0.01, paths=paths, rng=0)
+        low, high = np.transpose([escape(dt=0.002, paths=256, rng=seed).interval for seed in range(seeds)])
+        covered = np.mean((low < exact) & (exact < high))
+        error = out.mean / exact - 1
+        rows.append([name, f"{exact:.4f}", f"{error:+.2%} ± {out.standard_error / exact:.2%}", f"{covered:.1%}"])
+        if abs(error) > 0.02 or not 0.9 <= covered <= 0.99:
+            failures.append(f"{name}: off by {error:.1%}, and the interval covers {covered:.0%}")
+    print()
+    print_table(["process", "exact mean", "error at dt = 0.01", "95% interval covers, dt = 0.002"], rows)
+    return failures
+
+
 def main() -> None:
     arguments = parser(__doc__).parse_args()
     warnings.simplefilter("ignore", ss.AssumptionWarning)  # the table says what was censored
@@ -120,6 +150,7 @@ def main() -> None:
         failures = escapes(panels, 24, 3000) + quartic(axes["q"], [0.1, 1], 20_000)
     else:
         failures = escapes(panels, 1000, 100_000) + quartic(axes["q"], [0.003, 0.01, 0.03, 0.1, 0.3, 1], 2_000_000)
+        failures += accuracy(1_000_000, 1000)
     finish(figure, arguments.out / "escape.png", failures)
 
 

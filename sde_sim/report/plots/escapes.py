@@ -40,5 +40,6 @@ def survival(out: Escape, *, label: str | None = None, ax: "Axes | None" = None)
     ax.fill_between(times, lower, upper, color=colour, alpha=0.15, linewidth=0)
     remember(line, name, x=times, y=shares, lower=lower, upper=upper)
     ax.set(xlabel="step" if out.dt is None else "time", ylabel="share still inside", yscale="log")
+    ax.locator_params(axis="x", nbins=5)
     legend(ax, handlelength=3)
     return ax

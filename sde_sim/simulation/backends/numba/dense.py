@@ -12,6 +12,7 @@ from .compiler import inlined, kernel, prefer_wide_vectors
 from .cross_moments import CrossSums, cross_sums, moments_so_far, observe
 from .layout import PairLayout, aligned_zeros
 from .noise import LANES, draw_flat, draw_tile, scratch
+from .products import laid_out, multiply
 
 
 class DenseState(NamedTuple):
@@ -77,12 +78,12 @@ def _advance(
     for now in range(clock, clock + steps):
         if now % period == 0:
             fold(exact_change, offset, anchor, shifts, pushes)
-        np.dot(shifts, change.T, pulls)
+        multiply(change, shifts, pulls)
         if mixing.size == 0:
             _move_with_own_noise(streams, halves, normals, flat_shifts, flat_pulls, push, scale)
         else:
             draw_flat(streams, halves, normals, draws.reshape(2, -1))
-            np.dot(draws, mixing.T, kicks)
+            multiply(mixing, draws, kicks)
             for parity in range(2):
                 place = np.uint64(parity * push.size)
                 for i in range(np.uint64(push.size)):
@@ -102,8 +103,8 @@ class DenseEnsemble:
             exact_change=np.require(step.change, np.float64, ["C", "W"]),
             offset=np.require(step.offset, np.float64, ["C", "W"]),
             anchor=start[0].copy(),
-            change=np.require(step.change, dtype, ["C", "W"]),
-            mixing=np.require(step.spread if mixed else np.empty((0, 0)), dtype, ["C", "W"]),
+            change=laid_out(step.change, dtype),
+            mixing=laid_out(step.spread if mixed else np.empty((0, 0)), dtype),
             scale=np.tile(np.empty(0) if mixed else step.spread, layout.pairs).astype(dtype),
             shifts=aligned_zeros((rows, layout.size), dtype),
             pushes=aligned_zeros((layout.pairs, layout.size), dtype),

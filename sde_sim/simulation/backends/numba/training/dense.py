@@ -10,6 +10,7 @@ from sde_sim.simulation.backends.numba.cross_moments import CrossSums, cross_sum
 from sde_sim.simulation.backends.numba.dense import DenseEnsemble, DenseState, fold
 from sde_sim.simulation.backends.numba.layout import aligned_zeros
 from sde_sim.simulation.backends.numba.noise import WIDTH, draw_flat
+from sde_sim.simulation.backends.numba.products import multiply
 from sde_sim.simulation.backends.protocol import Step
 from sde_sim.simulation.backends.training import Stepper, Training
 from sde_sim.simulation.protocols import Block
@@ -49,9 +50,9 @@ def _gradients(streams: Array, state: DenseState, own: _Rows, data: Data | None,
         _repeat(state.anchor, own.anchors)
         _repeat(state.pushes[0], own.anchor_gradients)
     if data is None:
-        np.dot(shifts, state.change.T, state.pulls)
+        multiply(state.change, shifts, state.pulls)
         draw_flat(streams, own.halves, own.normals, state.draws.reshape(2, -1))
-        np.dot(state.draws, state.mixing.T, state.kicks)
+        multiply(state.mixing, state.draws, state.kicks)
         gradients = state.pulls.ravel()
         pushes = own.anchor_gradients.ravel()
         kicks = state.kicks.ravel()
