@@ -7,6 +7,7 @@ import pytest
 
 import sde_sim as ss
 from sde_sim._support import workspace
+from sde_sim.analysis import totals
 
 SIZE = 17_000  # two pieces and a part
 DT = 0.5
@@ -22,6 +23,11 @@ MEAN = PROCESS.forcing / PROCESS.drift
 @pytest.fixture(autouse=True)
 def short_pieces(monkeypatch):
     monkeypatch.setattr(workspace, "_HOST_WIDTH", 8000)
+
+
+@pytest.fixture(params=["NumPy", "compiled"])
+def either_loop(request, monkeypatch):
+    monkeypatch.setattr(totals, "_COMPILED_ABOVE", 0 if request.param == "compiled" else SIZE)
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +47,7 @@ def path_variances(states):
 
 
 @pytest.mark.parametrize("shift", [0.03, 0.5])
-def test_the_pooled_verdict(run, shift):
+def test_the_pooled_verdict(run, shift, either_loop):
     moving = np.arange(SIZE) % 7 > 0
     centre = MEAN + shift * np.sqrt(EXACT)
     check = ss.compare(run, ss.Gaussian(centre, EXACT * moving))
@@ -57,7 +63,7 @@ def test_the_pooled_verdict(run, shift):
     assert check.burn_in_error == pytest.approx((kept.mean(axis=0) * np.abs(0.5 - MEAN) / np.sqrt(CHAIN)).max())
 
 
-def test_the_kl(run):
+def test_the_kl(run, either_loop):
     def kl(mean, variances):
         return np.sum(np.log(RHO / variances) + (variances + (mean - 0.1) ** 2) / RHO - 1) / 2
 

@@ -1,10 +1,8 @@
 """The KL of a simulation, with an error bar."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.polynomial.polynomial import polyval
@@ -15,6 +13,7 @@ from sde_sim._support.checks import Array
 from sde_sim._support.text import summary
 from sde_sim._support.workspace import Piece, library
 from sde_sim.analysis.intervals import student
+from sde_sim.analysis.totals import Arguments, Index, Terms, totals
 from sde_sim.errors import InputError, TooFewSamplesError
 from sde_sim.laws.gaussian import sum_over_modes
 from sde_sim.simulation import Run
@@ -108,15 +107,23 @@ def kl_curve(run: Run, prior_mean: ArrayLike | None = None) -> KLCurve:
     raw = statistics(run.estimate, prior_mean, run._workspace)
     if raw.log_determinant == -math.inf:
         raise TooFewSamplesError(shortage)
-    sums: dict[str, Any] = defaultdict(float)
-    for noise, terms in _expansions(run, moments.axes.into(centre)):
-        if noise > _LARGEST_NOISE:
-            raise TooFewSamplesError(shortage)
-        for name, term in terms.items():
-            sums[name] += term
-    value = np.array([-raw.log_determinant - raw.dim, raw.trace + raw.squared_distance]) / 2 - sums.pop("bias")
-    sums |= {"value": value, "step_bias": step_bias, "freedom": sums["freedom"] / (moments.groups - 1)}
-    return KLCurve(dim=raw.dim, shortage=shortage, **{name: np.asarray(term).tolist() for name, term in sums.items()})
+    centre = moments.axes.into(centre)
+    diagonal = moments.spread.is_diagonal
+    noise, sums = _expand_modes(run, centre) if diagonal else _expand_matrix(moments, moments.mean - centre)
+    if noise > _LARGEST_NOISE:
+        raise TooFewSamplesError(shortage)
+    bias, (second_order, remainder), variance, freedom = np.split(sums, [2, 4, 7])
+    value = np.array([-raw.log_determinant - raw.dim, raw.trace + raw.squared_distance]) / 2 - bias
+    return KLCurve(
+        dim=raw.dim,
+        value=value.tolist(),
+        step_bias=step_bias.tolist(),
+        variance=variance.tolist(),
+        freedom=(freedom / (moments.groups - 1)).tolist(),
+        second_order=float(second_order),
+        remainder=float(remainder),
+        shortage=shortage,
+    )
 
 
 def _step_bias(run: Run) -> Array | None:
@@ -138,46 +145,47 @@ def _step_bias(run: Run) -> Array | None:
     return bias / 2
 
 
-def _expansions(run: Run, centre: Array) -> Iterator[tuple[float, dict[str, Any]]]:
-    """For each piece, the covariance's largest squared relative error, and the KL's terms to second order."""
-    moments = run._moments
-    if not moments.spread.is_diagonal:
-        yield _expand_matrix(moments, moments.mean - centre)
-        return
+def _expand_modes(run: Run, centre: Array) -> tuple[float, Array]:
+    """The covariance's largest squared relative error, and the KL's terms to second order in the run's errors.
+
+    Those are the bias's two coefficients, `second_order`, `remainder`, and then `_first_order`'s.
+    """
     workspace = run._workspace
-    for modes in workspace.pieces(centre.size):
-        part = moments.part(modes, workspace)
-        yield _expand_modes(part, part.mean - workspace.put(centre[modes]), counts_of(run.estimate, modes, workspace))
+    counts = np.broadcast_to(1.0, centre.size) if run.estimate.multiplicities is None else run.estimate.multiplicities
+
+    def arguments(modes: slice) -> Arguments:
+        return *run._moments.part(modes, workspace).arrays, workspace.put(centre[modes]), workspace.put(counts[modes])
+
+    sums, (noise,) = totals(_modal_terms, arguments, centre.size, workspace)
+    return noise, sums
 
 
-def _first_order(a: Piece, b: Piece, c: Piece) -> dict[str, Array]:
-    """The KL of each independent part has the variance a + b / ρ + c / ρ²."""
-    squared = (a @ a, 2 * (a @ b), b @ b + 2 * (a @ c), 2 * (b @ c), c @ c)
-    return {
-        "variance": np.array([float(term.sum()) for term in (a, b, c)]),
-        "freedom": np.array([float(term) for term in squared]),
-    }
-
-
-def _expand_modes(moments: Moments, distance: Piece, counts: Piece | None) -> tuple[float, dict[str, Any]]:
+def _modal_terms(
+    i: Index, mean: Piece, variance: Piece, mean_errors: Piece, variance_errors: Piece, centre: Piece, counts: Piece
+) -> tuple[Terms, Terms]:
     """Each group moves a mode's KL by (inverse / ρ − relative) / 2."""
-    errors = moments.covariance_errors
-    relative = errors / moments.covariance
-    inverse = 2 * distance * moments.mean_errors
-    inverse += errors
-    noise = (relative * relative).sum(0)
-    mean_noise = (moments.mean_errors**2).sum(0)
-    counted_noise = noise if counts is None else counts * noise
-    weights = 1 / 4 if counts is None else counts**2 / 4
-    return float(noise.max()), {
-        "bias": np.array([float(counted_noise.sum()) / 4, sum_over_modes(mean_noise, counts) / 2]),
-        "second_order": float(counted_noise @ counted_noise) / 8,
-        "remainder": float(counted_noise @ noise) / 4,
-        **_first_order(weights * noise, -2 * weights * (relative * inverse).sum(0), weights * (inverse**2).sum(0)),
-    }
+    slope = 2 * (mean[i] - centre[i])
+    noise = mean_noise = crossed = inverses = 0 * slope
+    for group in range(len(mean_errors)):
+        relative = variance_errors[group, i] / variance[i]
+        inverse = variance_errors[group, i] + slope * mean_errors[group, i]
+        noise = noise + relative * relative
+        mean_noise = mean_noise + mean_errors[group, i] * mean_errors[group, i]
+        crossed = crossed + relative * inverse
+        inverses = inverses + inverse * inverse
+    count = counts[i]
+    weight = count * count / 4
+    second_order = count * noise / 4, count * mean_noise / 2, weight * noise * noise / 2, count * noise * noise / 4
+    return second_order + _first_order(weight * noise, -2 * weight * crossed, weight * inverses), (noise,)
 
 
-def _expand_matrix(moments: Moments, distance: Array) -> tuple[float, dict[str, Any]]:
+def _first_order(a: Piece, b: Piece, c: Piece) -> Terms:
+    """An independent part's KL has the variance a + b / ρ + c / ρ². Those, and the coefficients of its square."""
+    return a, b, c, a * a, 2 * a * b, b * b + 2 * a * c, 2 * b * c, c * c
+
+
+def _expand_matrix(moments: Moments, distance: Array) -> tuple[float, Array]:
+    """As `_expand_modes`."""
     values, basis = np.linalg.eigh(moments.covariance)
     whiten = basis / np.sqrt(values)
     relative = whiten.T @ moments.covariance_errors @ whiten
@@ -187,9 +195,7 @@ def _expand_matrix(moments: Moments, distance: Array) -> tuple[float, dict[str, 
     # Each group moves the KL by constant + inverse / ρ.
     constant = -diagonals.sum(axis=1) / 2
     inverse = diagonals @ values / 2 + moments.mean_errors @ distance
-    return float(noise.max()), {
-        "bias": np.array([noise.sum() / 4, np.square(moments.mean_errors).sum() / 2]),
-        "second_order": noise @ noise / 4 / values.size,
-        "remainder": noise @ noise / 4,
-        **_first_order(*np.array([[constant @ constant], [2 * constant @ inverse], [inverse @ inverse]])),
-    }
+    bias = noise.sum() / 4, np.square(moments.mean_errors).sum() / 2
+    remainder = noise @ noise / 4
+    first_order = _first_order(constant @ constant, 2 * constant @ inverse, inverse @ inverse)
+    return float(noise.max()), np.array([*bias, remainder / values.size, remainder, *first_order])
