@@ -18,7 +18,7 @@ lint: .venv/dev
 	$(BIN)/lint-imports
 
 demos: .venv/demos
-	$(BIN)/voila examples --Voila.ip=127.0.0.1
+	$(BIN)/python -m sde_sim._lessons examples --Voila.ip=127.0.0.1
 
 wheel: | $(BIN)/python
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .

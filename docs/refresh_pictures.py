@@ -1,41 +1,48 @@
-"""Redraw the README's animation, and the still picture that makes each notebook readable without running."""
+"""Redraw the README's animation, and the still picture and numbers that make each lesson readable without running."""
 
-import tempfile
+import base64
+import io
 from pathlib import Path
 
 import nbformat
-from nbclient import NotebookClient
-from PIL import Image, ImageSequence
+from PIL import Image
+
+from sde_sim._lessons import Lesson
+from sde_sim._lessons.notebook import lesson_of
 
 DOCS = Path(__file__).parent
-WIDGET_STATE = "application/vnd.jupyter.widget-state+json"
+EXAMPLES = DOCS.parent / "examples"
 
 
-def refresh(path: Path, folder: str) -> None:
+def still(lesson: Lesson) -> list[nbformat.NotebookNode]:
+    view = lesson.show(**lesson.settings)
+    stream = io.BytesIO()
+    view.side_by_side(dpi=110).quantize(128, Image.Quantize.FASTOCTREE).save(stream, "png", optimize=True)
+    settings = [f"{slider.description} = {slider.label}" for slider in lesson.sliders.values()]
+    readings = [f"{label}: {text}" for label, text in view.readings.items()]
+    return [
+        nbformat.v4.new_output("display_data", {"text/plain": "\n".join([*settings, "", *readings, *view.notes])}),
+        nbformat.v4.new_output("display_data", {"image/png": base64.b64encode(stream.getvalue()).decode()}),
+    ]
+
+
+def refresh(path: Path) -> None:
     notebook = nbformat.read(path, 4)
-    notebook.cells.append(nbformat.v4.new_code_cell('if "button" in globals(): button.click()'))
-    NotebookClient(notebook, timeout=120, record_timing=False, resources={"metadata": {"path": folder}}).execute()
-    notebook.cells.pop()
-    states = notebook.metadata.pop("widgets")[WIDGET_STATE]["state"].values()
-    (picture,) = [state["buffers"][0]["data"] for state in states if state["model_name"] == "ImageModel"]
-    for cell in notebook.cells:
-        if cell.cell_type == "code":
-            still = nbformat.v4.new_output("display_data", {"image/png": picture})
-            cell.outputs, cell.execution_count = [still] * ("\nlesson(" in cell.source), None
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    for cell in cells:
+        cell.outputs = []
+        cell.execution_count = None
+    cells[-1].outputs = still(lesson_of(path))
+    notebook.metadata.pop("widgets", None)
     notebook.metadata.language_info = {"name": "python"}
     nbformat.write(notebook, path)
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        for path in sorted((DOCS.parent / "examples").glob("*.ipynb")):
-            refresh(path, folder)
-        with Image.open(Path(folder, "relaxation.gif")) as movie:
-            frames = [frame.convert("RGB") for frame in ImageSequence.Iterator(movie)]
-        palette = frames[-1].quantize(16, Image.Quantize.FASTOCTREE)
-        first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
-        pauses = [200] * len(rest) + [1500]
-        first.save(DOCS / "relaxation.gif", save_all=True, append_images=rest, duration=pauses, loop=0, optimize=True)
+    for path in sorted(EXAMPLES.glob("[1-9]_*.ipynb")):
+        refresh(path)
+    relaxation = lesson_of(EXAMPLES / "2_lemma4_ellipse.ipynb").animation("time")
+    (DOCS / "relaxation.gif").write_bytes(relaxation)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,78 @@
+"""What a lesson shows for one setting of its sliders."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from PIL import Image
+
+_INCHES = (3.7, 3.3)  # a phone shows this at about its true size
+_FRAME = (0.19, 0.14, 0.77, 0.72)  # fixed, so that nothing shifts between redraws
+_DPI = 150
+
+
+@dataclass(frozen=True)
+class View:
+    panels: Sequence[Axes]
+    numbers: Mapping[str, float | str]
+    notes: Sequence[str] = ()
+
+    @property
+    def readings(self) -> dict[str, str]:
+        """The numbers as the page prints them."""
+        return {label: _printed(value) for label, value in self.numbers.items()}
+
+    def pictures(self, dpi: float = _DPI) -> list[Image.Image]:
+        return [_picture(ax, dpi) for ax in self.panels]
+
+    def side_by_side(self, dpi: float = _DPI) -> Image.Image:
+        pictures = self.pictures(dpi)
+        width, height = pictures[0].size
+        row = Image.new("RGB", (width * len(pictures), height))
+        for place, picture in enumerate(pictures):
+            row.paste(picture, (place * width, 0))
+        return row
+
+
+def panel(
+    title: str,
+    *,
+    x: tuple[str, float, float],
+    y: tuple[str, float, float],
+    log: Literal["", "x", "y", "xy"] = "",
+) -> Axes:
+    """A figure of its own, so that a narrow page can stack it.
+
+    `x` and `y` are a label and two limits. Limits that followed the data would hide what a slider does.
+    """
+    ax = Figure(figsize=_INCHES).add_axes(_FRAME)
+    ax.set_title(title, fontsize=11, y=1)
+    for name, axis, (label, low, high) in (("x", ax.xaxis, x), ("y", ax.yaxis, y)):
+        ax.set(**{f"{name}scale": "log" if name in log else "linear"})
+        ax.set(**{f"{name}label": label, f"{name}lim": (low, high)})
+        # Ticks and typeset powers of ten would take most of a redraw's time.
+        axis.set_major_locator(ticker.LogLocator(numticks=6) if name in log else ticker.MaxNLocator(5))
+        axis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
+        axis.set_minor_locator(ticker.NullLocator())
+    return ax
+
+
+def legend(ax: Axes, place: Literal["upper left", "upper right", "lower left"], columns: int = 1) -> None:
+    ax.legend(loc=place, ncols=columns, fontsize=9, edgecolor="none", handlelength=1.5, columnspacing=1)
+
+
+def _printed(value: float | str) -> str:
+    if isinstance(value, str):
+        return value
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+
+
+def _picture(ax: Axes, dpi: float) -> Image.Image:
+    figure = ax.figure.figure
+    figure.set_dpi(dpi)
+    pixels, size = FigureCanvasAgg(figure).print_to_buffer()
+    return Image.frombytes("RGBA", size, pixels).convert("RGB")
