@@ -6,12 +6,7 @@ is shared among the threads that ran it. Each validation has a process of its ow
 
 import argparse
 import json
-import os
-import shutil
 import statistics
-import subprocess
-import sys
-import tempfile
 import threading
 import time
 from importlib import import_module
@@ -19,11 +14,11 @@ from pathlib import Path
 
 import numpy as np
 from growth import host_peak
+from revisions import ROOT, output_of, unpacked
 from timing import hardware, report_targets
 
 import sde_sim as ss
 
-ROOT = Path(__file__).parent.parent
 ENSEMBLES = {"numba": ("diagonal", "DiagonalEnsemble"), "torchsde": ("ensemble", "SdeintEnsemble")}
 Figures = dict[str, float]
 
@@ -70,8 +65,7 @@ def validate(backend: str, size: int, steps: int | None, threads: int | None) ->
 
 def measured(tree: Path, label: str, backend: str, options: argparse.Namespace) -> Figures:
     call = f"import overhead; overhead.validate({backend!r}, {int(options.dim)}, {options.steps}, {options.threads})"
-    environment = os.environ | {"PYTHONPATH": f"{tree}{os.pathsep}{ROOT / 'benchmarks'}"}
-    found = json.loads(subprocess.check_output([sys.executable, "-c", call], env=environment, cwd=tree))
+    found = json.loads(output_of(call, tree))
     print(
         f"{backend:<9}{label:<10}{found['outside']:>10.2f}{found['kernel']:>10.1f}{found['peak']:>9.0f}"
         f"  {found['verdict']:<13}{found['noise']:<16.10f}{found['kl']:.12g}",
@@ -92,10 +86,7 @@ def main() -> None:
     print(hardware("cpu", "numpy", "numba", "torch"))
     print(f"\n{'':<19}{'outside, s':>10}{'kernel, s':>10}{'peak MB':>9}  {'verdict':<13}{'sampling error':<16}KL")
     targets = []
-    with tempfile.TemporaryDirectory() as folder:
-        earlier = Path(folder, "earlier")
-        subprocess.run(["git", "archive", "-o", f"{earlier}.tar", options.revision, "sde_sim"], cwd=ROOT, check=True)
-        shutil.unpack_archive(f"{earlier}.tar", earlier)
+    with unpacked(options.revision) as earlier:
         for backend in options.backends:
             laps = [
                 (measured(earlier, options.revision, backend, options), measured(ROOT, "here", backend, options))

@@ -29,7 +29,9 @@ def test_a_pages_code_runs(page, run_page):
 
 def test_the_tutorial_quotes_what_its_code_gives(run_page):
     names = run_page("tutorial.md")
-    problem, optimizer, law, run, real, snapshot = map(names.get, ["problem", "optimizer", "law", "run", "real", "snapshot"])
+    problem, optimizer, law, run, real, snapshot = map(
+        names.get, ["problem", "optimizer", "law", "run", "real", "snapshot"]
+    )
     bound = ss.pac_bayes.gap_bound(law, prior_variance=0.1, samples=50_000)
     verdicts = [ss.compare(real, each).verdict for each in (law, ss.predict(problem, optimizer))]
     noise = ss.forecast(snapshot, steps=1000).noise_loss[-1]
@@ -47,7 +49,9 @@ def test_the_tutorial_quotes_what_its_code_gives(run_page):
 
 
 def test_the_readmes_headline_holds_for_the_default_example(cli):
-    quoted = re.search(r"Lemma 4 gives (\S+) to (\S+) times .*? `predict` is within (\d+)%", " ".join(PAGES["README.md"].split()))
+    quoted = re.search(
+        r"Lemma 4 gives (\S+) to (\S+) times .*? `predict` is within (\d+)%", " ".join(PAGES["README.md"].split())
+    )
     lowest, highest, percent = map(float, quoted.groups())
     ratios = {"paper": [], "predict": []}
     for result in cli("reality", "--seed", 0, "--json").json["results"]:

@@ -7,6 +7,7 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 _LIBRARIES = ("numpy", "numba", "math", "scipy", "builtins")  # their code is not the user's to edit
+_LITERALS = (int, float, str, tuple, type(None))
 
 
 def plain_function(value: object) -> FunctionType | None:
@@ -91,7 +92,9 @@ def _pieces(value: object, attributes: list[str], seen: set[int]) -> Iterator[by
         for code in _nested(function.__code__):
             constants = [constant for constant in code.co_consts if not isinstance(constant, CodeType)]
             yield code.co_code + repr((constants, code.co_names, code.co_argcount, function.__defaults__)).encode()
-        for inner in outside_values(function).values():
+        # The repr above rounds and shortens an array, and says nothing of what a function does.
+        hidden = [default for default in function.__defaults__ or () if not isinstance(default, _LITERALS)]
+        for inner in [*outside_values(function).values(), *hidden]:
             yield from _pieces(inner, _names(function), seen)
     elif isinstance(value, ModuleType):
         yield value.__name__.encode()

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import numpy as np
 
@@ -14,9 +15,12 @@ _HEAVIEST = 0.25  # below this, draws overflow
 
 
 def checked_tail_index(value: object) -> float | None:
-    """None for the problem's own noise, which is what an index of 2 means."""
-    index = 2 if value is None else check.number("tail_index", value, least=_HEAVIEST, most=2)
-    return None if index == 2 else index
+    return None if value is None else check.number("tail_index", value, least=_HEAVIEST, most=2)
+
+
+def is_heavy(tail_index: float | None) -> TypeGuard[float]:
+    """An index of 2 leaves the problem's own noise as it is."""
+    return tail_index is not None and tail_index < 2
 
 
 def positive_stable(index: float, size: int, rng: np.random.Generator) -> Array:

@@ -13,7 +13,7 @@ from sde_sim.models.prediction.balance import require_weights
 from sde_sim.models.prediction.settling import gradient_at_location
 from sde_sim.optimizers import Optimizer
 from sde_sim.problems import Objective, Problem, Quadratic, require_problem
-from sde_sim.problems.heavy_tails import HeavyTailed
+from sde_sim.problems.heavy_tails import HeavyTailed, is_heavy
 from sde_sim.problems.objective import ObjectiveLoss
 
 from .arguments import starting_points
@@ -71,4 +71,4 @@ def array_problem(
             raise InputError('escape and tail_index draw independent batches. Use sampling="replacement".')
         start, paths = starting_points(x0, problem._location, paths)
         found = _QuadraticProblem(problem, gradient_at_location(problem, optimizer), problem._location)
-    return found if tail_index is None else HeavyTailed(found, tail_index, found.start), start, paths
+    return HeavyTailed(found, tail_index, found.start) if is_heavy(tail_index) else found, start, paths

@@ -25,7 +25,7 @@ from sde_sim.optimizers.rule import Values, is_ours
 from sde_sim.optimizers.schedule import Changes, Schedule
 from sde_sim.problems import Objective, Quadratic, require_problem
 from sde_sim.problems.curvature import require_dense
-from sde_sim.problems.heavy_tails import checked_tail_index
+from sde_sim.problems.heavy_tails import checked_tail_index, is_heavy
 
 from .arguments import Options, optional_count, starting_points
 from .array_problems import array_problem
@@ -147,7 +147,7 @@ def _on_arrays(
 ) -> Run:
     optimizer = schedule.optimizer
     problem, start, paths = array_problem(given, optimizer, x0, request.paths, tail_index)
-    what = "an Objective" if isinstance(given, Objective) else "a run with heavy tails"
+    what = "an Objective" if isinstance(given, Objective) else "a run with a tail_index"
     request = _with_steps(replace(request, paths=paths), f"Nothing says how fast {what} relaxes. Give steps.")
     lengths = _as_given(request, _ARRAY_PATHS)
     cause = "Lower lr, or check that stochastic_gradient is finite."
@@ -156,7 +156,7 @@ def _on_arrays(
     )
     dynamics = ArrayDynamics(problem, optimizer, training, start, np.random.default_rng(options.key))
     dynamics.errors = NoLaw(optimizer._never_settles) if optimizer._never_settles else None
-    if tail_index is not None and not (optimizer.adaptive and is_ours(optimizer.update)):
+    if is_heavy(tail_index) and not (optimizer.adaptive and is_ours(optimizer.update)):
         reason = _NO_VARIANCE.format(tail_index, optimizer.label)
         if options.max_lag:
             raise InputError(f"{reason} There is then no autocorrelation either. Leave out max_lag.")

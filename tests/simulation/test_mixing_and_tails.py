@@ -78,3 +78,13 @@ def test_adam_keeps_a_variance_under_heavy_tails():
 def test_a_tail_index_is_checked(index):
     with pytest.raises(ss.InputError, match="tail_index"):
         ss.run_optimizer(BOWL, ss.SGD(batch_size=1), tail_index=index, steps=1)
+
+
+def test_a_tail_index_of_two_is_gaussian_and_still_gives_quantiles():
+    problem, sgd = ss.Quadratic.from_diagonal([2.0], noise=[9.0]), ss.SGD(lr=0.2, batch_size=1)
+    run = ss.run_optimizer(problem, sgd, tail_index=2, steps=200, burn_in=40, paths=4000, rng=0)
+    variance = 0.2**2 * 9 / (1 - 0.6**2)
+    levels = np.array(list(run.quantiles))
+    reached = scipy.stats.norm.cdf(np.ravel(list(run.quantiles.values())), scale=np.sqrt(variance))
+    assert within_errors(reached, levels, np.sqrt(levels * (1 - levels) / 80_000))
+    assert ss.compare(run, ss.Gaussian([0], [variance])).verdict == "agree"

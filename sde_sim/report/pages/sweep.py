@@ -118,7 +118,9 @@ def _panels(dataset: Any, bound: str) -> tuple[list[Panel], str]:
         if "optimizer" in axes[2:]:
             maps = {text_of("optimizer", name): plane.sel(optimizer=name) for name in plane.optimizer.values}
         for label, grid in maps.items():
-            draw = partial(lambda grid, ax: heatmap_among(grid, plane[bound].values, x=x, y=y, value=bound, ax=ax), grid)
+            draw = partial(
+                lambda grid, ax: heatmap_among(grid, plane[bound].values, x=x, y=y, value=bound, ax=ax), grid
+            )
             panels.append(Panel(draw, ", ".join(filter(None, [label, where]))))
     closed = "Lines are closed forms. " * (bound == "gap_bound")
     measured = "Points are measured, with bands of two standard errors." * ("verdict" in dataset)

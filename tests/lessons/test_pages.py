@@ -1,0 +1,109 @@
+"""Each lesson's text, numbers and pictures, without a browser."""
+
+import io
+import itertools
+import json
+import re
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numba.core import event
+from PIL import Image
+
+pytest.importorskip("ipywidgets")
+
+from sde_sim._lessons.notebook import lesson_of, source_of
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+PATHS = sorted(EXAMPLES.glob("[1-9]_*.ipynb"))
+# An answer sets a slider with `name = stop`, and reads the page with **label: number**.
+ACTION = re.compile(r"`(?P<slider>[^`=]+) = (?P<stop>[^`]+)`|\*\*(?P<label>[^*]+): (?P<reading>[^*]+)\*\*")
+each_lesson = pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)
+opened = cache(lesson_of)
+
+
+def limits(view):
+    return [(ax.get_xlim(), ax.get_ylim()) for ax in view.panels]
+
+
+@each_lesson
+def test_each_answer_is_a_reachable_setting_and_the_number_printed_there(path):
+    lesson = opened(path)
+    sliders = {slider.description: (name, dict(slider.options)) for name, slider in lesson.sliders.items()}
+    text = source_of(path, "markdown")
+    answers = re.findall(r"<details>(.*?)</details>", text, re.DOTALL)
+    assert len(answers) == len(re.findall(r"^\*\*\d\.\*\*", text, re.MULTILINE)) >= 2
+    for answer in answers:
+        settings = lesson.settings
+        quoted, printed = [], []
+        for action in ACTION.finditer(" ".join(answer.split())):
+            if action["slider"]:
+                name, stops = sliders[action["slider"]]
+                settings[name] = stops[action["stop"]]
+            else:
+                quoted.append(action["reading"])
+                printed.append(lesson.show(**settings).readings[action["label"]])
+        assert quoted == printed != []
+
+
+@each_lesson
+def test_every_corner_of_the_sliders_draws_on_the_same_axes_without_compiling(path):
+    lesson = opened(path)
+    opening = lesson.show(**lesson.settings)
+    ends = [(slider.options[0][1], slider.options[-1][1]) for slider in lesson.sliders.values()]
+    with event.install_recorder("numba:compile") as compiled:
+        for corner in itertools.product(*ends):
+            view = lesson.show(**dict(zip(lesson.sliders, corner, strict=True)))
+            assert all(ax.has_data() for ax in view.panels)
+            assert limits(view) == limits(opening)
+    assert not compiled.buffer
+
+
+@each_lesson
+def test_the_stored_still_shows_the_opening_numbers(path):
+    lesson = opened(path)
+    cells = json.loads(path.read_text("utf-8"))["cells"]
+    text, picture = (output["data"] for cell in cells for output in cell.get("outputs", []))
+    stored = "".join(text["text/plain"]).splitlines()
+    readings = [f"{label}: {text}" for label, text in lesson.show(**lesson.settings).readings.items()]
+    assert [line for line in readings if line not in stored and "measured" not in line] == []
+    assert "image/png" in picture
+
+
+def test_a_batch_of_64_draws_a_cloud_eight_times_narrower():
+    lesson = opened(PATHS[0])
+    views = [lesson.show(**lesson.settings | {"batch_size": size}) for size in (1, 64)]
+    wide, narrow = (np.std([line.get_ydata()[-1] for line in view.panels[1].lines[:-2]]) for view in views)
+    assert wide / narrow == pytest.approx(8)
+
+
+def test_the_clouds_the_ellipse_and_the_minimum_are_always_in_view():
+    lesson = opened(PATHS[1])
+    times, decays = ([value for _, value in slider.options] for slider in lesson.sliders.values())
+    for time, decay in itertools.product([times[0], times[6], times[-1]], decays[::2]):
+        for ax in lesson.show(time=time, decay=decay).panels:
+            assert len(ax.lines) == 3
+            for line in ax.lines:
+                assert ax.viewLim.count_contains(line.get_xydata()) >= 0.99 * len(line.get_xydata())
+
+
+def test_the_animation_is_of_the_chosen_decay():
+    lesson = lesson_of(PATHS[1])
+    lesson.sliders["time"].options = [("1", 1), ("2", 2)]
+    before = lesson.animation("time")
+    lesson.sliders["decay"].value = 0
+    after = lesson.animation("time")
+    assert before != after
+    assert Image.open(io.BytesIO(after)).n_frames == 2
+
+
+def test_the_start_page_gives_each_title_and_each_lesson_links_to_the_next():
+    start = source_of(EXAMPLES / "0_start.ipynb", "markdown")
+    texts = [source_of(path, "markdown") for path in PATHS]
+    for path, text in zip(PATHS, texts, strict=True):
+        title = text.splitlines()[0].partition(". ")[2]
+        assert f"[{title}]({path.name})" in start
+    for text, following in zip(texts, PATHS[1:], strict=False):
+        assert f"({following.name})" in text.splitlines()[-1]
