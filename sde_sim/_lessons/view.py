@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 _INCHES = (3.7, 3.3)  # a phone shows this at about its true size
-_FRAME = (0.19, 0.14, 0.77, 0.72)  # fixed, so that nothing shifts between redraws
+_FRAME = (0.225, 0.14, 0.715, 0.72)  # fixed, so that nothing shifts between redraws
 _DPI = 150
 
 
@@ -55,14 +55,14 @@ def panel(
         ax.set(**{f"{name}scale": "log" if name in log else "linear"})
         ax.set(**{f"{name}label": label, f"{name}lim": (low, high)})
         # Ticks and typeset powers of ten would take most of a redraw's time.
-        axis.set_major_locator(ticker.LogLocator(numticks=6) if name in log else ticker.MaxNLocator(5))
+        axis.set_major_locator(ticker.LogLocator(numticks=6) if name in log else ticker.MaxNLocator(5, steps=[1, 2, 5]))
         axis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
         axis.set_minor_locator(ticker.NullLocator())
     return ax
 
 
 def legend(ax: Axes, place: Literal["upper left", "upper right", "lower left"], columns: int = 1) -> None:
-    ax.legend(loc=place, ncols=columns, fontsize=9, edgecolor="none", handlelength=1.5, columnspacing=1)
+    ax.legend(loc=place, ncols=columns, fontsize=9, handlelength=1.5, columnspacing=1)
 
 
 def _printed(value: float | str) -> str:

@@ -17,7 +17,7 @@ api = pytest.importorskip("playwright.sync_api")
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PATHS = sorted(EXAMPLES.glob("[1-9]_*.ipynb"))
-PATIENCE_MS = 120_000
+PATIENCE_MS = 90_000
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 

@@ -62,6 +62,13 @@ def test_every_corner_of_the_sliders_draws_on_the_same_axes_without_compiling(pa
 
 
 @each_lesson
+def test_no_label_is_cut_off(path):
+    lesson = opened(path)
+    for ax in lesson.show(**lesson.settings).panels:
+        assert ax.figure.bbox.count_contains(ax.get_tightbbox().corners()) == 4
+
+
+@each_lesson
 def test_the_stored_still_shows_the_opening_numbers(path):
     lesson = opened(path)
     cells = json.loads(path.read_text("utf-8"))["cells"]
