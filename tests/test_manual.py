@@ -43,7 +43,8 @@ def test_the_tutorial_quotes_what_its_code_gives(run_page):
         f"only {law.variances.sum() / real.estimate.variances.sum():.2f} of the real",
         f"loss of {snapshot.loss:.2f}, about {noise:.2f} is noise",
     ]
-    prose = " ".join(CODE.sub("", PAGES["tutorial.md"]).replace("−", "-").split())
+    steps = PAGES["tutorial.md"].partition("## Examples")[0]
+    prose = " ".join(CODE.sub("", steps).replace("−", "-").split())
     assert [quote for quote in quotes if quote not in prose] == []
     assert set(re.findall(r"\d+\.\d+", prose)) == set(re.findall(r"\d+\.\d+", " ".join(quotes)))
 
