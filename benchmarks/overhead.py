@@ -43,7 +43,7 @@ def validate(backend: str, size: int, steps: int | None, threads: int | None) ->
     calls = timed_kernel(backend)
     optimizer = ss.AdamW(weight_decay=0.1, batch_size=64)
     settings = {"backend": backend, "device": "cpu", "steps": steps, "threads": threads, "progress": False, "rng": 0}
-    for modes in (20_000, size):  # the first compiles and imports
+    for modes in (600_000, size):  # the first compiles and imports
         problem = ss.Quadratic.from_diagonal(np.geomspace(1e-6, 10, modes), minimum=np.linspace(-0.1, 0.1, modes))
         calls.clear()
         began = time.perf_counter()
@@ -81,7 +81,7 @@ def main() -> None:
     parser.add_argument("--dim", type=float, default=1e7)
     parser.add_argument("--steps", type=int, help="fewer than a decisive run's shorten the kernel and nothing else")
     parser.add_argument("--threads", type=int)
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     print(hardware("cpu", "numpy", "numba", "torch"))
     print(f"\n{'':<19}{'outside, s':>10}{'kernel, s':>10}{'peak MB':>9}  {'verdict':<13}{'sampling error':<16}KL")

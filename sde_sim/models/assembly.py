@@ -31,12 +31,32 @@ class Preconditioner:
     flat: Operator | None = None
 
 
+def _inverse_roots(values: Array) -> Array:
+    roots = np.sqrt(values)
+    return np.divide(1, roots, out=roots, where=values != 0)
+
+
+@dataclass(frozen=True, eq=False)
+class _DiagonalInverseRoot(Operator):
+    """Worked out a part at a time, so that a large problem never holds it whole."""
+
+    curvatures: Array
+    is_diagonal = True
+
+    @property
+    def matrix(self) -> Array:
+        return self.part(slice(None)).matrix
+
+    def part(self, modes: slice) -> Operator:
+        return Diagonal(_inverse_roots(self.curvatures[modes]))
+
+
 def inverse_root(values: Array, axes: Axes = COORDINATES) -> Preconditioner:
     flat = values == 0
-    inverse = np.sqrt(values)
-    np.divide(1, inverse, out=inverse, where=~flat)
     projector = as_operator(axes.operator(flat.astype(float)).array) if flat.any() else None
-    return Preconditioner(axes.operator(inverse), projector)
+    if axes is COORDINATES:
+        return Preconditioner(_DiagonalInverseRoot(values), projector)
+    return Preconditioner(axes.operator(_inverse_roots(values)), projector)
 
 
 def require_fit(problem: Quadratic, optimizer: Optimizer) -> None:

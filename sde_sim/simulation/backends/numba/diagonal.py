@@ -8,8 +8,8 @@ from sde_sim.simulation.moments import pool_paths
 from sde_sim.simulation.protocols import Block
 
 from .compiler import Kernel, inlined, kernel, prefer_wide_vectors
-from .layout import PairLayout, aligned_empty, stretch_at
-from .noise import BURST, LANES, WIDTH, draw_burst, draw_tile, scratch
+from .layout import PairLayout, aligned_empty
+from .noise import BURST, LANES, WIDTH, draw_burst, draw_tile, scratch, stretch_at
 
 # Rows of a tile. Their constant offsets let LLVM prove that they do not overlap.
 CHANGE, SPREAD, PUSH, SHIFT, SUM, SQUARES, WORKING = range(0, 7 * WIDTH, WIDTH)  # working precision
@@ -128,6 +128,7 @@ def _restart_sums(tiles: Array, exact_tiles: Array, unfolded: int) -> None:
 @kernel
 def _read_moments(tiles: Array, exact_tiles: Array, unfolded: int, steps: int, means: Array, variances: Array) -> None:
     """Into a row for each path of whole pairs."""
+    share = 1 / steps
     for tile in range(len(tiles)):
         exact = exact_tiles[tile]
         fold(tiles[tile], exact, unfolded)
@@ -141,9 +142,9 @@ def _read_moments(tiles: Array, exact_tiles: Array, unfolded: int, steps: int, m
                 mean = means[2 * pair + parity, first:]
                 variance = variances[2 * pair + parity, first:]
                 for i in range(count):
-                    shift = wide[_TOTAL + i] / steps
+                    shift = wide[_TOTAL + i] * share
                     mean[i] = wide[_ORIGIN + i] + shift
-                    variance[i] = wide[_TOTAL_SQUARES + i] / steps - shift * shift
+                    variance[i] = wide[_TOTAL_SQUARES + i] * share - shift * shift
             lane += count
 
 

@@ -9,7 +9,6 @@ from numpy.typing import DTypeLike
 from sde_sim._support.checks import Array
 from sde_sim.simulation.protocols import Block
 
-from .compiler import inlined
 from .noise import LANES, seed_streams
 
 
@@ -25,13 +24,6 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Arra
     array = aligned_empty(shape, dtype)
     array.fill(0)
     return array
-
-
-@inlined
-def stretch_at(tile: int, lane: int, size: int) -> tuple[int, int, int]:
-    """A lane's pair and coordinate, and how many lanes of its tile, from it on, belong to that pair."""
-    pair, coordinate = divmod(tile * LANES + lane, size)
-    return pair, coordinate, min(LANES - lane, size - coordinate)
 
 
 class PairLayout:

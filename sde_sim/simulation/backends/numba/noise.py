@@ -128,20 +128,36 @@ def draw_flat(streams: Array, halves: Array, normals: Array, out: Array) -> None
                 target[lane] = source[lane]
 
 
+@inlined
+def stretch_at(tile: int, lane: int, size: int) -> tuple[int, int, int]:
+    """A lane's pair and coordinate, and how many lanes of its tile, from it on, belong to that pair."""
+    pair, coordinate = divmod(tile * LANES + lane, size)
+    return pair, coordinate, min(LANES - lane, size - coordinate)
+
+
+@inlined
+def _seed(streams: Array, key: tuple[u64, u64], pair: u64, first_coordinate: int, count: int) -> None:
+    prefer_wide_vectors()
+    for half in range(2):
+        for lane in range(count):
+            coordinate = u64(first_coordinate + lane)
+            a, b, c, d = philox((coordinate & _LOW, coordinate >> u64(32), pair & _LOW, u64(half)), key)
+            streams[2 * half * LANES + lane] = (a << u64(32)) | b
+            streams[(2 * half + 1) * LANES + lane] = (c << u64(32)) | d
+
+
 @kernel
 def seed_streams(key: Any, first_pair: int, pairs: int, first_coordinate: int, coordinates: int) -> Any:
     """Tiles of xoshiro states, pair by pair and within a pair coordinate by coordinate."""
     tiles = -(-pairs * coordinates // LANES)
     streams = _aligned(tiles * 4 * LANES, np.uint64).reshape(tiles, 4 * LANES)
     key_halves = (key & _LOW, key >> u64(32))
-    for index in range(tiles * LANES):
-        tile, lane = divmod(index, LANES)
-        pair = u64(first_pair + index // coordinates)
-        coordinate = u64(first_coordinate + index % coordinates)
-        for half in range(2):
-            a, b, c, d = philox((coordinate & _LOW, coordinate >> u64(32), pair & _LOW, u64(half)), key_halves)
-            streams[tile, 2 * half * LANES + lane] = (a << u64(32)) | b
-            streams[tile, (2 * half + 1) * LANES + lane] = (c << u64(32)) | d
+    for tile in range(tiles):
+        lane = 0
+        while lane < LANES:
+            pair, first, count = stretch_at(tile, lane, coordinates)
+            _seed(streams[tile, lane:], key_halves, u64(first_pair + pair), first_coordinate + first, count)
+            lane += count
     return streams
 
 
