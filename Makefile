@@ -24,8 +24,9 @@ wheel: | $(BIN)/python
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
 
 bench: .venv/bench
+	$(BIN)/python -m compileall -q sde_sim
 	status=0; for name in speed growth optimizer curvature sweeps twins forecast escape startup; do \
-		echo "== $$name"; $(BIN)/python -u benchmarks/$$name.py || status=1; \
+		echo "== $$name, at $$(date +%T)"; $(BIN)/python -u benchmarks/$$name.py || status=1; \
 	done; exit $$status
 
 # Everything that needs a GPU. With RUN=python3 it uses that interpreter's packages and installs nothing.

@@ -15,7 +15,7 @@ from timing import hardware, report_targets, seconds
 
 import sde_sim as ss
 
-STEPS, BATCHES, BATCH = 10, 2, 32
+STEPS, BATCHES, BATCH = 6, 2, 8
 
 
 def resnet18():
@@ -88,7 +88,7 @@ def main() -> None:
         tempfile.TemporaryDirectory() as folder,
     ):
         for suffix in (".npy", ".csv", ".json") * (device == "cpu"):
-            for size in (10**6, 10**7):
+            for size in (10**5, 10**6):
                 pool.submit(write, path := Path(folder, f"spectrum{suffix}"), size).result()
                 print(pool.submit(read, path).result(), flush=True)
         words, ratio = pool.submit(network, device).result()

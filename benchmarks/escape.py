@@ -64,8 +64,8 @@ def main() -> None:
     steps = {who: 1e9 * step / PATHS for who, (step, _) in race(steppers, 0.5, 3).items()}
     waits = {}
     for who, contender in {"sde_sim": our_escapes, "diffrax": their_escapes}.items():
-        times = contender()
-        waits[who] = np.median([seconds(contender) for _ in range(3)])
+        times = contender()  # compiles
+        waits[who] = seconds(contender)
         found = f"mean {times.mean():.2f} +/- {times.std() / PATHS**0.5:.2f}"
         print(f"{who}: {steps[who]:.3g} ns a step; {PATHS:,} escapes in {waits[who]:.3g} s, {found}")
     our_steps(1000, max_lag=500)  # imports

@@ -21,7 +21,7 @@ import recipes
 from plain_training import Recipe, checkpoint, train
 
 Target = tuple[str, float, float]
-STEPS = 1000
+STEPS = 200
 
 
 def young_run(recipe: Recipe, age: int) -> tuple[tuple, dict]:
@@ -118,7 +118,7 @@ def main() -> None:
     ss.forecast(ss.Snapshot.from_torch(*run, **settings), steps=1)  # imports and compiles
     targets = memory() if "memory" in parts else []
     if "small" in parts:
-        targets += [snapshot_cost(name, recipe, 300, 2000) for name, recipe in recipes.EVERYDAY.items()]
+        targets += [snapshot_cost(name, recipe, 200, 2000) for name, recipe in recipes.EVERYDAY.items()]
     if "speed" in parts:
         targets += forecast_speed()
     if "pretrained" in parts:

@@ -69,7 +69,9 @@ def stiffness() -> list[tuple[str, float, float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    device = parser.parse_args().device
+    parser.add_argument("--modes", type=int, default=10**6, help="of the whole validation")
+    options = parser.parse_args()
+    device = options.device
     print(hardware(device, "numpy", "numba", "torch"))
     bases = (
         {"numba": (10**5, 1000), "torchsde": (10**4, 200)}
@@ -82,7 +84,7 @@ def main() -> None:
             for case in ((size, 4, steps), (size, 4, 10 * steps), (size, 40, steps), (10 * size, 4, steps)):
                 print(pool.submit(one_size, backend, device, *case).result(), flush=True)
         if device == "cpu":
-            print(f"\n{pool.submit(whole_validation, 10**7).result()}")
+            print(f"\n{pool.submit(whole_validation, options.modes).result()}")
             report_targets(stiffness())
 
 

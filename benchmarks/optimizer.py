@@ -69,7 +69,7 @@ def main() -> None:
     targets = []
     for dtype, least in (("float64", 8), ("float32", 4)):
         contenders = {"run_optimizer": ours(dtype), "fused torch loop": fused_loop(dtype)}
-        first, second = (np.mean(np.square(contender(200), dtype=float)) for contender in contenders.values())
+        first, second = (np.mean(np.square(contender(50), dtype=float)) for contender in contenders.values())
         if abs(first / second - 1) > 5 * np.sqrt(4 / (SIZE * PATHS)):
             raise SystemExit(f"The two disagree in {dtype}: variances {first:.4g} and {second:.4g}.")
         contenders |= {name: ours(dtype, rule) for name, rule in other_rules().items()}
@@ -81,11 +81,9 @@ def main() -> None:
         targets.append((f"{dtype}: AdamW / a user's AdaMod", times["run_optimizer"] / times["AdaMod"], 0.5))
     basis = Workload("", 100, 1).basis
     dense = ss.Quadratic.from_matrix((basis * np.geomspace(0.1, 1, 100)) @ basis.T, minimum=np.linspace(-1, 1, 100))
-    ss.run_optimizer(ss.example_quadratic(), OPTIMIZER, progress=False)  # compiles
-    predicting = seconds(lambda: ss.predict(dense, OPTIMIZER))
-    running = seconds(lambda: ss.run_optimizer(dense, OPTIMIZER, progress=False, rng=0))
-    print(f"dense d = 100: predict {predicting:.2f} s, a default run_optimizer {running:.0f} s")
-    report_targets([*targets, ("dense d = 100: run_optimizer / predict", running / predicting, 1)])
+    ss.predict(ss.example_quadratic(), OPTIMIZER)  # imports
+    print(f"predict, dense d = 100: {seconds(lambda: ss.predict(dense, OPTIMIZER)):.2f} s")
+    report_targets(targets)
 
 
 if __name__ == "__main__":

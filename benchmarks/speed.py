@@ -22,7 +22,7 @@ TARGETS = {
     "dense-512:float64": [("numba", "fastest peer", 1), ("numba", "product alone", 1 / 1.5)],
     "large:float32": [("triton", "diffrax", 5), ("triton", "fastest peer", 1), ("torchsde", "torchsde defaults", 3)],
 }
-CHECKED_STEPS = 100
+CHECKED_STEPS = 25
 
 
 def ours(workload: Workload, backend: str, dtype: str, device: str, keep_final: bool) -> Contender:

@@ -23,7 +23,7 @@ def main() -> None:
     # pip compiled the peers to bytecode; an editable install of ours may have none.
     compileall.compile_dir(sde_sim.__path__[0], quiet=1)
     commands = ("-m", "sde_sim", "--help"), ("-c", "import numpy, numba")
-    ours, theirs = np.median([[seconds(lambda: python(*words)) for words in commands] for _ in range(15)], axis=0)  # noqa: B023
+    ours, theirs = np.median([[seconds(lambda: python(*words)) for words in commands] for _ in range(7)], axis=0)  # noqa: B023
     print(f"--help {ours:.3f} s, importing NumPy and Numba {theirs:.3f} s")
     with tempfile.TemporaryDirectory() as cache:
         for name, compiles in (("first", True), ("second", False)):

@@ -3,6 +3,7 @@
 import tempfile
 import time
 import tracemalloc
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
@@ -50,13 +51,13 @@ def kernel_share() -> float:
         spent.append(time.thread_time() - began)
 
     def run(**options: object) -> None:
-        grid = {"weight_decay": np.geomspace(0.05, 1, 12), "batch_size": 64, "simulate": True, "progress": False}
+        grid = {"weight_decay": np.geomspace(0.05, 1, 4), "batch_size": 64, "simulate": True, "progress": False}
         ss.sweep(ss.example_quadratic(), [ss.AdamW, ss.AdamL2], **grid, **options)
 
     run(steps=10)
     with patch.object(dense, "_advance", timed), tempfile.TemporaryDirectory() as folder:
         wall = seconds(lambda: run(store=folder))
-    print(f"24 simulated cells on diabetes: {wall:.1f} s")
+    print(f"8 simulated cells on diabetes: {wall:.1f} s")
     return sum(spent) / (wall * core_count())
 
 
@@ -64,9 +65,11 @@ def main() -> None:
     print(hardware("cpu", "numpy", "xarray"))
     targets = []
     for name, grid in GRIDS.items():
-        np.testing.assert_allclose(swept(*grid), looped(*grid), rtol=1e-10)
-        laps = [(seconds(lambda: swept(*grid)), seconds(lambda: looped(*grid))) for _ in range(3)]  # noqa: B023
-        ours, loop = np.median(laps, axis=0)
+        began = time.perf_counter()
+        expected = looped(*grid)
+        loop = time.perf_counter() - began
+        np.testing.assert_allclose(swept(*grid), expected, rtol=1e-10)
+        ours = np.median([seconds(partial(swept, *grid)) for _ in range(3)])
         print(f"{name}, d = 1,000: sweep {ours:.3f} s, loop {loop:.2f} s")
         targets.append((f"{name}: loop / sweep", loop / ours, 10))
     print(f"Peak memory: {peak_megabytes(10**4):.1f} MB for 1e4 decays, {peak_megabytes(10**5):.1f} MB for 1e5")

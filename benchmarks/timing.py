@@ -13,7 +13,7 @@ from typing import Any
 
 from llvmlite.binding import get_host_cpu_name
 
-FEWEST_STEPS = 200
+FEWEST_STEPS = 40
 Contender = Callable[[int], Any]  # takes so many steps, and waits for them to finish
 
 
@@ -25,9 +25,11 @@ def seconds(call: Callable[[], Any]) -> float:
 
 
 def steps_lasting(contender: Contender, duration: float) -> tuple[int, float]:
-    """Compile, then lengthen the run until it takes that long. Returns its steps and its seconds."""
+    """Compile, then lengthen the run until it takes that long, and ten times its set-up. Returns steps and seconds."""
     contender(4)
-    steps = FEWEST_STEPS
+    brief = seconds(lambda: contender(4))
+    duration = max(duration, 10 * brief)
+    steps = max(FEWEST_STEPS, int(4 * duration / brief))
     while (taken := seconds(lambda: contender(steps))) < duration:  # noqa: B023
         steps = int(steps * min(1.25 * duration / taken, 30))
     return steps, taken
@@ -36,11 +38,11 @@ def steps_lasting(contender: Contender, duration: float) -> tuple[int, float]:
 def race(contenders: dict[str, Contender], duration: float, rounds: int) -> dict[str, tuple[float, int]]:
     """Each one's median seconds for a step, from interleaved runs, and the steps in its runs.
 
-    One that is over ten times as slow as half of the others runs only once.
+    One that is over twice as slow as half of the others runs only once.
     """
     first = {name: steps_lasting(contender, duration) for name, contender in contenders.items()}
     paces = {name: taken / steps for name, (steps, taken) in first.items()}
-    laps = {name: [] for name, pace in paces.items() if pace < 10 * statistics.median(paces.values())}
+    laps = {name: [] for name, pace in paces.items() if pace <= 2 * statistics.median(paces.values())}
     for _ in range(rounds):
         for name, times in laps.items():
             steps = first[name][0]

@@ -10,13 +10,13 @@ from timing import hardware, report_targets
 import sde_sim as ss
 
 TRIALS, STEPS, BATCH = 20, 10_000, 5
-PEER_TRIALS = 5  # it takes them one by one
+PEER_TRIALS = 2  # it takes them one by one, so its time scales
 
 
-def ours(steps: int = STEPS) -> np.ndarray:
+def ours(steps: int = STEPS, trials: int = TRIALS) -> np.ndarray:
     optimizer = ss.AdamL2(lr=1e-3, betas=(0, 0.999), batch_size=BATCH)
     return ss.stability.twin_runs(
-        ss.stability.paper_task("reg"), optimizer, steps=steps, progress=False, rng=0
+        ss.stability.paper_task("reg"), optimizer, steps=steps, trials=trials, progress=False, rng=0
     ).distance[:, -1]
 
 
@@ -41,7 +41,7 @@ def torch_trial(seed: int) -> float:
 
 def peak_megabytes(steps: int) -> float:
     tracemalloc.start()
-    ours(steps)
+    ours(steps, trials=2)
     peak = tracemalloc.get_traced_memory()[1] / 1e6
     tracemalloc.stop()
     return peak
@@ -57,8 +57,8 @@ def main() -> None:
     ):
         began, distances = time.perf_counter(), contender()
         times.append((time.perf_counter() - began) * TRIALS / len(distances))
-        error = distances.std(ddof=1) / len(distances) ** 0.5
-        print(f"{name}: {times[-1]:.2f} s for {TRIALS} trials, final distance {distances.mean():.2f} +/- {error:.2f}")
+        spread = f"{distances.min():.2f} to {distances.max():.2f}"
+        print(f"{name}: {times[-1]:.2f} s for {TRIALS} trials; {len(distances)} final distances, {spread}")
     print("Peak memory: " + ", ".join(f"{peak_megabytes(steps):.1f} MB at {steps:,} steps" for steps in (10**5, 10**6)))
     report_targets([("20 REG trials: PyTorch loop / twin_runs", times[1] / times[0], 10)])
 
