@@ -1,11 +1,12 @@
 """A double well, dx = (x − x³) dt + 0.5 dW, against diffrax: its steps, its escape times, and our memory."""
 
+import time
 import tracemalloc
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-from timing import Contender, hardware, race, report_targets, seconds
+from timing import Contender, hardware, race, report_targets
 
 import sde_sim as ss
 
@@ -41,8 +42,8 @@ def with_diffrax() -> tuple[Contender, Callable[[], np.ndarray]]:
 
     stepped = jax.jit(lambda end: solve(jax.random.key(0), PATHS, end).ys[0])
     crossed = diffrax.Event(lambda t, y, args, **_: y[0] >= 0)
-    escaped = jax.jit(jax.vmap(lambda key: solve(key, 1, 1e6, crossed).ts[0]))
     keys = jax.random.split(jax.random.key(0), PATHS)
+    escaped = jax.jit(jax.vmap(lambda key: solve(key, 1, 1e6, crossed).ts[0])).lower(keys).compile()
     return lambda steps: np.asarray(stepped(steps * DT)), lambda: np.asarray(escaped(keys))
 
 
@@ -62,10 +63,12 @@ def main() -> None:
     if abs(ours.mean() - theirs.mean()) > 5 * ours.std() * np.sqrt(2 / PATHS):
         raise SystemExit(f"The two disagree: mean squares {ours.mean():.3f} and {theirs.mean():.3f}.")
     steps = {who: 1e9 * step / PATHS for who, (step, _) in race(steppers, 0.5, 3).items()}
+    our_escapes()  # compiles
     waits = {}
     for who, contender in {"sde_sim": our_escapes, "diffrax": their_escapes}.items():
-        times = contender()  # compiles
-        waits[who] = seconds(contender)
+        began = time.perf_counter()
+        times = contender()
+        waits[who] = time.perf_counter() - began
         found = f"mean {times.mean():.2f} +/- {times.std() / PATHS**0.5:.2f}"
         print(f"{who}: {steps[who]:.3g} ns a step; {PATHS:,} escapes in {waits[who]:.3g} s, {found}")
     our_steps(1000, max_lag=500)  # imports

@@ -22,6 +22,7 @@ from plain_training import Recipe, checkpoint, train
 
 Target = tuple[str, float, float]
 STEPS = 200
+COPIES = 4  # half the default
 
 
 def young_run(recipe: Recipe, age: int) -> tuple[tuple, dict]:
@@ -47,7 +48,7 @@ def snapshot_cost(name: str, recipe: Recipe, steps: int, most: int) -> Target:
 
 
 def forecast_speed() -> list[Target]:
-    run, settings = young_run(recipes.EVERYDAY["letter transformer"], 300)
+    run, settings = young_run(recipes.EVERYDAY["letter transformer"], 100)
     snapshot = ss.Snapshot.from_torch(*run, **settings)
 
     def cooldown(steps: int, rounds: int) -> float:
@@ -57,8 +58,9 @@ def forecast_speed() -> list[Target]:
         )
 
     times = {steps: cooldown(steps, 7 if steps < 10**5 else 1) for steps in (STEPS, 10**4, 10**5, 10**6)}
-    real = seconds(lambda: ss.continue_training(*run, **settings, steps=STEPS, lr_factor=lambda step: 1 - step / STEPS))
-    print(f"\ncontinue_training, 8 copies, {STEPS:,} steps: {real:.1f} s")
+    plan = {"steps": STEPS, "lr_factor": 1 - np.arange(STEPS) / STEPS, "paths": COPIES}
+    real = seconds(lambda: ss.continue_training(*run, **settings, **plan))
+    print(f"\ncontinue_training, {COPIES} copies, {STEPS:,} steps: {real:.1f} s")
     for steps, taken in times.items():
         print(f"forecast, {steps:>9,} steps: {1e3 * taken:>8.1f} ms, {1e6 * taken / steps:.1f} us a step", flush=True)
     return [
@@ -118,7 +120,7 @@ def main() -> None:
     ss.forecast(ss.Snapshot.from_torch(*run, **settings), steps=1)  # imports and compiles
     targets = memory() if "memory" in parts else []
     if "small" in parts:
-        targets += [snapshot_cost(name, recipe, 200, 2000) for name, recipe in recipes.EVERYDAY.items()]
+        targets += [snapshot_cost(name, recipe, 100, 2000) for name, recipe in recipes.EVERYDAY.items()]
     if "speed" in parts:
         targets += forecast_speed()
     if "pretrained" in parts:

@@ -73,7 +73,7 @@ def main() -> None:
         if abs(first / second - 1) > 5 * np.sqrt(4 / (SIZE * PATHS)):
             raise SystemExit(f"The two disagree in {dtype}: variances {first:.4g} and {second:.4g}.")
         contenders |= {name: ours(dtype, rule) for name, rule in other_rules().items()}
-        times = {who: 1e9 * step / (SIZE * PATHS) for who, (step, _) in race(contenders, 0.5, 3).items()}
+        times = {who: 1e9 * step / (SIZE * PATHS) for who, (step, _) in race(contenders, 0.3, 3).items()}
         print(f"{dtype}: " + ", ".join(f"{who} {value:.3g} ns" for who, value in times.items()))
         targets.append(
             (f"{dtype}: fused torch loop / run_optimizer", times["fused torch loop"] / times["run_optimizer"], least)

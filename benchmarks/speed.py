@@ -77,7 +77,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help="such as diagonal:float32; by default all for the device")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--seconds", type=float, default=0.5, help="the least length of a timed run")
+    parser.add_argument("--seconds", type=float, default=0.3, help="the least length of a timed run")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

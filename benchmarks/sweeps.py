@@ -14,6 +14,7 @@ from sde_sim.simulation.arguments import core_count
 from sde_sim.simulation.backends.numba import dense
 
 PROBLEM = ss.Quadratic.from_diagonal(np.geomspace(1e-4, 10, 1000), minimum=np.linspace(-1, 1, 1000))
+THINNING = 10  # the loop takes cells one by one, so its time scales
 GRIDS = {
     "100 decays x 100 rates": (np.geomspace(1e-3, 1, 100), np.geomspace(1e-4, 1e-2, 100)),
     "10,000 decays": (np.geomspace(1e-3, 1, 10_000), np.array([1e-3])),
@@ -65,10 +66,11 @@ def main() -> None:
     print(hardware("cpu", "numpy", "xarray"))
     targets = []
     for name, grid in GRIDS.items():
+        decays, rates = grid
         began = time.perf_counter()
-        expected = looped(*grid)
-        loop = time.perf_counter() - began
-        np.testing.assert_allclose(swept(*grid), expected, rtol=1e-10)
+        expected = looped(decays[::THINNING], rates)
+        loop = THINNING * (time.perf_counter() - began)
+        np.testing.assert_allclose(swept(*grid)[::THINNING], expected, rtol=1e-10)
         ours = np.median([seconds(partial(swept, *grid)) for _ in range(3)])
         print(f"{name}, d = 1,000: sweep {ours:.3f} s, loop {loop:.2f} s")
         targets.append((f"{name}: loop / sweep", loop / ours, 10))

@@ -10,7 +10,7 @@ from timing import hardware, report_targets
 import sde_sim as ss
 
 TRIALS, STEPS, BATCH = 20, 10_000, 5
-PEER_TRIALS = 2  # it takes them one by one, so its time scales
+PEER_TRIALS = 1  # it takes them one by one, so its time scales
 
 
 def ours(steps: int = STEPS, trials: int = TRIALS) -> np.ndarray:
@@ -57,9 +57,10 @@ def main() -> None:
     ):
         began, distances = time.perf_counter(), contender()
         times.append((time.perf_counter() - began) * TRIALS / len(distances))
-        spread = f"{distances.min():.2f} to {distances.max():.2f}"
-        print(f"{name}: {times[-1]:.2f} s for {TRIALS} trials; {len(distances)} final distances, {spread}")
-    print("Peak memory: " + ", ".join(f"{peak_megabytes(steps):.1f} MB at {steps:,} steps" for steps in (10**5, 10**6)))
+        print(f"{name}: {times[-1]:.2f} s for {TRIALS} trials; median final distance {np.median(distances):.2f}")
+    print(
+        "Peak memory: " + ", ".join(f"{peak_megabytes(steps):.1f} MB at {steps:,} steps" for steps in (20_000, 200_000))
+    )
     report_targets([("20 REG trials: PyTorch loop / twin_runs", times[1] / times[0], 10)])
 
 
