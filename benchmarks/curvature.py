@@ -15,7 +15,7 @@ from timing import hardware, report_targets, seconds
 
 import sde_sim as ss
 
-STEPS, BATCHES, BATCH = 4, 2, 8
+STEPS, BATCHES, BATCH = 8, 2, 8
 
 
 def resnet18():
