@@ -74,6 +74,13 @@ def drag(page, slider, *, to):
     page.mouse.up()
 
 
+def reset(page, opening):
+    """The button acts through the kernel, so the last picture stays current for a moment after the click."""
+    page.get_by_text("Reset the sliders", exact=True).click()
+    api.expect(page.locator(".lesson-panels")).to_have_attribute("data-stops", opening, timeout=PATIENCE_MS)
+    wait_until(page, "current")
+
+
 def is_whole(element, width):
     box = element.bounding_box()
     unclipped = element.evaluate("element => element.scrollWidth <= element.clientWidth + 1")
@@ -84,6 +91,7 @@ def is_whole(element, width):
 def test_every_slider_goes_to_both_ends_with_its_value_in_view(page, browser, address, path):
     page.goto(f"{address}/voila/render/{path.name}")
     wait_until(page, "current")
+    opening = page.locator(".lesson-panels").get_attribute("data-stops")
     for width in (1280, 390):
         page.set_viewport_size({"width": width, "height": 900})
         for slider in page.locator(".lesson .widget-hslider").all():
@@ -98,8 +106,7 @@ def test_every_slider_goes_to_both_ends_with_its_value_in_view(page, browser, ad
                     page.locator(".lesson-panels").evaluate("box => [...box.children].map(img => img.src).join()")
                 )
             assert len(shown) == 2
-            page.get_by_text("Reset the sliders", exact=True).click()
-            wait_until(page, "current")
+            reset(page, opening)
         panels = page.locator(".lesson-panels img").all()
         assert all(is_whole(each, width) for each in [*panels, *page.locator(".lesson td").all()])
         assert min(panel.bounding_box()["width"] for panel in panels) > 330
