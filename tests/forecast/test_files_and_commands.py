@@ -87,7 +87,8 @@ def test_the_command(cli, shipped, tmp_path):
     result = cli("forecast", "--out", "out")
     gain = ss.forecast(shipped, steps=1000, lr_factor=lambda step: 1 - step / 1000).gain[-1]
     assert (
-        result.status == 0 and f"a linear cooldown to 0 would remove {gain:.2g} of that" in result.out.splitlines()[0]
+        result.status == 0
+        and f"a linear cooldown to 0 would lower the noise by {gain:.2g}" in result.out.splitlines()[0]
     )
     assert result.out.splitlines()[0] in (tmp_path / "out" / "forecast.html").read_text("utf-8")
     assert (tmp_path / "out" / "forecast.png").stat().st_size > 0

@@ -60,7 +60,7 @@ def _answer(snapshot: Snapshot, plan: str, curve: Forecast) -> str:
     before = (
         f"After {steps} unchanged, about {curve.noise_loss[-1] + gain:.2g} of this loss of {snapshot.loss:.4g} is noise"
     )
-    change = f"; {plan} would {'remove' if gain >= 0 else 'add'} {abs(gain):.2g}" + " of that" * (gain >= 0)
+    change = f"; {plan} would {'lower' if gain >= 0 else 'raise'} the noise by {abs(gain):.2g}"
     return before + change * bool(plan) + "." + " Do not rely on this before reading the notes." * bool(curve.notes)
 
 
