@@ -18,6 +18,7 @@ from sde_sim.cli import app
 from sde_sim.studies.sweep import cells
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.json"))
+SNAPSHOTS = sorted(Path(__file__).parent.glob("*/snapshot.npz"))
 OPTIMIZER = ss.AdamW(lr=0.01, weight_decay=0.1, batch_size=16)
 RUNS = {"run_sde.npz": "matrix.npz", "run_recorded.npz": "diagonal.npz", "run_optimizer.npz": "least_squares.npz"}
 
@@ -49,7 +50,7 @@ def test_flags(release):
 
 def test_problems(release):
     for name, expected in read(release / "expected.json").items():
-        if name not in RUNS:
+        if "kl" in expected:
             law = ss.lemma4(ss.load_quadratic(release / name), OPTIMIZER)
             assert ss.pac_bayes.kl(law) == pytest.approx(expected["kl"], rel=1e-9)
 
@@ -69,6 +70,24 @@ def test_runs_open_whole_and_survive_the_present_format(release, name):
             assert run.dt == (settings["plan"]["own_dt"] or settings["plan"]["step_size"])
             for kept in ("final", "times", "trajectories"):
                 np.testing.assert_equal(getattr(run, kept), stored.get(kept))
+
+
+@pytest.mark.parametrize("path", SNAPSHOTS, ids=lambda path: path.parent.name)
+def test_snapshots_open_whole_and_survive_the_present_format(path, tmp_path):
+    expected = read(path.parent / "expected.json")[path.name]
+    ss.load_snapshot(path).save(tmp_path / "again.npz")
+    for snapshot in (ss.load_snapshot(path), ss.load_snapshot(tmp_path / "again.npz")):
+        assert snapshot.noise_floor == pytest.approx(expected["noise_floor"], rel=1e-6)
+        assert snapshot.sharpness == pytest.approx(expected["sharpness"], rel=1e-9)
+        assert dict(snapshot.layer_shares) == expected["layer_shares"]
+        assert ss.forecast(snapshot, steps=40).noise_loss[-1] == pytest.approx(expected["noise_loss"], rel=1e-6)
+    with np.load(path) as before, np.load(tmp_path / "again.npz") as after:
+        assert sorted(before) == sorted(after)
+        for name in before:
+            if str(before[name]).startswith("{"):
+                assert json.loads(str(after[name])) == json.loads(str(before[name]))
+            else:
+                np.testing.assert_equal(after[name], before[name])
 
 
 def test_a_sweeps_store_is_reused_and_its_files_are_written_alike(release, cli, monkeypatch):
