@@ -8,7 +8,7 @@ import numpy as np
 from timing import Contender
 from workloads import Workload
 
-from sde_sim.simulation.backends.numba import noise
+from sde_sim.integrate.backends.numba import noise
 
 
 @numba.njit(nogil=True, error_model="numpy", fastmath={"contract", "nsz"})

@@ -10,8 +10,8 @@ import numpy as np
 from timing import hardware, report_targets, seconds
 
 import sde_sim as ss
-from sde_sim.simulation.arguments import core_count
-from sde_sim.simulation.backends.numba import dense
+from sde_sim.integrate.backends.numba import dense
+from sde_sim.integrate.options import core_count
 
 PROBLEM = ss.Quadratic.from_diagonal(np.geomspace(1e-4, 10, 1000), minimum=np.linspace(-1, 1, 1000))
 THINNING = 10  # the loop takes cells one by one, so its time scales

@@ -7,7 +7,7 @@ import torch
 from matplotlib.figure import Figure
 
 import sde_sim as ss
-from sde_sim.io.stored_snapshots import EXAMPLE
+from sde_sim.forecasting.snapshot import EXAMPLE
 
 DOCS = Path(__file__).parent
 sys.path.append(str(DOCS.parent / "validation"))

@@ -7,7 +7,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ._version import __version__
-from .analysis.verdict.comparison import Comparison, compare
 from .errors import (
     AssumptionWarning,
     ConventionWarning,
@@ -17,28 +16,28 @@ from .errors import (
     OutOfRangeError,
     TooFewSamplesError,
 )
-from .io.loading import example_quadratic, load_quadratic
-from .io.stored_runs import load_run
-from .io.stored_snapshots import load_snapshot
-from .laws.diffusion import Diffusion
+from .first_passage.escape import escape
+from .forecasting.continuation import continue_training
+from .forecasting.forecast import forecast
+from .forecasting.snapshot import Snapshot, load_snapshot
+from .integrate import Run, run_optimizer, simulate
+from .integrate.run import load_run
+from .integrate.sde import Diffusion
 from .laws.gaussian import Gaussian
-from .laws.process import OrnsteinUhlenbeck
-from .models import lemma4, predict, sde
-from .models.forecast.curve import forecast
-from .models.forecast.snapshot import Snapshot
+from .laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 from .optimizers import SGD, Adagrad, AdamL2, AdamW, Lion, Optimizer, RMSprop, SignSGD
 from .problems import Objective, Quadratic
-from .simulation import Run, run_optimizer, simulate
-from .simulation.continuation import continue_training
-from .simulation.escapes.escape import escape
+from .problems.loading import example_quadratic, load_quadratic
+from .theory.models import lemma4, predict, sde
+from .verdict.compare import Comparison, compare
 
 if TYPE_CHECKING:
     from . import convergence, export, pac_bayes, plot, stability
-    from .studies.reality import reality
-    from .studies.sweep import sweep
-    from .studies.weight_decay import best_weight_decay
+    from .sweeps import sweep
+    from .sweeps.weight_decay import best_weight_decay
+    from .validation.reality import reality
 
-_STUDIES = {"reality": "reality", "sweep": "sweep", "best_weight_decay": "weight_decay"}
+_LAZY = {"reality": ".validation.reality", "sweep": ".sweeps.sweep", "best_weight_decay": ".sweeps.weight_decay"}
 
 __all__ = [
     "SGD",
@@ -91,8 +90,8 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     """The studies and the public submodules load when first used, which keeps a command's start short."""
-    if name in _STUDIES:
-        return getattr(import_module(f".studies.{_STUDIES[name]}", __name__), name)
+    if name in _LAZY:
+        return getattr(import_module(_LAZY[name], __name__), name)
     if name in __all__:
         return import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -179,7 +179,7 @@ def pretend_cuda(patch):
         "is_current_stream_capturing": lambda: False,
     }
     if find_spec("triton"):
-        from sde_sim.simulation.backends.triton import kernel
+        from sde_sim.integrate.backends import triton_kernel as kernel
 
         patch.setattr(kernel, "advance", InterpretedKernel(kernel.advance, gpu))
     for name, answer in answers.items():

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from scipy.integrate import cumulative_trapezoid, dblquad, trapezoid
 
 import sde_sim as ss
-from sde_sim.simulation.escapes.result import Escape
+from sde_sim.first_passage.escape import Escape
 
 DEPTH = 0.15
 NOISE = 2.0  # one gradient's standard deviation, everywhere

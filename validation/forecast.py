@@ -78,28 +78,28 @@ def snapshot_of(recipe: Recipe, start: Checkpoint) -> ss.Snapshot:
 
 
 def cases_of(network: str, recipe: Recipe, snapshot: ss.Snapshot, truth: Truth) -> list[Case]:
-    marks = list(recipe.marks)
+    save_steps = list(recipe.save_steps)
     tenth = ss.forecast(snapshot, steps=1)._least_scale
     cases = []
     for name, change in CHANGES.items():
         size = change.batch * recipe.batch_size
-        curve = ss.forecast(snapshot, steps=marks[-1], lr_factor=change.factors(marks[-1]), batch_size=size)
+        curve = ss.forecast(snapshot, steps=save_steps[-1], lr_factor=change.factors(save_steps[-1]), batch_size=size)
         measured, errors = np.array([[found["noise"], found["noise_error"]] for found in truth[name]]).T
-        little_left = (recipe.sampling == "shuffle") | (change.cooldown & np.equal(marks, marks[-1]))
+        little_left = (recipe.sampling == "shuffle") | (change.cooldown & np.equal(save_steps, save_steps[-1]))
         scale = np.maximum(measured, tenth * little_left)
-        gap = curve.noise_loss[marks] - measured
+        gap = curve.noise_loss[save_steps] - measured
         before, after = truth["constant"][-1], truth[name][-1]
         real = before["loss"] - after["loss"], np.hypot(before["loss_error"], after["loss_error"])
         cases.append(
             Case(
                 network=network,
                 change=name,
-                forecast=curve.noise_loss[marks],
+                forecast=curve.noise_loss[save_steps],
                 measured=measured,
                 measured_errors=errors / scale,
                 errors=gap / scale,
                 beyond=np.maximum(np.abs(gap) - errors, 0) / scale,
-                scores=gap / np.hypot(errors, curve.standard_error[marks]),
+                scores=gap / np.hypot(errors, curve.standard_error[save_steps]),
                 notes=curve.notes,
                 gain=(curve.gain[-1], *real) if change.cooldown else None,
             )
@@ -177,8 +177,8 @@ def main() -> None:
         start, truth = kept(file, lambda recipe=recipe: trained(recipe))
         cases += cases_of(name, recipe, snapshot_of(recipe, start), truth)
         print(f"Done: {name}", flush=True)
-    marks = ["error at the first mark, %", "second", "last"]
-    print_table(["network", "change", "noise loss", *marks, "gain / real", "notes"], [*map(row_of, cases)])
+    save_steps = ["error at the first mark, %", "second", "last"]
+    print_table(["network", "change", "noise loss", *save_steps, "gain / real", "notes"], [*map(row_of, cases)])
     # The quick run is too young and too short for its gains to hold, and its notes say so.
     failures = judged(
         [case for case in cases if case.network in everyday], 0 if arguments.quick else SHARE_WITHOUT_NOTE

@@ -22,7 +22,7 @@ class Recipe:
     age: int  # the steps before the checkpoint
     loss: Callable[..., torch.Tensor] = field(default=functional.cross_entropy)
     copies: int = 16
-    marks: tuple[int, ...] = (50, 200, 1000)
+    save_steps: tuple[int, ...] = (50, 200, 1000)
     evaluated: int = 4096  # examples at the most
     seed: int = 0
 
@@ -106,11 +106,11 @@ def measure(recipe: Recipe, start: Checkpoint, change: Change) -> list[dict[str,
     """At each of the recipe's marks."""
     targets = recipe.data()[1]
     rows = torch.randperm(len(targets), generator=torch.Generator().manual_seed(0))[: recipe.evaluated]
-    outputs: dict[int, list[torch.Tensor]] = {mark: [] for mark in recipe.marks}
+    outputs: dict[int, list[torch.Tensor]] = {mark: [] for mark in recipe.save_steps}
     torch.manual_seed(recipe.seed + 1000 + list(CHANGES.values()).index(change))
     for _ in range(recipe.copies):
         state = copy.deepcopy(start)
-        for step in train(recipe, state, change.factors(recipe.marks[-1]), change.batch * recipe.batch_size):
+        for step in train(recipe, state, change.factors(recipe.save_steps[-1]), change.batch * recipe.batch_size):
             if step in outputs:
                 outputs[step].append(_outputs(recipe, state[0], rows))
     wanted = targets[rows].double() if targets.is_floating_point() else targets[rows]

@@ -117,4 +117,4 @@ _TUNING = {
 }
 TUNING = {name: replace(recipe, copies=12, seed=seed) for seed, (name, recipe) in enumerate(_TUNING.items(), 1)}
 TUNING |= {f"{name}, other seed": recipe for name, recipe in _EVERYDAY.items()}
-QUICK = {"tanh MLP, SGD": replace(EVERYDAY["tanh MLP, SGD"], age=1500, copies=8, marks=(10, 30, 60))}
+QUICK = {"tanh MLP, SGD": replace(EVERYDAY["tanh MLP, SGD"], age=1500, copies=8, save_steps=(10, 30, 60))}

@@ -1,5 +1,11 @@
-"""How results print, in a terminal and in a notebook."""
+"""How results print, in a terminal and in a notebook.
 
+Warnings that point at the caller's line.
+"""
+
+import os
+import sys
+import warnings
 from typing import Any
 
 import numpy as np
@@ -28,3 +34,16 @@ def brief(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.6g}"
     return f"{value:,}" if type(value) is int else str(value)
+
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_OURS = (_PACKAGE + os.sep, "<string>")  # the second is a dataclass's generated __init__
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    level = 2
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
+        level = level + 1
+        frame = frame.f_back
+    warnings.warn(message, category, stacklevel=level)

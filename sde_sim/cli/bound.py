@@ -2,17 +2,16 @@
 
 from dataclasses import asdict
 
-from .groups import with_groups
-from .options import Reading, RequiredFile, Theory, Training
+from .options import Reading, RequiredFile, Theory, Training, with_groups
 from .output import Output
 
 
 @with_groups
 def bound(file: RequiredFile, training: Training, theory: Theory, reading: Reading, output: Output) -> None:
     """PAC-Bayes bounds from the closed forms, without simulating."""
-    from sde_sim.report.pages.findings import findings_page
     from sde_sim.report.records import document, finding_record
-    from sde_sim.studies.validation import study
+    from sde_sim.validation.page import findings_page
+    from sde_sim.validation.study import study
 
     optimizers = training.optimizers()
     assumptions = theory.arguments()

@@ -9,11 +9,10 @@ from typer import Argument, Option
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
-from sde_sim.io.stored_snapshots import load_snapshot
-from sde_sim.models.forecast.curve import changed_batching, checked_steps, curve_of
+from sde_sim.forecasting.forecast import changed_batching, checked_steps, curve_of
+from sde_sim.forecasting.snapshot import load_snapshot
 
-from .groups import with_groups
-from .options import whole_number
+from .options import whole_number, with_groups
 from .output import Output
 
 # From the share of the steps that is done to the factor on the rate.
@@ -44,7 +43,7 @@ def forecast(
     output: Output,
 ) -> None:
     """How much of a training run's loss is noise, and what a cooldown or another batch size would remove."""
-    from sde_sim.report.pages.forecast import forecast_page
+    from sde_sim.forecasting.page import forecast_page
     from sde_sim.report.records import forecast_document
 
     found = load_snapshot(snapshot)

@@ -13,7 +13,7 @@ from sde_sim._support.memory import memory_limit
 from sde_sim._support.text import summary
 from sde_sim._version import __version__
 from sde_sim.errors import InputError
-from sde_sim.simulation.backends import BACKENDS, open_backend
+from sde_sim.integrate.backends import BACKENDS, open_backend
 
 
 def info(as_json: Annotated[bool, Option("--json", help="Print JSON alone.")] = False) -> None:

@@ -1,6 +1,12 @@
-"""The options that several commands take."""
+"""Sharing options between commands.
 
-from dataclasses import asdict, dataclass
+The options that several commands take.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,13 +14,31 @@ from typer import Argument, Option
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import SAMPLINGS
-from sde_sim.analysis.verdict.evidence import AGREE, DISAGREE, INCONCLUSIVE
 from sde_sim.errors import InputError
-from sde_sim.io.loading import EXAMPLE, EXAMPLE_WITH_ROWS, load_quadratic
-from sde_sim.io.readers import READERS
-from sde_sim.models import MODELS
 from sde_sim.optimizers import OPTIMIZERS, Optimizer
 from sde_sim.problems import Quadratic
+from sde_sim.problems.loading import EXAMPLE, EXAMPLE_WITH_ROWS, load_quadratic
+from sde_sim.problems.readers import READERS
+from sde_sim.theory.models import MODELS
+from sde_sim.verdict.evidence import AGREE, DISAGREE, INCONCLUSIVE
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of each dataclass parameter as options of the command itself."""
+    parameters = inspect.signature(command).parameters
+    groups: dict[str, Any] = {name: p.annotation for name, p in parameters.items() if is_dataclass(p.annotation)}
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        built = {name: group(**{key: values.pop(key) for key in members[name]}) for name, group in groups.items()}
+        command(**built, **values)
+
+    flat = [p for name in parameters for p in members.get(name, {name: parameters[name]}).values()]
+    vars(run)["__signature__"] = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])
+    run.__annotations__ = {p.name: p.annotation for p in flat}
+    return run
+
 
 STATUS = {AGREE: 0, DISAGREE: 1, INCONCLUSIVE: 3}
 _LINEAR = [name for name, model in MODELS.items() if model.linear]

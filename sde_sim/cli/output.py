@@ -13,11 +13,11 @@ from typer import Option
 from sde_sim._support import checks as check
 from sde_sim._support.archive import replacing
 from sde_sim.errors import InputError
-from sde_sim.report.latex import latex_table
-from sde_sim.report.pages.page import Page
-from sde_sim.report.plots.saving import FORMATS, require_free_for_data, save
-from sde_sim.report.terminal import print_page
-from sde_sim.simulation.arguments import fresh_seed
+from sde_sim.integrate.options import fresh_seed
+from sde_sim.report.figures import FORMATS, require_free_for_data, save
+from sde_sim.report.page import Page
+from sde_sim.report.rendering import print_page
+from sde_sim.report.tables import latex_table
 
 
 @dataclass
@@ -68,7 +68,7 @@ class Output:
             print("Add --out DIR for the figure and an HTML report.", file=sys.stderr)
 
     def _write(self, folder: Path, name: str, page: Page, record: str, settings: dict[str, Any]) -> None:
-        from sde_sim.report.documents import figure_of, html_report
+        from sde_sim.report.rendering import figure_of, html_report
 
         seed = ["--seed", str(settings["seed"])] if self.seed is None and settings.get("seed") is not None else []
         texts = {

@@ -7,8 +7,7 @@ from typer import Option
 
 from sde_sim._support import checks as check
 
-from .groups import with_groups
-from .options import OptionalFile, Reading, Running, Training
+from .options import OptionalFile, Reading, Running, Training, with_groups
 from .output import Output
 
 
@@ -23,9 +22,9 @@ def reality(
     output: Output,
 ) -> None:
     """Run the real optimizer, and show how far each model is from it."""
-    from sde_sim.report.pages.reality import reality_page
     from sde_sim.report.records import document, reality_record
-    from sde_sim.studies.reality import reality as measure
+    from sde_sim.validation.reality import reality as measure
+    from sde_sim.validation.reality_page import reality_page
 
     optimizers = training.optimizers()
     seed = output.chosen_seed()

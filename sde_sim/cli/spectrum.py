@@ -2,17 +2,15 @@
 
 from dataclasses import asdict
 
-from .groups import with_groups
-from .options import Reading, RequiredFile
+from .options import Reading, RequiredFile, with_groups
 from .output import Output
 
 
 @with_groups
 def spectrum(file: RequiredFile, reading: Reading, output: Output) -> None:
     """The shares of eigenvalues below 1, negative and zero. With --out, their density as a figure."""
-    from sde_sim.analysis.spectrum import summarise_spectrum
-    from sde_sim.report.pages.spectrum import spectrum_page
     from sde_sim.report.records import document
+    from sde_sim.validation.spectrum import spectrum_page, summarise_spectrum
 
     source, problem = reading.load(file)
     output.prepare("spectrum", file)

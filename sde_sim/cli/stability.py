@@ -8,7 +8,7 @@ from typer import Option
 from sde_sim._support import checks as check
 from sde_sim.optimizers import Adagrad, AdamL2, AdamW
 
-from .groups import with_groups
+from .options import with_groups
 from .output import Output
 
 _PRESETS = {
@@ -33,10 +33,10 @@ class Experiment:
 @with_groups
 def stability(experiment: Experiment, output: Output) -> None:
     """Train twins on data sets that differ in one example."""
-    from sde_sim.report.pages.stability import final_values, stability_page
     from sde_sim.report.records import plain_document
-    from sde_sim.studies.stability.tasks import paper_task
-    from sde_sim.studies.stability.twin_runs import twin_runs
+    from sde_sim.stability.experiment import twin_runs
+    from sde_sim.stability.page import final_values, stability_page
+    from sde_sim.stability.tasks import paper_task
 
     preset = _PRESETS[check.choice("--task", experiment.task.lower(), _PRESETS)]
     given = {name: preset.get(name) if value is None else value for name, value in asdict(experiment).items()}

@@ -9,14 +9,13 @@ from typing import Annotated, Any, TypeVar
 from typer import Argument, Exit, Option
 
 from sde_sim._support.devices import require_extra
-from sde_sim.analysis.verdict.evidence import AGREE, worst
 from sde_sim.errors import InputError
 from sde_sim.optimizers import OPTIMIZERS
-from sde_sim.report.export import to_csv, to_netcdf
-from sde_sim.report.pages.page import describe
+from sde_sim.report.page import describe
+from sde_sim.report.tables import to_csv, to_netcdf
+from sde_sim.verdict.evidence import AGREE, worst
 
-from .groups import with_groups
-from .options import STATUS, Reading, Training
+from .options import STATUS, Reading, Training, with_groups
 from .output import Output
 
 Group = TypeVar("Group", Reading, Output)
@@ -69,10 +68,10 @@ def sweep(
     A LIST is one value, several such as 0.01,0.1, or a range: lin:0:1:11 or log:1e-4:1e-2:5.
     A repeated flag adds to its list.
     """
-    from sde_sim.report.pages.sweep import sweep_page
     from sde_sim.report.records import sweep_document
-    from sde_sim.studies.sweep import sweep as run_sweep
-    from sde_sim.studies.sweep.grid import SETTINGS
+    from sde_sim.sweeps.grid import SETTINGS
+    from sde_sim.sweeps.page import sweep_page
+    from sde_sim.sweeps.sweep import sweep as run_sweep
 
     from .study_file import parse_settings, read_study
 

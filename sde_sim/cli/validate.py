@@ -6,11 +6,10 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from sde_sim._support import checks as check
-from sde_sim.analysis.verdict.evidence import worst
-from sde_sim.simulation.backends import BACKENDS
+from sde_sim.integrate.backends import BACKENDS
+from sde_sim.verdict.evidence import worst
 
-from .groups import with_groups
-from .options import STATUS, OptionalFile, Reading, Running, Theory, Training
+from .options import STATUS, OptionalFile, Reading, Running, Theory, Training, with_groups
 from .output import Output
 
 
@@ -37,9 +36,9 @@ def validate(
     output: Output,
 ) -> None:
     """Simulate the SDEs and test them against Lemma 4."""
-    from sde_sim.report.pages.findings import findings_page
     from sde_sim.report.records import document, finding_record
-    from sde_sim.studies.validation import study
+    from sde_sim.validation.page import findings_page
+    from sde_sim.validation.study import study
 
     optimizers = training.optimizers()
     assumptions = theory.arguments()

@@ -1,8 +1,11 @@
-"""Gaussian laws that keep the structure of their covariance."""
+"""What a law remembers of its problem, so that a bound can say how far to trust it.
+
+Gaussian laws that keep the structure of their covariance.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,7 +17,27 @@ from sde_sim._support.text import summary
 from sde_sim.errors import InputError
 from sde_sim.linalg import Axes, Operator, as_operator
 
-from .provenance import UNKNOWN, Doubt, Provenance
+Law = TypeVar("Law")
+
+
+@dataclass(frozen=True, eq=False)
+class Provenance:
+    probes: Array | None = None  # for each node, the Lanczos probe that gave it
+    mean: str = "known"  # "norm" if only its length is known, or "missing"
+    optimizer: str | None = None  # its name, which gives it its colour in a plot
+    samples: int | None = None  # examples in the training set
+    notes: tuple[str, ...] = ()  # assumptions that do not seem to hold
+
+
+UNKNOWN = Provenance()
+
+
+@dataclass(frozen=True, eq=False)
+class Sensitivity(Generic[Law]):
+    """Curvatures that the data do not determine."""
+
+    words: str  # with {change} for what moving them does to the KL
+    other: Law | None  # the law or process once they are moved; None if the model then has none
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -33,7 +56,7 @@ class Gaussian:
     multiplicities: Array | None
     _covariance: Operator
     _provenance: Provenance
-    _doubts: "tuple[Doubt[Gaussian], ...]"
+    _sensitivities: "tuple[Sensitivity[Gaussian], ...]"
 
     def __init__(self, mean: ArrayLike, covariance: ArrayLike, *, multiplicities: ArrayLike | None = None) -> None:
         spread = check.covariance_like("covariance", covariance)
@@ -48,17 +71,21 @@ class Gaussian:
         covariance: Operator,
         counts: Array | None = None,
         provenance: Provenance = UNKNOWN,
-        doubts: "tuple[Doubt[Gaussian], ...]" = (),
+        sensitivities: "tuple[Sensitivity[Gaussian], ...]" = (),
     ) -> Self:
         """From what the package computed, without a check or a copy."""
         law = cls.__new__(cls)
         vars(law).update(
-            mean=frozen(mean), multiplicities=counts, _covariance=covariance, _provenance=provenance, _doubts=doubts
+            mean=frozen(mean),
+            multiplicities=counts,
+            _covariance=covariance,
+            _provenance=provenance,
+            _sensitivities=sensitivities,
         )
         return law
 
-    def _marked(self, provenance: Provenance, doubts: "tuple[Doubt[Gaussian], ...]") -> Self:
-        return self._of(self.mean, self._covariance, self.multiplicities, provenance, doubts)
+    def _marked(self, provenance: Provenance, sensitivities: "tuple[Sensitivity[Gaussian], ...]") -> Self:
+        return self._of(self.mean, self._covariance, self.multiplicities, provenance, sensitivities)
 
     @property
     def dim(self) -> int:

@@ -16,7 +16,7 @@ from sde_sim._support.checks import Array, Seed
 from sde_sim._support.progress import Progress
 from sde_sim.errors import InputError
 
-from .matrix_free import MatrixFree, Vector
+from .operators import MatrixFree, Vector
 
 EXACT_UP_TO = 3000  # rows; "auto" builds the whole matrix up to here
 

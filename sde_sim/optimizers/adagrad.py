@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from sde_sim._support import checks as check
 
 from .adaptive import Adaptive, denominator
-from .linearisation import Linearisation
 from .rule import Coefficients, Number
-from .theories import Theory
+from .theories import MomentCoefficients, Theory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,11 +41,11 @@ class Adagrad(Adaptive):
         v = v + gradient * gradient
         return -c.lr * c.m_scale * (gradient / denominator(c, v)), v
 
-    def _linearisation(self, count: Number = math.inf) -> Linearisation:
-        return Linearisation(
+    def _moment_coefficients(self, count: Number = math.inf) -> MomentCoefficients:
+        return MomentCoefficients(
             m_scale=1 / (1 + (count - 1) * self.lr_decay),
-            v_keep=1.0,
-            v_take=1.0,
+            beta2=1.0,
+            square_weight=1.0,
             eps_inside=self._eps_inside + self.initial_accumulator_value,  # v never forgets where it started
             eps_outside=self._eps_outside,
         )

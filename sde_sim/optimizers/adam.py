@@ -7,15 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from sde_sim._support import checks as check
-from sde_sim._support.warning import warn
+from sde_sim._support.text import warn
 from sde_sim.errors import ConventionWarning
 
 from .adaptive import Adaptive, denominator
 from .base import checked_betas
 from .groups import Setting
-from .linearisation import Linearisation
 from .rule import Coefficients, Number, Values
-from .theories import Theory
+from .theories import MomentCoefficients, Theory
 
 FORGOTTEN = 40  # after this many time constants a bias correction is 1 to rounding
 
@@ -30,7 +29,7 @@ def move(c: Coefficients, x: Number, direction: Number) -> Number:
 
 def _moments(c: Coefficients, x: Number, gradient: Number, m: Number, v: Number) -> tuple[Number, Number]:
     gradient = decayed_gradient(c, x, gradient)
-    return c.m_keep * m + c.m_take * gradient, c.v_keep * v + c.v_take * gradient * gradient
+    return c.beta1 * m + c.grad_weight * gradient, c.beta2 * v + c.square_weight * gradient * gradient
 
 
 def _amsgrad(c: Coefficients, x: Number, gradient: Number, m: Number, v: Number, top: Number) -> tuple[Number, ...]:
@@ -73,7 +72,7 @@ class Adam(Adaptive):
     def _coefficients(self, count: Number) -> Values:
         return {**super()._coefficients(count), **decay_switches(self.decoupled)}
 
-    def _linearisation(self, count: Number = math.inf) -> Linearisation:
+    def _moment_coefficients(self, count: Number = math.inf) -> MomentCoefficients:
         betas: Number = self.betas
         first, second = betas
         if self.convention == "paper":
@@ -83,12 +82,12 @@ class Adam(Adaptive):
         else:
             m_scale = 1 / (1 - first**count)
             v_scale = 1 / (1 - second**count)
-        return Linearisation(
-            m_keep=first,
-            m_take=1 - first,
+        return MomentCoefficients(
+            beta1=first,
+            grad_weight=1 - first,
             m_scale=m_scale,
-            v_keep=second,
-            v_take=1 - second,
+            beta2=second,
+            square_weight=1 - second,
             v_scale=v_scale,
             eps_inside=self._eps_inside,
             eps_outside=self._eps_outside,

@@ -29,7 +29,7 @@ class Adaptive(Optimizer):
         return self.eps - self._eps_inside
 
     def _coefficients(self, count: Number) -> Values:
-        return self._rates() | self._linearisation(count)._asdict()
+        return self._rates() | self._moment_coefficients(count)._asdict()
 
 
 def denominator(c: Coefficients, v: Number) -> Number:

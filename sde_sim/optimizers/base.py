@@ -1,4 +1,7 @@
-"""What every optimizer has: settings, an update rule, and the theories that cover it."""
+"""What every optimizer has: settings, an update rule, and the theories that cover it.
+
+Mistakes in a user's optimizer class that would otherwise change its results without a word.
+"""
 
 import math
 import numbers
@@ -8,14 +11,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import SAMPLINGS, Array
-from sde_sim.errors import InputError, OutOfRangeError
+from sde_sim._support.code import names_read
+from sde_sim._support.text import warn
+from sde_sim.errors import AssumptionWarning, InputError, OutOfRangeError
 
 from .conversion import settings_of
 from .groups import PerCoordinate, Setting, checked_setting, numbers_of, require_size
-from .linearisation import Linearisation
-from .rule import Number, Rule, Values, is_ours
-from .subclass_checks import check_subclass
-from .theories import FOR_INDEPENDENT_BATCHES, Theory
+from .rule import Number, Rule, Values, is_builtin
+from .theories import FOR_INDEPENDENT_BATCHES, MomentCoefficients, Theory
 
 if TYPE_CHECKING:
     import torch
@@ -68,9 +71,9 @@ class Optimizer:
 
     def __init_subclass__(cls) -> None:
         own = vars(cls)
-        if is_ours(cls) and "name" in own:
+        if is_builtin(cls) and "name" in own:
             OPTIMIZERS[cls.name] = cls
-        if hasattr(cls, "update") and not is_ours(cls.update):
+        if hasattr(cls, "update") and not is_builtin(cls.update):
             # What is true of a parent's rule says nothing of a new one.
             for inherited in ("_theories", "_coefficients", "_update", "_steady_after", "_title", "_never_settles"):
                 setattr(cls, inherited, vars(Optimizer)[inherited])
@@ -88,7 +91,7 @@ class Optimizer:
         if len(set(self._lengths.values())) > 1:
             found = " and ".join(f"{name} has {length:,}" for name, length in self._lengths.items())
             raise InputError(f"Each setting needs one value for each coordinate, but {found}.")
-        if not is_ours(type(self)) and type(self) is not Optimizer:
+        if not is_builtin(type(self)) and type(self) is not Optimizer:
             check_subclass(self)
 
     @classmethod
@@ -151,7 +154,7 @@ class Optimizer:
 
     def _may_schedule(self) -> tuple[str, ...]:
         """In a user's rule, any setting that is a number or a tuple of them."""
-        if is_ours(self.update):
+        if is_builtin(self.update):
             return self._schedulable
         return tuple(name for name in self._coefficients(1.0) if name not in ("weight_decay", "batch_size", "count"))
 
@@ -164,7 +167,7 @@ class Optimizer:
     def _theories(self) -> frozenset[Theory]:
         return frozenset()
 
-    def _linearisation(self, count: Number = math.inf) -> Linearisation:
+    def _moment_coefficients(self, count: Number = math.inf) -> MomentCoefficients:
         """At step number `count`; by default once it has settled. Any optimizer that names a theory has one."""
         raise NotImplementedError
 
@@ -221,7 +224,7 @@ class Optimizer:
         settings |= {name: settings[name].digest for name in self._lengths}
         identity = {name: value for name, value in settings.items() if (name, value) not in _LATER_SETTINGS.items()}
         rule = self._rule()
-        return identity if is_ours(rule.update) else identity | {"update": rule.digest}
+        return identity if is_builtin(rule.update) else identity | {"update": rule.digest}
 
 
 def _numeric(value: object) -> Number:
@@ -247,3 +250,39 @@ def checked_betas(betas: Any) -> tuple[float, float]:
         raise InputError(f"betas must be a pair such as (0.9, 0.999), got {betas!r}.")
     first, second = (check.number(f"betas[{i}]", beta, least=0, below=1) for i, beta in enumerate(betas))
     return first, second
+
+
+_NOT_FOR_THE_RULE = ("lr", "lr_scale", "batch_size", "sampling")
+
+
+def check_subclass(optimizer: Any) -> None:
+    kind = type(optimizer)
+    settings = {field.name: field for field in fields(optimizer)}
+    for owner in kind.__mro__:
+        declared = vars(owner).get("__annotations__", {}) if "__dataclass_fields__" in vars(owner) else {}
+        if lost := [name for name in settings if name in vars(owner) and name not in declared]:
+            warn(
+                f"{owner.__name__} sets {lost[0]}, but not as a field, so that value is ignored. Give it a type, as "
+                f"in `{lost[0]}: float = ...`, and put @dataclass(frozen=True, kw_only=True) on the class.",
+                AssumptionWarning,
+            )
+    if not hasattr(kind, "update") or is_builtin(kind.update):
+        return
+    if "count" in settings:
+        raise InputError(f"{kind.label} has a field named count, but c.count is the number of the step. Rename it.")
+    for name in settings:
+        if getattr(getattr(optimizer, name), "ndim", 0):
+            raise InputError(
+                f"{kind.label}'s {name} is an array. Only weight_decay and lr_scale may differ by coordinate; "
+                "other settings are numbers, or tuples of them."
+            )
+    read = names_read(kind.update)
+    if "random" in read:
+        warn(f"{kind.label}'s update draws random numbers, which `rng` does not seed.", AssumptionWarning)
+    parent = next(
+        owner for owner in kind.__mro__ if str(owner.__module__).startswith("sde_sim.optimizers.") and owner is not kind
+    )
+    inactive = {field.name: field.default for field in fields(parent)} | {"weight_decay": 0.0}
+    for name, default in inactive.items():
+        if name not in (*read, *_NOT_FOR_THE_RULE) and getattr(optimizer, name) != default:
+            warn(f"{kind.label}'s update never reads c.{name}, so that setting does nothing.", AssumptionWarning)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sde_sim._support import checks as check
-from sde_sim._support.warning import warn
+from sde_sim._support.text import warn
 from sde_sim.errors import ConventionWarning, InputError
 
 if TYPE_CHECKING:

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from sde_sim._support import checks as check
 
 from .adaptive import Adaptive, denominator
-from .linearisation import Linearisation
 from .rule import Coefficients, Number
-from .theories import Theory
+from .theories import MomentCoefficients, Theory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,12 +35,12 @@ class RMSprop(Adaptive):
     @staticmethod
     def update(c: Coefficients, x: Number, gradient: Number, v: Number) -> tuple[Number, Number]:
         gradient = gradient + c.weight_decay * x
-        v = c.v_keep * v + c.v_take * gradient * gradient
+        v = c.beta2 * v + c.square_weight * gradient * gradient
         return -c.lr * (gradient / denominator(c, v)), v
 
-    def _linearisation(self, count: Number = math.inf) -> Linearisation:
-        return Linearisation(
-            v_keep=self.alpha, v_take=1 - self.alpha, eps_inside=self._eps_inside, eps_outside=self._eps_outside
+    def _moment_coefficients(self, count: Number = math.inf) -> MomentCoefficients:
+        return MomentCoefficients(
+            beta2=self.alpha, square_weight=1 - self.alpha, eps_inside=self._eps_inside, eps_outside=self._eps_outside
         )
 
     @property

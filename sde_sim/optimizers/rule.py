@@ -58,12 +58,12 @@ class Rule:
         """Changes with the rule's code, and with any helper or constant that the code reads."""
         return fingerprint(self.update, self.widths, self.grouped, self.sees_noise)
 
-    def fresh_state(self, size: int, dtype: str = "float64") -> Array:
+    def initial_state(self, size: int, dtype: str = "float64") -> Array:
         """One row for each name."""
         return np.repeat(np.array([*self.state.values()], dtype)[:, None], size, axis=1)
 
 
-def is_ours(definition: object) -> bool:
+def is_builtin(definition: object) -> bool:
     """Whether a class or a function is in the file of one of our rules, and so not a user's."""
     module = str(getattr(definition, "__module__", ""))
     return module.startswith("sde_sim.") and module != "sde_sim.optimizers.base"  # whose example is a user's

@@ -14,7 +14,7 @@ from sde_sim._support.memory import require_memory
 from sde_sim.errors import InputError
 
 from .base import Optimizer
-from .rule import Values, is_ours
+from .rule import Values, is_builtin
 
 Changes = Mapping[str, Callable[[int], ArrayLike] | ArrayLike]  # what users pass as `schedule`
 
@@ -41,7 +41,7 @@ class Schedule:
         values = check.real_array(label, [source(step) for step in range(length)] if callable(source) else source)
         if values.shape != shape:
             raise InputError(f"{label} gives shape {values.shape}, but burn_in + steps = {length} needs {shape}.")
-        is_share = name != "lr" and is_ours(self.optimizer.update)
+        is_share = name != "lr" and is_builtin(self.optimizer.update)
         if (wrong := np.argwhere(((values < 0) & (is_share or name == "lr")) | ((values >= 1) & is_share))).size:
             allowed = "at least 0" if name == "lr" else "from 0 to below 1"
             raise InputError(f"{label} must be {allowed}, but is {values[wrong[0][0]]} at step {wrong[0][0]}.")

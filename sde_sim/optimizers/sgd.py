@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from sde_sim._support import checks as check
 
 from .base import Optimizer
-from .linearisation import Linearisation
 from .rule import Coefficients, Number
-from .theories import Theory
+from .theories import MomentCoefficients, Theory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,9 +41,9 @@ class SGD(Optimizer):
         new = c.momentum * m + (gradient + c.weight_decay * x)
         return -c.lr * (new + c.nesterov * c.momentum * (new - m)), new
 
-    def _linearisation(self, count: Number = math.inf) -> Linearisation:
+    def _moment_coefficients(self, count: Number = math.inf) -> MomentCoefficients:
         lookahead = self.nesterov * self.momentum
-        return Linearisation(m_keep=self.momentum, lookahead=lookahead, v_scale=0.0, eps_outside=1.0)
+        return MomentCoefficients(beta1=self.momentum, lookahead=lookahead, v_scale=0.0, eps_outside=1.0)
 
     @property
     def _theories(self) -> frozenset[Theory]:

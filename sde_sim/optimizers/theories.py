@@ -1,6 +1,14 @@
-"""The results that hold for some update rules and not for others."""
+"""The results that hold for some update rules and not for others.
+
+The form in which the theories see an update: two running means and a division.
+"""
 
 from enum import Enum
+from typing import NamedTuple
+
+import numpy as np
+
+from .rule import Number
 
 _MEASURE = 'It can only be measured: by run_optimizer, by reality, or by a sweep with simulate="optimizer".'
 
@@ -27,3 +35,45 @@ FOR_INDEPENDENT_BATCHES = {
     Theory.SDE: "The SDE models assume independent batches",
     Theory.STABILITY: "The stability bounds assume independent batches",
 }
+
+
+class MomentCoefficients(NamedTuple):
+    """One step's numbers, or arrays of them over steps. With g the gradient, any ℓ2 term included:
+
+    m ← beta1·m + grad_weight·g
+    v ← beta2·v + square_weight·g²
+    x ← x − lr·m_scale·(m + lookahead·(m − m before)) / (√(v_scale·v + eps_inside) + eps_outside)
+    """
+
+    beta1: Number = 0.0
+    grad_weight: Number = 1.0
+    m_scale: Number = 1.0
+    lookahead: Number = 0.0
+    beta2: Number = 0.0
+    square_weight: Number = 0.0
+    v_scale: Number = 1.0
+    eps_inside: Number = 0.0
+    eps_outside: Number = 0.0
+
+    @property
+    def step_from_grad(self) -> Number:
+        """The weight of this step's gradient in the direction."""
+        return (1 + self.lookahead) * self.grad_weight
+
+    @property
+    def step_from_momentum(self) -> Number:
+        """The weight in it of m before the step."""
+        return (1 + self.lookahead) * self.beta1 - self.lookahead
+
+    @property
+    def gain(self) -> Number:
+        """How far, in units of lr, a steady preconditioned gradient of 1 moves x in a step."""
+        return self.grad_weight / (1 - self.beta1)
+
+    def denominator(self, v: Number) -> Number:
+        return np.sqrt(self.v_scale * v + self.eps_inside) + self.eps_outside
+
+    def stability_limit(self, shrink: Number) -> Number:
+        """The most that lr × a preconditioned curvature may be, if decay alone shrinks x by this share a step."""
+        room = np.maximum(2 - shrink, 1e-3) * (1 + self.beta1)
+        return room / (self.step_from_grad * (1 + self.beta1) - self.step_from_momentum * self.grad_weight)

@@ -12,7 +12,7 @@ from sde_sim._support.memory import require_memory
 from sde_sim._support.progress import Progress
 from sde_sim.errors import InputError
 from sde_sim.linalg.lanczos import Quadrature
-from sde_sim.linalg.matrix_free import MatrixFree
+from sde_sim.linalg.operators import MatrixFree
 
 from .curvature import require_dense
 

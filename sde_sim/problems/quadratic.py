@@ -20,13 +20,10 @@ from sde_sim.linalg import Operator, as_operator
 from sde_sim.linalg.decomposition import decomposing_on
 from sde_sim.linalg.lanczos import Quadrature
 
-from .curvature import Curvature, MatrixCurvature, Spectrum, require_dense
+from .curvature import Curvature, CurvaturePolicy, MatrixCurvature, Spectrum, nodes_and_counts, per_node, require_dense
 from .least_squares import Examples, LeastSquares, checked_examples
 from .measurement import Checkpoint, Measurement, WholeMatrix, from_scipy, measure
-from .place import Place
-from .policy import CurvaturePolicy
-from .quadratic_loss import QuadraticLoss
-from .spectrum import nodes_and_counts, per_node
+from .quadratic_loss import Location, QuadraticLoss
 
 if TYPE_CHECKING:
     import torch
@@ -55,7 +52,7 @@ class Quadratic:
     noise: Array | None
     samples: int | None  # examples in the training set, if known
     _curvature: Curvature
-    _place: Place
+    _place: Location
     _examples: Examples | None = None
     _checkpoint: Checkpoint | None = None
 
@@ -264,7 +261,7 @@ class Quadratic:
         rotated: bool = False,
     ) -> Self:
         size = curvature.values.size
-        place = Place.checked(minimum, center, center_norm, size=size, dim=dimension(size, curvature.multiplicities))
+        place = Location.checked(minimum, center, center_norm, size=size, dim=dimension(size, curvature.multiplicities))
         covariance = None if noise is None else check.covariance_like("noise", noise, size)
         samples = None if samples is None else check.count("samples", samples)
         return cls(noise=covariance, samples=samples, _curvature=curvature, _place=replace(place, rotated=rotated))

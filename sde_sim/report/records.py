@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from sde_sim._version import __version__
-from sde_sim.models.derived import INTEGRATOR_ONLY
-from sde_sim.models.forecast.curve import Forecast
-from sde_sim.models.forecast.snapshot import Snapshot
+from sde_sim.forecasting.forecast import Forecast
+from sde_sim.forecasting.snapshot import Snapshot
 from sde_sim.problems import Quadratic
-from sde_sim.studies.reality import Measured
-from sde_sim.studies.validation import Finding
+from sde_sim.theory.derived import INTEGRATOR_ONLY
+from sde_sim.validation.reality import Measured
+from sde_sim.validation.study import Finding
 
-from .export import tidy
+from .tables import tidy
 
 SCHEMA = 1
 

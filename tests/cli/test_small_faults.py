@@ -70,7 +70,7 @@ def test_too_large_a_grid_is_refused_before_any_axis_is_built(cli, monkeypatch):
 
 
 def test_an_unwritable_folder_is_noticed_before_the_run(cli, monkeypatch):
-    monkeypatch.setattr("sde_sim.studies.validation.study", lambda *_, **__: pytest.fail("the run began"))
+    monkeypatch.setattr("sde_sim.validation.study.study", lambda *_, **__: pytest.fail("the run began"))
     Path("out/validate.html").mkdir(parents=True)
     assert "has a folder where validate.html" in cli("validate", "--out", "out").err
 

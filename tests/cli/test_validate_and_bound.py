@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import sde_sim as ss
-from sde_sim.studies import validation
+from sde_sim.validation import study as validation
 
 REFERENCE = ["--lr", 0.01, "--weight-decay", 0.5, "--batch-size", 32]
 

@@ -8,7 +8,7 @@ import pytest
 
 import sde_sim as ss
 from sde_sim.optimizers import OPTIMIZERS
-from sde_sim.optimizers.batches import Epoch
+from sde_sim.problems.batching import Epoch
 
 SHUFFLED = ss.AdamW(lr=0.01, weight_decay=0.1, batch_size=16, sampling="shuffle")
 

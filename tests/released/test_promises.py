@@ -15,7 +15,7 @@ import xarray
 
 import sde_sim as ss
 from sde_sim.cli import app
-from sde_sim.studies.sweep import cells
+from sde_sim.sweeps import cells
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.json"))
 SNAPSHOTS = sorted(Path(__file__).parent.glob("*/snapshot.npz"))

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import sde_sim as ss
-from sde_sim.report.documents import figure_of
-from sde_sim.report.pages.reality import reality_page
-from sde_sim.report.pages.sweep import sweep_page
+from sde_sim.report.rendering import figure_of
+from sde_sim.sweeps.page import sweep_page
+from sde_sim.validation.reality_page import reality_page
 
 PROBLEM = ss.Quadratic.from_diagonal([0.5, 4.0], minimum=1)
 

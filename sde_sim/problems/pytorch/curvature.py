@@ -14,7 +14,7 @@ from sde_sim._support.memory import slices
 from sde_sim._support.progress import Progress
 from sde_sim.errors import InputError
 from sde_sim.linalg import symmetrised
-from sde_sim.linalg.matrix_free import MatrixFree
+from sde_sim.linalg.operators import MatrixFree
 
 from .batches import Batch
 from .expansion import Expansion, Tensors

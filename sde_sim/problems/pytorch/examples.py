@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from sde_sim._support.warning import warn
+from sde_sim._support.text import warn
 from sde_sim.errors import CurvatureWarning, InputError
 
 from .batches import Batch, Data, read_data
@@ -50,8 +50,8 @@ def _pooled(
     if found.coupling is not Coupling.NONE:
         assumed = " Axis 0 is taken to hold the examples." if found.coupling is Coupling.UNKNOWN else ""
         warn(NOT_A_MEAN + assumed, CurvatureWarning)
-    if found.doubt:
-        warn(found.doubt, CurvatureWarning)
+    if found.sensitivity:
+        warn(found.sensitivity, CurvatureWarning)
     pool = pool_of(train.batches, layout, coupled=batch_statistics or found.coupling is not Coupling.NONE)
     return Examples(pool, None if test is None else Pool(test.batches, layout), replace(found.reduction, layout=layout))
 

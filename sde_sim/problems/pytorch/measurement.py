@@ -11,10 +11,10 @@ from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim._support.devices import Device, Precision, has_float64, torch_device
 from sde_sim._support.progress import Progress
-from sde_sim._support.warning import warn
+from sde_sim._support.text import warn
 from sde_sim.errors import CurvatureWarning, InputError
 from sde_sim.linalg.lanczos import Quadrature
-from sde_sim.linalg.matrix_free import MatrixFree
+from sde_sim.linalg.operators import MatrixFree
 from sde_sim.problems.curvature import require_dense
 from sde_sim.problems.measurement import Checkpoint, Measurement, SampledSpectrum, WholeMatrix
 
@@ -233,8 +233,8 @@ def _warn_of_mode(request: _Request, trial: ModelLoss, found: Survey) -> None:
 
 
 def _warn_of_batches(request: _Request, findings: _Findings, network: Network) -> None:
-    if findings.survey.doubt:
-        warn(findings.survey.doubt, CurvatureWarning)
+    if findings.survey.sensitivity:
+        warn(findings.survey.sensitivity, CurvatureWarning)
     coupling = findings.survey.coupling
     several = len(network.batches) > 1
     if coupling is Coupling.MIXED or not network.has_one_denominator():

@@ -47,7 +47,7 @@ class Survey:
     reduction: Reduction
     coupling: Coupling
     sample: Batch  # a few examples on which the loss runs
-    doubt: str = ""  # for a warning
+    sensitivity: str = ""  # for a warning
     pair: Batch | None = None  # two different examples, where the loss is a mean
 
     def batches(self, data: Data) -> list[Batch]:
@@ -198,8 +198,8 @@ class _Surveyor:
         reduction = fitting_reduction(layout, whole, parts, self._tolerance)
         if reduction is not None:
             usable = (part for evaluation, part in parts if abs(evaluation.loss.item()) >= abs(loss) / 100)
-            doubt = self._fixed_divisor(whole[0], layout) if reduction.summed else ""
-            return Survey(reduction, Coupling.NONE, next(usable, whole[1]), doubt, _pair(layout, batch))
+            sensitivity = self._fixed_divisor(whole[0], layout) if reduction.summed else ""
+            return Survey(reduction, Coupling.NONE, next(usable, whole[1]), sensitivity, _pair(layout, batch))
         turned, doubled = (
             self._evaluate(layout.take(batch, other))[0].loss.item() for other in (rows[1:] + rows[:1], rows + rows)
         )

@@ -26,7 +26,7 @@ from .verification import verify_derivatives
 _SURVEYED = 32  # examples
 
 
-class Trainee:
+class TorchProblem:
     """Build and use it inside `borrowed_randomness`. With `curvature`, its second derivatives are checked."""
 
     def __init__(

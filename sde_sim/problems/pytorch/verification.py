@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from sde_sim._support.warning import warn
+from sde_sim._support.text import warn
 from sde_sim.errors import CurvatureWarning, InputError
 
 from .batches import Batch

@@ -1,0 +1,233 @@
+"""The running averages that Equation 4 bounds, observed at every step.
+
+Running a prescription, and measuring what its theorem promises.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from sde_sim._support import checks as check
+from sde_sim._support.checks import Array, Seed
+from sde_sim._support.memory import require_memory
+from sde_sim._support.text import summary
+from sde_sim.errors import DivergenceError, InputError
+from sde_sim.integrate.driver import Block, Observer, drive
+from sde_sim.integrate.dynamics.arrays import ArrayDynamics, SteppedPaths
+from sde_sim.optimizers import AdamW
+from sde_sim.optimizers.schedule import Schedule
+from sde_sim.optimizers.spec import OptimizerSpec
+from sde_sim.problems import Objective, Problem, Quadratic
+from sde_sim.problems.objective import ObjectiveLoss
+
+from .theorems import Prescription
+
+CAUSE = "Check the gradient and the constants."  # of a divergence
+_RECORDS = 200
+
+
+@dataclass(frozen=True, eq=False)
+class Averages:
+    steps: Array
+    loss: Array
+    regularised_loss: Array
+    curves: Array  # (3, records): means over the paths
+    final: Array  # (3, paths)
+    output: Array
+    largest_gradient: float
+
+
+class RunningAverages(Observer[SteppedPaths, Averages]):
+    """For a run that is one block."""
+
+    def __init__(self, problem: Problem, optimizer: AdamW, steps: int, rng: np.random.Generator) -> None:
+        self._problem = problem
+        self._form = optimizer._moment_coefficients()
+        self._decay = optimizer._decay
+        self._steps = steps
+        self._every = -(-steps // _RECORDS)
+        self._rng = rng
+        self._sums: Array | float = 0.0
+        self._weight = 0.0
+        self._largest = 0.0
+        self._output = np.zeros(0)
+        self._records: list[list[float]] = []
+
+    def save_steps(self) -> range:
+        return range(1, self._steps + 1)
+
+    def observe(self, block: Block, ensemble: SteppedPaths, step: int) -> None:
+        x = ensemble.before
+        exact = self._problem.gradient(x)
+        scale = self._form.denominator(ensemble.state("v"))
+        errors = np.array([exact + self._decay * scale * x, scale * (x - ensemble.x), ensemble.state("m") - exact])
+        self._sums = sums = self._sums + ensemble.lr * np.square(errors).sum(axis=2)
+        self._weight += ensemble.lr
+        self._largest = max(self._largest, np.abs(ensemble.gradients).max())
+        # Replacing with this chance leaves each iterate chosen in proportion to its rate.
+        replaced = self._rng.random((len(x), 1)) < ensemble.lr / self._weight
+        self._output = np.where(replaced, x, self._output) if step > 1 else x
+        if step % self._every == 0 or step in (1, self._steps):
+            if not np.isfinite(sums).all():
+                raise DivergenceError(f"The run diverged by step {step:,}. {CAUSE}")
+            loss = self._problem.loss(x).mean()
+            penalty = (self._decay * scale * x * x).sum(axis=1).mean() / 2
+            self._records.append([step, loss, loss + penalty, *sums.mean(axis=1) / self._weight])
+
+    def result(self) -> Averages:
+        steps, loss, regularised, *curves = np.transpose(self._records)
+        final = np.divide(self._sums, self._weight)
+        return Averages(steps.astype(int), loss, regularised, np.array(curves), final, self._output, self._largest)
+
+
+_NAMES = ("gradient", "step", "momentum")
+_MOST_STEPS = 10**7
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class ConvergenceRun:
+    """Curves are means over the paths, at `steps`. With v = √(n + δ), Equation 4 bounds three running averages:
+
+    "gradient": ‖∇F + λ v x‖² ≤ ε²;  "step": ‖v (xₖ − xₖ₊₁)‖² ≤ 4 η² ε²;  "momentum": ‖m − ∇F‖² ≤ 8 ε².
+    """
+
+    steps: Array
+    loss: Array  # F
+    regularised_loss: Array  # Fₖ = F + (λ / 2) Σ v x²
+    averages: dict[str, Array]  # over the steps so far, weighted by the learning rate
+    standard_errors: dict[str, float]  # of their last values
+    limits: dict[str, float]
+    output: Array  # (paths, d): the theorem's answer, an iterate drawn with those weights
+    output_loss: Array
+    notes: tuple[str, ...]
+
+    @property
+    def holds(self) -> dict[str, bool]:
+        return {name: bool(self.averages[name][-1] <= limit) for name, limit in self.limits.items()}
+
+    def __repr__(self) -> str:
+        rows = {
+            name: f"{self.averages[name][-1] / limit:.3g} +/- {self.standard_errors[name] / limit:.1g} of its limit"
+            for name, limit in self.limits.items()
+        }
+        verdict = "holds" if all(self.holds.values()) else "fails"
+        return "\n".join([summary(f"Equation 4 {verdict} after {self.steps[-1]:,} steps", rows), *self.notes])
+
+
+def run(
+    problem: Objective | Quadratic,
+    prescription: Prescription,
+    *,
+    x0: ArrayLike,
+    paths: int = 32,
+    steps: int | None = None,
+    progress: bool | None = None,
+    rng: Seed = None,
+) -> ConvergenceRun:
+    """Run AdamW as prescribed, from one point or one for each path. `steps` takes the place of the prescribed count.
+
+    >>> from sde_sim import convergence
+    >>> objective, x0, constants = convergence.nonconvex_example()
+    >>> run(objective, convergence.theorem1(constants, target=0.5, eps=1), x0=x0, rng=0).holds
+    {'gradient': True, 'step': True, 'momentum': True}
+    """
+    if not isinstance(prescription, Prescription):
+        raise InputError("run takes what theorem1 or theorem2 returns. For theorem3's stages, use stagewise.")
+    if steps is None and prescription.steps > _MOST_STEPS:
+        raise InputError(
+            f"The theorem asks for {prescription.steps:.2g} steps, over the limit of {_MOST_STEPS:.0e} for a length "
+            "that you did not choose. Give steps, or raise target or eps."
+        )
+    length = check.count("steps", steps or prescription.steps)
+    start = _starts(x0, check.count("paths", paths))
+    loss = _as_problem(problem, start)
+    optimizer = prescription.optimizer
+    optimizer._require_replacement("The convergence theorems assume independent batches")
+    generator = check.generator(rng)
+    training = OptimizerSpec.of(Schedule(optimizer, prescription.schedule, length), length, cause=CAUSE)
+    dynamics = ArrayDynamics(loss, optimizer, training, start, generator)
+    observer = RunningAverages(loss, optimizer, length, generator)
+    block = Block(slice(0, loss.dim), np.array([0, len(start)]))
+    drive(
+        lambda block: dynamics.launch(block, 0),
+        [observer],
+        [block],
+        steps=length,
+        activity=dynamics.activity,
+        progress=progress,
+    )
+
+    found = observer.result()
+    spreads = found.final.std(axis=1) / np.sqrt(len(start) - 1) if len(start) > 1 else np.full(3, np.nan)
+    limits = np.array([1, 4 * optimizer.lr**2, 8]) * prescription.target**2
+    notes = [f"The run took {length:,} of the {prescription.steps:,} steps prescribed."] * (length < prescription.steps)
+    if found.largest_gradient > (bound := prescription.constants.gradient_bound):
+        notes.append(
+            f"A gradient entry reached {found.largest_gradient:.3g}, above gradient_bound = {bound:.3g}, "
+            "which the theorem assumes."
+        )
+    return ConvergenceRun(
+        steps=found.steps,
+        loss=found.loss,
+        regularised_loss=found.regularised_loss,
+        averages=dict(zip(_NAMES, found.curves, strict=True)),
+        standard_errors=dict(zip(_NAMES, spreads.tolist(), strict=True)),
+        limits=dict(zip(_NAMES, limits.tolist(), strict=True)),
+        output=found.output,
+        output_loss=loss.loss(found.output),
+        notes=(*prescription.notes, *notes),
+    )
+
+
+def _starts(x0: ArrayLike, paths: int) -> Array:
+    start = np.atleast_1d(check.real_array("x0", x0))
+    if start.ndim > 2:
+        raise InputError(f"x0 has shape {start.shape}, but must be one point of the problem, or one for each path.")
+    require_memory(160 * paths * start.shape[-1], f"A run of {paths:,} paths", "Lower paths")
+    return np.array(start) if start.ndim == 2 else np.tile(start, (paths, 1))
+
+
+def _as_problem(subject: Objective | Quadratic, start: Array) -> Problem:
+    if isinstance(subject, Objective):
+        return ObjectiveLoss(subject, start)
+    if not isinstance(subject, Quadratic):
+        raise InputError(f"Expected a Quadratic or an Objective, got a {type(subject).__name__}.")
+    subject._curvature.require_basis("What AdamW does")
+    if start.shape[-1] != subject.dim:
+        raise InputError(f"x0 has points of length {start.shape[-1]}, but the problem has d = {subject.dim}.")
+    return subject._loss
+
+
+def stagewise(
+    problem: Objective | Quadratic,
+    stages: Sequence[Prescription],
+    *,
+    x0: ArrayLike,
+    paths: int = 32,
+    steps: int | None = None,
+    progress: bool | None = None,
+    rng: Seed = None,
+) -> list[ConvergenceRun]:
+    """Stagewise AdamW. Each stage starts from the last one's `output`, with fresh moments.
+
+    Theorem 3 promises that stage j's `output_loss` is on average within Δ / 2ʲ of min F. `steps` caps each stage.
+
+    >>> from sde_sim import convergence
+    >>> objective, x0, constants = convergence.pl_example()
+    >>> runs = stagewise(objective, convergence.theorem3(constants, target=3, eps=30), x0=x0, rng=0)
+    >>> [bool(stage.output_loss.mean() < constants.initial_gap / 2**j) for j, stage in enumerate(runs, 1)]
+    [True, True]
+    """
+    if not isinstance(stages, Sequence) or not all(isinstance(stage, Prescription) for stage in stages):
+        raise InputError("stagewise takes the stages that theorem3 returns.")
+    if steps is None and (longest := max((stage.steps for stage in stages), default=0)) > _MOST_STEPS:
+        raise InputError(f"A stage asks for {longest:.2g} steps, over the limit of {_MOST_STEPS:.0e}. Give steps.")
+    generator = check.generator(rng)
+    runs: list[ConvergenceRun] = []
+    for stage in stages:
+        start = runs[-1].output if runs else x0
+        length = steps and min(steps, stage.steps)
+        runs.append(run(problem, stage, x0=start, paths=paths, steps=length, progress=progress, rng=generator))
+    return runs

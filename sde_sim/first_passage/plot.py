@@ -1,0 +1,45 @@
+"""Escape times."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from sde_sim.errors import InputError
+from sde_sim.report.figures import DASHES, DATA, PALETTE, axes_or_new, legend, plain, remember, style_of, text_of
+
+from .escape import Escape
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_POINTS = 400
+
+
+def survival(out: Escape, *, label: str | None = None, ax: "Axes | None" = None) -> "Axes":
+    """The share of the paths still inside, with two standard errors. A straight line is an exponential law.
+
+    >>> import sde_sim as ss
+    >>> survival(ss.escape(ss.OrnsteinUhlenbeck([1.0], [1.0]), radius=1, rng=0)).get_ylabel()
+    'share still inside'
+    """
+    if not isinstance(out, Escape):
+        raise InputError(f"plot.survival takes the result of escape, not a {type(out).__name__}.")
+    ax = axes_or_new(ax)
+    paths = len(out.times)
+    times = np.linspace(0, out.times.max(), _POINTS)
+    shares = 1 - np.searchsorted(np.sort(out.times[out.escaped]), times, side="left") / paths
+    reach = 2 * np.sqrt(shares * (1 - shares) / paths)
+    drawn = [line for line in ax.lines if DATA in vars(line)]
+    colour = style_of(out.optimizer)["color"] if out.optimizer else PALETTE[len(drawn) % len(PALETTE)][0]
+    earlier = sum(line.get_color() == colour for line in drawn) if out.optimizer else len(drawn)
+    name = text_of("optimizer", out.optimizer) if label is None else label
+    name += f" ({out.censored:,} censored)" * bool(out.censored)
+    (line,) = ax.plot(times, shares, color=colour, linestyle=DASHES[earlier % len(DASHES)], label=plain(name.strip()))
+    lower = np.maximum(shares - reach, 0.5 / paths)
+    upper = np.minimum(shares + reach, 1)
+    ax.fill_between(times, lower, upper, color=colour, alpha=0.15, linewidth=0)
+    remember(line, name, x=times, y=shares, lower=lower, upper=upper)
+    ax.set(xlabel="step" if out.dt is None else "time", ylabel="share still inside", yscale="log")
+    ax.locator_params(axis="x", nbins=5)
+    legend(ax, handlelength=3)
+    return ax

@@ -1,0 +1,107 @@
+"""The verdict on a forecast."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from sde_sim._support.text import summary
+from sde_sim.errors import InputError
+from sde_sim.verdict.evidence import AGREE, DISAGREE, verdict
+from sde_sim.verdict.intervals import RISK, ratio_limits, student
+
+from .continuation import Continuation, error_among_copies
+from .forecast import Forecast
+
+_STRETCHES = 3  # of the run; one record alone says too little
+_SAME_SCHEDULE = 0.02  # of the largest factor
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class CurveComparison:
+    """Whether a measured noise loss matches its forecast, on average over each third of the run.
+
+    Errors are relative to the forecast, or to a tenth of the floor with replacement where that is larger.
+    """
+
+    verdict: str  # "agree", "disagree" or "inconclusive"
+    reason: str
+    tolerance: float
+    max_relative_error: float
+    ratio_interval: tuple[float, float]  # holds 1 + the true error of every third
+    sampling_error: float  # the widest half-interval
+    notes: tuple[str, ...]  # the forecast's
+
+    def __bool__(self) -> bool:
+        return self.verdict == AGREE
+
+    def __repr__(self) -> str:
+        low, high = self.ratio_interval
+        rows = {
+            "largest error": f"{self.max_relative_error:.1%}, all ratios in {low:.3f} to {high:.3f}",
+            "sampling error": f"{self.sampling_error:.1%}",
+        }
+        return "\n  Note: ".join([summary(f"{self.verdict}: {self.reason}", rows), *self.notes])
+
+
+def compare_curves(real: Continuation, curve: Forecast, tolerance: float) -> CurveComparison:
+    _require_same_course(real, curve)
+    stretches = np.array_split(np.arange(1, len(real.steps)), min(_STRETCHES, len(real.steps) - 1))
+    gaps = np.array([real._gaps[records].mean(axis=0) for records in stretches])
+    data_errors = np.array([real._data_errors[records].mean() for records in stretches])
+    expected = np.array([curve.noise_loss[real.steps[records]].mean() for records in stretches])
+    expected_errors = np.array([curve.standard_error[real.steps[records]].mean() for records in stretches])
+    measured = gaps.mean(axis=1)
+    scale = np.maximum(expected, curve._least_scale)
+
+    quantile = student(max(real.paths - 1, 2), RISK / len(stretches))
+    reach = quantile * np.hypot(error_among_copies(gaps), data_errors)
+    lower, upper = ratio_limits(np.divide(reach, np.abs(measured), out=np.zeros(reach.shape), where=measured != 0))
+    low, high = (np.sort([lower * measured, upper * measured], axis=0) - expected) / scale
+    # The forecast's own sampling error must not refute it.
+    allowed = tolerance + student(10**6, RISK / len(stretches)) * expected_errors / scale
+    found = verdict(inside=max(-low.min(), high.max()) <= tolerance, outside=(np.maximum(low, -high) > allowed).any())
+    error = float((np.abs(measured - expected) / scale).max())
+    sampling_error = float((reach / scale).max())
+    return CurveComparison(
+        verdict=found,
+        reason=_reason(found, tolerance, error, sampling_error, real.paths),
+        tolerance=tolerance,
+        max_relative_error=error,
+        ratio_interval=(1 + float(low.min()), 1 + float(high.max())),
+        sampling_error=sampling_error,
+        notes=curve.notes,
+    )
+
+
+def _require_same_course(real: Continuation, curve: Forecast) -> None:
+    steps = len(real._factors)
+    if len(curve._factors) < steps:
+        raise InputError(f"The run has {steps:,} steps, and the forecast only {len(curve._factors):,}.")
+    if real._batching != curve._batching:
+        raise InputError(f"The run had {real._batching}, but the forecast is for {curve._batching}.")
+    apart = np.abs(real._factors - curve._factors[:steps])
+    if apart.max() > _SAME_SCHEDULE * real._factors.max():
+        step = int(apart.argmax())
+        raise InputError(
+            f"The schedules differ: at step {step:,} the run's factor was {real._factors[step]:.3g}, and the "
+            f"forecast's is {curve._factors[step]:.3g}."
+        )
+
+
+def _reason(found: str, tolerance: float, error: float, sampling_error: float, paths: int) -> str:
+    percent = f"{100 * tolerance:g}%"
+    if found == AGREE:
+        return f"Over each third of the run, the noise loss is within {percent} of the forecast."
+    if found == DISAGREE:
+        return f"With 99% confidence, the noise loss is more than {percent} off the forecast."
+    if paths < 4:
+        return f"Error bars need more copies. Raise paths from {paths} to 8 or more."
+    if error >= tolerance + sampling_error:
+        return "The forecast's own error bar crosses the tolerance. Take the snapshot with more probes and batches."
+    if error >= tolerance:
+        return "The intervals cross the tolerance. Raise paths, or tolerance."
+    times = math.ceil(max((sampling_error / (tolerance - error)) ** 2, 2))
+    return (
+        f"The intervals cross the tolerance. Raise paths up to {times:,} times, lower record_every, or raise tolerance."
+    )

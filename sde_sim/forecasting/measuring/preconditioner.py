@@ -1,0 +1,91 @@
+"""A torch.optim instance's own state and groups, as vectors over the weights."""
+
+import warnings
+from dataclasses import replace
+
+import torch
+
+from sde_sim.errors import ConventionWarning, InputError, OutOfRangeError
+from sde_sim.forecasting.statistics import Update
+from sde_sim.optimizers import Optimizer, Theory
+from sde_sim.optimizers.theories import MomentCoefficients
+from sde_sim.problems.pytorch.curvature import flat
+from sde_sim.problems.pytorch.trainee import TorchProblem
+
+_MEASURE = "continue_training measures any optimizer."
+_SECOND_MOMENTS = ("exp_avg_sq", "square_avg")
+
+
+class Preconditioner:
+    def __init__(self, trainee: TorchProblem) -> None:
+        optimizer, *others = trainee.optimizers
+        if others:
+            raise OutOfRangeError(f"A forecast covers one optimizer, and there are {len(others) + 1}. {_MEASURE}")
+        groups = _modelled_groups(optimizer)
+        rule = next(filter(None, groups))
+        owners = {id(part): index for index, group in enumerate(optimizer.param_groups) for part in group["params"]}
+        own = [groups[owners[id(part)]] for part in trainee.weights.values()]
+        self._weights = list(trainee.weights.values())
+        self._states = [optimizer.state.get(part, {}) for part in self._weights]
+        self._rule = rule
+        self.sizes = [part.numel() for part in self._weights]
+        self.rates = [group.lr if group else 0.0 for group in own]
+        self.decays = [float(group._decay) if group else 0.0 for group in own]
+        form = MomentCoefficients(*map(float, rule._moment_coefficients()))
+        if (rule.adaptive or form.beta1) and not any(self._states):
+            raise OutOfRangeError(
+                f"This {rule.label} has no state yet, and a forecast starts from it. Train for some hundreds of steps "
+                "first, or load the checkpoint's with optimizer.load_state_dict."
+            )
+        self.stateless = [name for name, state in zip(trainee.weights, self._states, strict=True) if not state]
+        self.update = Update(
+            label=rule._title,
+            rates=tuple(group.lr if group else 0.0 for group in groups),
+            form=form,
+            corrected=bool(rule._moment_coefficients(1).v_scale != form.v_scale),
+            decoupled=rule.decoupled,
+            count=max(int(state.get("step", 0)) for state in self._states),
+        )
+
+    def second_moment(self, like: torch.Tensor) -> torch.Tensor:
+        """v, with its bias corrected."""
+        moment = torch.zeros_like(like)
+        for piece, state in zip(moment.split(self.sizes), self._states, strict=True):
+            for key in state.keys() & _SECOND_MOMENTS:
+                piece.copy_(state[key].reshape(-1)).mul_(self._rule._moment_coefficients(float(state["step"])).v_scale)
+        return moment
+
+    def decay_gradient(self, like: torch.Tensor) -> torch.Tensor:
+        """λx."""
+        return self.scaled(flat(self._weights).to(like), self.decays)
+
+    def scaled(self, vector: torch.Tensor, factors: list[float]) -> torch.Tensor:
+        """In place, with one factor for each tensor of weights."""
+        for piece, factor in zip(vector.split(self.sizes), factors, strict=True):
+            piece.mul_(factor)
+        return vector
+
+
+def _modelled_groups(optimizer: torch.optim.Optimizer) -> list[Optimizer | None]:
+    """None for a group whose rate is zero."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConventionWarning)  # a scheduler is the forecast's business
+            groups = [
+                Optimizer.from_torch(optimizer, batch_size=1, group=index) if group.get("lr") != 0 else None
+                for index, group in enumerate(optimizer.param_groups)
+            ]
+    except InputError as error:
+        cause = str(error) if "not supported" in str(error) else f"This is {type(optimizer).__name__}."
+        raise OutOfRangeError(
+            f"A forecast covers torch.optim's AdamW, Adam, RMSprop and SGD. {cause} {_MEASURE}"
+        ) from error
+    rules = {replace(group, lr=1.0, weight_decay=0.0) for group in groups if group}
+    if not rules:
+        raise OutOfRangeError("The optimizer's lr is 0, and a forecast multiplies it. Take the snapshot earlier.")
+    if len(rules) > 1:
+        raise OutOfRangeError(f"The parameter groups differ in more than lr and weight_decay. {_MEASURE}")
+    rule = rules.pop()
+    if Theory.PREDICTION not in rule._theories or rule._never_settles:
+        raise OutOfRangeError(f"A forecast does not cover {rule._title}, whose steps keep shrinking. {_MEASURE}")
+    return groups

@@ -1,0 +1,116 @@
+"""The full-matrix preconditioner. Each path keeps v = Uᵀ B U with B diagonal.
+
+One gradient barely changes v, so a few Jacobi sweeps from the last U cost far less than a fresh decomposition.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from sde_sim._support.checks import Array
+from sde_sim.integrate.backends.numba.compiler import inlined, kernel
+
+_NEGLIGIBLE = 1e-26  # a squared correlation
+_MOST_SWEEPS = 30
+
+
+class Moments(NamedTuple):
+    m: Array  # (paths, d)
+    v: Array  # (paths, d, d): B, which each step brings back to a diagonal
+    axes: Array  # (paths, d, d): U
+
+
+def fresh_moments(paths: int, size: int) -> Moments:
+    return Moments(np.zeros((paths, size)), np.zeros((paths, size, size)), np.tile(np.eye(size), (paths, 1, 1)))
+
+
+@inlined
+def _rotate(moment: Array, axes: Array, p: int, q: int) -> None:
+    gap = moment[q, q] - moment[p, p]
+    coupling = moment[p, q]
+    tangent = 2 * coupling / (gap + math.copysign(math.sqrt(gap * gap + 4 * coupling * coupling), gap))
+    cosine = 1 / math.sqrt(1 + tangent * tangent)
+    sine = tangent * cosine
+    low = moment[p, p] - tangent * coupling
+    high = moment[q, q] + tangent * coupling
+    for k in range(len(axes)):
+        a = moment[p, k]
+        b = moment[q, k]
+        u = axes[p, k]
+        w = axes[q, k]
+        moment[p, k] = moment[k, p] = cosine * a - sine * b
+        moment[q, k] = moment[k, q] = sine * a + cosine * b
+        axes[p, k] = cosine * u - sine * w
+        axes[q, k] = sine * u + cosine * w
+    moment[p, p] = low
+    moment[q, q] = high
+    moment[p, q] = 0.0
+    moment[q, p] = 0.0
+
+
+@inlined
+def _diagonalise(moment: Array, axes: Array) -> None:
+    for _ in range(_MOST_SWEEPS):
+        rotations = 0
+        for p in range(len(axes)):
+            for q in range(p + 1, len(axes)):
+                if moment[p, q] ** 2 > _NEGLIGIBLE * abs(moment[p, p] * moment[q, q]):
+                    _rotate(moment, axes, p, q)
+                    rotations += 1
+        if rotations == 0:
+            break
+
+
+@inlined
+def _multiply(matrix: Array, vector: Array, product: Array) -> None:
+    for i in range(vector.size):
+        total = 0.0
+        for k in range(vector.size):
+            total += matrix[i, k] * vector[k]
+        product[i] = total
+
+
+@kernel
+def move_all(
+    table: Array,
+    step: int,
+    groups: Array,
+    base: Array,
+    x: Array,
+    gradient: Array,
+    sizes: Array,
+    state: Moments,
+    limit: float,
+) -> bool:
+    """As in moves.py, for a linearisation whose v is a matrix. The table holds lr, `decoupled`, then its fields."""
+    row = table[min(step, len(table) - 1)]
+    lr, decoupled, beta1, grad_weight, m_scale, _, beta2, square_weight, v_scale, eps_inside, eps_outside = row
+    paths, size = state.m.shape
+    decayed = np.empty(size)
+    turned = np.empty(size)
+    direction = np.empty(size)
+    sound = True
+    for path in range(paths):
+        first = path * size
+        m = state.m[path]
+        v = state.v[path]
+        axes = state.axes[path]
+        for j in range(size):
+            point = base[first + j] + x[first + j]
+            decayed[j] = gradient[first + j] + (1 - decoupled) * groups[1, j] * point
+            m[j] = beta1 * m[j] + grad_weight * decayed[j]
+        _multiply(axes, decayed, turned)
+        for i in range(size):
+            for k in range(size):
+                v[i, k] = beta2 * v[i, k] + square_weight * turned[i] * turned[k]
+        _diagonalise(v, axes)
+        _multiply(axes, m, turned)
+        for i in range(size):
+            turned[i] /= math.sqrt(v_scale * abs(v[i, i]) + eps_inside) + eps_outside
+        _multiply(axes.T, turned, direction)
+        for j in range(size):
+            point = base[first + j] + x[first + j]
+            x[first + j] -= lr * groups[0, j] * (decoupled * groups[1, j] * point + m_scale * direction[j])
+            sound &= abs(x[first + j]) < limit
+    return sound

@@ -1,1 +1,0 @@
-"""Reading problems and results from files."""

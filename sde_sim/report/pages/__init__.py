@@ -1,1 +1,0 @@
-"""What each command shows: an answer, a table, notes and figures."""

@@ -1,1 +1,0 @@
-"""Plots on Matplotlib axes. Matplotlib itself is imported when one is drawn."""

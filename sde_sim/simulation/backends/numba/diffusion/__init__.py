@@ -1,1 +1,0 @@
-"""A user's own SDE in a fused kernel."""

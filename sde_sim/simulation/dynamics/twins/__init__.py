@@ -1,1 +1,0 @@
-"""Two copies of a model, trained side by side."""

@@ -1,1 +1,0 @@
-"""What the driver can report of the paths."""

@@ -1,5 +1,0 @@
-"""Parameter studies over a grid."""
-
-from .filling import sweep
-
-__all__ = ["sweep"]

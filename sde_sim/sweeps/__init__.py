@@ -1,0 +1,1 @@
+"""Parameter studies over a grid."""

@@ -1,0 +1,209 @@
+"""Quadratic functions of a run's law, with standard errors from its groups of paths.
+
+The cells that take real work: what identifies one, and how a worker computes it.
+"""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from sde_sim._support.checks import EPSILON
+from sde_sim.errors import InputError, TooFewSamplesError
+from sde_sim.integrate import Run, run_optimizer, simulate
+from sde_sim.laws.gaussian import Gaussian
+from sde_sim.optimizers import Optimizer
+from sde_sim.optimizers.rule import is_builtin
+from sde_sim.pac_bayes.estimation import KLCurve, kl_curve
+from sde_sim.problems import Quadratic
+from sde_sim.theory.derived import derived_law
+from sde_sim.theory.models import MODELS, process_of, with_models_noise
+from sde_sim.theory.prediction.inactive import LivePart, dead_weights
+from sde_sim.theory.prediction.predict import predicted_law, settle
+from sde_sim.theory.prediction.second_order import QUIET, least_correlated_noise
+from sde_sim.verdict.compare import compare
+from sde_sim.verdict.evidence import AGREE, DISAGREE, INCONCLUSIVE
+
+from .closed_forms import SUMS, law_sums
+
+
+def trace_and_loss(run: Run, problem: Quadratic) -> dict[str, float]:
+    moments = run._moments
+    variances, deviations = moments.variances_along(problem._curvature.axes)
+    counts = np.ones(variances.size) if problem.multiplicities is None else problem.multiplicities
+    slope = counts * problem._loss.gradient(run.estimate.mean)
+    loss_deviations = deviations @ (counts * problem.curvatures) / 2 + moments.mean_errors @ moments.axes.into(slope)
+    known = 1.0 if moments.groups > 1 else np.nan
+    return {
+        "trace_simulated": float(variances @ counts),
+        "trace_standard_error": known * float(np.linalg.norm(deviations @ counts)),
+        "excess_loss_simulated": problem.excess_loss(run.estimate),
+        "excess_loss_standard_error": known * float(np.linalg.norm(loss_deviations)),
+    }
+
+
+Record = dict[str, Any]
+MEASURED = ("trace_simulated", "trace_standard_error", "excess_loss_simulated", "excess_loss_standard_error")
+JUDGED = ("max_relative_error", "sampling_error", "mean_error")
+
+
+def fingerprint(problem: Quadratic) -> str:
+    digest = hashlib.sha256()
+    for name, part in sorted(problem._stored().items()):
+        array = np.ascontiguousarray(part)
+        digest.update(f"{name}{array.shape}".encode())
+        digest.update(array.view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def revision(problem: Quadratic, model: str) -> int:
+    """1 where cells that were stored without one may be wrong, so that they are computed again and the others kept.
+
+    Those cells took stated curvatures for rounding, kept a center's dead weights, and left out the leak into quiet
+    directions.
+    """
+    curvatures = np.abs(problem._curvature.signed)
+    stated = ~problem._curvature.zeros_among(problem._curvature.signed)
+    if (stated & (curvatures <= problem.dim * EPSILON * curvatures.max())).any():
+        return 1
+    if problem.center is not None and dead_weights(problem).any():
+        return 1
+    return int(model in ("predict", "self-consistent") and least_correlated_noise(problem._loss.covariance) < QUIET)
+
+
+def own_rule(optimizer: Optimizer) -> str:
+    return "" if is_builtin(optimizer.update) else optimizer._rule().digest
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A closed form, or with `measure` a run. Its key and seed come from its parameters, never from its place."""
+
+    problem: str  # its fingerprint
+    optimizer: Optimizer
+    model: str
+    noise: str | None
+    measure: str | None = None  # "sde" or "optimizer"
+    options: tuple[tuple[str, Any], ...] = ()
+    root_seed: int = 0
+    revision: int = 0
+    rule: str = ""  # a user's rule's digest, as the sender sees it
+
+    @property
+    def _subject(self) -> list[Any]:
+        return [self.problem, self.optimizer.name, self.optimizer._identity(), self.noise]
+
+    @property
+    def key(self) -> str:
+        revised = [self.revision] if self.revision else []
+        return _digest(self._subject, self.model, self.measure, dict(self.options), self.root_seed, *revised)[:32]
+
+    @property
+    def run_key(self) -> str:
+        """Cells that differ only in what they compare a run with share that run."""
+        options = {name: value for name, value in self.options if name != "tolerance"}
+        model = None if self.measure == "optimizer" else self.model
+        return _digest(self._subject, model, self.measure, options, self.root_seed)
+
+    @property
+    def seed(self) -> int:
+        return int(self.run_key[:8], 16) >> 1  # netCDF's integers have 31 bits
+
+    def accepts(self, record: object) -> bool:
+        """Whether a stored record has all that such a cell computes, and nothing of another type."""
+        if not isinstance(record, dict):
+            return False
+        numbers = {name for name, value in record.items() if type(value) in (int, float)}
+        if self.measure is None:
+            return numbers == record.keys() and numbers >= set(SUMS)
+        has_kl = isinstance(record.get("kl_refusal"), str) or _is_curve(record.get("kl_curve"))
+        judged = record.get("verdict") in (AGREE, DISAGREE, INCONCLUSIVE) and numbers >= set(JUDGED)
+        unjudged = not record.keys() & {"verdict", *JUDGED}
+        return numbers >= set(MEASURED) and has_kl and (judged or unjudged)
+
+
+def _is_curve(curve: Any) -> bool:
+    try:
+        KLCurve(**curve).at(1.0)
+    except TooFewSamplesError:
+        pass
+    except (TypeError, ValueError, LookupError, ArithmeticError):
+        return False
+    return True
+
+
+def compute(problems: dict[str, Quadratic], cells: list[Cell]) -> list[Record]:
+    """The cells share a run. One thread each makes the numbers the same on any pool, and fills it without crowding."""
+    from sde_sim._support.blas import single_threaded_blas
+
+    problem = problems[cells[0].problem]
+    first = cells[0]
+    try:
+        if first.rule != own_rule(first.optimizer):
+            raise InputError(
+                f"A worker sees another update for {first.optimizer.label} than the sweep does. Is a constant set "
+                'under `if __name__ == "__main__"`, or has the worker another file, or another Python?'
+            )
+        with single_threaded_blas():
+            if first.measure is None:
+                return [_closed_form(problem, first)]
+            run = _run(problem, first)
+            measured = _measurements(problem, run)
+            return [measured | _verdict(problem, cell, run) for cell in cells]
+    except (ValueError, ArithmeticError, MemoryError) as error:
+        return [{"failure": str(error) or repr(error)}] * len(cells)
+
+
+def cell_law(problem: Quadratic, cell: Cell) -> Gaussian:
+    if cell.model == "predict":
+        return predicted_law(problem._with_noise(cell.noise or "problem"), cell.optimizer)
+    if not MODELS[cell.model].linear:
+        raise ValueError(f'The "{cell.model}" model has no closed form. simulate=True measures it.')
+    law: Gaussian = process_of(problem, cell.optimizer, cell.model, cell.noise).stationary()
+    return law
+
+
+def reference_law(problem: Quadratic, cell: Cell) -> Gaussian | None:
+    return derived_law(with_models_noise(problem, cell.model, cell.noise), cell.optimizer, cell.model)
+
+
+def _closed_form(problem: Quadratic, cell: Cell) -> Record:
+    law = cell_law(problem, cell)
+    if cell.model == "predict":
+        live = LivePart(with_models_noise(problem, cell.model, cell.noise), cell.optimizer)
+        process = settle(live.problem, live.optimizer).frozen_process()
+    else:
+        process = process_of(problem, cell.optimizer, cell.model, cell.noise)
+    return law_sums(problem, law, process.relaxation_times.max())
+
+
+def _run(problem: Quadratic, cell: Cell) -> Run:
+    ignored = ("tolerance", "dt", "method") if cell.measure == "optimizer" else ("tolerance",)
+    options = {name: value for name, value in cell.options if name not in ignored}
+    options |= {"threads": 1, "keep_final": False, "progress": False, "rng": cell.seed}
+    if cell.measure == "optimizer":
+        return run_optimizer(problem._with_noise(cell.noise or "problem"), cell.optimizer, **options)
+    return simulate(process_of(problem, cell.optimizer, cell.model, cell.noise), **options)
+
+
+def _measurements(problem: Quadratic, run: Run) -> Record:
+    record: Record = trace_and_loss(run, problem)
+    try:
+        return record | {"kl_curve": asdict(kl_curve(run))}
+    except TooFewSamplesError as error:
+        return record | {"kl_refusal": str(error)}
+
+
+def _verdict(problem: Quadratic, cell: Cell, run: Run) -> Record:
+    try:
+        law = (reference_law(problem, cell) if cell.measure == "sde" else None) or cell_law(problem, cell)
+    except ValueError:  # the closed form's own cell says why
+        return {}
+    check = compare(run, law, tolerance=dict(cell.options).get("tolerance", 0.05))
+    return {name: getattr(check, name) for name in ("verdict", *JUDGED)}

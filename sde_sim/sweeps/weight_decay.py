@@ -1,0 +1,112 @@
+"""The weight decay with the lowest bound."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sde_sim._support import checks as check
+from sde_sim._support.text import summary
+from sde_sim.errors import InputError
+from sde_sim.optimizers import Optimizer
+from sde_sim.problems import Quadratic
+
+from .grid import is_axis
+from .sweep import sweep
+
+_POINTS, _ZOOMS = 33, 4  # each zoom narrows the search 16 times
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class BestWeightDecay:
+    weight_decay: float
+    value: float  # of the objective
+    gap_bound: float
+    excess_loss: float
+    at_end: str | None  # "low" or "high" if the best is that end of the range
+    by_prior_variance: dict[float, float]  # the best weight decay at a tenth of ρ, at ρ, and at ten times it
+    notes: tuple[str, ...]
+
+    @property
+    def vacuous(self) -> bool:
+        return self.gap_bound >= 1
+
+    def __repr__(self) -> str:
+        moves = ", ".join(f"{decay:.3g} at {rho:g}" for rho, decay in self.by_prior_variance.items())
+        rows = {"gap bound": self.gap_bound, "excess loss": self.excess_loss, "by prior variance": moves}
+        return "\n".join([summary(f"Best weight decay: {self.weight_decay:.4g}", rows), *self.notes])
+
+
+def best_weight_decay(
+    problem: Quadratic,
+    optimizer: Any,
+    *,
+    objective: str = "bound",
+    low: float = 1e-5,
+    high: float = 100.0,
+    prior_variance: float = 0.1,
+    **settings: Any,
+) -> BestWeightDecay:
+    """The λ in [low, high] that minimises the gap bound, or with `objective="bound+loss"` that plus the excess loss.
+
+    `optimizer` and `settings` are as in `sweep`, without lists. The Hessian is held fixed as λ changes.
+
+    >>> from sde_sim import AdamW
+    >>> best = best_weight_decay(Quadratic.from_diagonal([1.0], minimum=[3.0]), AdamW(batch_size=64))
+    >>> round(best.weight_decay), best.at_end
+    (12, None)
+    """
+    check.choice("objective", objective, ("bound", "bound+loss"))
+    rho = check.number("prior_variance", prior_variance, above=0)
+    low = check.number("low", low, above=0)
+    high = check.number("high", high, above=low)
+    if (
+        not isinstance(problem, Quadratic)
+        or "weight_decay" in settings
+        or any(map(is_axis, (optimizer, *settings.values())))
+    ):
+        raise InputError("best_weight_decay takes one problem and single settings, and its range as low and high.")
+
+    if isinstance(optimizer, Optimizer) and "weight_decay" in optimizer._lengths:
+        raise InputError(
+            "best_weight_decay looks for one weight decay for all the coordinates, and this optimizer has one for "
+            "each. Sweep a list of such tuples instead."
+        )
+
+    def search(prior: float) -> tuple[Any, float, bool]:
+        """The best cell, its value, and whether it borders on cells that have none."""
+        ends = low, high
+        for _ in range(_ZOOMS):
+            cells = sweep(
+                problem, optimizer, weight_decay=np.geomspace(*ends, _POINTS), prior_variance=prior, **settings
+            )
+            values = (cells.gap_bound + cells.excess_loss * (objective != "bound")).values
+            if not np.isfinite(values).any():
+                raise InputError(f"No weight decay has a finite bound. {cells.failure.values[0] or cells.notes}")
+            best = int(np.nanargmin(values))
+            around = [max(best - 1, 0), min(best + 1, _POINTS - 1)]
+            if math.isclose(*(ends := tuple(cells.weight_decay.values[around])), rel_tol=1e-9):
+                break
+        return cells.isel(weight_decay=best), float(values[best]), bool(np.isnan(values[around]).any())
+
+    found = {prior: search(prior) for prior in (rho / 10, rho, rho * 10)}
+    cell, value, cut_off = found[rho]
+    decay = float(cell.weight_decay)
+    bound = float(cell.gap_bound)
+    at_end = {low: "low", high: "high"}.get(decay)
+    notes = {
+        f"The best is the {at_end} end of the range, so it is no interior optimum.": at_end,
+        "The model gives no law just beyond this weight decay.": cut_off,
+        "The bound there is vacuous: it is 1 or more.": bound >= 1,
+        "The Hessian is held fixed. Training with another weight decay would end at another Hessian.": True,
+    }
+    return BestWeightDecay(
+        weight_decay=decay,
+        value=value,
+        gap_bound=bound,
+        excess_loss=float(cell.excess_loss),
+        at_end=at_end,
+        by_prior_variance={prior: float(best.weight_decay) for prior, (best, *_) in found.items()},
+        notes=(*(note for note, holds in notes.items() if holds), *cell.notes.splitlines()),
+    )

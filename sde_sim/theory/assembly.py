@@ -1,0 +1,152 @@
+"""dx = −S [Q H (x − x*) + λ D x] dt + √(η/b) S Q C^½ dW, assembled from a model's preconditioner Q.
+
+S holds `lr_scale`. It and λ are diagonal.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from sde_sim._support.checks import ROUNDING_ALLOWANCE, Array, frozen
+from sde_sim._support.workspace import HOST
+from sde_sim.errors import InputError
+from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
+from sde_sim.linalg import COORDINATES, Axes, Diagonal, Operator, as_operator
+from sde_sim.optimizers import Optimizer
+from sde_sim.problems import Quadratic
+
+UNCONFINED = (
+    "Some curvatures are zero where weight_decay is 0, so nothing holds those modes and there is no stationary law. "
+    "Set a floor (--floor) for the curvature, or a positive weight_decay (--weight-decay)."
+)
+
+
+@dataclass(frozen=True)
+class Preconditioner:
+    """Q. Where it would be infinite it is zero, and `flat` projects onto those directions."""
+
+    operator: Operator
+    flat: Operator | None = None
+
+
+def _inverse_roots(values: Array) -> Array:
+    roots = np.sqrt(values)
+    return np.divide(1, roots, out=roots, where=values != 0)
+
+
+@dataclass(frozen=True, eq=False)
+class _DiagonalInverseRoot(Operator):
+    """Worked out a part at a time, so that a large problem never holds it whole."""
+
+    curvatures: Array
+    is_diagonal = True
+
+    @property
+    def matrix(self) -> Array:
+        return self.part(slice(None)).matrix
+
+    def part(self, modes: slice) -> Operator:
+        return Diagonal(_inverse_roots(self.curvatures[modes]))
+
+
+def inverse_root(values: Array, axes: Axes = COORDINATES) -> Preconditioner:
+    flat = values == 0
+    projector = as_operator(axes.operator(flat.astype(float)).array) if flat.any() else None
+    if axes is COORDINATES:
+        return Preconditioner(_DiagonalInverseRoot(values), projector)
+    return Preconditioner(axes.operator(_inverse_roots(values)), projector)
+
+
+def require_fit(problem: Quadratic, optimizer: Optimizer) -> None:
+    """Settings for each coordinate need coordinates, and as many as the problem has."""
+    if optimizer._grouped:
+        problem._curvature.require_basis(f"A {next(iter(optimizer._lengths))} with several values")
+        optimizer._require_size(problem.dim)
+
+
+def require_confinement(problem: Quadratic, optimizer: Optimizer) -> None:
+    require_fit(problem, optimizer)
+    if problem._curvature.is_flat_within(optimizer._decay == 0):
+        raise InputError(UNCONFINED)
+
+
+def spread_over(setting: float | Array, size: int) -> Diagonal:
+    return Diagonal(np.broadcast_to(setting, size))
+
+
+def assemble(problem: Quadratic, optimizer: Optimizer, adaptive: Callable[[], Preconditioner]) -> OrnsteinUhlenbeck:
+    """`adaptive` gives the model's Q, which SGD does not use."""
+    size = problem.curvatures.size
+    chosen = (
+        adaptive() if optimizer.adaptive else Preconditioner(spread_over(optimizer._moment_coefficients().gain, size))
+    )
+    drift, diffusion, forcing = _all_terms(problem, optimizer, chosen.operator)
+    start = problem._location
+    if (flat := chosen.flat) is not None:
+        if problem.noise is not None:
+            _require_quiet(flat, problem._loss.covariance)
+        if not optimizer.decoupled:
+            drift = _pinned(drift, flat, optimizer)
+            forcing = drift.apply(start) if problem.minimum is None else forcing
+            start = start if problem.minimum is None else frozen(start - flat.apply(start))
+        elif problem.noise is None:
+            diffusion = diffusion + spread_over(optimizer._scale, size) @ flat  # the limit of σ^−½ σ^½
+    spread = diffusion.array
+    spread *= math.sqrt(optimizer.lr / optimizer.batch_size)
+    return OrnsteinUhlenbeck(
+        frozen(drift.array),
+        frozen(spread),
+        frozen(forcing) if forcing.any() else None,
+        start=start if start.any() else None,
+        multiplicities=problem.multiplicities,
+    )
+
+
+def _terms(problem: Quadratic, optimizer: Optimizer, q: Operator, modes: slice) -> tuple[Operator, Operator, Array]:
+    """The drift, the diffusion at η/b = 1, and the forcing."""
+    location = problem._location[modes]
+    scale = spread_over(optimizer._scale, location.size)
+    q = q.part(modes)
+    pull = scale @ (q @ problem._hessian.part(modes))
+    drift = pull + (scale if optimizer.decoupled else scale @ q) @ spread_over(optimizer._decay, location.size)
+    diffusion = scale @ (q @ problem._loss.covariance.part(modes).root())
+    return drift, diffusion, (drift if problem.minimum is None else pull).apply(location)
+
+
+def _all_terms(problem: Quadratic, optimizer: Optimizer, q: Operator) -> tuple[Operator, Operator, Array]:
+    """Independent modes go in pieces: at large d, fresh memory for the temporaries would be most of the cost."""
+    if optimizer._grouped or not all(part.is_diagonal for part in (q, problem._hessian, problem._loss.covariance)):
+        return _terms(problem, optimizer, q, slice(None))
+    size = problem.curvatures.size
+    rates, spreads, forcing = (np.empty(size) for _ in range(3))
+    for modes in HOST.pieces(size):
+        drift, diffusion, forcing[modes] = _terms(problem, optimizer, q, modes)
+        rates[modes] = drift.array
+        spreads[modes] = diffusion.array
+    return Diagonal(rates), Diagonal(spreads), forcing
+
+
+def _pinned(drift: Operator, flat: Operator, optimizer: Optimizer) -> Operator:
+    """An ℓ2 term's rate is infinite where the loss is flat, and the variance zero.
+
+    Any finite rate without noise has the same law. One a little off the other modes' average adds no stiffness
+    and shares no eigenspace.
+    """
+    if optimizer._grouped and not flat.is_diagonal:
+        raise InputError(
+            f"With settings for each coordinate, this model has no limit for {optimizer.label} along directions of "
+            "zero curvature that mix the coordinates. Set a floor (--floor) for the curvature."
+        )
+    flatness = flat.diagonal()
+    moving = max(flatness.size - flatness.sum(), 1.0)
+    return drift + (1.1 * drift.diagonal().sum() / moving or 1.0) * flat
+
+
+def _require_quiet(flat: Operator, noise: Operator) -> None:
+    if flat.diagonal_of_product(noise).sum() > ROUNDING_ALLOWANCE**2 * np.abs(noise.array).max():
+        raise InputError(
+            "The problem's gradient noise acts in directions of zero curvature, where the preconditioner is "
+            "infinite. Set a floor (--floor) for the curvature."
+        )

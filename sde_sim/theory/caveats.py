@@ -1,0 +1,117 @@
+"""Marking a law or a process with what is uncertain in its problem.
+
+What a law cannot promise when its problem was measured at a model's weights.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from sde_sim._support.checks import Array, frozen
+from sde_sim._support.text import warn
+from sde_sim.errors import AssumptionWarning, InputError
+from sde_sim.laws.gaussian import Gaussian, Provenance, Sensitivity
+from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
+from sde_sim.linalg import Diagonal
+from sde_sim.optimizers import Optimizer
+from sde_sim.problems import Quadratic
+from sde_sim.problems.curvature import Curvature
+
+Result = TypeVar("Result", Gaussian, OrnsteinUhlenbeck)
+
+
+def with_provenance(
+    model: Callable[[Quadratic, Optimizer], Result], problem: Quadratic, optimizer: Optimizer
+) -> Result:
+    """The model's result, and beside it the result for each other curvature that the data allow."""
+    result = model(problem, optimizer)
+    sensitivities = []
+    for words, values in _alternatives(problem._curvature):
+        moved = replace(problem, _curvature=replace(problem._curvature, values=frozen(values)))
+        try:
+            sensitivities.append(Sensitivity(words, model(moved, optimizer)))
+        except InputError:
+            sensitivities.append(Sensitivity(words, None))
+    provenance = replace(provenance_of(problem, optimizer), notes=result._provenance.notes)
+    return result._marked(provenance, tuple(sensitivities))
+
+
+def emit_warnings(result: Result) -> Result:
+    for note in result._provenance.notes:
+        warn(note, AssumptionWarning)
+    return result
+
+
+def provenance_of(problem: Quadratic, optimizer: Optimizer) -> Provenance:
+    mean = "norm" if problem._place.only_norm else "known"
+    if not problem._curvature.has_basis and not problem._place.given:
+        mean = "missing"
+    return Provenance(problem._curvature.probes, mean, optimizer.name, problem.samples)
+
+
+def _alternatives(curvature: Curvature) -> Iterator[tuple[str, Array]]:
+    floor = curvature.policy.floor or 0.0
+    if curvature.policy.floored_share:
+        own = np.abs(curvature.signed) if curvature.policy.negative == "abs" else curvature.signed
+        yield (
+            f"The result hangs on floor = {floor:g}: a floor ten times lower moves the KL by {{change}}.",
+            np.where(curvature.values == floor, np.maximum(own, floor / 10), curvature.values),
+        )
+    if curvature.probes is not None and curvature.multiplicities is not None:
+        unresolved = _unresolved(curvature.signed, curvature.probes)
+        size = np.abs(curvature.signed[unresolved]).max()
+        share = curvature.multiplicities[unresolved].sum() / curvature.multiplicities.sum()
+        yield (
+            f"The result hangs on curvature below {size:.2g}, which Lanczos does not resolve ({share:.0%} of the "
+            "dimensions): were it ten times lower, the KL would move by {change}. The error bar across probes does "
+            "not see this; more Lanczos steps help.",
+            np.maximum(curvature.values / np.where(unresolved, 10, 1), floor),
+        )
+
+
+def _unresolved(signed: Array, probes: Array) -> Array:
+    """A Gauss node's weight may lie anywhere between its neighbours; for those next to zero, at zero."""
+    found = np.zeros(signed.size, bool)
+    for probe in np.unique(probes):
+        nodes = np.where(probes == probe, signed, np.nan)
+        sides = (nodes[nodes < 0].max(initial=-np.inf), nodes[nodes >= 0].min(initial=np.inf))
+        found |= np.isin(nodes, sides)
+    return found
+
+
+_NETWORK = (
+    "The variances of single weights are those of the quadratic about this checkpoint, and not those of training: "
+    "a network's weights wander along flat valleys, often many times further."
+)
+_LEVEL = 7  # −ln of the chance that settled weights lie further out
+_MODEL_ERROR = 2  # allowed for, as a factor on the squared distance
+
+
+def checkpoint_notes(problem: Quadratic, resting_gradient: Array | float, law: Gaussian | None) -> tuple[str, ...]:
+    """The law takes the weights for its mean, where the gradient would be `resting_gradient`.
+
+    Settled weights are one draw from the law. So the step from them to where the measured gradient would come to
+    rest should be about as long as such a draw: a chi-square bound (Laurent and Massart, 2000) says how long.
+    """
+    if problem._checkpoint is None:
+        return ()
+    notes = [_NETWORK] * problem._checkpoint.is_network
+    if law is None:
+        return tuple(notes)
+    weights = problem._location
+    hold = np.divide(-np.asarray(resting_gradient), weights, out=np.zeros(weights.size), where=weights != 0)
+    values, axes = (problem._hessian + Diagonal(np.maximum(hold, 0))).eigen()
+    unbalanced = axes.into(problem._checkpoint.gradient - resting_gradient)
+    step = axes.out_of(np.divide(unbalanced, values, out=np.zeros(values.size), where=values > 0))
+    distances = step @ law._whitener()[0]
+    count = distances.size
+    if distances @ distances > _MODEL_ERROR * (count + 2 * math.sqrt(count * _LEVEL) + 2 * _LEVEL):
+        notes.append(
+            f"The weights are taken as the mean, but have not settled for this optimizer: their gradient would move "
+            f"them by {np.linalg.norm(step):.3g}, which is {np.linalg.norm(distances):.3g} standard deviations where "
+            f"about {math.sqrt(count):.2g} is usual. Train on with these settings, then measure again."
+        )
+    return tuple(notes)

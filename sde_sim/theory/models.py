@@ -1,0 +1,121 @@
+"""The journal version's model, Q = diag(H)^−½.
+
+The SDE whose preconditioner is the one that the real optimizer settles at, Q = 1 / (√v + eps).
+
+From a problem and an optimizer to a process or a prediction.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, overload
+
+from sde_sim._support import checks as check
+from sde_sim.laws.gaussian import Gaussian, Provenance
+from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
+from sde_sim.optimizers import Optimizer, Theory, require_optimizer
+from sde_sim.problems import Quadratic, require_problem
+
+from .assembly import Preconditioner, assemble, inverse_root, require_confinement
+from .caveats import checkpoint_notes, emit_warnings, with_provenance
+from .lemma4 import lemma4, paper_sde
+from .nonlinear import NonlinearSDE, nonlinear_sde
+from .prediction.inactive import where_dead_weights_rest
+from .prediction.predict import predict, settle_in_range
+
+
+def diagonal_sde(problem: Quadratic, optimizer: Optimizer) -> OrnsteinUhlenbeck:
+    return assemble(problem, optimizer, lambda: _preconditioner(problem))
+
+
+def _preconditioner(problem: Quadratic) -> Preconditioner:
+    problem._curvature.require_basis('The "diagonal" model')
+    return inverse_root(problem._curvature.diagonal())
+
+
+_LEAST_SHARE = 0.9  # of predict's variance
+_TOO_NARROW = (
+    "In some direction the gradient has little noise, and the jitter of v moves the real optimizer there. This SDE "
+    "holds v fixed, so it has only {share:.0%} of that variance. predict includes it."
+)
+
+
+def self_consistent_sde(problem: Quadratic, optimizer: Optimizer) -> OrnsteinUhlenbeck:
+    problem = where_dead_weights_rest(problem, optimizer)
+    state = settle_in_range(problem, optimizer)
+    process = state.frozen_process()
+    if state.leak is None and problem._checkpoint is None:
+        return process
+    law = state.law()
+    notes = () if state.leak is None else _narrowness(process, law)
+    notes += checkpoint_notes(problem, state.resting_gradient, law)
+    return process._marked(Provenance(notes=notes), ())
+
+
+def _narrowness(process: OrnsteinUhlenbeck, predicted: Gaussian) -> tuple[str, ...]:
+    share = process.stationary()._covariance.seen_from(predicted._whitener()[0]).eigenvalues().min(initial=1.0)
+    return (_TOO_NARROW.format(share=max(share, 0.0)),) if share < _LEAST_SHARE else ()
+
+
+@dataclass(frozen=True)
+class Model:
+    build: Callable[..., OrnsteinUhlenbeck | NonlinearSDE]  # from a problem and an optimizer
+    noise: str  # the default
+    linear: bool = True
+
+
+MODELS = {
+    "paper": Model(paper_sde, "hessian"),
+    "diagonal": Model(diagonal_sde, "hessian"),
+    "self-consistent": Model(self_consistent_sde, "problem"),
+    "nonlinear": Model(nonlinear_sde, "problem", linear=False),
+}
+
+__all__ = ["MODELS", "NonlinearSDE", "lemma4", "predict", "sde"]
+
+
+@overload
+def sde(
+    problem: Quadratic,
+    optimizer: Optimizer,
+    *,
+    model: Literal["paper", "diagonal", "self-consistent"] = ...,
+    noise: str | None = ...,
+) -> OrnsteinUhlenbeck: ...
+@overload
+def sde(problem: Quadratic, optimizer: Optimizer, *, model: str, noise: str | None = ...) -> Any: ...
+def sde(problem: Quadratic, optimizer: Optimizer, *, model: str = "paper", noise: str | None = None) -> Any:
+    """The SDE dx = −[Q H (x − x*) + λ D x] dt + √(η/b) Q C^½ dW. One optimizer step is time η.
+
+    D is I for AdamW and Q otherwise. For SGD, Q = I / (1 − momentum) in every model. Settings for each
+    coordinate make λ diagonal, and `lr_scale` multiplies that coordinate's drift and diffusion.
+
+    - "paper": Q = H^−½, and C = H unless `noise="problem"`.
+    - "diagonal": Q = diag(H)^−½, and C likewise.
+    - "self-consistent": Q = 1 / (√v + eps) with `predict`'s v, and the problem's C unless `noise="hessian"`.
+    - "nonlinear": Adam's SDE in (x, m, u), for `simulate` only. C is as for "self-consistent".
+
+    >>> from sde_sim import AdamW
+    >>> sde(Quadratic.from_diagonal([4.0, 9.0]), AdamW(weight_decay=0.5, batch_size=1)).rates
+    array([2.5, 3.5])
+    """
+    require_problem(problem)
+    process = process_of(problem, optimizer, model, noise)
+    return process if isinstance(process, NonlinearSDE) else emit_warnings(process)
+
+
+def process_of(problem: Quadratic, optimizer: Optimizer, model: str, noise: str | None) -> Any:
+    """`sde`, with its notes left unspoken."""
+    require_optimizer(optimizer)
+    chosen = MODELS[check.choice("model", model, MODELS)]
+    optimizer._require(Theory.SDE)
+    problem = with_models_noise(problem, model, noise)
+    require_confinement(problem, optimizer)
+    if chosen.linear or not optimizer.adaptive:
+        build: Callable[..., Any] = chosen.build if chosen.linear else paper_sde
+        return with_provenance(build, problem, optimizer)
+    return chosen.build(problem, optimizer)
+
+
+def with_models_noise(problem: Quadratic, model: str, noise: str | None) -> Quadratic:
+    default = MODELS[model].noise if model in MODELS else "problem"
+    return problem._with_noise(default if noise is None else noise)

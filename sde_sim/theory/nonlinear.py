@@ -1,0 +1,92 @@
+"""The nonlinear Adam SDE of Malladi, Lyu, Panigrahi and Arora (2022), with weight decay added."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from sde_sim._support.checks import Array
+from sde_sim._support.text import summary
+from sde_sim.errors import InputError
+from sde_sim.optimizers import Optimizer, Theory
+from sde_sim.optimizers.adam import FORGOTTEN, decay_switches, decayed_gradient, move
+from sde_sim.optimizers.adaptive import denominator
+from sde_sim.optimizers.rule import Coefficients, Number, Rule, Values
+from sde_sim.problems import Quadratic
+
+from .prediction.fixed_point import RegularisedQuadratic
+
+
+def _update(c: Coefficients, x: Number, gradient: Number, size: Number, m: Number, u: Number) -> tuple[Number, ...]:
+    """Adam's, except that u follows the size of the noise and not the gradient."""
+    m = c.beta1 * m + c.grad_weight * decayed_gradient(c, x, gradient)
+    u = c.beta2 * u + c.square_weight * size * size
+    return move(c, x, m / denominator(c, u)), m, u
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class NonlinearSDE:
+    """A process in (x, m, u) for `simulate`. It has no closed form, and a run of it holds x alone.
+
+    In time t = steps × η, with cᵢ = (1 − βᵢ) / η, γᵢ = 1 − exp(−cᵢ t) and S = C(x) / b:
+
+        dx = −[(m / γ₁) / (√(u / γ₂) + eps) + λ x] dt
+        dm = c₁ (∇F − m) dt + c₁ √η S^½ dW
+        du = c₂ (diag S − u) dt
+
+    That is AdamW; Adam+ℓ2 adds λ x to ∇F instead. u omits the mean gradient, so the noise must dominate it.
+    """
+
+    problem: Quadratic
+    optimizer: Optimizer
+
+    @property
+    def dim(self) -> int:
+        return self.problem.dim
+
+    @property
+    def start(self) -> Array:
+        """Where x begins; m and u begin at zero."""
+        return self.problem._location
+
+    def _rule(self) -> Rule:
+        values = self._coefficients(1.0, 0, 1)
+        return Rule.of("The nonlinear SDE", _update, values, grouped=self.optimizer._grouped, sees_noise=True)
+
+    def _coefficients(self, length: float, first: int, steps: int) -> Values:
+        """For the solver steps that follow `first` earlier ones, each `length` optimizer steps long.
+
+        m and u decay exactly, and x then moves with their new values, so t = 0 is never evaluated.
+        """
+        settled = self.optimizer._moment_coefficients()
+        rates = settled.grad_weight * length, settled.square_weight * length
+        steady = first * min(rates) > FORGOTTEN
+        count = first + np.arange(1.0, 2 if steady else steps + 1)
+        corrected = vars(self.optimizer)["convention"] == "torch"
+        grad_weight, square_weight = (np.where(corrected | (count > 1), -np.expm1(-rate), 1.0) for rate in rates)
+        m_built, v_built = (-np.expm1(-rate * count) if corrected else 1.0 for rate in rates)
+        form = settled._replace(
+            beta1=1 - grad_weight,
+            grad_weight=grad_weight,
+            m_scale=1 / m_built,
+            beta2=1 - square_weight,
+            square_weight=square_weight,
+            v_scale=1 / v_built,
+        )
+        values = self.optimizer._rates() | form._asdict() | decay_switches(self.optimizer.decoupled)
+        return values | {"lr": length * values["lr"]}
+
+    def __repr__(self) -> str:
+        return summary(f"Nonlinear Adam SDE in (x, m, u), d = {self.dim:,}", {"optimizer": self.optimizer})
+
+
+def nonlinear_sde(problem: Quadratic, optimizer: Optimizer) -> NonlinearSDE:
+    optimizer._require(Theory.NONLINEAR_SDE)
+    problem._curvature.require_basis('The "nonlinear" model')
+    landscape = RegularisedQuadratic(problem, optimizer)
+    quiet = (landscape.noise_at(problem._location).diagonal() <= 0) & (landscape.curvature.diagonal() > 0)
+    if quiet.any():
+        raise InputError(
+            f'The "nonlinear" model holds where noise dominates the gradient, and coordinate {quiet.argmax()} has '
+            "no noise. Use run_optimizer."
+        )
+    return NonlinearSDE(problem, optimizer)

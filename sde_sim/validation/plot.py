@@ -1,0 +1,268 @@
+"""Laws and runs: variances, clouds of paths, and relaxation.
+
+The figures of `validate` and `reality`.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sde_sim._support import checks as check
+from sde_sim._support.checks import Array
+from sde_sim.errors import InputError
+from sde_sim.integrate import Run
+from sde_sim.laws.gaussian import Gaussian
+from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
+from sde_sim.linalg import Dense
+from sde_sim.problems import Quadratic, require_problem
+from sde_sim.report.figures import (
+    axes_or_new,
+    label_log_axes,
+    legend,
+    legend_below,
+    plain,
+    remember,
+    some_by_rank,
+    style_of,
+    text_of,
+)
+
+from .reality import Measured
+from .study import Finding
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_CLOUD = 1000
+_TRAILS = 2
+_TRAIL_LENGTH = 150
+_INSIDE_95 = np.sqrt(-2 * np.log(0.05))  # the radius that holds 95% of a standard normal in the plane
+
+
+def _optimizer_of(subject: Run | Gaussian) -> str | None:
+    if not isinstance(subject, Run | Gaussian):
+        raise InputError(f"Expected a run or a Gaussian, got a {type(subject).__name__}.")
+    return subject.optimizer if isinstance(subject, Run) else subject._provenance.optimizer
+
+
+def _label(subject: Run | Gaussian, label: str | None) -> str:
+    kind = "measured" if isinstance(subject, Run) else "closed form"
+    return ", ".join(filter(None, [text_of("optimizer", _optimizer_of(subject)), kind])) if label is None else label
+
+
+def variances(
+    problem: Quadratic, subject: Run | Gaussian, *, label: str | None = None, ax: "Axes | None" = None
+) -> "Axes":
+    """The variance along each eigenvector of the Hessian against its curvature.
+
+    A law is a line, and a run is points with bars of two standard errors. Zero curvatures are left out.
+
+    >>> from sde_sim import AdamW, lemma4
+    >>> problem = Quadratic.from_diagonal([0.1, 1, 10])
+    >>> variances(problem, lemma4(problem, AdamW(batch_size=64))).get_xlabel()
+    'curvature'
+    """
+    require_problem(problem)
+    style = style_of(_optimizer_of(subject))
+    label = _label(subject, label)
+    axes = problem._curvature.axes
+    law = subject.estimate if isinstance(subject, Run) else subject
+    curved = np.flatnonzero(problem.curvatures)
+    if law.mean.size != problem.curvatures.size or not curved.size:
+        raise InputError(
+            f"The problem needs some curvature, and {law.mean.size} modes; it has {problem.curvatures.size}."
+        )
+    ax = axes_or_new(ax)
+    shown = curved[some_by_rank(problem.curvatures[curved], 40 if isinstance(subject, Run) else 400)]
+    x = problem.curvatures[shown]
+    if isinstance(subject, Run):
+        values, deviations = subject._moments.variances_along(axes)
+        y = values[shown]
+        reach = 2 * np.linalg.norm(deviations[:, shown], axis=0)
+        points = ax.errorbar(x, y, reach, linestyle="none", markersize=4, label=plain(label), **style).lines[0]
+        remember(points, label, x=x, y=y, lower=y - reach, upper=y + reach)
+    else:
+        y = axes.variances(law._covariance)[shown]
+        save_steps = {
+            "markevery": max(x.size // 8, 1),
+            "markerfacecolor": "none",
+            "markersize": 7,
+            "markeredgewidth": 0.6,
+        }
+        remember(ax.plot(x, y, label=plain(label), **style, **save_steps)[0], label, x=x, y=y)
+    ax.set(xscale="log", yscale="log", xlabel="curvature", ylabel="stationary variance")
+    legend(ax)
+    label_log_axes(ax)
+    return ax
+
+
+def _coordinate(value: int, run: Run) -> int:
+    if (index := check.count("a coordinate", value, least=0)) >= run.estimate.mean.size:
+        raise InputError(f"There is no coordinate {index}: the run has {run.estimate.mean.size}, from 0.")
+    return index
+
+
+def paths(
+    run: Run,
+    *,
+    law: Gaussian | None = None,
+    coordinates: tuple[int, int] = (0, 1),
+    label: str | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """The end states in two coordinates, the beginning of two recorded paths, and ellipses that hold 95%.
+
+    The dashed ellipse is the run's estimate, and the solid one the `law`.
+
+    >>> from sde_sim import simulate
+    >>> process = OrnsteinUhlenbeck([1.0, 2.0], [1.0, 1.0])
+    >>> paths(simulate(process, steps=100, rng=0), law=process.stationary()).get_ylabel()
+    'x[1]'
+    """
+    style = style_of(_optimizer_of(run))
+    label = _label(run, label)
+    pair = [_coordinate(i, run) for i in coordinates]
+    if len(pair) != 2 or (run.final is None and run.trajectories is None):
+        raise InputError("paths needs two coordinates, and a run with keep_final=True or record_every.")
+    ax = axes_or_new(ax)
+    trails = np.empty((0, 0, 2)) if run.trajectories is None else run.trajectories[:_TRAIL_LENGTH, :_TRAILS, pair]
+    for index in range(trails.shape[1]):
+        x, y = trails[:, index].T
+        remember(ax.plot(x, y, color=style["color"], linewidth=0.5, alpha=0.5)[0], f"{label}, path {index}", x=x, y=y)
+    x, y = (run.final if run.final is not None else np.asarray(run.trajectories)[-1])[:_CLOUD, pair].T
+    remember(ax.scatter(x, y, s=7, alpha=0.45, linewidths=0, label=plain(label), **style), label, x=x, y=y)
+    for shape, dashes, name in ((run.estimate, "--", f"{label}, ellipse"), (law, "-", "closed form")):
+        if shape is not None:
+            x, y = _ellipse(shape, pair)
+            remember(ax.plot(x, y, linestyle=dashes, color=style["color"], linewidth=1.2)[0], name, x=x, y=y)
+    ax.set(xlabel=f"x[{pair[0]}]", ylabel=f"x[{pair[1]}]")
+    legend(ax, markerscale=2)
+    return ax
+
+
+def _ellipse(law: Gaussian, pair: list[int]) -> Array:
+    covariance = np.diag(law.variances[pair]) if law.is_diagonal else law.covariance[np.ix_(pair, pair)]
+    angles = np.linspace(0, 2 * np.pi, 121)
+    return law.mean[pair, None] + _INSIDE_95 * Dense(covariance).root().matrix @ np.array(
+        [np.cos(angles), np.sin(angles)]
+    )
+
+
+def relaxation(
+    run: Run,
+    *,
+    process: OrnsteinUhlenbeck | None = None,
+    coordinate: int = 0,
+    label: str | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """One coordinate's mean over time, in a band of one standard deviation across the paths.
+
+    With `process`, its closed form from the same start is dashed. The run needs `record_every`.
+
+    >>> from sde_sim import simulate
+    >>> process = OrnsteinUhlenbeck([1.0], [1.0], start=[5.0])
+    >>> relaxation(simulate(process, burn_in=0, steps=200, record_every=5, rng=0), process=process).get_ylabel()
+    'x[0]'
+    """
+    style = style_of(_optimizer_of(run))
+    label = _label(run, label)
+    index = _coordinate(coordinate, run)
+    if run.trajectories is None or run.times is None:
+        raise InputError("relaxation needs a run with record_every; add burn_in=0 to see the approach.")
+    ax = axes_or_new(ax)
+    times = run.times
+    values = run.trajectories[..., index]
+    mean = values.mean(axis=1)
+    spread = values.std(axis=1)
+    (line,) = ax.plot(times, mean, markevery=max(times.size // 8, 1), markersize=4, label=plain(label), **style)
+    ax.fill_between(times, mean - spread, mean + spread, color=style["color"], alpha=0.2, linewidth=0)
+    remember(line, label, x=times, y=mean, lower=mean - spread, upper=mean + spread)
+    if process is not None:
+        if run._start.ndim > 1 or not isinstance(process, OrnsteinUhlenbeck):
+            raise InputError("A closed form needs a linear process and one starting point. Leave process out.")
+        times = times[some_by_rank(times, 100)]
+        laws = [process.at(time, x0=run._start) for time in times]
+        mean, spread = np.array([(law.mean[index], np.sqrt(law.variances[index])) for law in laws]).T
+        lines = ax.plot(times, np.transpose([mean, mean - spread, mean + spread]), "--", color="0.15", linewidth=0.8)
+        remember(lines[0], "closed form", x=times, y=mean, lower=mean - spread, upper=mean + spread)
+        lines[0].set_label("_" if "closed form" in ax.get_legend_handles_labels()[1] else "closed form")
+    ax.set(xlabel="time (steps × lr)", ylabel=f"x[{index}]")
+    legend(ax)
+    return ax
+
+
+_IN_BRIEF = {
+    "paper": "Lemma 4",
+    "diagonal": "v = diag H",
+    "self-consistent": "the real v, fixed",
+    "nonlinear": "SDE in x, m and v",
+    "predict": "the update, linearised",
+}
+
+
+def simulated_against_closed_form(findings: Sequence[Finding], as_ratio: bool, ax: "Axes") -> None:
+    """Variances along the closed form's principal axes."""
+    name = "Lemma 4" if findings[0].is_lemma4 else "closed form"
+    for finding in findings:
+        check = finding.comparison
+        assert check is not None
+        axes = check._directions
+        label = f"{finding.optimizer.label}: {check.verdict}"
+        shown = some_by_rank(axes.reference)
+        reference = axes.reference[shown]
+        simulated, lower, upper = (
+            part[shown] / reference**as_ratio for part in (axes.simulated, axes.lower, axes.upper)
+        )
+        top = np.minimum(upper, 3 * np.maximum(simulated, reference ** (not as_ratio)))  # it may be infinite
+        bars = np.maximum([simulated - lower, top - simulated], 0)
+        style: dict[str, Any] = style_of(finding.optimizer.name) | {
+            "linestyle": "none",
+            "markersize": 4,
+            "elinewidth": 1,
+        }
+        points = ax.errorbar(reference, simulated, bars, label=label, **style).lines[0]
+        remember(points, label, x=reference, y=simulated, lower=lower, upper=upper)
+    ax.set(
+        xscale="log", xlabel=f"variance, {name}", ylabel=f"simulated / {name}" if as_ratio else "variance, simulated"
+    )
+    if as_ratio and check is not None:
+        ax.axhspan(
+            1 - check.tolerance, 1 + check.tolerance, color="0.92", zorder=0, label=f"±{100 * check.tolerance:g}%"
+        )
+        ax.axhline(1, color="0.6", linewidth=0.8, zorder=0)
+        ax.margins(y=0.3)
+    else:
+        ax.set_yscale("log")
+        ax.plot(ends := ax.get_xlim(), ends, color="0.6", linewidth=0.8, zorder=0)
+    legend(ax, ncols=3 if as_ratio else 1, loc="upper left", columnspacing=0.6, handletextpad=0.3)
+    label_log_axes(ax)
+
+
+def models_against_optimizer(results: Sequence[Measured], ax: "Axes") -> None:
+    for index, result in enumerate(results):
+        style = style_of(result.optimizer.name)
+        label = result.optimizer._title
+        ax.plot([], [], markersize=4, label=label, **style)
+        for row, account in enumerate(result.accounts):
+            place = row + 0.28 * (index - (len(results) - 1) / 2)
+            if account.refusal:
+                ax.text(
+                    0.5,
+                    place,
+                    f"{label}: refused",
+                    color=style["color"],
+                    va="center",
+                    fontsize="small",
+                    transform=ax.get_yaxis_transform(),
+                )
+            else:
+                ends = np.array([account.lowest_ratio, account.highest_ratio])
+                remember(ax.plot(ends, [place, place], markersize=4, **style)[0], label, x=ends, y=account.model)
+    models = [account.model for account in results[0].accounts]
+    ax.axvspan(0.95, 1.05, color="0.92", zorder=0)
+    ax.set_yticks(range(len(models)), [f"{model}\n({_IN_BRIEF[model]})" for model in models], fontsize="small")
+    ax.set(xscale="log", xlabel="model's variance / measured", ylim=(len(models) - 0.5, -0.5))
+    legend_below(ax)
+    label_log_axes(ax)

@@ -1,0 +1,180 @@
+"""Every model against a run of the real optimizer."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from sde_sim._support import checks as check
+from sde_sim._support.checks import Array, Seed
+from sde_sim._support.text import summary
+from sde_sim.errors import InputError, TooFewSamplesError
+from sde_sim.integrate import run_optimizer, simulate
+from sde_sim.integrate.options import seed_and_key
+from sde_sim.laws.gaussian import Gaussian
+from sde_sim.optimizers import Optimizer, require_optimizer
+from sde_sim.pac_bayes.divergence import kl
+from sde_sim.pac_bayes.estimation import kl_estimate
+from sde_sim.problems import Quadratic, require_problem
+from sde_sim.theory.models import MODELS, NonlinearSDE, predict, sde
+from sde_sim.verdict.compare import compare
+from sde_sim.verdict.directions import frame_of
+
+from .study import run_settings
+
+_INDEPENDENT = (
+    "The run and predict use shuffled epochs. The SDE models assume independent batches, so theirs are the laws for "
+    "sampling with replacement."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Account:
+    """One model's account of the optimizer, or its reason for giving none."""
+
+    model: str
+    refusal: str | None = None
+    lowest_ratio: float | None = None  # of its variance to the measured one, over all directions
+    highest_ratio: float | None = None
+    mean_error: float | None = None  # in the worst direction, in measured standard deviations
+    excess_loss: float | None = None
+    kl: float | None = None
+
+    def __str__(self) -> str:
+        if self.refusal:
+            return f"refused: {self.refusal}"
+        ratios = f"{self.lowest_ratio:.2f} to {self.highest_ratio:.2f}"
+        return f"{ratios} times the measured variance, mean off by {self.mean_error:.2f} sd"
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Measured:
+    """Where one optimizer settled, and what each model made of it."""
+
+    optimizer: Optimizer
+    estimate: Gaussian
+    run: dict[str, Any]  # its settings
+    sampling_error: float
+    warning: str | None  # if the run had not settled
+    excess_loss: float
+    kl: float
+    accounts: tuple[Account, ...]
+
+    @property
+    def note(self) -> str | None:
+        """If some models are shown for other batches than the run's."""
+        shown = any(account.model in MODELS and not account.refusal for account in self.accounts)
+        return _INDEPENDENT if shown and self.optimizer._shuffles else None
+
+    def __repr__(self) -> str:
+        title = f"{self.optimizer._title}: excess loss {self.excess_loss:.4g}, KL {self.kl:.5g}"
+        rows = {"sampling error": f"{self.sampling_error:.1%}", "warning": self.warning, "note": self.note}
+        return summary(title, rows | {account.model: account for account in self.accounts})
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Reality:
+    """One result for each optimizer, in the order given. It can be indexed and iterated."""
+
+    results: tuple[Measured, ...]
+    seed: int  # as `rng`, it repeats the runs
+
+    def __getitem__(self, index: int) -> Measured:
+        return self.results[index]
+
+    def __iter__(self) -> Iterator[Measured]:
+        return iter(self.results)
+
+    def __len__(self) -> int:
+        return len(self.results)
+
+    def __repr__(self) -> str:
+        return "\n".join(map(repr, self.results))
+
+
+def reality(
+    problem: Quadratic,
+    optimizers: Optimizer | Sequence[Optimizer],
+    *,
+    prior_variance: float = 0.1,
+    paths: int | None = None,
+    steps: int | None = None,
+    burn_in: int | None = None,
+    threads: int | None = None,
+    progress: bool | None = None,
+    rng: Seed = None,
+) -> Reality:
+    """Run each real optimizer, and set each SDE model and `predict` against it, as `sde-sim reality` does.
+
+    A model that does not cover an optimizer gives its reason. The lengths are `run_optimizer`'s; if given, they
+    count optimizer steps in the nonlinear SDE too. Against a shuffled run, the SDE models are those for sampling
+    with replacement, and the result's `note` says so.
+
+    >>> from sde_sim import SGD
+    >>> (sgd,) = reality(Quadratic.from_diagonal([1.0]), SGD(lr=0.5, batch_size=1), rng=0)
+    >>> {account.model: account for account in sgd.accounts}["predict"].lowest_ratio > 0.98
+    True
+    """
+    require_problem(problem)
+    chosen: list[Any] = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
+    if not chosen:
+        raise InputError("optimizers is empty. Give at least one, such as sde_sim.AdamW(batch_size=64).")
+    for optimizer in chosen:
+        require_optimizer(optimizer)
+    rho = check.number("prior_variance", prior_variance, above=0)
+    seed, key = seed_and_key(rng)
+    seed = key if seed is None else seed
+    options = {"paths": paths, "steps": steps, "burn_in": burn_in, "threads": threads, "progress": progress}
+    return Reality(tuple(_measure(problem, each, rho, seed, options) for each in chosen), seed)
+
+
+def _measure(problem: Quadratic, optimizer: Optimizer, rho: float, seed: int, options: dict[str, Any]) -> Measured:
+    run = run_optimizer(problem, optimizer, keep_final=False, rng=seed, **options)
+    measured = run.estimate
+    own_check = compare(run, measured)
+
+    def law_of(model: str) -> Gaussian:
+        if model == "predict":
+            return predict(problem, optimizer)
+        process = sde(problem, replace(optimizer, sampling="replacement"), model=model)
+        if not isinstance(process, NonlinearSDE):
+            return process.stationary()
+        dt = optimizer.lr if options["steps"] or options["burn_in"] else None
+        # Noise of its own, so that it does not agree with the run by sharing its luck.
+        return simulate(process, dt=dt, keep_final=False, rng=[seed, 1], **options).estimate
+
+    def account(model: str) -> Account:
+        try:
+            law = law_of(model)
+        except InputError as error:
+            return Account(model=model, refusal=str(error))
+        ratios, mean_error = _discrepancy(law, measured)
+        return Account(
+            model=model,
+            lowest_ratio=float(ratios.min()),
+            highest_ratio=float(ratios.max()),
+            mean_error=mean_error,
+            excess_loss=problem.excess_loss(law),
+            kl=kl(law, prior_variance=rho),
+        )
+
+    try:
+        divergence = kl_estimate(run, prior_variance=rho).value
+    except TooFewSamplesError:
+        divergence = kl(measured, prior_variance=rho)
+    return Measured(
+        optimizer=optimizer,
+        estimate=measured,
+        run=run_settings(run),
+        sampling_error=own_check.sampling_error,
+        warning=own_check.reason if own_check.burn_in_error > own_check.tolerance / 5 else None,
+        excess_loss=problem.excess_loss(measured),
+        kl=divergence,
+        accounts=tuple(map(account, (*MODELS, "predict"))),
+    )
+
+
+def _discrepancy(law: Gaussian, measured: Gaussian) -> tuple[Array, float]:
+    frame = frame_of(measured, law)
+    return frame.whitened(law._covariance).eigenvalues(), float(np.linalg.norm(frame.points(law.mean - measured.mean)))

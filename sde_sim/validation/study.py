@@ -1,0 +1,111 @@
+"""The main job for one optimizer: the closed form and its bounds, then the simulation that tests it."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from sde_sim._support.checks import Array
+from sde_sim.errors import TooFewSamplesError
+from sde_sim.integrate import Run, simulate
+from sde_sim.laws.gaussian import Gaussian, sum_over_modes
+from sde_sim.optimizers import Optimizer, Theory
+from sde_sim.pac_bayes.bounds import Bound, certificate, gap_bound, printed_bound
+from sde_sim.pac_bayes.divergence import err_term
+from sde_sim.pac_bayes.estimation import KLEstimate, kl_estimate
+from sde_sim.problems import Quadratic
+from sde_sim.theory.derived import derived_law
+from sde_sim.theory.models import lemma4, process_of, with_models_noise
+from sde_sim.verdict.compare import Comparison, compare
+
+_RECORDED = ("paths", "steps", "burn_in", "method", "shortcut", "jump", "backend", "device", "dtype", "seconds")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """Numbers only, so that a large problem's arrays can go. The last five fields come from a simulation."""
+
+    optimizer: Optimizer
+    model: str
+    is_lemma4: bool
+    bound: Bound
+    printed: Bound
+    certificate: Bound | None
+    err_term: float
+    excess_loss: float
+    mean_distance: float  # from x*
+    mean_distance_sd: float
+    run: dict[str, Any] | None = None  # its settings
+    comparison: Comparison | None = None
+    tested: str | None = None  # "model", against an independent formula, or only the "integrator"
+    kl_simulated: KLEstimate | None = None
+    kl_refusal: str | None = None
+
+
+def study(
+    problem: Quadratic,
+    optimizer: Optimizer,
+    *,
+    model: str,
+    noise: str,
+    prior_variance: float | Literal["best"],
+    samples: int | None,
+    failure_probability: float,
+    empirical_risk: float | None,
+    tolerance: float = 0.05,
+    run_options: dict[str, Any] | None = None,
+) -> Finding:
+    """The closed forms and, given `run_options`, a simulation."""
+    is_lemma4 = (
+        model == "paper" and Theory.LEMMA4 in optimizer._theories and (noise == "hessian" or problem.noise is None)
+    )
+    law = lemma4(problem, optimizer) if is_lemma4 else process_of(problem, optimizer, model, noise).stationary()
+    confidence: dict[str, Any] = {"samples": samples, "failure_probability": failure_probability}
+    bound = gap_bound(law, prior_variance=prior_variance, **confidence)
+    rho = bound.prior_variance
+    assert rho is not None
+    confidence["samples"] = bound.samples
+    risk = None
+    if empirical_risk is not None:
+        risk = certificate(empirical_risk=empirical_risk, kl=bound.kl + bound.union_penalty, **confidence)
+    distance, distance_sd = _distances(law, law.mean - problem._location)
+    finding = Finding(
+        optimizer=optimizer,
+        model=model,
+        is_lemma4=is_lemma4,
+        bound=bound,
+        printed=printed_bound(law, minimum=problem._location, prior_variance=rho, **confidence),
+        certificate=risk,
+        err_term=err_term(law, prior_variance=rho),
+        excess_loss=problem.excess_loss(law),
+        mean_distance=distance,
+        mean_distance_sd=distance_sd,
+    )
+    if run_options is None:
+        return finding
+    run = simulate(process_of(problem, optimizer, model, noise), tolerance=tolerance, keep_final=False, **run_options)
+    reference = law if is_lemma4 else derived_law(with_models_noise(problem, model, noise), optimizer, model)
+    finding = replace(
+        finding,
+        run=run_settings(run),
+        comparison=compare(run, reference or law, tolerance=tolerance),
+        tested="integrator" if reference is None else "model",
+    )
+    try:
+        return replace(finding, kl_simulated=kl_estimate(run, prior_variance=rho))
+    except TooFewSamplesError as error:
+        return replace(finding, kl_refusal=str(error))
+
+
+def run_settings(run: Run) -> dict[str, Any]:
+    return {name: getattr(run, name) for name in _RECORDED} | {"dt_min": np.min(run.dt), "dt_max": np.max(run.dt)}
+
+
+def _distances(law: Gaussian, shift: Array) -> tuple[float, float]:
+    """The shift's length, and its length in the law's standard deviations, pinned directions aside."""
+    values, axes = law._principal
+    squares = np.square(axes.into(shift))
+    length = sum_over_modes(squares, law.multiplicities) ** 0.5
+    squares[values == 0] = 0
+    np.divide(squares, values, out=squares, where=values > 0)
+    return length, sum_over_modes(squares, law.multiplicities) ** 0.5

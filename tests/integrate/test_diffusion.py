@@ -1,0 +1,166 @@
+"""A user's own SDE against laws that are known, on each way of running it."""
+
+import math
+
+import numpy as np
+import pytest
+import scipy
+
+import sde_sim as ss
+from sde_sim._support.code import fingerprint
+from sde_sim.integrate.sde import is_elementwise
+
+RISK = 1e-4
+
+
+class Uncompilable:
+    def __init__(self, function):
+        self.function = function
+
+    def __call__(self, x):
+        return self.function(x)
+
+
+@pytest.fixture(params=["numba", "arrays", "torchsde"])
+def simulate(request):
+    def run(drift, diffusion, dim=1, **options):
+        process = ss.Diffusion(Uncompilable(drift) if request.param == "arrays" else drift, diffusion, dim=dim)
+        result = ss.simulate(process, backend=request.param.replace("arrays", "numba"), **{"rng": 0} | options)
+        assert result.backend == request.param
+        return result
+
+    return run
+
+
+def test_a_double_well_settles_at_gibbs_law(simulate):
+    run = simulate(lambda x: x - x**3, 1.0, dt=0.005, steps=1200, paths=8000)
+    grid = np.linspace(-3, 3, 2001)
+    mass = scipy.integrate.cumulative_trapezoid(np.exp(grid**2 - grid**4 / 2), grid, initial=0)
+    assert scipy.stats.kstest(run.final[:, 0], lambda x: np.interp(x, grid, mass / mass[-1])).pvalue > RISK
+    assert scipy.stats.kstest(run.final[:, 0], "norm", (0, run.final.std())).pvalue < RISK
+
+
+def test_geometric_brownian_motion_has_itos_moments(simulate):
+    ends = simulate(lambda x: 0.3 * x, lambda x: 0.5 * x, x0=2, dt=0.005, steps=200, paths=20_000).final[:, 0]
+    for power in (1, 2):
+        expected = 2**power * math.exp(power * 0.3 + power * (power - 1) * 0.5**2 / 2)
+        assert abs((ends**power).mean() - expected) < 4 * scipy.stats.sem(ends**power)
+
+
+@pytest.mark.parametrize("backend", ["numba", "torchsde"])
+def test_a_linear_one_agrees_with_ornstein_uhlenbeck(backend):
+    process = ss.Diffusion(lambda x: (x[1] - x[0] + 1, -2 * x[1]), [0.5, 1.0], dim=2)
+    law = ss.OrnsteinUhlenbeck([[1, -1], [0, 2]], [0.5, 1.0], forcing=[1, 0]).stationary()
+    run = ss.simulate(process, dt=0.01, steps=2400, burn_in=800, paths=8192, backend=backend, rng=0)
+    assert ss.compare(run, law)
+    assert ss.compare(run, ss.Gaussian(law.mean, 1.2 * law.covariance)).verdict == "disagree"
+
+
+def test_a_long_step_refutes_no_law_and_confirms_none():
+    run = ss.simulate(ss.Diffusion(lambda x: -x, 1.0, dim=3), dt=0.3, steps=5000, burn_in=100, rng=0)
+    process = ss.OrnsteinUhlenbeck(np.ones(3), 1.0)
+    for law in (process.stationary(), process.euler_stationary(0.3)):
+        check = ss.compare(run, law)
+        assert check.verdict == "inconclusive" and "Lower dt" in check.reason
+    assert check.step_bias == pytest.approx(0.3 / 1.7, rel=1e-3)
+    np.testing.assert_allclose(run.estimate.variances, 1 / 1.7, rtol=0.01)
+
+
+def branching(x):
+    return -math.sinh(x) if x > 0 else -x
+
+
+def in_place(x):
+    x *= -1
+    return x
+
+
+@pytest.mark.parametrize(
+    ("drift", "dim", "backend"),
+    [
+        (branching, 1, "numba"),
+        (in_place, 2, "numba"),
+        (lambda x: -x * max(1.0, np.sum(x**2) / 10), 2, "numba"),
+        (lambda x: [-x[0]], 1, "numba"),
+        (lambda x: -scipy.special.erf(x), 2, "arrays"),
+    ],
+)
+def test_without_noise_each_way_of_writing_takes_eulers_steps(drift, dim, backend):
+    x = start = np.array([3.0, -2.0])[:dim]
+    for _ in range(5):
+        x = x + 0.1 * np.array(drift(x[0] if drift is branching else x.copy()))
+    run = ss.simulate(ss.Diffusion(drift, 0, dim=dim), x0=start, dt=0.1, steps=5, paths=3)
+    assert run.backend == backend
+    np.testing.assert_allclose(run.final, [x] * 3, rtol=1e-12)
+
+
+def test_only_what_acts_entry_by_entry_is_taken_for_elementwise():
+    assert is_elementwise(lambda x: np.where(x > 0, np.sin(x), -(x**3)))
+    others = [np.sum, np.cumsum, np.flip, lambda x: x @ x, lambda x: x[0], lambda x: x * np.ones(2), branching]
+    assert not any(map(is_elementwise, others))
+
+
+def test_a_changed_parameter_is_compiled_again():
+    def drift(x):
+        return -rate * x
+
+    for rate in (1.0, 2.0):
+        assert ss.simulate(ss.Diffusion(drift, 0), x0=1, dt=0.1, steps=1).final[0, 0] == pytest.approx(1 - 0.1 * rate)
+
+
+def test_default_arguments_that_print_alike_are_told_apart():
+    def drift_with(rates):
+        return lambda x, rates=rates: -rates * x
+
+    assert fingerprint(drift_with(np.array([1.0]))) == fingerprint(drift_with(np.array([1.0])))
+    assert fingerprint(drift_with(np.array([1.0]))) != fingerprint(drift_with(np.array([1.0 + 1e-10])))
+
+
+def test_threads_and_recording_do_not_change_the_paths():
+    process = ss.Diffusion(lambda x: x - x**3, 1.0, dim=3)
+    settings = {"dt": 0.01, "steps": 101, "paths": 300, "rng": 5}
+    plain = ss.simulate(process, threads=1, **settings)
+    assert (plain.final == ss.simulate(process, threads=3, record_every=3, **settings).final).all()
+    assert np.unique(plain.final).size == 900
+
+
+def fails_later(x):
+    if x > 2:
+        raise KeyError("too far")
+    return 1.0
+
+
+@pytest.mark.parametrize(
+    ("drift", "dim", "words"),
+    [
+        (lambda x: x[2], 2, "drift failed at x = .*IndexError"),
+        (lambda x: x[0], 2, r"shape \(\)"),
+        (lambda x: np.ones(3), 2, r"shape \(3,\)"),
+        (lambda x: None, 1, "drift"),
+        (lambda x: np.log(x - 1), 1, "gives .nan. at the start"),
+        (lambda x: np.sqrt(x + 0.1), 1, "no longer finite"),
+        (fails_later, 1, "too far"),
+        (Uncompilable(fails_later), 1, "too far"),
+    ],
+)
+def test_a_bad_function_is_named(drift, dim, words):
+    process = ss.Diffusion(drift, 1.0, dim=dim)
+    for use in (lambda **k: ss.simulate(process, steps=500, **k), lambda **k: ss.escape(process, upper=50, **k)):
+        with pytest.raises(ss.InputError, match=words):
+            use(dt=0.01, paths=20, rng=0)
+
+
+def test_what_cannot_be_run_is_refused():
+    process = ss.Diffusion(lambda x: -x, 1.0)
+    for options, words in [
+        ({"dt": None}, "Give dt and steps"),
+        ({"method": "exact"}, "no exact transition"),
+        ({"backend": "triton"}, "only linear"),
+        ({"dtype": "float32"}, "float64"),
+    ]:
+        with pytest.raises(ss.InputError, match=words):
+            ss.simulate(process, **{"dt": 0.1, "steps": 5} | options)
+    with pytest.raises(ss.InputError, match=r"torch\.where"):
+        ss.simulate(ss.Diffusion(branching, 1.0), dt=0.1, steps=5, backend="torchsde")
+    with pytest.raises(ss.InputError, match="length 2"):
+        ss.Diffusion(np.negative, [1, 2, 3], dim=2)
