@@ -76,14 +76,14 @@ def curves(dataset: Any, *, x: str, y: str = "kl", ax: "Axes | None" = None) -> 
         if np.isnan(values).all() and f"{y}_simulated" in row:  # no theory covers it, so the line joins the points
             values = row[f"{y}_simulated"].values
             label = ", ".join(filter(None, [label, "measured"]))
-        save_steps: dict[str, Any] = {
+        fingerprints: dict[str, Any] = {
             "markevery": max(places.size // 8, 1),
             "markersize": 6,
             "markerfacecolor": "none",
             "markeredgewidth": 0.7,
         }
         dashes = DASHES[drawn[optimizer] % len(DASHES)] if numeric else "none"
-        (line,) = ax.plot(places, values, linestyle=dashes, label=plain(label), **style, **save_steps)
+        (line,) = ax.plot(places, values, linestyle=dashes, label=plain(label), **style, **fingerprints)
         drawn[optimizer] += 1
         own_error = (
             f"{y}_probe_error" if f"{y}_simulated" in row or f"{y}_probe_error" in row else f"{y}_standard_error"

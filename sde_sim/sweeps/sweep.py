@@ -80,10 +80,10 @@ def sweep(
         raise InputError(f"{idle[0]} is a setting of a run. Add simulate=True (--simulate), or leave it out.")
     require_executor(executor)
     seed, key = seed_and_key(rng)
-    save_steps = {label: fingerprint(each) for label, each in grid.problems.items()}
-    with opened(store, save_steps, key if seed is None else seed) as shelf:
+    fingerprints = {label: fingerprint(each) for label, each in grid.problems.items()}
+    with opened(store, fingerprints, key if seed is None else seed) as shelf:
         seed = shelf.seed if rng is None else key if seed is None else seed
-        filling = _Filling(grid, save_steps, simulate, seed)
+        filling = _Filling(grid, fingerprints, simulate, seed)
         jobs: dict[str, list[Cell]] = defaultdict(list)
         for cell in filling.places:
             if (record := shelf.get(cell)) is None:
@@ -98,7 +98,7 @@ def sweep(
 
         if jobs:
             with Progress(progress, "Sweeping") as display:
-                problems = {save_steps[label]: each for label, each in grid.problems.items()}
+                problems = {fingerprints[label]: each for label, each in grid.problems.items()}
                 dispatch(problems, list(jobs.values()), executor, finish, display)
     attributes = {"seed": str(seed), "simulate": str(simulate).lower(), "notes": "\n".join(_notes(grid, simulate))}
     return labelled(grid, variables(grid, filling.found), attributes)  # type: ignore[no-any-return, unused-ignore]
@@ -107,7 +107,7 @@ def sweep(
 class _Filling:
     """Arrays over the outer axes, then weight decay, lr and batch size; and the cells that they still wait for."""
 
-    def __init__(self, grid: Grid, save_steps: dict[str, str], simulate: bool | str, seed: int) -> None:
+    def __init__(self, grid: Grid, fingerprints: dict[str, str], simulate: bool | str, seed: int) -> None:
         self._grid = grid
         self._simulate = simulate
         self._seed = seed
@@ -121,7 +121,7 @@ class _Filling:
         self.places: dict[Cell, list[tuple[tuple[int, ...], Any]]] = defaultdict(list)
         for index in np.ndindex(*shape[:-3]):
             point = {name: grid.values[name][i] for name, i in zip(grid.outer, index, strict=True)}
-            self._plan(index, point, save_steps[point["problem"]])
+            self._plan(index, point, fingerprints[point["problem"]])
 
     def _plan(self, index: tuple[int, ...], point: dict[str, Any], mark: str) -> None:
         problem = self._grid.problems[point["problem"]]

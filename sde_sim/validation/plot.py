@@ -84,13 +84,13 @@ def variances(
         remember(points, label, x=x, y=y, lower=y - reach, upper=y + reach)
     else:
         y = axes.variances(law._covariance)[shown]
-        save_steps = {
+        markers = {
             "markevery": max(x.size // 8, 1),
             "markerfacecolor": "none",
             "markersize": 7,
             "markeredgewidth": 0.6,
         }
-        remember(ax.plot(x, y, label=plain(label), **style, **save_steps)[0], label, x=x, y=y)
+        remember(ax.plot(x, y, label=plain(label), **style, **markers)[0], label, x=x, y=y)
     ax.set(xscale="log", yscale="log", xlabel="curvature", ylabel="stationary variance")
     legend(ax)
     label_log_axes(ax)

@@ -18,19 +18,19 @@ SAMPLING_PERIOD = 64
 
 @dataclass(frozen=True, eq=False)
 class AffineStep:
-    """x → x + change x + offset + noise_factor z, with z standard normal. Vectors are diagonals.
+    """x → x + change x + offset + spread z, with z standard normal. Vectors are diagonals.
 
     For independent modes, the parts are in the workspace of the back end's device.
     """
 
     change: Piece
     offset: Piece
-    noise_factor: Piece
+    spread: Piece
     thinning: int  # a back end may observe only every stride-th step
 
     def part(self, modes: slice) -> "AffineStep":
         """Coupled coordinates are never divided, so their `modes` are all of them."""
-        return AffineStep(self.change[modes], self.offset[modes], self.noise_factor[modes], self.thinning)
+        return AffineStep(self.change[modes], self.offset[modes], self.spread[modes], self.thinning)
 
 
 @dataclass(frozen=True)

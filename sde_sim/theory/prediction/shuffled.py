@@ -169,9 +169,9 @@ class ShuffledStep:
     def _own_curvature(self, deviations: Array, response: Array) -> Array:
         """An example that has not come yet has marked x by its absence. This is its curvature, less H, on that mark."""
         features = self.examples.features
-        save_steps = self.landscape.optimizer.lr * self.epoch.between * deviations @ response.T
-        return features * (features * save_steps).sum(axis=1)[:, None] - self.landscape.problem._hessian.apply(
-            save_steps
+        displacements = self.landscape.optimizer.lr * self.epoch.between * deviations @ response.T
+        return features * (features * displacements).sum(axis=1)[:, None] - self.landscape.problem._hessian.apply(
+            displacements
         )
 
     def fluctuations(self) -> Fluctuations:
