@@ -2,14 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: validate test lint demos wheel bench gpu
+.PHONY: validate test validation lint demos wheel bench gpu
 
 validate: .venv/core
 	$(BIN)/sde-sim validate --out results
 
 test: .venv/dev
 	$(BIN)/python -m compileall -q sde_sim  # or, where Python writes no bytecode, each subprocess compiles it anew
-	$(BIN)/python -m pytest --numprocesses 2
+	$(BIN)/python -m pytest --numprocesses 2 -m "not validation"
+
+# The tests that `make test` leaves out: each script in validation/ in its quick mode, and each in examples/.
+validation: .venv/dev
+	$(BIN)/python -m pytest --numprocesses 2 -m validation tests/test_scripts.py
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""The validation scripts in their quick mode, and the examples."""
+"""The validation scripts in their quick mode, and the examples. `make validation` runs these tests."""
 
 import json
 import runpy
@@ -8,13 +8,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+pytestmark = pytest.mark.validation
+
 ROOT = Path(__file__).parent.parent
 SCRIPTS = sorted(path for path in (ROOT / "validation").glob("*.py") if "__main__" in path.read_text("utf-8"))
 
 
 @pytest.fixture
 def run_script(monkeypatch, tmp_path):
-    """In this process, as importing torch anew would take longer than most scripts do."""
+    """Run a script in this process, as importing torch anew would take longer than most scripts do."""
 
     def run(script, *options):
         monkeypatch.chdir(tmp_path)
@@ -34,7 +36,7 @@ def test_validation_script(script, run_script, tmp_path):
 
 
 def tiny_gpt2(folder):
-    """Untrained, with a token for each of a few letters, so that nothing is downloaded."""
+    """Save an untrained GPT-2 with a token for each of a few letters, so that nothing is downloaded."""
     import transformers
 
     vocabulary = {token: index for index, token in enumerate(["<|endoftext|>", *"etaoin"])}
