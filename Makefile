@@ -11,9 +11,9 @@ test: .venv/dev
 	$(BIN)/python -m compileall -q sde_sim  # or, where Python writes no bytecode, each subprocess compiles it anew
 	$(BIN)/python -m pytest --numprocesses 2 -m "not validation"
 
-# The tests that `make test` leaves out: each script in validation/ in its quick mode, and each in examples/.
+# The tests that `make test` leaves out: the scripts in validation/ and examples/, the browser, and other slow checks.
 validation: .venv/dev
-	$(BIN)/python -m pytest --numprocesses 2 -m validation tests/test_scripts.py
+	$(BIN)/python -m pytest --numprocesses 2 -m validation
 
 lint: .venv/dev
 	$(BIN)/ruff check .

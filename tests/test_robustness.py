@@ -24,6 +24,7 @@ def python(*arguments, cwd, **environment):
     return done
 
 
+@pytest.mark.validation  # it compiles from nothing
 def test_nowhere_to_write_no_avx_and_a_cp1252_console(tmp_path):
     # Files in the place of the cache folders stop even root from writing.
     package = shutil.copytree(
@@ -45,25 +46,25 @@ def test_a_process_pool_after_a_simulation(tmp_path, method):
     script = f"""
 import multiprocessing
 import sde_sim as ss
-def ends(drift):
+def final_states(drift):
     return ss.simulate(ss.OrnsteinUhlenbeck(drift, 1.0), steps=200, rng=0).final.sum()
 if __name__ == "__main__":
     drifts = [[1.0, 2.0], [[1.0, 0.3], [0.0, 2.0]]]
-    here = list(map(ends, drifts))
+    here = list(map(final_states, drifts))
     with multiprocessing.get_context("{method}").Pool(2) as pool:
-        print(pool.map(ends, drifts) == here)
+        print(pool.map(final_states, drifts) == here)
 """
     (tmp_path / "pool.py").write_text(script)
     assert python("pool.py", cwd=tmp_path).stdout.strip() == b"True"
 
 
 def test_threads_do_not_disturb_each_other():
-    def ends(case):
+    def final_states(case):
         return ss.simulate(case[0], steps=3000, rng=case[1]).final
 
     cases = [(process, seed) for seed in range(3) for process in (DIAGONAL, DENSE)]
     with ThreadPoolExecutor(4) as pool:
-        np.testing.assert_array_equal(list(pool.map(ends, cases)), list(map(ends, cases)))
+        np.testing.assert_array_equal(list(pool.map(final_states, cases)), list(map(final_states, cases)))
 
 
 @pytest.mark.parametrize("process", [DIAGONAL, DENSE], ids=["diagonal", "dense"])
@@ -95,12 +96,13 @@ def test_float32_keeps_the_variance_far_from_zero(dense):
     assert ss.compare(ss.simulate(process, dtype="float32", rng=0), ss.Gaussian([1e4], [1])).verdict == "agree"
 
 
+@pytest.mark.validation  # it takes four billion steps
 def test_float32_keeps_the_variance_over_more_steps_than_it_can_count():
     process = ss.OrnsteinUhlenbeck([1.0], np.sqrt(2), forcing=1e4, start=1e4)
     estimate = ss.simulate(
         process, dt=0.1, steps=2**25, paths=128, threads=1, dtype="float32", progress=False, rng=0
     ).estimate
-    # 4.3e9 steps in all, with a memory of 10, give a standard error of 7e-5.
+    # 4.3e9 steps in all, with a correlation time of 10, give a standard error of 7e-5.
     assert estimate.variances[0] * (1 - 0.05) == pytest.approx(1, abs=4 * 7e-5)
 
 
@@ -135,5 +137,5 @@ def test_arrays_of_any_kind_are_read_alike_and_left_alone(form):
     values = [[[2, 1], [0, 3]], [[4, 1], [1, 1]], [1, -2], [[1, 2], [3, 4], [5, 6]]]
     given = [FORMS[form](value) for value in values]
     np.testing.assert_equal(results(*given), results(*(np.array(value, float) for value in values)))
-    assert [part if form == "list" else part.tolist() for part in given] == values
-    assert all(part.flags.writeable == (form != "read-only") for part in given if isinstance(part, np.ndarray))
+    assert [array if form == "list" else array.tolist() for array in given] == values
+    assert all(array.flags.writeable == (form != "read-only") for array in given if isinstance(array, np.ndarray))

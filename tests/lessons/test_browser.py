@@ -1,4 +1,4 @@
-"""The lessons as a student meets them: served by `make demos`, in Chromium."""
+"""The lessons as a student meets them: served as by `make demos`, in Chromium. `make validation` runs these tests."""
 
 import os
 import shutil
@@ -15,10 +15,12 @@ from PIL import Image
 pytest.importorskip("voila")
 api = pytest.importorskip("playwright.sync_api")
 
+pytestmark = pytest.mark.validation
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PATHS = sorted(EXAMPLES.glob("[1-9]_*.ipynb"))
-PATIENCE_MS = 90_000
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+TIMEOUT_MS = 90_000
+CHROMIUM_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
 @contextmanager
@@ -41,8 +43,8 @@ def server():
 
 @pytest.fixture(scope="module")
 def address():
-    with server() as (_, found):
-        yield found
+    with server() as (_, url):
+        yield url
 
 
 @pytest.fixture(scope="module")
@@ -51,13 +53,13 @@ def browser():
     if chromium is None:
         pytest.skip("needs Chromium on the PATH")
     with api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        yield playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
 
 
 @pytest.fixture
 def page(browser):
     with browser.new_page() as opened:
-        opened.set_default_timeout(PATIENCE_MS)
+        opened.set_default_timeout(TIMEOUT_MS)
         yield opened
 
 
@@ -66,7 +68,7 @@ def wait_until(page, state):
 
 
 def drag(page, slider, *, to):
-    """To the left or right edge of the window, which is past that end of the slider."""
+    """Drag to the left or right edge of the window, which is past that end of the slider."""
     slider.locator(".noUi-handle").hover()
     height = slider.locator(".noUi-handle").bounding_box()["y"] + 5
     page.mouse.down()
@@ -75,13 +77,13 @@ def drag(page, slider, *, to):
 
 
 def reset(page, opening):
-    """The button acts through the kernel, so the last picture stays current for a moment after the click."""
+    """Reset the sliders and wait for it. The button acts through the kernel, so the old picture stays for a moment."""
     page.get_by_text("Reset the sliders", exact=True).click()
-    api.expect(page.locator(".lesson-panels")).to_have_attribute("data-stops", opening, timeout=PATIENCE_MS)
+    api.expect(page.locator(".lesson-panels")).to_have_attribute("data-stops", opening, timeout=TIMEOUT_MS)
     wait_until(page, "current")
 
 
-def is_whole(element, width):
+def is_fully_visible(element, width):
     box = element.bounding_box()
     unclipped = element.evaluate("element => element.scrollWidth <= element.clientWidth + 1")
     return unclipped and 0 <= box["x"] < box["x"] + box["width"] <= width
@@ -101,14 +103,14 @@ def test_every_slider_goes_to_both_ends_with_its_value_in_view(page, browser, ad
                 handle = slider.locator(".noUi-handle")
                 api.expect(handle).to_have_attribute("aria-valuenow", handle.get_attribute(attribute))
                 wait_until(page, "current")  # an error in the kernel would leave it redrawing
-                assert is_whole(slider.locator(".widget-readout"), width)
+                assert is_fully_visible(slider.locator(".widget-readout"), width)
                 shown.add(
                     page.locator(".lesson-panels").evaluate("box => [...box.children].map(img => img.src).join()")
                 )
             assert len(shown) == 2
             reset(page, opening)
         panels = page.locator(".lesson-panels img").all()
-        assert all(is_whole(each, width) for each in [*panels, *page.locator(".lesson td").all()])
+        assert all(is_fully_visible(element, width) for element in [*panels, *page.locator(".lesson td").all()])
         assert min(panel.bounding_box()["width"] for panel in panels) > 330
     text = page.locator("body").inner_text()
     assert [word for word in ("Traceback", "Error", "Warning", "def show") if word in text] == []
