@@ -7,14 +7,13 @@ from pathlib import Path
 import nbformat
 from PIL import Image
 
-from sde_sim._lessons import Lesson
-from sde_sim._lessons.notebook import lesson_of
+from sde_sim._lessons.lesson import Lesson, run_notebook
 
 DOCS = Path(__file__).parent
 EXAMPLES = DOCS.parent / "examples"
 
 
-def still(lesson: Lesson) -> list[nbformat.NotebookNode]:
+def still_outputs(lesson: Lesson) -> list[nbformat.NotebookNode]:
     view = lesson.show(**lesson.settings)
     stream = io.BytesIO()
     view.side_by_side(dpi=110).quantize(128, Image.Quantize.FASTOCTREE).save(stream, "png", optimize=True)
@@ -32,7 +31,7 @@ def refresh(path: Path) -> None:
     for cell in cells:
         cell.outputs = []
         cell.execution_count = None
-    cells[-1].outputs = still(lesson_of(path))
+    cells[-1].outputs = still_outputs(run_notebook(path))
     notebook.metadata.pop("widgets", None)
     notebook.metadata.language_info = {"name": "python"}
     nbformat.write(notebook, path)
@@ -41,7 +40,7 @@ def refresh(path: Path) -> None:
 def main() -> None:
     for path in sorted(EXAMPLES.glob("[1-9]_*.ipynb")):
         refresh(path)
-    relaxation = lesson_of(EXAMPLES / "2_lemma4_ellipse.ipynb").animation("time")
+    relaxation = run_notebook(EXAMPLES / "2_lemma4_ellipse.ipynb").animation("time")
     (DOCS / "relaxation.gif").write_bytes(relaxation)
 
 

@@ -10,31 +10,33 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
-_INCHES = (3.7, 3.3)  # a phone shows this at about its true size
-_FRAME = (0.225, 0.14, 0.715, 0.72)  # fixed, so that nothing shifts between redraws
+_FIGURE_INCHES = (3.7, 3.3)  # a phone shows this at about its true size
+_AXES_BOX = (0.225, 0.14, 0.715, 0.72)  # fixed, so that nothing shifts between redraws
 _DPI = 150
 
 
 @dataclass(frozen=True)
 class View:
+    """Plots side by side, with labelled numbers and any notes for the student."""
+
     panels: Sequence[Axes]
     numbers: Mapping[str, float | str]
     notes: Sequence[str] = ()
 
     @property
     def readings(self) -> dict[str, str]:
-        """The numbers as the page prints them."""
-        return {label: _printed(value) for label, value in self.numbers.items()}
+        """The numbers, formatted as the page prints them."""
+        return {label: _format_number(value) for label, value in self.numbers.items()}
 
     def pictures(self, dpi: float = _DPI) -> list[Image.Image]:
-        return [_picture(ax, dpi) for ax in self.panels]
+        return [_render(ax, dpi) for ax in self.panels]
 
     def side_by_side(self, dpi: float = _DPI) -> Image.Image:
         pictures = self.pictures(dpi)
         width, height = pictures[0].size
         row = Image.new("RGB", (width * len(pictures), height))
-        for place, picture in enumerate(pictures):
-            row.paste(picture, (place * width, 0))
+        for index, picture in enumerate(pictures):
+            row.paste(picture, (index * width, 0))
         return row
 
 
@@ -45,11 +47,11 @@ def panel(
     y: tuple[str, float, float],
     log: Literal["", "x", "y", "xy"] = "",
 ) -> Axes:
-    """A figure of its own, so that a narrow page can stack it.
+    """Return empty axes in a figure of their own, so that a narrow page can stack the panels.
 
     `x` and `y` are a label and two limits. Limits that followed the data would hide what a slider does.
     """
-    ax = Figure(figsize=_INCHES).add_axes(_FRAME)
+    ax = Figure(figsize=_FIGURE_INCHES).add_axes(_AXES_BOX)
     ax.set_title(title, fontsize=11, y=1)
     for name, axis, (label, low, high) in (("x", ax.xaxis, x), ("y", ax.yaxis, y)):
         ax.set(**{f"{name}scale": "log" if name in log else "linear"})
@@ -65,13 +67,13 @@ def legend(ax: Axes, place: Literal["upper left", "upper right", "lower left"], 
     ax.legend(loc=place, ncols=columns, fontsize=9, handlelength=1.5, columnspacing=1)
 
 
-def _printed(value: float | str) -> str:
+def _format_number(value: float | str) -> str:
     if isinstance(value, str):
         return value
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
 
 
-def _picture(ax: Axes, dpi: float) -> Image.Image:
+def _render(ax: Axes, dpi: float) -> Image.Image:
     figure = ax.figure.figure
     figure.set_dpi(dpi)
     pixels, size = FigureCanvasAgg(figure).print_to_buffer()

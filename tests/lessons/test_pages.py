@@ -14,14 +14,20 @@ from PIL import Image
 
 pytest.importorskip("ipywidgets")
 
-from sde_sim._lessons.notebook import lesson_of, source_of
+from sde_sim._lessons.lesson import read_cells, run_notebook
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PATHS = sorted(EXAMPLES.glob("[1-9]_*.ipynb"))
 # An answer sets a slider with `name = stop`, and reads the page with **label: number**.
 ACTION = re.compile(r"`(?P<slider>[^`=]+) = (?P<stop>[^`]+)`|\*\*(?P<label>[^*]+): (?P<reading>[^*]+)\*\*")
 each_lesson = pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)
-opened = cache(lesson_of)
+load_lesson = cache(run_notebook)
+
+
+@cache
+def draw(path, **settings):
+    """Return a lesson's view, drawn once for all the tests that only read it."""
+    return load_lesson(path).show(**settings)
 
 
 def limits(view):
@@ -30,9 +36,9 @@ def limits(view):
 
 @each_lesson
 def test_each_answer_is_a_reachable_setting_and_the_number_printed_there(path):
-    lesson = opened(path)
+    lesson = load_lesson(path)
     sliders = {slider.description: (name, dict(slider.options)) for name, slider in lesson.sliders.items()}
-    text = source_of(path, "markdown")
+    text = read_cells(path, "markdown")
     answers = re.findall(r"<details>(.*?)</details>", text, re.DOTALL)
     assert len(answers) == len(re.findall(r"^\*\*\d\.\*\*", text, re.MULTILINE)) >= 2
     for answer in answers:
@@ -44,14 +50,14 @@ def test_each_answer_is_a_reachable_setting_and_the_number_printed_there(path):
                 settings[name] = stops[action["stop"]]
             else:
                 quoted.append(action["reading"])
-                printed.append(lesson.show(**settings).readings[action["label"]])
+                printed.append(draw(path, **settings).readings[action["label"]])
         assert quoted == printed != []
 
 
 @each_lesson
 def test_every_corner_of_the_sliders_draws_on_the_same_axes_without_compiling(path):
-    lesson = opened(path)
-    opening = lesson.show(**lesson.settings)
+    lesson = load_lesson(path)
+    opening = draw(path, **lesson.settings)
     ends = [(slider.options[0][1], slider.options[-1][1]) for slider in lesson.sliders.values()]
     with event.install_recorder("numba:compile") as compiled:
         for corner in itertools.product(*ends):
@@ -63,31 +69,31 @@ def test_every_corner_of_the_sliders_draws_on_the_same_axes_without_compiling(pa
 
 @each_lesson
 def test_no_label_is_cut_off(path):
-    lesson = opened(path)
-    for ax in lesson.show(**lesson.settings).panels:
+    lesson = load_lesson(path)
+    for ax in draw(path, **lesson.settings).panels:
         assert ax.figure.bbox.count_contains(ax.get_tightbbox().corners()) == 4
 
 
 @each_lesson
 def test_the_stored_still_shows_the_opening_numbers(path):
-    lesson = opened(path)
+    lesson = load_lesson(path)
     cells = json.loads(path.read_text("utf-8"))["cells"]
     text, picture = (output["data"] for cell in cells for output in cell.get("outputs", []))
     stored = "".join(text["text/plain"]).splitlines()
-    readings = [f"{label}: {text}" for label, text in lesson.show(**lesson.settings).readings.items()]
+    readings = [f"{label}: {text}" for label, text in draw(path, **lesson.settings).readings.items()]
     assert [line for line in readings if line not in stored and "measured" not in line] == []
     assert "image/png" in picture
 
 
 def test_a_batch_of_64_draws_a_cloud_eight_times_narrower():
-    lesson = opened(PATHS[0])
+    lesson = load_lesson(PATHS[0])
     views = [lesson.show(**lesson.settings | {"batch_size": size}) for size in (1, 64)]
     wide, narrow = (np.std([line.get_ydata()[-1] for line in view.panels[1].lines[:-2]]) for view in views)
     assert wide / narrow == pytest.approx(8)
 
 
 def test_the_clouds_the_ellipse_and_the_minimum_are_always_in_view():
-    lesson = opened(PATHS[1])
+    lesson = load_lesson(PATHS[1])
     times, decays = ([value for _, value in slider.options] for slider in lesson.sliders.values())
     for time, decay in itertools.product([times[0], times[6], times[-1]], decays[::2]):
         for ax in lesson.show(time=time, decay=decay).panels:
@@ -97,7 +103,7 @@ def test_the_clouds_the_ellipse_and_the_minimum_are_always_in_view():
 
 
 def test_the_animation_is_of_the_chosen_decay():
-    lesson = lesson_of(PATHS[1])
+    lesson = run_notebook(PATHS[1])
     lesson.sliders["time"].options = [("1", 1), ("2", 2)]
     before = lesson.animation("time")
     lesson.sliders["decay"].value = 0
@@ -107,8 +113,8 @@ def test_the_animation_is_of_the_chosen_decay():
 
 
 def test_the_start_page_gives_each_title_and_each_lesson_links_to_the_next():
-    start = source_of(EXAMPLES / "0_start.ipynb", "markdown")
-    texts = [source_of(path, "markdown") for path in PATHS]
+    start = read_cells(EXAMPLES / "0_start.ipynb", "markdown")
+    texts = [read_cells(path, "markdown") for path in PATHS]
     for path, text in zip(PATHS, texts, strict=True):
         title = text.splitlines()[0].partition(". ")[2]
         assert f"[{title}]({path.name})" in start
