@@ -9,6 +9,14 @@ class TooFewSamplesError(InputError):
     """A run is too short to support the estimate asked of it."""
 
 
+class OutOfRangeError(InputError):
+    """A theory, such as `predict`, does not cover this optimizer or these settings. `run_optimizer` measures them."""
+
+
+class DivergenceError(InputError):
+    """A simulated path diverged. The message gives the step and the cause."""
+
+
 class CurvatureWarning(UserWarning):
     """The problem may not be the one meant: negative curvature was changed, or part of the input was left out."""
 
@@ -19,11 +27,3 @@ class ConventionWarning(UserWarning):
 
 class AssumptionWarning(UserWarning):
     """An answer rests on an assumption that does not seem to hold. The result repeats it in its notes."""
-
-
-class OutOfRangeError(InputError):
-    """A theory, such as `predict`, does not cover this optimizer or these settings. `run_optimizer` measures them."""
-
-
-class DivergenceError(InputError):
-    """A path ran away. The message gives the step and the cause."""

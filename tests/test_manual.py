@@ -33,7 +33,7 @@ def test_the_tutorial_quotes_what_its_code_gives(run_page):
         names.get, ["problem", "optimizer", "law", "run", "real", "snapshot"]
     )
     bound = ss.pac_bayes.gap_bound(law, prior_variance=0.1, samples=50_000)
-    verdicts = [ss.compare(real, each).verdict for each in (law, ss.predict(problem, optimizer))]
+    verdicts = [ss.compare(real, theory).verdict for theory in (law, ss.predict(problem, optimizer))]
     noise = ss.forecast(snapshot, steps=1000).noise_loss[-1]
     quotes = [
         f"The verdict is `{ss.compare(run, law).verdict}`",

@@ -1,4 +1,7 @@
-"""Writing files whole or not at all, and the version stamp of our .npz formats."""
+"""Writing a file whole or not at all, and reading and writing the package's own .npz files.
+
+Each of those files has a *stamp* under `FORMAT_KEY`, such as "quadratic 1", which gives its kind and its version.
+"""
 
 import os
 import secrets
@@ -20,7 +23,8 @@ from .checks import Array
 from .memory import require_memory
 
 FORMAT_KEY = "sde_sim_format"
-_DAMAGE: tuple[type[Exception], ...] = (
+# What reading a damaged file can raise.
+_DAMAGED_FILE_ERRORS = (
     OSError,
     ValueError,
     LookupError,
@@ -29,13 +33,15 @@ _DAMAGE: tuple[type[Exception], ...] = (
     EOFError,
     RuntimeError,
     ArithmeticError,
+    zipfile.BadZipFile,
+    zlib.error,
+    tokenize.TokenError,
 )
-_DAMAGE += (zipfile.BadZipFile, zlib.error, tokenize.TokenError)
 
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A temporary path that takes the place of `path` once it is complete."""
+    """Yield a temporary path to write to. It takes the place of `path` if the block ends without an error."""
     target = Path(path)
     if not target.parent.is_dir():
         raise InputError(f"{target}: the folder {target.parent} does not exist.")
@@ -51,6 +57,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 @dataclass(frozen=True)
 class Format:
+    """One kind of saved file, such as a quadratic or a run."""
+
     kind: str
     version: int  # the one that is written; earlier ones are still read
 
@@ -67,7 +75,7 @@ class Format:
 
     @contextmanager
     def opened(self, path: str | os.PathLike[str]) -> Iterator[tuple[int, dict[str, Array]]]:
-        """The file's version and arrays. What fails while they are read is blamed on the file."""
+        """Yield the file's version and arrays. An error inside the block is reported as a fault of the file."""
         try:
             with zipfile.ZipFile(path) as members:
                 require_memory(sum(member.file_size for member in members.infolist()), f"This {self.kind}")
@@ -77,14 +85,14 @@ class Format:
             yield version, arrays
         except InputError as error:
             raise InputError(f"{path}: {error}") from error
-        except _DAMAGE as error:
+        except _DAMAGED_FILE_ERRORS as error:
             raise InputError(f"{path}: cannot be read as a saved {self.kind} ({error}).") from error
 
     def version_of(self, stamp: object) -> int:
-        """Refuses another kind of file, and a later version."""
-        found, _, number = str(stamp).rpartition(" ")
-        if found != self.kind:
-            raise InputError(f"it holds a saved {found or 'object of unknown kind'}, not a {self.kind}.")
+        """Return the version in a stamp. Another kind of file, or a later version, is refused."""
+        kind, _, number = str(stamp).rpartition(" ")
+        if kind != self.kind:
+            raise InputError(f"it holds a saved {kind or 'object of unknown kind'}, not a {self.kind}.")
         if not number.isdigit() or int(number) > self.version:
             raise InputError(
                 f"its format has version {number}, and this sde_sim reads up to {self.version}. Upgrade sde_sim."

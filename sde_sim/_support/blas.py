@@ -10,7 +10,7 @@ import scipy.linalg  # noqa: F401  (Numba multiplies with SciPy's BLAS, which mu
 from threadpoolctl import ThreadpoolController
 
 _lock = threading.Lock()
-_holders: list[Any] = []
+_active_limits: list[Any] = []  # the one limit, repeated for each run that is using it
 
 
 @cache
@@ -20,13 +20,14 @@ def _controller() -> ThreadpoolController:
 
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
-    """The limit is process-wide, so overlapping runs share it and the last one out lifts it."""
+    """Limit BLAS to one thread. The limit is process-wide, so overlapping runs share it and the last one lifts it."""
     with _lock:
-        _holders.append(_holders[0] if _holders else _controller().limit(limits=1, user_api="blas"))
+        limit = _active_limits[0] if _active_limits else _controller().limit(limits=1, user_api="blas")
+        _active_limits.append(limit)
     try:
         yield
     finally:
         with _lock:
-            limit = _holders.pop()
-            if not _holders:
+            _active_limits.pop()
+            if not _active_limits:
                 limit.restore_original_limits()

@@ -1,7 +1,12 @@
-"""Checks on what callers pass in. Every message gives the offending value and what to do."""
+"""Checks on what callers pass in.
+
+A check takes the argument's name, for the message, and its value. It returns the value in the form that the package
+works with, or raises an InputError that gives the offending value and what to do.
+"""
 
 import math
 import numbers
+import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -21,12 +26,13 @@ SAMPLINGS = ("replacement", "shuffle")  # the ways to draw minibatches
 
 
 def frozen(array: Array) -> Array:
+    """Make an array read-only, in place, and return it."""
     array.flags.writeable = False
     return array
 
 
 def real_array(name: str, value: Any) -> Array:
-    """A finite, read-only float64 array that the caller's later edits cannot reach."""
+    """Return a finite, read-only float64 array that the caller's later edits cannot reach."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         value = (value.double() if value.is_floating_point() else value).numpy()
@@ -55,7 +61,7 @@ def real_array(name: str, value: Any) -> Array:
 
 
 def vector(name: str, value: Any, size: int | None = None) -> Array:
-    """A 1-D array. Where the size is known, one number stands for every entry."""
+    """Return a 1-D array. Where the size is known, one number stands for every entry."""
     array = real_array(name, value)
     if array.ndim == 0:
         return np.broadcast_to(array, (size or 1,))
@@ -73,6 +79,7 @@ def square_matrix(name: str, value: Any) -> Array:
 
 
 def symmetric_matrix(name: str, value: Any) -> Array:
+    """Return the symmetric part of a matrix that is symmetric up to rounding."""
     array = square_matrix(name, value)
     gap = np.abs(array - array.T)
     if gap.max() > ROUNDING_ALLOWANCE * np.abs(array).max():
@@ -85,7 +92,7 @@ def symmetric_matrix(name: str, value: Any) -> Array:
 
 
 def covariance_like(name: str, value: Any, size: int | None = None) -> Array:
-    """A vector of variances or a positive semidefinite matrix."""
+    """Return a vector of variances or a positive semidefinite matrix."""
     array = real_array(name, value)
     if array.ndim < 2:
         array = spectrum = vector(name, array, size)
@@ -101,9 +108,16 @@ def covariance_like(name: str, value: Any, size: int | None = None) -> Array:
     return array
 
 
-def number(name: str, value: Any, *, above: float | None = None, least: float | None = None,
-           below: float | None = None, most: float | None = None) -> float:  # fmt: skip
-    """A finite float within the given limits; `above` and `below` are strict."""
+def number(
+    name: str,
+    value: Any,
+    *,
+    above: float | None = None,
+    least: float | None = None,
+    below: float | None = None,
+    most: float | None = None,
+) -> float:
+    """Return a finite float within the given limits. `above` and `below` are strict; `least` and `most` are not."""
     if getattr(value, "shape", None) == ():
         value = value.item()
     # Naming float first spares a sweep's many values the slow abstract check.
@@ -111,21 +125,22 @@ def number(name: str, value: Any, *, above: float | None = None, least: float | 
         raise InputError(f"{name} must be a finite number, got {value!r}.")
     result = float(value)
     for limit, words, holds in (
-        (above, "greater than", result.__gt__),
-        (least, "at least", result.__ge__),
-        (below, "less than", result.__lt__),
-        (most, "at most", result.__le__),
+        (above, "greater than", operator.gt),
+        (least, "at least", operator.ge),
+        (below, "less than", operator.lt),
+        (most, "at most", operator.le),
     ):
-        if limit is not None and not holds(limit):
+        if limit is not None and not holds(result, limit):
             raise InputError(f"{name} must be {words} {limit:g}, got {result:g}.")
     return result
 
 
 def count(name: str, value: Any, *, least: int = 1) -> int:
-    """A whole number; 1e6 counts as one, and so does the 7.999999999999999 of a geometric range."""
-    if not math.isclose(found := number(name, value, least=least, most=2.0**62), round(found), rel_tol=1e-14):
+    """Return a whole number. 1e6 counts as one, and so does the 7.999999999999999 of a geometric range."""
+    as_float = number(name, value, least=least, most=2.0**62)
+    if not math.isclose(as_float, round(as_float), rel_tol=1e-14):
         raise InputError(f"{name} must be a whole number, got {value!r}.")
-    return int(value) if found.is_integer() else round(found)
+    return int(value) if as_float.is_integer() else round(as_float)
 
 
 def choice(name: str, value: Any, options: Collection[Any]) -> Any:
@@ -135,7 +150,7 @@ def choice(name: str, value: Any, options: Collection[Any]) -> Any:
 
 
 def tolerance(value: object, name: str = "tolerance") -> float:
-    """A tighter one would ask for digits that float64 does not have."""
+    """Return a tolerance in [1e-12, 1). A tighter one would ask for digits that float64 does not have."""
     return number(name, value, least=1e-12, below=1)
 
 
@@ -146,7 +161,7 @@ def flag(name: str, value: object) -> bool:
 
 
 def precision(dtype: Any) -> str:
-    """The name of a float type given as a string, or as NumPy's or torch's type."""
+    """Return the name of a float type given as a string, or as NumPy's or torch's type."""
     name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
     return str(choice("dtype", name, ("float64", "float32")))
 

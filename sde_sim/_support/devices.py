@@ -1,4 +1,4 @@
-"""Optional libraries and torch devices. What is asked for and missing is an error, never a fall back."""
+"""Optional libraries and torch devices. What is asked for and missing is an error, never a silent fallback."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,6 +20,7 @@ def installed(module: str) -> bool:
 
 
 def require_extra(module: str, purpose: str, extra: str = "torch") -> Any:
+    """Import an optional module, or say that `purpose` needs it and which extra installs it."""
     try:
         return import_module(module)
     except ImportError as error:
@@ -37,7 +38,11 @@ def available_devices() -> list[str]:
 
 
 def cuda_if_present(name: Device) -> "torch.device | None":
-    """A saved run may name a GPU that this machine lacks. One that was asked for has been checked by now."""
+    """Return the named CUDA device, or None if it is another kind of device or is absent.
+
+    Absence is no error here: a saved run may name a GPU that this machine lacks, and a device that the user asked for
+    has been checked already.
+    """
     if not str(name).startswith("cuda") or not installed("torch"):
         return None
     import torch
@@ -47,7 +52,7 @@ def cuda_if_present(name: Device) -> "torch.device | None":
 
 
 def fitting_on(gpu: "torch.device", item_bytes: int, most: int) -> int:
-    """How many items the GPU has room for: a power of two, so that it seldom changes, and at most `most`."""
+    """Return how many items fit on the GPU, up to `most`. It is rounded down to a power of two, to seldom change."""
     import torch
 
     unused = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
@@ -60,9 +65,10 @@ def has_float64(device: "torch.device") -> bool:
 
 
 def torch_device(name: Device, dtype: str) -> "torch.device":
-    """The named device, checked. None is the GPU if CUDA has one, and otherwise the CPU."""
+    """Return the named device, having checked that it works. None is the GPU if CUDA has one, or else the CPU."""
     torch = require_extra("torch", f"The device {name!r}")
-    name = ("cuda" if torch.cuda.is_available() else "cpu") if name is None else name
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         device = torch.device(name)
     except (RuntimeError, TypeError) as error:
@@ -80,7 +86,10 @@ def torch_device(name: Device, dtype: str) -> "torch.device":
 
 @contextmanager
 def torch_setting(owner: object, name: str, value: object) -> Iterator[None]:
-    """One global switch, put back afterwards. `cudnn.flags` sets them all, and fails once `fp32_precision` is used."""
+    """Set one of torch's global switches inside the block.
+
+    `cudnn.flags` will not do: it sets all of them, and fails once `fp32_precision` has been used.
+    """
     before = getattr(owner, name)
     try:
         setattr(owner, name, value)
@@ -91,14 +100,15 @@ def torch_setting(owner: object, name: str, value: object) -> Iterator[None]:
 
 @contextmanager
 def full_precision_convolutions() -> Iterator[None]:
-    """No TF32 in cuDNN's convolutions.
+    """Turn off TF32 in cuDNN's convolutions inside the block.
 
-    A precision that was never set follows the one above it, and reads as that one. Writing back what was read would
-    pin it for good. So the switch above is tried first, and is put back to following if that reads the same.
+    `cudnn.conv.fp32_precision` inherits from `cudnn.fp32_precision` until it is set, and reading it gives the inherited
+    value. Writing that value back would end the inheritance for good. So the parent is changed first, and is restored
+    to "none", which means to inherit, if that gives the value that it had.
     """
     cudnn = import_module("torch").backends.cudnn
 
-    def put_back(before: str) -> None:
+    def restore_parent(before: str) -> None:
         cudnn.fp32_precision = "none"
         if cudnn.fp32_precision != before:
             cudnn.fp32_precision = before
@@ -107,8 +117,8 @@ def full_precision_convolutions() -> Iterator[None]:
         if not hasattr(cudnn, "conv"):  # before torch 2.9
             stack.enter_context(torch_setting(cudnn, "allow_tf32", False))
         elif cudnn.conv.fp32_precision == "tf32":
-            stack.callback(put_back, cudnn.fp32_precision)
+            stack.callback(restore_parent, cudnn.fp32_precision)
             cudnn.fp32_precision = "ieee"
-            if cudnn.conv.fp32_precision == "tf32":  # it was set itself
+            if cudnn.conv.fp32_precision == "tf32":  # it was set explicitly, so it does not inherit
                 stack.enter_context(torch_setting(cudnn.conv, "fp32_precision", "ieee"))
         yield

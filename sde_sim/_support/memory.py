@@ -10,7 +10,7 @@ _DEFAULT_GB = "8"
 
 
 def memory_limit() -> float:
-    """The most bytes that one request may allocate."""
+    """Return the most bytes that one request may allocate."""
     text = os.environ.get(LIMIT_VARIABLE, _DEFAULT_GB)
     try:
         if float(text) > 0:
@@ -21,6 +21,7 @@ def memory_limit() -> float:
 
 
 def require_memory(size: float, what: str, remedy: str = "Ask for less") -> None:
+    """Refuse to go on if `what` would take `size` bytes and that is over the limit."""
     if size > (limit := memory_limit()):
         raise InputError(
             f"{what} needs about {size / 1e9:.3g} GB, over the memory limit of {limit / 1e9:g} GB. "
@@ -29,4 +30,5 @@ def require_memory(size: float, what: str, remedy: str = "Ask for less") -> None
 
 
 def slices(size: int, width: int = 2**16) -> Iterator[slice]:
+    """Yield consecutive slices of at most `width` entries that cover `range(size)`."""
     return (slice(start, min(start + width, size)) for start in range(0, size, width))

@@ -1,7 +1,4 @@
-"""How results print, in a terminal and in a notebook.
-
-Warnings that point at the caller's line.
-"""
+"""Text for the user: the summaries that results print, and warnings that point at the user's own line."""
 
 import os
 import sys
@@ -10,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
+_INTERNAL_FILES = (_PACKAGE_FOLDER + os.sep, "<string>")  # the second is a dataclass's generated __init__
+
 
 def summary(title: str, rows: dict[str, Any]) -> str:
-    """A title over aligned rows. Rows that are None or empty are left out."""
+    """Return a title over aligned rows. Rows that are None or empty are left out."""
     shown = {label: brief(value) for label, value in rows.items() if value is not None}
     shown = {label: text for label, text in shown.items() if text}
     width = max(map(len, shown), default=0)
@@ -27,6 +27,7 @@ def duration(seconds: float) -> str:
 
 
 def brief(value: Any) -> str:
+    """Format a value for one line. A long array is given by its shape and its range."""
     if isinstance(value, np.ndarray):
         if value.ndim == 1 and value.size <= 6:
             return "[" + ", ".join(map(brief, value.tolist())) + "]"
@@ -36,14 +37,11 @@ def brief(value: Any) -> str:
     return f"{value:,}" if type(value) is int else str(value)
 
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_OURS = (_PACKAGE + os.sep, "<string>")  # the second is a dataclass's generated __init__
-
-
 def warn(message: str, category: type[Warning]) -> None:
+    """Issue a warning, attributed to the nearest caller outside this package."""
     level = 2
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_OURS):
-        level = level + 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_INTERNAL_FILES):
+        level += 1
         frame = frame.f_back
     warnings.warn(message, category, stacklevel=level)

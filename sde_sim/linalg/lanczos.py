@@ -1,7 +1,10 @@
 """Stochastic Lanczos quadrature (Ubaru, Chen and Saad, 2017), on NumPy arrays or torch tensors.
 
-It keeps three vectors. Without reorthogonalisation converged nodes come back as copies, but
-the copies share their weight, so the quadrature stays accurate.
+It estimates a symmetric operator's spectrum from products alone. Each random start vector, or *probe*, gives a few
+*nodes*, which stand for the eigenvalues, and their *weights*, which sum to 1.
+
+Only three vectors are kept. Without reorthogonalisation a converged node comes back as several copies, but the copies
+share its weight, so the quadrature stays accurate.
 """
 
 import math
@@ -36,10 +39,11 @@ class Quadrature:
         return cls(method, check.count("probes", probes), check.count("steps", steps), check.generator(rng))
 
     def is_exact(self, dim: int) -> bool:
+        """Return whether to build the whole matrix, in place of running Lanczos."""
         return self.method == "exact" or (self.method == "auto" and dim <= EXACT_UP_TO)
 
     def nodes_and_weights(self, operator: MatrixFree, display: Progress) -> tuple[Array, Array]:
-        """One row for each probe."""
+        """Return the nodes and the weights, each with one row for each probe."""
         nodes, weights = np.zeros((2, self.probes, self.steps))
         for probe in range(self.probes):
             signs = 2 * self.rng.integers(0, 2, operator.size, dtype=np.int8) - 1
@@ -54,59 +58,70 @@ class Quadrature:
 
 
 class Lanczos:
-    """The recurrence from one unit vector. The caller does the products, so that several can share a pass."""
+    """The three-term Lanczos recurrence from one unit vector, which builds a tridiagonal matrix.
+
+    The caller multiplies `current` by the operator and passes the product to `advance`, so that several recurrences can
+    share one pass over the data.
+    """
 
     def __init__(self, start: Vector) -> None:
         self.current = start
-        self.exhausted = False  # the start lies in an invariant subspace, and the quadrature is exact
+        self.exhausted = False  # True once the vectors span an invariant subspace; the quadrature is then exact
         self._previous = start
         self._diagonal: list[float] = []
-        self._beside: list[float] = []
-        self._scale = 0.0
+        self._off_diagonal: list[float] = []
+        self._largest_entry = 0.0
 
-    def advance(self, image: Vector) -> None:
-        """`image` is the operator's product with `current`."""
-        if len(self._beside) == 1:
-            self._require_symmetry(float(self._previous @ image))
-        image = image - self._beside[-1] * self._previous if self._beside else image + 0
-        self._diagonal.append(float(self.current @ image))
-        image -= self._diagonal[-1] * self.current
-        length = math.sqrt(float(image @ image))
-        if not math.isfinite(length):
+    def advance(self, product: Vector) -> None:
+        """Take one step, given the operator's product with `current`."""
+        if len(self._off_diagonal) == 1:
+            self._require_symmetry(float(self._previous @ product))
+        # Either branch makes a new vector, so the caller's is not changed in place.
+        residual = product - self._off_diagonal[-1] * self._previous if self._off_diagonal else product + 0
+        self._diagonal.append(float(self.current @ residual))
+        residual -= self._diagonal[-1] * self.current
+        norm = math.sqrt(float(residual @ residual))
+        if not math.isfinite(norm):
             raise InputError("A product with the Hessian is not finite. Check the operator, or the model's loss.")
-        self._scale = max(self._scale, abs(self._diagonal[-1]), length)
-        rounding = 1e-5 if image.itemsize < 8 else 1e-10
-        self.exhausted = length <= rounding * self._scale
+        self._largest_entry = max(self._largest_entry, abs(self._diagonal[-1]), norm)
+        rounding = 1e-5 if residual.itemsize < 8 else 1e-10
+        self.exhausted = norm <= rounding * self._largest_entry
         if not self.exhausted:
-            self._beside.append(length)
-            image /= length
+            self._off_diagonal.append(norm)
+            residual /= norm
             self._previous = self.current
-            self.current = image
-
-    def _require_symmetry(self, back: float) -> None:
-        forth = self._beside[0]
-        if forth > 0.01 * self._scale < abs(back - forth):
-            raise InputError(f"The operator is not symmetric, or it varies: u.Av = {back:.6g} but v.Au = {forth:.6g}.")
+            self.current = residual
 
     def gauss_rule(self, size: int) -> tuple[Array, Array]:
-        """Nodes and weights, filled up to `size` with zeros."""
-        return _rule(self._diagonal, self._beside[: len(self._diagonal) - 1], size)
+        """Return the nodes and weights of the Gauss rule, padded with zeros to `size`."""
+        return _quadrature_rule(self._diagonal, self._off_diagonal[: len(self._diagonal) - 1], size)
 
     def radau_rule(self, size: int) -> tuple[Array, Array]:
-        """One node more, fixed at zero (Golub and Meurant, 2010). For a semidefinite operator and a completely
-        monotone function, the true value lies between the two rules.
+        """Return the Gauss-Radau rule, which has one more node, fixed at zero (Golub and Meurant, 2010).
+
+        For a semidefinite operator and a completely monotone function, the true value lies between the two rules.
         """
         if self.exhausted:
             return self.gauss_rule(size)
-        pivot = self._diagonal[0]
-        for diagonal, beside in zip(self._diagonal[1:], self._beside, strict=False):
-            pivot = diagonal - beside**2 / pivot if pivot > 0 else pivot
+        pivot = self._diagonal[0]  # of the tridiagonal matrix's LDLᵀ factorisation
+        for diagonal, off_diagonal in zip(self._diagonal[1:], self._off_diagonal, strict=False):
+            if pivot > 0:
+                pivot = diagonal - off_diagonal**2 / pivot
         if pivot <= 0:  # a node has reached zero already
             return self.gauss_rule(size)
-        return _rule([*self._diagonal, self._beside[-1] ** 2 / pivot], self._beside, size)
+        last_diagonal = self._off_diagonal[-1] ** 2 / pivot  # makes the extended matrix singular
+        return _quadrature_rule([*self._diagonal, last_diagonal], self._off_diagonal, size)
+
+    def _require_symmetry(self, u_a_v: float) -> None:
+        """Compare u·Av with v·Au, where u and v are the first two Lanczos vectors."""
+        v_a_u = self._off_diagonal[0]
+        threshold = 0.01 * self._largest_entry
+        if v_a_u > threshold and abs(u_a_v - v_a_u) > threshold:
+            raise InputError(f"The operator is not symmetric, or it varies: u.Av = {u_a_v:.6g} but v.Au = {v_a_u:.6g}.")
 
 
-def _rule(diagonal: list[float], beside: list[float], size: int) -> tuple[Array, Array]:
-    values, vectors = scipy.linalg.eigh_tridiagonal(np.array(diagonal), np.array(beside), lapack_driver="stev")
-    filling = (0, size - values.size)
-    return np.pad(values, filling), np.pad(vectors[0] ** 2, filling)
+def _quadrature_rule(diagonal: list[float], off_diagonal: list[float], size: int) -> tuple[Array, Array]:
+    """Return a tridiagonal matrix's eigenvalues as nodes, and its eigenvectors' squared first entries as weights."""
+    nodes, vectors = scipy.linalg.eigh_tridiagonal(np.array(diagonal), np.array(off_diagonal), lapack_driver="stev")
+    padding = (0, size - nodes.size)
+    return np.pad(nodes, padding), np.pad(vectors[0] ** 2, padding)
