@@ -1,13 +1,15 @@
-"""One reader for each file format."""
+"""The readers of the file formats in which users keep a Hessian or its eigenvalues.
+
+A reader turns a path into `Contents`, which are the file's arrays by name. `interpretation.interpret` then decides
+which array is the Hessian, in the same way for every format.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
 
+from .array_files import read_json, read_mat, read_npy, read_npz
 from .contents import Contents
-from .json_files import read_json
-from .matlab import read_mat
 from .matrix_market import read_mtx
-from .numpy_files import read_npy, read_npz
 from .text import read_text
 from .torch_files import read_safetensors, read_torch
 

@@ -1,4 +1,9 @@
-"""Matrix Market files, plain or gzipped. scipy.io.mmread is not used: it reads 2.5D+02 and 2,5 up to the junk."""
+"""Matrix Market files, plain or gzipped.
+
+A file in the "coordinate" layout lists a row, a column and a value on each line. One in the "array" layout lists only
+values. SciPy reads the header, but not the entries: `scipy.io.mmread` stops at a stray character without an error, so
+it takes 2.5D+02 for 2.5 and 2,5 for 2.
+"""
 
 import gzip
 import io
@@ -14,34 +19,35 @@ from sde_sim._support.memory import require_memory
 from sde_sim._support.text import warn
 from sde_sim.errors import CurvatureWarning, InputError
 
-from .contents import UNNAMED, Contents, loaded
-from .text_cells import Line
+from .contents import UNNAMED, Contents, as_entry
+from .text_grid import Line
 
 
 def read_mtx(path: Path) -> Contents:
-    opened = gzip.open if path.suffix.lower() == ".gz" else open
-    with opened(path, "rt", encoding="utf-8-sig", errors="replace") as stream:
+    open_file = gzip.open if path.suffix.lower() == ".gz" else open
+    with open_file(path, "rt", encoding="utf-8-sig", errors="replace") as stream:
         banner = stream.readline()
-        lines = _content(enumerate(stream, 2))
+        lines = _content_lines(enumerate(stream, 2))
         _, sizes = next(lines, (0, ""))
         rows, columns, entries, layout, field, symmetry = scipy.io.mminfo(io.BytesIO(f"{banner}{sizes}\n".encode()))
         _check_header(rows, columns, field, symmetry)
-        indices = 2 if layout == "coordinate" else 0  # on each line
-        size = 32 * max((indices + 1) * entries, rows, columns)
+        indices_per_line = 2 if layout == "coordinate" else 0
+        numbers_per_value = 2 if field == "complex" else 1
+        size = 32 * max((indices_per_line + 1) * entries, rows, columns)
         require_memory(size, f"the declared {rows:,} x {columns:,} matrix")
-        table = _numbers(islice(lines, entries + 1), indices + (2 if field == "complex" else 1))
+        table = _read_numbers(islice(lines, entries + 1), indices_per_line + numbers_per_value)
     values = table[:, -2] + 1j * table[:, -1] if field == "complex" else table[:, -1]
     symmetric = symmetry != "general"
-    if not indices:
-        return {UNNAMED: loaded(_dense(values, rows, columns, symmetric))}
+    if layout != "coordinate":
+        return {UNNAMED: as_entry(_assemble_dense(values, rows, columns, symmetric))}
     _require_count(len(values), entries)
-    matrix = _sparse(table[:, :2], values, rows, columns)
+    matrix = _assemble_sparse(table[:, :2], values, rows, columns)
     if not symmetric and rows == columns:
         _refuse_one_triangle(matrix)
-    return {UNNAMED: loaded(_mirrored(matrix) if symmetric else matrix)}
+    return {UNNAMED: as_entry(_fill_in_mirror(matrix) if symmetric else matrix)}
 
 
-def _content(lines: Iterator[Line]) -> Iterator[Line]:
+def _content_lines(lines: Iterator[Line]) -> Iterator[Line]:
     for number, line in lines:
         if text := line.partition("%")[0].partition("#")[0].strip():
             yield number, text
@@ -58,7 +64,8 @@ def _check_header(rows: int, columns: int, field: str, symmetry: str) -> None:
         raise InputError(f"line 1 says {symmetry}, but the matrix is {rows} x {columns}. Write general there.")
 
 
-def _numbers(lines: Iterator[Line], width: int) -> Array:
+def _read_numbers(lines: Iterator[Line], width: int) -> Array:
+    """Return a table with `width` numbers from each line, or raise an error that names the first bad line."""
     number = 0
     text = ""
 
@@ -71,22 +78,23 @@ def _numbers(lines: Iterator[Line], width: int) -> Array:
     try:
         return np.loadtxt(texts(), comments=None, ndmin=2)[1:]
     except ValueError as error:
+        expected = "one number" if width == 1 else f"{width} numbers"
         raise InputError(
-            f"line {number}: {text[:60]!r} is not {'one number' if width == 1 else f'{width} numbers'}. "
+            f"line {number}: {text[:60]!r} is not {expected}. "
             "Write one entry a line, with numbers like 2.5e+02 or 2.5D+02."
         ) from error
 
 
-def _require_count(found: int, declared: int) -> None:
-    if found != declared:
+def _require_count(listed: int, declared: int) -> None:
+    if listed != declared:
         raise InputError(
-            f"its header calls for {declared:,} entries, but it has {'more' if found > declared else f'{found:,}'}. "
+            f"its header calls for {declared:,} entries, but it has {'more' if listed > declared else f'{listed:,}'}. "
             "Correct the header, or copy the file again if it is cut short."
         )
 
 
-def _dense(values: Array, rows: int, columns: int, symmetric: bool) -> Array:
-    """Values run down the columns: of the lower triangle if it is symmetric, unless all of them are there."""
+def _assemble_dense(values: Array, rows: int, columns: int, symmetric: bool) -> Array:
+    """Fill a matrix column by column. A symmetric one may list only its lower triangle."""
     if not symmetric or len(values) == rows * columns:
         _require_count(len(values), rows * columns)
         return values.reshape(columns, rows).T
@@ -98,16 +106,16 @@ def _dense(values: Array, rows: int, columns: int, symmetric: bool) -> Array:
     return matrix
 
 
-def _sparse(places: Array, values: Array, rows: int, columns: int) -> "scipy.sparse.csr_array":
-    inside = (places >= 1) & (places <= (rows, columns)) & (places == places.round())
+def _assemble_sparse(positions: Array, values: Array, rows: int, columns: int) -> "scipy.sparse.csr_array":
+    inside = (positions >= 1) & (positions <= (rows, columns)) & (positions == positions.round())
     if not inside.all():
-        row, column = places[inside.all(axis=1).argmin()]
+        row, column = positions[inside.all(axis=1).argmin()]
         raise InputError(
             f"({row:.15g}, {column:.15g}) is no place in a {rows} x {columns} matrix. Count rows and columns from 1."
         )
-    matrix = scipy.sparse.csr_array((values, tuple(places.T.astype(np.int64) - 1)), shape=(rows, columns))
+    matrix = scipy.sparse.csr_array((values, tuple(positions.T.astype(np.int64) - 1)), shape=(rows, columns))
     if matrix.nnz < len(values):
-        distinct, counts = np.unique(places, axis=0, return_counts=True)
+        distinct, counts = np.unique(positions, axis=0, return_counts=True)
         row, column = distinct[counts.argmax()]
         warn(
             f"Entry ({row:.0f}, {column:.0f}) is listed {counts.max()} times. Repeated entries were added up, as in "
@@ -118,17 +126,18 @@ def _sparse(places: Array, values: Array, rows: int, columns: int) -> "scipy.spa
 
 
 def _refuse_one_triangle(matrix: "scipy.sparse.csr_array") -> None:
-    """The usual remedy for asymmetry, (M + M.T) / 2, would halve its entries."""
-    smaller, larger = sorted(abs(part).max() for part in (scipy.sparse.tril(matrix, -1), scipy.sparse.triu(matrix, 1)))
+    """Refuse a triangular matrix here, as the usual remedy for asymmetry, (M + M.T) / 2, would halve its entries."""
+    triangles = scipy.sparse.tril(matrix, -1), scipy.sparse.triu(matrix, 1)
+    smaller, larger = sorted(abs(triangle).max() for triangle in triangles)
     if smaller == 0 and larger > ROUNDING_ALLOWANCE * abs(matrix).max():
         raise InputError("line 1 says general, but only one triangle is listed. Write symmetric there.")
 
 
-def _mirrored(matrix: "scipy.sparse.csr_array") -> "scipy.sparse.csr_array":
-    """An entry may be given below the diagonal, above it, or in both places with one value."""
+def _fill_in_mirror(matrix: "scipy.sparse.csr_array") -> "scipy.sparse.csr_array":
+    """Complete a symmetric matrix. An entry may be given below the diagonal, above it, or in both if they agree."""
     mirror = matrix.T.conj().tocsr()
-    twice = mirror.multiply(matrix.astype(bool))
-    gaps = abs(twice - twice.T.conj()).tocoo()
+    listed_twice = mirror.multiply(matrix.astype(bool))
+    gaps = abs(listed_twice - listed_twice.T.conj()).tocoo()
     if gaps.nnz and gaps.data.max() > ROUNDING_ALLOWANCE * abs(matrix).max():
         row = gaps.row[gaps.data.argmax()]
         column = gaps.col[gaps.data.argmax()]
@@ -136,4 +145,4 @@ def _mirrored(matrix: "scipy.sparse.csr_array") -> "scipy.sparse.csr_array":
             f"line 1 says that it is symmetric, but entry ({row + 1}, {column + 1}) is {matrix[row, column]:g} and "
             f"({column + 1}, {row + 1}) is {matrix[column, row]:g}. List one triangle only."
         )
-    return matrix + (mirror - twice)
+    return matrix + (mirror - listed_twice)
