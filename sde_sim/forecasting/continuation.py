@@ -1,9 +1,11 @@
-"""Training on from a checkpoint, to measure what a forecast foretells."""
+"""Training several copies of a run on from a checkpoint, to measure the noise loss that a forecast predicts."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -25,27 +27,48 @@ if TYPE_CHECKING:
     from torch.optim.lr_scheduler import LRScheduler
 
     from sde_sim.problems.pytorch.optimizer_copies import Groups
-    from sde_sim.problems.pytorch.trainee import TorchProblem
+    from sde_sim.problems.pytorch.problem import TrainingSetup
 
-_RECORDS = 20
-_STATE_COPIES = 2  # of the weights, in a typical optimizer
+_DEFAULT_RECORDS = 20
+_STATE_PER_WEIGHT = 2  # numbers that a typical optimizer keeps
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Continuation:
-    """The arrays have an entry for each recorded step, from 0."""
+    """The result of `continue_training`. Each array has one entry for each recorded step.
+
+    Attributes
+    ----------
+    steps : ndarray
+        The recorded steps, counted from 0 at the checkpoint.
+    noise_loss : ndarray
+        The copies' mean loss less the loss of their mean output, times paths / (paths − 1).
+    standard_error : ndarray
+        The standard error of `noise_loss`, from the scatter of the copies and from the choice of examples. With two
+        copies it is infinite once they differ.
+    loss : ndarray
+        The copies' mean loss.
+    loss_error : ndarray
+        The standard error of `loss` among the copies, which are all evaluated on the same examples.
+    paths : int
+        The number of copies.
+    seed : int or None
+        Pass it as `rng` to repeat the run. It is None if `rng` was a generator.
+    notes : tuple of str
+        Reasons why the run may differ from your own training. Each is also given as a warning.
+    """
 
     steps: Array
-    noise_loss: Array  # the copies' mean loss less the loss of their mean output, times paths / (paths − 1)
+    noise_loss: Array
     standard_error: Array
-    loss: Array  # the copies' mean
-    loss_error: Array  # its standard error among the copies; all use the same examples
+    loss: Array
+    loss_error: Array
     paths: int
     seed: int | None
     notes: tuple[str, ...]
     _gaps: Array  # (records, paths): each copy's part in the noise loss
-    _data_errors: Array
-    _factors: Array
+    _data_errors: Array  # the standard error from the choice of examples
+    _factors: Array  # on the learning rate, at each step
     _batching: Batching
 
     def __repr__(self) -> str:
@@ -59,16 +82,16 @@ class Continuation:
 
 
 def continue_training(
-    model: "torch.nn.Module",
+    model: torch.nn.Module,
     loss_fn: object,
     data: object,
-    optimizer: "torch.optim.Optimizer | Sequence[torch.optim.Optimizer]",
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
     *,
     steps: int,
     batch_size: int | None = None,
     sampling: str | None = None,
     lr_factor: Factor = None,
-    scheduler: "LRScheduler | Sequence[LRScheduler] | None" = None,
+    scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
     max_grad_norm: float | None = None,
     paths: int = 8,
     record_every: int | None = None,
@@ -76,13 +99,58 @@ def continue_training(
     progress: bool | None = None,
     rng: Seed = None,
 ) -> Continuation:
-    """Train `paths` copies on, each with batches of its own, and measure their noise loss. The originals do not change.
+    """Train copies of a model on from a checkpoint, each with its own batches, and measure their noise loss.
 
-    `optimizer` is any `torch.optim.Optimizer`, or a list of them that share the weights, as Muon and AdamW do.
-    `max_grad_norm` clips each gradient as `clip_grad_norm_` does. The loss is taken on up to `evaluation_batches`
-    batches of the data, every `record_every` steps (by default 20 times). The other arguments are those of
-    `Snapshot.from_torch` and `forecast`.
+    The noise loss is the copies' mean loss less the loss of their mean output, and is what `forecast` predicts.
+    The model runs in its own mode and on its own device. Nothing that is passed is changed.
 
+    Parameters
+    ----------
+    model : torch.nn.Module
+        The model at the checkpoint.
+    loss_fn : callable or None
+        Called as ``loss_fn(outputs, targets)``. None takes the model's own ``.loss``.
+    data : DataLoader, Dataset, (inputs, targets) or list of batches
+        The whole training set.
+    optimizer : torch.optim.Optimizer or sequence of them
+        Any optimizer, with its state. Several may share the weights between them, as Muon and AdamW do.
+    steps : int
+        The number of steps that each copy takes.
+    batch_size : int, optional
+        The number of examples in a batch. It is needed unless `data` is a DataLoader.
+    sampling : {"shuffle", "replacement"}, optional
+        How batches are drawn. It is needed unless `data` is a DataLoader that draws at random.
+    lr_factor : float, array_like or callable, optional
+        Multiplies each group's present rate: one number, one for each step, or a function of the step, from 0.
+    scheduler : LRScheduler or sequence of them, optional
+        In place of `lr_factor`, one scheduler for each optimizer. A copy of it is stepped after every batch.
+    max_grad_norm : float, optional
+        Clips each gradient, as ``clip_grad_norm_`` does.
+    paths : int, default 8
+        The number of copies, at least 2.
+    record_every : int, optional
+        The number of steps between records. By default there are about 20 records.
+    evaluation_batches : int, default 64
+        The most batches of the data on which a record takes the loss.
+    progress : bool, optional
+        Whether to show progress. By default it is shown once the run has taken two seconds.
+    rng : int or numpy.random.Generator, optional
+        The seed of the batches and of dropout's masks.
+
+    Returns
+    -------
+    Continuation
+        The loss and the noise loss at each recorded step, with standard errors.
+
+    Raises
+    ------
+    InputError
+        If the model, loss, data, optimizer and schedule do not fit together, or the copies would not fit in memory.
+    DivergenceError
+        If the loss of a copy stops being finite.
+
+    Examples
+    --------
     >>> import torch
     >>> model, data = torch.nn.Linear(1, 1), (torch.ones(2, 1), torch.tensor([[-1.0], [1.0]]))
     >>> sgd = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -91,34 +159,40 @@ def continue_training(
     array([ 0,  5, 10])
     """
     require_extra("torch", "continue_training")
-    from sde_sim.problems.pytorch.trainee import TorchProblem, borrowed_randomness
+    from sde_sim.problems.pytorch.problem import TrainingSetup
+    from sde_sim.problems.pytorch.random_state import data_generators, draw_seed, seeded
 
-    from .copies import Copies, Copy, Course, NoiseLoss
+    from .copies import CopyEnsemble, GroupSchedule, NoiseLoss, TrainingCopy
 
     steps = check.count("steps", steps)
     paths = check.count("paths", paths, least=2)
-    every = optional_count("record_every", record_every) or -(-steps // _RECORDS)
-    batches = check.count("evaluation_batches", evaluation_batches)
-    clip = None if max_grad_norm is None else check.number("max_grad_norm", max_grad_norm, above=0)
-    require_memory(64 * steps + 32 * paths * (steps // every + 2), f"A run of {steps:,} steps", "Lower steps")
+    record_every = optional_count("record_every", record_every) or -(-steps // _DEFAULT_RECORDS)
+    evaluation_batches = check.count("evaluation_batches", evaluation_batches)
+    if max_grad_norm is not None:
+        max_grad_norm = check.number("max_grad_norm", max_grad_norm, above=0)
+    require_memory(64 * steps + 32 * paths * (steps // record_every + 2), f"A run of {steps:,} steps", "Lower steps")
     seed, key = seed_and_key(rng)
     generator = np.random.default_rng(key)
-    with borrowed_randomness(data, generator):
-        trainee = TorchProblem(
-            model, loss_fn, data, optimizer, batch_size=batch_size, sampling=sampling, curvature=False
-        )
-        _require_room(trainee, paths)
-        settings, factors, notes = _rates(trainee, lr_factor, scheduler, steps)
-        observer = NoiseLoss(trainee, [*range(0, steps, every), steps], batches, generator)
+
+    with seeded(data_generators(data), draw_seed(generator)):
+        setup = TrainingSetup(model, loss_fn, data, optimizer, batch_size=batch_size, sampling=sampling)
+        _require_memory_for_copies(setup, paths)
+        if scheduler is None:
+            rates = _rates_from_factor(setup, lr_factor, steps)
+        else:
+            rates = _rates_from_schedulers(setup, scheduler, lr_factor, steps)
+        observer = NoiseLoss(setup, [*range(0, steps, record_every), steps], evaluation_batches, generator)
+        schedule = GroupSchedule(rates.settings, max_grad_norm)
+        copies = [TrainingCopy(setup, schedule, np.random.default_rng([key, path])) for path in range(paths)]
+        ensemble = CopyEnsemble(copies)
         block = Block(slice(0, 1), np.array([0, paths]))
-        course = Course(settings, clip)
-        copies = Copies([Copy(trainee, course, np.random.default_rng([key, path])) for path in range(paths)])
-        drive(lambda _: copies, [observer], [block], steps=steps, progress=progress, activity="Training copies")
+        drive(lambda _: ensemble, [observer], [block], steps=steps, progress=progress, activity="Training copies")
+
     records = observer.result()
-    correction = paths / (paths - 1)
-    gaps = correction * records.gaps
-    data_errors = correction * records.data_errors
-    notes += trainee.mode_notes()
+    bessel_correction = paths / (paths - 1)
+    gaps = bessel_correction * records.gaps
+    data_errors = bessel_correction * records.data_errors
+    notes = rates.notes + setup.mode_notes()
     for note in notes:
         warn(note, AssumptionWarning)
     return Continuation(
@@ -132,44 +206,61 @@ def continue_training(
         notes=notes,
         _gaps=gaps,
         _data_errors=data_errors,
-        _factors=factors,
-        _batching=trainee.batching,
+        _factors=rates.factors,
+        _batching=setup.batching,
     )
 
 
 def error_among_copies(gaps: Array) -> Array:
-    """The jackknife's, along the last axis, for a loss that is nearly quadratic. Two copies give none."""
+    """Return the jackknife's standard error along the last axis, for a nearly quadratic loss. It needs three copies."""
     paths = gaps.shape[-1]
     if paths < 3:
         return np.where(gaps.any(axis=-1), np.inf, 0.0)
     return np.array(gaps.std(axis=-1, ddof=1) * (paths - 1) / (paths - 2) / math.sqrt(paths))
 
 
-def _require_room(trainee: "TorchProblem", paths: int) -> None:
-    if trainee.device.type == "cpu":
-        held = sum(part.nbytes for part in trainee.model.parameters())
-        state = _STATE_COPIES * sum(part.nbytes for part in trainee.weights.values())
-        require_memory(held + paths * (held + state), f"Training {paths:,} copies of this model", "Lower paths")
+def _require_memory_for_copies(setup: TrainingSetup, paths: int) -> None:
+    if setup.device.type == "cpu":
+        model_bytes = sum(weight.nbytes for weight in setup.model.parameters())
+        state_bytes = _STATE_PER_WEIGHT * sum(weight.nbytes for weight in setup.weights.values())
+        nbytes = model_bytes + paths * (model_bytes + state_bytes)
+        require_memory(nbytes, f"Training {paths:,} copies of this model", "Lower paths")
 
 
-def _rates(
-    trainee: "TorchProblem", lr_factor: Factor, scheduler: "LRScheduler | Sequence[LRScheduler] | None", steps: int
-) -> "tuple[Callable[[int], Groups], Array, tuple[str, ...]]":
-    """The groups' settings at a step, the first moving group's factors, and notes."""
-    groups = [group for optimizer in trainee.optimizers for group in optimizer.param_groups]
-    present = [group.get("lr") for group in groups]
-    if scheduler is None:
-        factors = factors_of(lr_factor, steps)
-        if lr_factor is None:
-            return lambda _: [{}] * len(groups), factors, ()
-        rates = [check.number("To apply lr_factor, a group's lr", rate) for rate in present]
-        return lambda step: [{"lr": rate * float(factors[step])} for rate in rates], factors, ()
-    schedulers = list(scheduler) if isinstance(scheduler, Sequence) else [scheduler]
-    courses = {id(getattr(each, "optimizer", None)): scheduled(each, lr_factor, steps) for each in schedulers}
-    if courses.keys() != set(map(id, trainee.optimizers)) or len(courses) < len(schedulers):
+class _Rates(NamedTuple):
+    settings: Callable[[int], Groups]  # what to change in each parameter group, at a step
+    factors: Array  # at each step, on the present rate of the first group that has one
+    notes: tuple[str, ...] = ()
+
+
+def _present_rates(setup: TrainingSetup) -> list[float | None]:
+    return [group.get("lr") for optimizer in setup.optimizers for group in optimizer.param_groups]
+
+
+def _rates_from_factor(setup: TrainingSetup, lr_factor: Factor, steps: int) -> _Rates:
+    factors = factors_of(lr_factor, steps)
+    if lr_factor is None:
+        unchanged: Groups = [{} for _ in _present_rates(setup)]
+        return _Rates(lambda _: unchanged, factors)
+    rates = [check.number("To apply lr_factor, a group's lr", rate) for rate in _present_rates(setup)]
+    return _Rates(lambda step: [{"lr": rate * float(factors[step])} for rate in rates], factors)
+
+
+def _rates_from_schedulers(
+    setup: TrainingSetup, given: LRScheduler | Sequence[LRScheduler], lr_factor: Factor, steps: int
+) -> _Rates:
+    schedulers = list(given) if isinstance(given, Sequence) else [given]
+    by_optimizer = {
+        id(getattr(scheduler, "optimizer", None)): scheduled(scheduler, lr_factor, steps) for scheduler in schedulers
+    }
+    if by_optimizer.keys() != set(map(id, setup.optimizers)) or len(by_optimizer) < len(schedulers):
         raise InputError("Each optimizer needs one scheduler that was made for it. Join several with ChainedScheduler.")
-    settings = [[group for each in trainee.optimizers for group in courses[id(each)][step]] for step in range(steps)]
-    leading = next((index for index, rate in enumerate(present) if rate), 0)
-    count = max((int(state.get("step", 0)) for state in trainee.optimizers[0].state.values()), default=0)
-    notes = scheduler_notes(schedulers[0], count, trainee.batching)
-    return settings.__getitem__, rates_in(settings)[:, leading] / float(present[leading] or 1), notes
+    settings = [
+        [group for optimizer in setup.optimizers for group in by_optimizer[id(optimizer)][step]]
+        for step in range(steps)
+    ]
+    present_rates = _present_rates(setup)
+    first_moving = next((index for index, rate in enumerate(present_rates) if rate), 0)
+    factors = rates_in(settings)[:, first_moving] / float(present_rates[first_moving] or 1)
+    steps_taken = max((int(state.get("step", 0)) for state in setup.optimizers[0].state.values()), default=0)
+    return _Rates(lambda step: settings[step], factors, scheduler_notes(schedulers[0], steps_taken, setup.batching))

@@ -114,11 +114,10 @@ def torch_task(model: object, loss_fn: object, train: object, *, test: object = 
     """
     require_extra("torch", "torch_task")
     target = torch_device(device, "float32")
-    from sde_sim.problems.pytorch.examples import LazyExamples
     from sde_sim.problems.pytorch.model_loss import checked_loss
 
-    from .torch_twins import TorchTwins
+    from .torch_twins import TorchTwins, TwinData
 
     loss = checked_loss(loss_fn)
-    data = LazyExamples(train, test, has_targets=loss is not None)
+    data = TwinData(train, test, has_targets=loss is not None)
     return Task("PyTorch model", partial(TorchTwins, model, loss, data, target), _threaded=False)

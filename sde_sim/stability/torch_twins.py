@@ -1,12 +1,14 @@
-"""A rule applied to one of a model's tensors.
+"""Twins of any PyTorch model, stepped by the same update rules as everything else in the package.
 
-Twins of any PyTorch model, stepped by the same update rule as everything else.
+*Twins* are two copies of a model that start from the same weights, and train on data that differ in one example.
+An *updater* applies the optimizer's rule to one tensor of weights, and holds the rule's state for it.
 """
 
 import math
 from collections import defaultdict, namedtuple
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import accumulate, islice, pairwise
 from typing import Any
 
@@ -16,216 +18,260 @@ import torch
 from sde_sim._support.checks import Array
 from sde_sim._support.code import converted, rebound
 from sde_sim._support.devices import torch_setting
-from sde_sim.errors import InputError
+from sde_sim._support.text import warn
+from sde_sim.errors import CurvatureWarning, InputError
 from sde_sim.integrate.backends.numba.optimizer.rules import OptimizerState
 from sde_sim.optimizers.rule import Rule
 from sde_sim.optimizers.spec import OptimizerSpec
-from sde_sim.problems.pytorch.batches import Batch
-from sde_sim.problems.pytorch.examples import Examples, LazyExamples
-from sde_sim.problems.pytorch.layout import Pool
-from sde_sim.problems.pytorch.model_loss import LossFunction, ModelLoss
-from sde_sim.problems.pytorch.randomness import global_sources, preserved, reseed
-from sde_sim.problems.pytorch.replica import Replica, checked_model, trainable
+from sde_sim.problems.pytorch.batches import read_data
+from sde_sim.problems.pytorch.examples import ExamplePool
+from sde_sim.problems.pytorch.loss_inspection import NOT_A_MEAN, Coupling
+from sde_sim.problems.pytorch.model_inspection import inspect_model
+from sde_sim.problems.pytorch.model_loss import NO_LOSS_WEIGHT, LossFunction, Reduction
+from sde_sim.problems.pytorch.module_state import Replica, checked_model, trainable_weights
+from sde_sim.problems.pytorch.problem import TorchProblem
+from sde_sim.problems.pytorch.random_state import global_generators, seeded
 
 from .twins import SECOND_MOMENT
 
-
-class KernelMoves:
-    """On the CPU, in the compiled loop, which takes any rule."""
-
-    def __init__(self, rule: Rule, groups: Array, weights: torch.Tensor) -> None:
-        self._dtype = str(weights.dtype).removeprefix("torch.")
-        self._mover = OptimizerState(rule, groups, self._dtype)
-        self.state = {name: torch.from_numpy(values) for name, values in self._mover.state.items()}
-
-    def move(self, numbers: Array, weights: torch.Tensor, gradient: torch.Tensor) -> None:
-        flat = weights.detach().contiguous().view(-1)
-        self._mover.move(numbers[None].astype(self._dtype), 0, flat.numpy(), gradient.contiguous().view(-1).numpy())
-        weights.copy_(flat.view(weights.shape))
+_EVALUATION_BATCH_SIZE = 500
+_TORCH_NAMES = {"power": "pow", "fabs": "abs"}  # where they differ from NumPy's
 
 
-class _TorchAs:
-    """Stands in for NumPy or math inside a rule."""
-
-    def __init__(self, module: object, like: torch.Tensor) -> None:
-        self._module = module
-        self._like = like
-
-    def __getattr__(self, name: str) -> Any:
-        if not callable(constant := getattr(self._module, name)):
-            return constant
-
-        def call(*arguments: Any) -> torch.Tensor:
-            tensors = (part if torch.is_tensor(part) else self._like.new_tensor(part) for part in arguments)
-            return getattr(torch, {"power": "pow", "fabs": "abs"}.get(name, name))(*tensors)
-
-        return call
+@dataclass(frozen=True)
+class _Examples:
+    train: ExamplePool
+    test: ExamplePool | None
+    reduction: Reduction
 
 
-class TensorMoves:
-    """On any device and in any precision, with torch's functions in place of NumPy's."""
+class TwinData:
+    """A task's data, which are copied at once. They are inspected with the first trial's model, and only then."""
 
-    def __init__(self, rule: Rule, groups: Array, weights: torch.Tensor) -> None:
-        self._rule = rule
-        self._update = _on_tensors(rule.update, weights)
-        self._coefficients = namedtuple("Coefficients", [name for name, _ in rule.widths], rename=True)  # type: ignore[misc]
-        self._groups = weights.new_tensor(groups) if rule.grouped else None
-        self.state = {name: weights.new_full((weights.numel(),), start) for name, start in rule.state.items()}
+    def __init__(self, train: object, test: object, *, has_targets: bool) -> None:
+        given = [train] if test is None else [train, test]
+        self._data = [read_data(data, has_targets=has_targets, always_copy=True) for data in given]
+        self._examples: _Examples | None = None
 
-    def move(self, numbers: Array, weights: torch.Tensor, gradient: torch.Tensor) -> None:
-        remaining = iter(numbers.tolist())
-        values = (
-            next(remaining) if width is None else tuple(islice(remaining, width)) for _, width in self._rule.widths
+    def examples(self, model: torch.nn.Module, loss_fn: LossFunction | None, device: torch.device) -> _Examples:
+        if self._examples is None:
+            self._examples = self._inspect(model, loss_fn, device)
+            self._data = []  # the pools hold them now
+        return self._examples
+
+    def _inspect(self, model: torch.nn.Module, loss_fn: LossFunction | None, device: torch.device) -> _Examples:
+        train, *test = self._data
+        inspection = inspect_model(model, loss_fn, train, device, train=True)
+        layout = inspection.minibatch_layout(train)
+        if inspection.loss.coupling is Coupling.MIXED:
+            warn(NOT_A_MEAN, CurvatureWarning)
+        elif inspection.loss.coupling is Coupling.UNKNOWN:
+            warn(f"{NOT_A_MEAN} Axis 0 is taken to hold the examples.", CurvatureWarning)
+        if inspection.loss.divisor_warning:
+            warn(inspection.loss.divisor_warning, CurvatureWarning)
+        return _Examples(
+            train=inspection.example_pool(train, layout),
+            test=ExamplePool(test[0].batches, layout) if test else None,
+            reduction=inspection.minibatch_reduction(layout),
         )
-        c: Any = self._coefficients(*values)
-        if self._groups is not None:
-            c = c._replace(lr=c.lr * self._groups[0], weight_decay=self._groups[1])
-        try:
-            result = self._update(c, weights.reshape(-1).clone(), gradient.reshape(-1), *self.state.values())
-        except (RuntimeError, TypeError, AttributeError) as error:
-            raise InputError(
-                f"{self._rule.label}'s update does not work on whole {weights.dtype} tensors on {weights.device}: "
-                f"{error}. Write np.where in place of `if`, or use float32 on the CPU."
-            ) from error
-        move, *held = result if self.state else (result,)
-        self.state = dict(zip(self.state, held, strict=True))
-        weights += move.view(weights.shape)
-
-
-def _on_tensors(update: Callable[..., Any], like: torch.Tensor) -> Any:
-    as_numpy = _TorchAs(np, like)
-
-    def translate(value: object) -> object:
-        if value is np or value is math:
-            return _TorchAs(value, like)
-        name = getattr(value, "__name__", "")
-        return getattr(as_numpy, name) if value is getattr(np, name, None) is not None else value
-
-    builtins = {"max": as_numpy.maximum, "min": as_numpy.minimum}
-    return converted(update, lambda function: rebound(function, builtins), translate)
-
-
-def moves_for(rule: Rule, groups: Array, weights: torch.Tensor) -> KernelMoves | TensorMoves:
-    compiled = weights.device.type == "cpu" and weights.dtype in (torch.float32, torch.float64)
-    return (KernelMoves if compiled else TensorMoves)(rule, groups, weights.detach())
-
-
-_EVALUATED_AT_ONCE = 500
 
 
 class TorchTwins:
-    """They share their dropout masks. Whatever looks at a twin runs on a copy, as a forward pass may change it."""
+    """The `Twins` protocol for a PyTorch model. The two share their dropout masks."""
 
     def __init__(
         self,
         model: object,
         loss_fn: LossFunction | None,
-        data: LazyExamples,
+        data: TwinData,
         device: torch.device,
-        training: OptimizerSpec,
+        spec: OptimizerSpec,
         rng: np.random.Generator,
     ) -> None:
         self._rng = rng
-        first = _built(model, device, self._seed())
-        sizes = [weights.numel() for weights in trainable(first).values()]
-        training.require_size(sum(sizes))
-        self._data: Examples = data.for_model(first, loss_fn, device)
+        model = _build_model(model, device, self._draw_seed())
+        sizes = [weight.numel() for weight in trainable_weights(model).values()]
+        spec.require_size(sum(sizes))
+        self._data = data.examples(model, loss_fn, device)
         self.examples = len(self._data.train)
-        self._twins = [ModelLoss(Replica(first, loss_fn, device, None), loss_fn) for _ in range(2)]
-        groups = [training.groups(slice(*ends)) for ends in pairwise([0, *accumulate(sizes)])]
-        self._moves = [
-            [moves_for(training.rule, own, x) for own, x in zip(groups, twin.weights, strict=True)]
+        self._twins = [
+            TorchProblem(Replica(model, loss_fn, device, None), loss_fn, self._data.reduction) for _ in range(2)
+        ]
+        groups_by_tensor = [spec.groups(slice(start, stop)) for start, stop in pairwise([0, *accumulate(sizes)])]
+        self._updaters = [
+            [_updater(spec.rule, groups, weight) for groups, weight in zip(groups_by_tensor, twin.weights, strict=True)]
             for twin in self._twins
         ]
 
-    def _seed(self) -> int:
-        return int(self._rng.integers(2**63))
-
-    def _gradients(self, twin: ModelLoss, batches: list[Batch], seed: int) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        loss, mass = self._data.reduction.over(twin, batches, seed)
-        if not mass:
-            return loss, [torch.zeros_like(x) for x in twin.weights]
-        return loss.detach(), twin.gradients(loss)
-
     def advance(self, rows: Array, table: Array) -> None:
-        seeds = [self._seed() for _ in range(rows.shape[1])]
-        for twin, all_moves, own_rows in zip(self._twins, self._moves, rows, strict=True):
-            with _repeatable(), twin.running(train=True):
+        seeds = [self._draw_seed() for _ in range(rows.shape[1])]
+        for twin, updaters, twin_rows in zip(self._twins, self._updaters, rows, strict=True):
+            with _deterministic_cudnn(), twin.running(train=True):
                 for step, seed in enumerate(seeds):
-                    numbers = table[min(step, len(table) - 1)]
-                    gradients = self._gradients(twin, self._data.train.take(own_rows[step]), seed)[1]
+                    coefficients = table[min(step, len(table) - 1)]
+                    gradients = twin.minibatch_gradient(self._data.train.take(twin_rows[step]), seed).tensors
                     with torch.no_grad():
-                        for moves, x, gradient in zip(all_moves, twin.weights, gradients, strict=True):
-                            moves.move(numbers, x, gradient)
-
-    def _second_moments(self, twin: int) -> list[torch.Tensor]:
-        return [moves.state.get(SECOND_MOMENT, torch.zeros(1)) for moves in self._moves[twin]]
+                        for updater, weight, gradient in zip(updaters, twin.weights, gradients, strict=True):
+                            updater.step(coefficients, weight, gradient)
 
     @torch.no_grad()
     def distances(self) -> tuple[dict[str, float], float]:
-        squares: dict[str, float] = defaultdict(float)
+        squares_by_layer: dict[str, float] = defaultdict(float)
         first, second = (twin.replica.weights for twin in self._twins)
-        for name, x in first.items():
-            squares[name.rpartition(".")[0] or name] += (x - second[name]).square().sum().item()
-        in_v = _norm([a - b for a, b in zip(self._second_moments(0), self._second_moments(1), strict=True)])
-        return {name: math.sqrt(total) for name, total in squares.items()}, in_v
-
-    @contextmanager
-    def _evaluating(self) -> Iterator[ModelLoss]:
-        first = self._twins[0]
-        copy = ModelLoss(first.replica.copy(), first.loss_fn)
-        with copy.running(train=False):
-            yield copy
+        for name, weight in first.items():
+            squares_by_layer[name.rpartition(".")[0] or name] += (weight - second[name]).square().sum().item()
+        v_distance = _distance(self._second_moments(0), self._second_moments(1))
+        return {layer: math.sqrt(squares) for layer, squares in squares_by_layer.items()}, v_distance
 
     def losses(self, members: Array) -> tuple[float, float]:
         test = self._data.test
-        with self._evaluating() as model:
-            test_loss = math.nan if test is None else self._mean_over(model, test, np.arange(len(test)))
-            return self._mean_over(model, self._data.train, members), test_loss
-
-    @torch.no_grad()
-    def _mean_over(self, model: ModelLoss, pool: Pool, rows: Array) -> float:
-        parts = np.array_split(rows, -(-len(rows) // _EVALUATED_AT_ONCE))
-        means = [
-            self._data.reduction.mean(model.evaluate(batch, 0), batch) for part in parts for batch in pool.take(part)
-        ]
-        mass = sum(mean.mass for mean in means)
-        if not mass:
-            raise InputError("The loss ignores every example of this data, or gives it no weight.")
-        return sum(mean.mass * mean.loss.item() for mean in means if mean.mass) / mass
+        with self._first_twin_in_eval_mode() as problem:
+            test_loss = math.nan if test is None else _mean_loss(problem, test, np.arange(len(test)))
+            return _mean_loss(problem, self._data.train, members), test_loss
 
     def least_second_moment(self) -> float:
         return min(v.min().item() for twin in range(2) for v in self._second_moments(twin))
 
     @torch_setting(torch.backends.cudnn, "enabled", False)  # its recurrent layers have no gradients in eval mode
     def probe(self, row: int, reach: float) -> tuple[float, float, float]:
-        example = self._data.train.take([row, row])  # the same mean as of one, on which a model may fail
-        with self._evaluating() as model:
-            loss, gradients = self._gradients(model, example, 0)
-            size = _norm(gradients)
-            for x, gradient in zip(model.weights, gradients, strict=True):
-                x.data.add_(gradient, alpha=reach / (size or 1))
-            moved = self._gradients(model, example, 0)[1]
-        changes = [after - before for after, before in zip(moved, gradients, strict=True)]
-        return loss.item(), size, _norm(changes) / reach
+        example = self._data.train.take([row, row])  # twice has the same mean as once, on which a model may fail
+        with self._first_twin_in_eval_mode() as problem:
+            before = problem.minibatch_gradient(example, seed=0)
+            norm = _norm(before.tensors)
+            for weight, gradient in zip(problem.weights, before.tensors, strict=True):
+                weight.data.add_(gradient, alpha=reach / (norm or 1))
+            after = problem.minibatch_gradient(example, seed=0)
+        return before.loss.item(), norm, _distance(after.tensors, before.tensors) / reach
+
+    def _draw_seed(self) -> int:
+        return int(self._rng.integers(2**63))
+
+    def _second_moments(self, twin: int) -> list[torch.Tensor]:
+        return [updater.state.get(SECOND_MOMENT, torch.zeros(1)) for updater in self._updaters[twin]]
+
+    @contextmanager
+    def _first_twin_in_eval_mode(self) -> Iterator[TorchProblem]:
+        """Yield a copy of the first twin, since even a forward pass may change a model."""
+        twin = self._twins[0]
+        copy = TorchProblem(twin.replica.copy(), twin.loss_fn, twin.reduction)
+        with copy.running(train=False):
+            yield copy
 
 
-def _built(model: object, device: torch.device, seed: int) -> torch.nn.Module:
-    """The model, or a new one from the function that builds it."""
+def _build_model(model: object, device: torch.device, seed: int) -> torch.nn.Module:
+    """Return the model, or a new one if a function that builds it was given."""
     if isinstance(model, torch.nn.Module) or not callable(model):
         return checked_model(model)
-    sources = global_sources(device)
-    with preserved(sources):
-        reseed(sources, seed)
+    with seeded(global_generators(device), seed):
         return checked_model(model())
 
 
 @contextmanager
-def _repeatable() -> Iterator[None]:
+def _deterministic_cudnn() -> Iterator[None]:
     cudnn = torch.backends.cudnn
     with torch_setting(cudnn, "deterministic", True), torch_setting(cudnn, "benchmark", False):
         yield
 
 
-def _norm(parts: Sequence[torch.Tensor]) -> float:
-    return math.sqrt(sum(part.square().sum().item() for part in parts))
+@torch.no_grad()
+def _mean_loss(problem: TorchProblem, pool: ExamplePool, rows: Array) -> float:
+    chunks = np.array_split(rows, math.ceil(len(rows) / _EVALUATION_BATCH_SIZE))
+    means = [problem.reduction.mean(problem.evaluate(batch, 0)) for chunk in chunks for batch in pool.take(chunk)]
+    total_weight = sum(mean.loss_weight for mean in means)
+    if not total_weight:
+        raise InputError(NO_LOSS_WEIGHT)
+    return sum(mean.loss_weight * mean.loss.item() for mean in means if mean.loss_weight) / total_weight
+
+
+def _norm(tensors: Sequence[torch.Tensor]) -> float:
+    return math.sqrt(sum(tensor.square().sum().item() for tensor in tensors))
+
+
+def _distance(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> float:
+    return _norm([one - other for one, other in zip(first, second, strict=True)])
+
+
+class CompiledUpdater:
+    """Applies any rule in the compiled loop, to float32 or float64 weights on the CPU."""
+
+    def __init__(self, rule: Rule, groups: Array, weight: torch.Tensor) -> None:
+        self._dtype = str(weight.dtype).removeprefix("torch.")
+        self._optimizer = OptimizerState(rule, groups, self._dtype)
+        self.state = {name: torch.from_numpy(values) for name, values in self._optimizer.state.items()}
+
+    def step(self, coefficients: Array, weight: torch.Tensor, gradient: torch.Tensor) -> None:
+        flat_weight = weight.detach().contiguous().view(-1)
+        flat_gradient = gradient.contiguous().view(-1)
+        self._optimizer.move(coefficients[None].astype(self._dtype), 0, flat_weight.numpy(), flat_gradient.numpy())
+        weight.copy_(flat_weight.view(weight.shape))
+
+
+class TensorUpdater:
+    """Applies a rule to a whole tensor, on any device and in any precision, with torch's functions for NumPy's."""
+
+    def __init__(self, rule: Rule, groups: Array, weight: torch.Tensor) -> None:
+        self._rule = rule
+        self._update = _translate_to_torch(rule.update, weight)
+        self._record_type = namedtuple("Coefficients", [name for name, _ in rule.widths], rename=True)  # type: ignore[misc]
+        self._groups = weight.new_tensor(groups) if rule.grouped else None
+        self.state = {name: weight.new_full((weight.numel(),), start) for name, start in rule.state.items()}
+
+    def step(self, coefficients: Array, weight: torch.Tensor, gradient: torch.Tensor) -> None:
+        remaining = iter(coefficients.tolist())
+        values = (
+            next(remaining) if width is None else tuple(islice(remaining, width)) for _, width in self._rule.widths
+        )
+        record: Any = self._record_type(*values)  # its fields are the rule's own
+        if self._groups is not None:
+            lr_scale, weight_decay = self._groups[0], self._groups[1]
+            record = record._replace(lr=record.lr * lr_scale, weight_decay=weight_decay)
+        try:
+            result = self._update(record, weight.reshape(-1).clone(), gradient.reshape(-1), *self.state.values())
+        except (RuntimeError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"{self._rule.label}'s update does not work on whole {weight.dtype} tensors on {weight.device}: "
+                f"{error}. Write np.where in place of `if`, or use float32 on the CPU."
+            ) from error
+        change, *state = result if self.state else (result,)
+        self.state = dict(zip(self.state, state, strict=True))
+        weight += change.view(weight.shape)
+
+
+def _updater(rule: Rule, groups: Array, weight: torch.Tensor) -> CompiledUpdater | TensorUpdater:
+    if weight.device.type == "cpu" and weight.dtype in (torch.float32, torch.float64):
+        return CompiledUpdater(rule, groups, weight.detach())
+    return TensorUpdater(rule, groups, weight.detach())
+
+
+class _TorchNamespace:
+    """Takes the place of the module `numpy` or `math` inside a rule. Its functions are torch's."""
+
+    def __init__(self, module: object, like: torch.Tensor) -> None:
+        self._module = module
+        self._like = like
+
+    def __getattr__(self, name: str) -> object:
+        attribute = getattr(self._module, name)
+        if not callable(attribute):
+            return attribute
+
+        def call(*arguments: object) -> torch.Tensor:
+            tensors = (value if torch.is_tensor(value) else self._like.new_tensor(value) for value in arguments)
+            return getattr(torch, _TORCH_NAMES.get(name, name))(*tensors)
+
+        return call
+
+
+def _translate_to_torch(update: Callable[..., Any], like: torch.Tensor) -> Any:
+    """Return a rule's update with torch's functions in place of NumPy's, math's, `max` and `min`."""
+    numpy_in_torch = _TorchNamespace(np, like)
+
+    def translate(value: object) -> object:
+        if value is np or value is math:
+            return _TorchNamespace(value, like)
+        name = getattr(value, "__name__", "")
+        is_numpy_function = value is not None and value is getattr(np, name, None)
+        return getattr(numpy_in_torch, name) if is_numpy_function else value
+
+    builtins = {"max": numpy_in_torch.maximum, "min": numpy_in_torch.minimum}
+    return converted(update, lambda function: rebound(function, builtins), translate)

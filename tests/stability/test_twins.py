@@ -8,7 +8,7 @@ from sde_sim.optimizers.spec import OptimizerSpec
 from sde_sim.stability.network_twins import NetworkTwins
 
 torch = pytest.importorskip("torch")
-torch_moves = pytest.importorskip("sde_sim.stability.torch_twins")
+torch_twins = pytest.importorskip("sde_sim.stability.torch_twins")
 nn, stability = torch.nn, ss.stability
 ADAMW = ss.AdamW(lr=0.01, weight_decay=0.3, batch_size=3)
 FEATURES = np.random.default_rng(0).normal(size=(12, 2))
@@ -62,10 +62,10 @@ def test_the_network_kernel_follows_torch(loss, outputs):
     ids=lambda optimizer: optimizer.name,
 )
 @pytest.mark.parametrize(
-    "moves", [torch_moves.KernelMoves, torch_moves.TensorMoves], ids=["as on a CPU", "as on a GPU"]
+    "updater", [torch_twins.CompiledUpdater, torch_twins.TensorUpdater], ids=["as on a CPU", "as on a GPU"]
 )
-def test_a_torch_model_and_the_least_squares_kernel_agree(optimizer, moves, monkeypatch):
-    monkeypatch.setattr(torch_moves, "KernelMoves", moves)
+def test_a_torch_model_and_the_least_squares_kernel_agree(optimizer, updater, monkeypatch):
+    monkeypatch.setattr(torch_twins, "CompiledUpdater", updater)
     model, data = nn.Linear(2, 1, bias=False).double(), (torch.tensor(FEATURES), torch.tensor(TARGETS[:, None]))
     nn.init.zeros_(model.weight)
     tasks = (

@@ -1,4 +1,4 @@
-"""The whole measurement, in order."""
+"""Measuring a checkpoint for `Snapshot.from_torch`: first its gradient noise, and then its curvature."""
 
 from dataclasses import dataclass
 
@@ -10,30 +10,31 @@ from sde_sim._support.progress import Progress
 from sde_sim.errors import OutOfRangeError
 from sde_sim.forecasting.spectral_model import SpectralModel
 from sde_sim.forecasting.statistics import Modes
-from sde_sim.problems.pytorch.kernels import twice_differentiable
-from sde_sim.problems.pytorch.survey import NOT_A_MEAN
-from sde_sim.problems.pytorch.trainee import TorchProblem, borrowed_randomness
+from sde_sim.problems.pytorch.double_backward import twice_differentiable
+from sde_sim.problems.pytorch.hvp import GaussNewton
+from sde_sim.problems.pytorch.loss_inspection import NOT_A_MEAN
+from sde_sim.problems.pytorch.problem import TrainingSetup
+from sde_sim.problems.pytorch.random_state import data_generators, draw_seed, seeded
 
-from .gradients import Gradients
-from .modes import PART, measure_modes
+from .modes import SUBSET_RATIO, measure_modes
 from .noise import measure_noise
 from .preconditioner import Preconditioner
 
 _FEW_WEIGHTS = 1000
-_VECTORS = 12  # of the weights' size, beside the probes
+_WORK_VECTORS = 12  # of the weights' size, beside the probes
 
 
 @dataclass(frozen=True, kw_only=True)
 class Effort:
-    """None leaves the choice to the kind of model."""
+    """How much to measure. None leaves the choice to the kind of model."""
 
     noise_batches: int
     curvature_batches: int | None
     probes: int | None
     lanczos_steps: int
 
-    def sample_and_probes(self, trainee: TorchProblem, dim: int) -> tuple[int, int]:
-        if trainee.coupled:  # its batches cannot be joined, and each costs far more
+    def curvature_batches_and_probes(self, *, coupled: bool, dim: int) -> tuple[int, int]:
+        if coupled:  # its batches cannot be joined, and each costs far more
             batches, probes = 8, 3
         elif dim <= _FEW_WEIGHTS:  # a few directions hold its noise, so probes differ; and they are cheap
             batches, probes = 24, 12
@@ -47,7 +48,7 @@ class Measured:
     dim: int
     picture: SpectralModel
     remarks: tuple[str, ...]
-    batch_statistics: bool
+    batch_statistics: bool  # the examples of a batch affect one another
 
 
 def measure_checkpoint(
@@ -61,43 +62,59 @@ def measure_checkpoint(
     progress: bool | None,
     rng: np.random.Generator,
 ) -> Measured:
-    with borrowed_randomness(data, rng), Progress(progress, "Snapshot") as display:
-        trainee = TorchProblem(
-            model, loss_fn, data, optimizer, batch_size=batch_size, sampling=sampling, curvature=True
+    """Measure all that a forecast needs, on a copy of the model."""
+    with seeded(data_generators(data), draw_seed(rng)), Progress(progress, "Snapshot") as display:
+        setup = TrainingSetup(
+            model, loss_fn, data, optimizer, batch_size=batch_size, sampling=sampling, curvature=GaussNewton
         )
-        state = Preconditioner(trainee)
-        if trainee.reduction.summed:
+        preconditioner = Preconditioner(setup)
+        if setup.reduction.summed:
             raise OutOfRangeError(
                 'The loss is a sum over the batch, and a forecast needs a mean. Train with reduction="mean", or '
                 "measure with continue_training."
             )
-        dim = sum(state.sizes)
-        batches, count = effort.sample_and_probes(trainee, dim)
-        dtype = (
-            torch.float64 if all(part.dtype == torch.float64 for part in trainee.weights.values()) else torch.float32
-        )
-        if trainee.device.type == "cpu":
-            require_memory(dtype.itemsize * dim * (_VECTORS + count), f"A snapshot of {dim:,} weights", "Lower probes")
-        copy = trainee.copy(dtype, twice_differentiable(trial=False))
-        # Over one batch each, at the most.
-        most_passes = 2.5 * effort.noise_batches + (count + 1) * effort.lanczos_steps * batches * (1 + 1 / PART)
-        done = 0.0
+        dim = sum(preconditioner.sizes)
+        curvature_batches, probe_count = effort.curvature_batches_and_probes(coupled=setup.coupled, dim=dim)
+        all_float64 = all(weight.dtype == torch.float64 for weight in setup.weights.values())
+        dtype = torch.float64 if all_float64 else torch.float32
+        if setup.device.type == "cpu":
+            nbytes = dtype.itemsize * dim * (_WORK_VECTORS + probe_count)
+            require_memory(nbytes, f"A snapshot of {dim:,} weights", "Lower probes")
+        problem = setup.new_problem(dtype, twice_differentiable(inspecting=False))
 
-        def tick(passes: float = 1) -> None:
-            nonlocal done
-            done += passes
-            display.update(min(done / most_passes, 1.0))
+        # Progress is counted in passes over one batch.
+        products = (probe_count + 1) * effort.lanczos_steps
+        most_passes = 2.5 * effort.noise_batches + products * curvature_batches * (1 + 1 / SUBSET_RATIO)
+        passes_done = 0.0
 
-        with copy.running(train=None):
-            gradients = Gradients(trainee, copy, rng, tick)
-            noise, probes = measure_noise(trainee, gradients, state, effort.noise_batches, count, rng)
-        with copy.frozen(train=None):
+        def report_passes(passes: float) -> None:
+            nonlocal passes_done
+            passes_done += passes
+            display.update(min(passes_done / most_passes, 1.0))
+
+        with problem.running(train=None):
+            noise, probes = measure_noise(
+                setup,
+                problem,
+                preconditioner,
+                batches=effort.noise_batches,
+                probes=probe_count,
+                rng=rng,
+                report_passes=report_passes,
+            )
+        with problem.frozen(train=None):
             modes = measure_modes(
-                trainee, copy, probes, batches=batches, steps=effort.lanczos_steps, rng=rng, tick=tick
+                setup,
+                problem,
+                probes,
+                batches=curvature_batches,
+                steps=effort.lanczos_steps,
+                rng=rng,
+                report_passes=report_passes,
             )
     _require_curvature(modes)
-    picture = SpectralModel(update=state.update, batching=trainee.batching, noise=noise, modes=modes)
-    return Measured(dim, picture, _remarks(trainee), trainee.coupled)
+    spectral_model = SpectralModel(update=preconditioner.update, batching=setup.batching, noise=noise, modes=modes)
+    return Measured(dim, spectral_model, _remarks(setup), setup.coupled)
 
 
 def _require_curvature(modes: Modes) -> None:
@@ -109,10 +126,10 @@ def _require_curvature(modes: Modes) -> None:
         )
 
 
-def _remarks(trainee: TorchProblem) -> tuple[str, ...]:
-    remarks = list(trainee.mode_notes())
-    if not trainee.is_mean:
+def _remarks(setup: TrainingSetup) -> tuple[str, ...]:
+    remarks = list(setup.mode_notes())
+    if not setup.loss_is_mean:
         remarks.append(NOT_A_MEAN)
-    if narrow := {part.dtype for part in trainee.weights.values() if part.element_size() < 4}:
-        remarks.append(f"The weights are held in {narrow.pop()}. Their rounding is noise too, and it is not forecast.")
+    if dtypes := {weight.dtype for weight in setup.weights.values() if weight.element_size() < 4}:
+        remarks.append(f"The weights are held in {dtypes.pop()}. Their rounding is noise too, and it is not forecast.")
     return tuple(remarks)

@@ -1,4 +1,8 @@
-"""The spectrum of Q^½ G Q^½ as each probe sees it, by Lanczos quadrature on a sample of the data."""
+"""Measuring the spectrum of Q^½ G Q^½ as each probe sees it, by Lanczos quadrature on a sample of the data.
+
+Q is the optimizer's preconditioner and G the Gauss-Newton matrix. The quadrature is repeated on a subset of the sample,
+and the difference between the two shows the bias of sampling.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,98 +15,112 @@ from sde_sim._support.memory import memory_limit, slices
 from sde_sim.forecasting.statistics import Modes
 from sde_sim.linalg.lanczos import Lanczos
 from sde_sim.problems.pytorch.batches import Batch
-from sde_sim.problems.pytorch.curvature import Network
-from sde_sim.problems.pytorch.expansion import GaussNewton
-from sde_sim.problems.pytorch.model_loss import ModelLoss
-from sde_sim.problems.pytorch.trainee import TorchProblem
+from sde_sim.problems.pytorch.hvp import CurvatureOperator, GaussNewton
+from sde_sim.problems.pytorch.problem import TorchProblem, TrainingSetup
+from sde_sim.problems.pytorch.random_state import draw_seed
 
 from .noise import Probes
 
-PART = 4  # the smaller sample is this many times smaller
-_PIECE_BYTES = 2**22  # of activations in one pass: enough to hide Python's overhead
-_GRAPH_COPIES = 4  # a product's graph over a forward pass's
-_VECTORS = 4  # for each probe in motion
+SUBSET_RATIO = 4  # the subset is this many times smaller than the sample
+_PASS_BYTES = 2**22  # of activations in one pass: enough to hide Python's overhead
+_GRAPH_RATIO = 4  # the memory of a product's graph over that of a forward pass's
+_VECTORS_PER_PROBE = 4
 _MEMORY_SHARE = 1 / 8  # of the limit, for graphs and again for vectors
 
 
 def measure_modes(
-    trainee: TorchProblem,
-    model: ModelLoss,
+    setup: TrainingSetup,
+    problem: TorchProblem,
     probes: Probes,
     *,
     batches: int,
     steps: int,
     rng: np.random.Generator,
-    tick: Callable[[float], None],
+    report_passes: Callable[[float], None],
 ) -> Modes:
-    """`tick` is told how many products with one batch have been added."""
-    examples = trainee.batching.examples
-    batch_size = trainee.batching.largest_size
-    count = batches * batch_size if trainee.random else min(batches * batch_size, examples)
-    rows = np.resize(rng.choice(examples, min(count, examples), replace=False), count)
-    exact = count == examples and not trainee.random
-    sizes = count, max(count // PART, min(batch_size, count) if trainee.coupled else 1)
-    seed = int(rng.integers(2**62))
-    activations = _activation_bytes(model, trainee.examples.take(rows[:batch_size])) / min(batch_size, count)
-    rules = []
-    for size in sizes[: 1 if exact else 2]:
-        network = _network(trainee, model, rows[:size], batch_size, activations, seed)
-        rules.append(_quadratures(network, probes, steps, partial(tick, size / batch_size)))
-    nodes, weights = np.moveaxis(np.array([rules[0], rules[-1]]), (1, 2, 3), (3, 2, 0))
-    return Modes(nodes=np.maximum(nodes, 0), weights=weights, sizes=sizes, exact=exact)
+    """Run `steps` of Lanczos from each probe, on this many batches. Call it while the problem is `frozen`."""
+    examples = setup.batching.examples
+    batch_size = setup.batching.largest_size
+    # Where the model is random, an example that comes again is a new draw.
+    sample_size = batches * batch_size if setup.random else min(batches * batch_size, examples)
+    rows = np.resize(rng.choice(examples, min(sample_size, examples), replace=False), sample_size)
+    one_batch = min(batch_size, sample_size)
+    subset_size = max(sample_size // SUBSET_RATIO, one_batch if setup.coupled else 1)
+    exact = sample_size == examples and not setup.random
+    seed = draw_seed(rng)
+    bytes_per_example = _activation_bytes(problem, setup.examples.take(rows[:one_batch])) / one_batch
+
+    def rules_for(size: int) -> Array:
+        operator = _gauss_newton_operator(setup, problem, rows[:size], bytes_per_example, seed)
+        return _quadrature_rules(operator, probes, steps, partial(report_passes, size / batch_size))
+
+    sample_rules = rules_for(sample_size)
+    subset_rules = sample_rules if exact else rules_for(subset_size)
+    # The axes become (nodes or weights, sample, rule, probe, node).
+    nodes, weights = np.array([sample_rules, subset_rules]).transpose(3, 0, 2, 1, 4)
+    return Modes(nodes=np.maximum(nodes, 0), weights=weights, sizes=(sample_size, subset_size), exact=exact)
 
 
-def _activation_bytes(model: ModelLoss, parts: list[Batch]) -> float:
-    """What a forward pass keeps for the backward one."""
-    held = {
-        part.untyped_storage().data_ptr()
-        for part in (*model.replica.model.parameters(), *model.replica.model.buffers())
-        if not part.is_sparse
+def _activation_bytes(problem: TorchProblem, minibatch: list[Batch]) -> float:
+    """Return how much memory a forward pass keeps for the backward one."""
+    model = problem.replica.model
+    model_storages = {
+        tensor.untyped_storage().data_ptr()
+        for tensor in (*model.parameters(), *model.buffers())
+        if not tensor.is_sparse
     }
     sizes = {}
 
-    def note(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.layout == torch.strided and (address := tensor.untyped_storage().data_ptr()) not in held:
+    def record_size(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.layout == torch.strided and (address := tensor.untyped_storage().data_ptr()) not in model_storages:
             sizes[address] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        alive = [model.evaluate(part, 0) for part in parts]
-    return max(sum(sizes.values()), len(alive))
+    with torch.autograd.graph.saved_tensors_hooks(record_size, lambda tensor: tensor):
+        evaluations = [problem.evaluate(batch, 0) for batch in minibatch]  # held, so that no address is used twice
+    return max(sum(sizes.values()), len(evaluations))
 
 
-def _network(
-    trainee: TorchProblem, model: ModelLoss, rows: Array, batch_size: int, activations: float, seed: int
-) -> Network:
-    """Batches are joined where that is the same loss, as each pass has a fixed cost that grows with the weights."""
-    weights = sum(part.nbytes for part in model.weights)
+def _gauss_newton_operator(
+    setup: TrainingSetup, problem: TorchProblem, rows: Array, bytes_per_example: float, seed: int
+) -> CurvatureOperator:
+    """Return G on these rows.
+
+    Batches are joined where that leaves the loss the same, as each pass has a fixed cost that grows with the weights.
+    """
+    weight_bytes = sum(weight.nbytes for weight in problem.weights)
     budget = _MEMORY_SHARE * memory_limit()
-    joined = int(min(max(_PIECE_BYTES, 2 * weights), budget / _GRAPH_COPIES) / activations)
-    piece = batch_size if trainee.coupled else max(batch_size, joined)
-    pieces = np.array_split(rows, max(round(len(rows) / piece), 1))
-    parts = [part for own in pieces for part in trainee.examples.take(own)]
-    graph = _GRAPH_COPIES * activations * len(rows) / len(parts) + weights
-    # Graphs are kept only on the host: training's own batch may already fill a GPU.
-    kept = int(budget / graph) if trainee.device.type == "cpu" else 0
-    return Network(model, trainee.reduction, parts, GaussNewton, seed, kept)
+    rows_per_pass = setup.batching.largest_size
+    if not setup.coupled:
+        pass_bytes = min(max(_PASS_BYTES, 2 * weight_bytes), budget / _GRAPH_RATIO)
+        rows_per_pass = max(rows_per_pass, int(pass_bytes / bytes_per_example))
+    passes = max(round(len(rows) / rows_per_pass), 1)
+    batches = [batch for pass_rows in np.array_split(rows, passes) for batch in setup.examples.take(pass_rows)]
+    graph_bytes = _GRAPH_RATIO * bytes_per_example * len(rows) / len(batches) + weight_bytes
+    # Graphs are cached only on the host: training's own batch may already fill a GPU.
+    cached_graphs = int(budget / graph_bytes) if setup.device.type == "cpu" else 0
+    return problem.hvp(batches, GaussNewton, seed, cached_graphs)
 
 
-def _quadratures(network: Network, probes: Probes, steps: int, tick: Callable[[], None]) -> list[Array]:
-    """For each probe: (rule, nodes or weights, node)."""
-    root = probes.root
-    together = max(int(_MEMORY_SHARE * memory_limit() / (_VECTORS * root.nbytes)), 1)
-    found = []
-    for chosen in slices(len(probes.starts), together):
-        lengths = [float(start.square().sum()) for start in probes.starts[chosen]]
-        runs = [
-            Lanczos(start / (length or 1) ** 0.5) for start, length in zip(probes.starts[chosen], lengths, strict=True)
-        ]
+def _quadrature_rules(
+    operator: CurvatureOperator, probes: Probes, steps: int, report_product: Callable[[], None]
+) -> Array:
+    """Return the Gauss and Gauss-Radau rules, with the axes (probe, rule, nodes or weights, node)."""
+    sqrt_q = probes.sqrt_q
+    probes_at_once = max(int(_MEMORY_SHARE * memory_limit() / (_VECTORS_PER_PROBE * sqrt_q.nbytes)), 1)
+    rules = []
+    for chunk in slices(len(probes.vectors), probes_at_once):
+        vectors = probes.vectors[chunk]
+        squared_norms = [float(vector.square().sum()) for vector in vectors]
+        runs = [Lanczos(vector / (square or 1) ** 0.5) for vector, square in zip(vectors, squared_norms, strict=True)]
         for _ in range(steps):
-            live = [run for run in runs if not run.exhausted]
-            for run, image in zip(live, network.products([root * run.current for run in live]), strict=True):
-                run.advance(image.mul_(root))
+            active = [run for run in runs if not run.exhausted]
+            for run, product in zip(active, operator.products([sqrt_q * run.current for run in active]), strict=True):
+                run.advance(product.mul_(sqrt_q))
             for _ in runs:
-                tick()
-        for run, length in zip(runs, lengths, strict=True):
-            found.append(np.array([run.gauss_rule(steps + 1), run.radau_rule(steps + 1)]) * [[1], [length]])
-    return found
+                report_product()
+        for run, squared_norm in zip(runs, squared_norms, strict=True):
+            rule_pair = np.array([run.gauss_rule(steps + 1), run.radau_rule(steps + 1)])
+            rule_pair[:, 1] *= squared_norm
+            rules.append(rule_pair)
+    return np.array(rules)

@@ -1,149 +1,76 @@
-"""The gradient noise's totals, and the vectors that Lanczos starts from."""
+"""Measuring the gradient noise at a checkpoint, and the vectors that Lanczos starts from.
+
+Q is the optimizer's diagonal preconditioner with the learning rates folded in, S the covariance of a minibatch's
+gradient, drawn with replacement, and v the optimizer's second moment. Gradients are flat vectors here.
+"""
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from sde_sim._support.checks import Array
-from sde_sim.errors import OutOfRangeError
+from sde_sim.errors import InputError, OutOfRangeError
 from sde_sim.forecasting.statistics import Estimate, Noise
-from sde_sim.problems.pytorch.curvature import as_array
-from sde_sim.problems.pytorch.trainee import TorchProblem
+from sde_sim.problems.pytorch.hvp import as_array, flat
+from sde_sim.problems.pytorch.problem import TorchProblem, TrainingSetup
+from sde_sim.problems.pytorch.random_state import draw_seed
 
-from .gradients import Gradients
 from .preconditioner import Preconditioner
+
+_REGROUPED_BATCHES = 4  # that trade examples between two passes, where examples affect one another
 
 
 @dataclass(frozen=True, eq=False)
 class Probes:
-    root: torch.Tensor  # Q^½
-    starts: list[torch.Tensor]  # Q^½ times draws of the noise, and last times the mean gradient
-
-
-def _dot(first: torch.Tensor, second: torch.Tensor) -> float:
-    return float((first * second).sum())  # unlike a float32 dot product, a sum is pairwise
-
-
-def _mean_of(values: Array) -> Estimate:
-    return Estimate(float(values.mean()), float(values.std(ddof=1) / math.sqrt(len(values))))
-
-
-def _ratio_of_sums(parts: Array, wholes: Array) -> Estimate:
-    ratio = float(parts.sum() / wholes.sum())
-    return Estimate(ratio, _mean_of(parts - ratio * wholes).error / float(wholes.mean()))
-
-
-class _Draws:
-    """Running sums over independent batches. Welford's increments are uncorrelated, and each has covariance S."""
-
-    def __init__(
-        self, gradients: Gradients, state: Preconditioner, batches: int, probes: int, rng: np.random.Generator
-    ) -> None:
-        first = gradients.drawn()
-        self.mean = first.gradient
-        self.variances = torch.zeros_like(self.mean)
-        self.probes = [torch.zeros_like(self.mean) for _ in range(probes)]
-        self._state = state
-        self._moment = state.second_moment(self.mean) if state.update.adaptive else None
-        self._coupled_decay = (
-            None if state.update.decoupled or not any(state.decays) else state.decay_gradient(self.mean)
-        )
-        weighted = torch.zeros_like(self.mean)
-        samples = [first[1:]]
-        by_tensor = []
-        plain = []
-        for done in range(1, batches):
-            sample = gradients.drawn()
-            samples.append(sample[1:])
-            increment = sample.gradient - self.mean
-            self.mean.add_(increment, alpha=1 / (done + 1))
-            increment.mul_(math.sqrt(done / (done + 1)))
-            # A sum over many batches is nearly Gaussian, so one odd batch cannot sway a probe.
-            turns = len(range(done % probes or probes, batches, probes))
-            self.probes[done % probes].add_(increment, alpha=rng.choice([-1, 1]) / math.sqrt(turns))
-            self.variances.add_(increment.square_())
-            plain.append(increment.sum())
-            if self._moment is not None:
-                increment.div_(self._denominator(self._moment, sample.gradient, done))
-            weighted.add_(increment)
-            by_tensor.append(torch.stack([piece.sum() for piece in increment.split(state.sizes)]))
-        self.q = state.scaled(weighted.div_(self.variances).nan_to_num_(0.0, 0.0), state.rates)
-        self.variances.div_(batches - 1)
-        self.by_tensor = as_array(torch.stack(by_tensor)) * state.rates
-        self.trace = _mean_of(as_array(torch.stack(plain)))
-        losses, masses = np.transpose(samples)
-        self.loss = _ratio_of_sums(losses * masses, masses) if masses.any() else Estimate(0.0, 0.0)
-
-    def _denominator(self, moment: torch.Tensor, gradient: torch.Tensor, done: int) -> torch.Tensor:
-        """With this batch's own part of v, which tames a weight that has a gradient only now and then."""
-        update = self._state.update
-        take = update.form.square_weight / (1 - update.corrected * update.form.beta2 ** (update.count + 1))
-        if self._coupled_decay is not None:
-            gradient.add_(self._coupled_decay)
-        eps = max(update.form.eps_outside, torch.finfo(moment.dtype).tiny)
-        squares = gradient.square_().clamp_(min=self.variances / done)
-        return squares.lerp_(moment, 1 - take).sqrt_().add_(eps)
-
-    def second_moment(self) -> tuple[float, float]:
-        """Σ Q v, and how much of a change in √v reaches the step."""
-        if self._moment is None:
-            return 0.0, 0.0
-        weights = self.q * self.variances
-        root = torch.maximum(self._moment, self._state.update.form.square_weight * self.variances).sqrt_()
-        share = root.div_(root + self._state.update.form.eps_outside).nan_to_num_(0.0)
-        return _dot(self.q, self._moment), _dot(weights, share) / float(weights.sum())
+    sqrt_q: torch.Tensor
+    vectors: list[torch.Tensor]  # Q^½ times draws of the noise, and last times the mean gradient with weight decay
 
 
 def measure_noise(
-    trainee: TorchProblem,
-    gradients: Gradients,
-    state: Preconditioner,
+    setup: TrainingSetup,
+    problem: TorchProblem,
+    preconditioner: Preconditioner,
+    *,
     batches: int,
     probes: int,
     rng: np.random.Generator,
+    report_passes: Callable[[float], None],
 ) -> tuple[Noise, Probes]:
-    draws = _Draws(gradients, state, batches, probes, rng)
-    totals = draws.by_tensor.sum(axis=1)
-    _require_noise(trainee, state, draws.by_tensor)
-    total = _mean_of(totals)
-    q = draws.q
-    fresh = Estimate(0.0, 0.0)
-    if trainee.random or trainee.coupled:
-        repeats = range(max(batches // 2 // gradients.batches_in_a_repeat, 2))
-        found = _mean_of(np.array([_dot(q, gradients.repeat().square_()) for _ in repeats]))
-        fresh = Estimate(
-            min(found.value / total.value, 1.0),
-            math.hypot(found.error, found.value * total.error / total.value) / total.value,
-        )
-    mean = draws.mean
-    loss = draws.loss
-    pull_noise = 1 / batches
-    epoch = trainee.batching.examples / gradients.size
-    if epoch <= batches and fresh.value / epoch < pull_noise:
-        mean, exact_loss, _ = gradients.of_all_examples()
-        loss = Estimate(exact_loss, loss.error * math.sqrt(fresh.value * batches / epoch))
-        pull_noise = fresh.value / epoch
-    scale = _noise_scale(mean, draws, pull_noise, gradients.size)
-    second_moment, sensitivity = draws.second_moment()
-    decay, decay_spread = _decay(state, q, draws.variances)
-    root = q.sqrt()
-    pull = state.decay_gradient(mean)
-    resting_pull = 0.0
-    if state.update.decoupled:  # the decay is not preconditioned
-        pull = state.scaled(pull, state.rates).div_(root).nan_to_num_(0.0, 0.0, 0.0)
-        resting_pull = min(max(-_dot(pull, root * mean), 0.0), _dot(pull, pull))
-    else:
-        pull.mul_(root)
-    pull.addcmul_(mean, root)
+    """Measure the noise from the gradients of this many batches. Call it while the problem is `running`."""
+    sampler = _GradientSampler(setup, problem, rng, report_passes)
+    moments = _GradientMoments(sampler, preconditioner, batches, probes, rng)
+    _require_noise(setup, preconditioner, moments.noise_by_tensor)
+    total = _sample_mean(moments.noise_by_tensor.sum(axis=1))
+    uncancelled = Estimate(0.0, 0.0)
+    if setup.random or setup.coupled:
+        uncancelled = _uncancelled_fraction(sampler, moments.q, total, batches)
+
+    mean_gradient = moments.mean
+    loss = moments.loss
+    noise_in_mean = 1 / batches  # as a multiple of S
+    epoch = setup.batching.examples / sampler.batch_size
+    if epoch <= batches and uncancelled.value / epoch < noise_in_mean:  # one pass over all the data does better
+        full = sampler.over_all_examples()
+        mean_gradient = full.gradient
+        loss = Estimate(full.loss, loss.error * math.sqrt(uncancelled.value * batches / epoch))
+        noise_in_mean = uncancelled.value / epoch
+
+    scale = _noise_scale(mean_gradient, moments, noise_in_mean, sampler.batch_size)
+    second_moment, sensitivity = moments.second_moment_and_sensitivity()
+    decay, decay_spread = _decay_mean_and_spread(preconditioner, moments.q, moments.variances)
+    sqrt_q = moments.q.sqrt()
+    drift, balanced_by_decay = _preconditioned_drift(preconditioner, mean_gradient, sqrt_q)
     noise = Noise(
         total=total,
-        layers=_layer_shares(list(trainee.weights), draws.by_tensor),
-        fresh=fresh,
-        pull_noise=pull_noise,
-        resting_pull=resting_pull,
+        layers=_layer_shares(list(setup.weights), moments.noise_by_tensor),
+        fresh=uncancelled,
+        pull_noise=noise_in_mean,
+        resting_pull=balanced_by_decay,
         second_moment=second_moment,
         sensitivity=sensitivity,
         decay=decay,
@@ -151,48 +78,231 @@ def measure_noise(
         scale=scale,
         loss=loss,
     )
-    return noise, Probes(root, [*(probe.mul_(root) for probe in draws.probes), pull])
+    return noise, Probes(sqrt_q, [*(probe.mul_(sqrt_q) for probe in moments.probes), drift])
 
 
-def _require_noise(trainee: TorchProblem, state: Preconditioner, by_tensor: Array) -> None:
-    if not np.isfinite(by_tensor).all():
+class _Sample(NamedTuple):
+    gradient: torch.Tensor
+    loss: float
+    loss_weight: float
+
+
+class _GradientSampler:
+    """Minibatch gradients at the checkpoint."""
+
+    def __init__(
+        self,
+        setup: TrainingSetup,
+        problem: TorchProblem,
+        rng: np.random.Generator,
+        report_passes: Callable[[float], None],
+    ) -> None:
+        self._examples = setup.examples
+        self._problem = problem
+        self._rng = rng
+        self._report_passes = report_passes
+        self.batch_size = setup.batching.largest_size
+        self.repeated_batches = _REGROUPED_BATCHES if setup.coupled else 1
+
+    def _sample(self, rows: Array) -> _Sample:
+        self._report_passes(1)
+        tensors, loss, loss_weight = self._problem.minibatch_gradient(self._examples.take(rows), draw_seed(self._rng))
+        if not torch.isfinite(loss):
+            raise InputError(f"The loss is {loss.item()} on a batch of this data. Has the run diverged?")
+        return _Sample(flat(tensors), loss.item(), loss_weight)
+
+    def with_replacement(self) -> _Sample:
+        return self._sample(self._rng.integers(len(self._examples), size=self.batch_size))
+
+    def over_all_examples(self) -> _Sample:
+        examples = len(self._examples)
+        batch_rows = np.array_split(self._rng.permutation(examples), max(examples // self.batch_size, 1))
+        gradient = torch.zeros_like(flat(self._problem.weights))
+        loss = loss_weight = 0.0
+        for sample in map(self._sample, batch_rows):
+            gradient.add_(sample.gradient, alpha=sample.loss_weight)
+            loss += sample.loss_weight * sample.loss
+            loss_weight += sample.loss_weight
+        return _Sample(gradient / loss_weight, loss / loss_weight, loss_weight)
+
+    def repeat_difference(self) -> torch.Tensor:
+        """Return the difference between two passes over the same examples, scaled to one batch's share of it."""
+        rows = self._rng.integers(len(self._examples), size=(self.repeated_batches, self.batch_size))
+        shuffled_rows = self._rng.permutation(rows.ravel()).reshape(rows.shape)
+        difference = torch.zeros_like(flat(self._problem.weights))
+        for first, second in zip(rows, shuffled_rows, strict=True):
+            difference.add_(self._sample(first).gradient).sub_(self._sample(second).gradient)
+        return difference.div_((2 * self.repeated_batches) ** 0.5)
+
+
+class _GradientMoments:
+    """Statistics of the gradients of independent batches, taken in one pass.
+
+    They are sums over Welford's increments, which are uncorrelated and each have covariance S.
+    """
+
+    mean: torch.Tensor
+    variances: torch.Tensor  # the diagonal of S
+    q: torch.Tensor  # the diagonal of Q
+    probes: list[torch.Tensor]  # independent, each with covariance S
+    noise_by_tensor: Array  # (batches − 1, tensors): each increment's estimate of a tensor's part of tr(Q S)
+    trace: Estimate  # tr S
+    loss: Estimate
+
+    def __init__(
+        self,
+        sampler: _GradientSampler,
+        preconditioner: Preconditioner,
+        batches: int,
+        probes: int,
+        rng: np.random.Generator,
+    ) -> None:
+        update = preconditioner.update
+        sample = sampler.with_replacement()
+        self.mean = sample.gradient
+        self.variances = torch.zeros_like(self.mean)
+        self.probes = [torch.zeros_like(self.mean) for _ in range(probes)]
+        self._update = update
+        self._v = preconditioner.second_moment(self.mean) if update.adaptive else None
+        has_l2_penalty = not update.decoupled and any(preconditioner.decays)
+        self._l2_gradient = preconditioner.decay_gradient(self.mean) if has_l2_penalty else None
+        preconditioned_squares = torch.zeros_like(self.mean)
+        losses = [sample.loss]
+        loss_weights = [sample.loss_weight]
+        sums_by_tensor = []
+        traces = []
+        for seen in range(1, batches):
+            sample = sampler.with_replacement()
+            losses.append(sample.loss)
+            loss_weights.append(sample.loss_weight)
+            increment = sample.gradient - self.mean
+            self.mean.add_(increment, alpha=1 / (seen + 1))
+            increment.mul_(math.sqrt(seen / (seen + 1)))
+            # The probes take increments in turn. A sum of many is nearly Gaussian, so one odd batch cannot sway it.
+            probe = seen % probes
+            increments_in_probe = len(range(probe or probes, batches, probes))
+            self.probes[probe].add_(increment, alpha=rng.choice([-1, 1]) / math.sqrt(increments_in_probe))
+            squares = increment.square_()
+            self.variances.add_(squares)
+            traces.append(squares.sum())
+            if self._v is not None:
+                squares.div_(self._step_denominator(self._v, sample.gradient, seen))
+            preconditioned_squares.add_(squares)
+            sums_by_tensor.append(torch.stack([piece.sum() for piece in squares.split(preconditioner.sizes)]))
+        unscaled_q = preconditioned_squares.div_(self.variances).nan_to_num_(0.0, 0.0)
+        self.q = preconditioner.scaled(unscaled_q, preconditioner.rates)
+        self.variances.div_(batches - 1)
+        self.noise_by_tensor = as_array(torch.stack(sums_by_tensor)) * preconditioner.rates
+        self.trace = _sample_mean(as_array(torch.stack(traces)))
+        weights = np.array(loss_weights, dtype=float)
+        self.loss = _ratio_of_sums(weights * losses, weights) if weights.any() else Estimate(0.0, 0.0)
+
+    def _step_denominator(self, v: torch.Tensor, gradient: torch.Tensor, seen: int) -> torch.Tensor:
+        """Return √v + eps for a step with this gradient, which it overwrites.
+
+        The gradient's own part of v bounds the step of a weight that has a gradient only now and then.
+        """
+        form = self._update.form
+        square_weight = form.square_weight
+        if self._update.corrected:
+            square_weight /= 1 - form.beta2 ** (self._update.count + 1)
+        if self._l2_gradient is not None:
+            gradient.add_(self._l2_gradient)
+        eps = max(form.eps_outside, torch.finfo(v.dtype).tiny)
+        squares = gradient.square_().clamp_(min=self.variances / seen)
+        return squares.lerp_(v, 1 - square_weight).sqrt_().add_(eps)
+
+    def second_moment_and_sensitivity(self) -> tuple[float, float]:
+        """Return Σ Q v, and √v / (√v + eps) weighted by the noise: how much of a change in √v reaches the step."""
+        if self._v is None:
+            return 0.0, 0.0
+        form = self._update.form
+        noise = self.q * self.variances
+        sqrt_v = torch.maximum(self._v, form.square_weight * self.variances).sqrt_()
+        sensitivity = sqrt_v.div_(sqrt_v + form.eps_outside).nan_to_num_(0.0)
+        return _dot(self.q, self._v), _dot(noise, sensitivity) / float(noise.sum())
+
+
+def _require_noise(setup: TrainingSetup, preconditioner: Preconditioner, noise_by_tensor: Array) -> None:
+    if not np.isfinite(noise_by_tensor).all():
         raise OutOfRangeError("The gradients, or the optimizer's state, are not finite. Has the run diverged?")
-    if not by_tensor.any():
+    if not noise_by_tensor.any():
         raise OutOfRangeError("Every batch gives the same gradient, so there is no noise to forecast.")
-    for name, column in zip(trainee.weights, by_tensor.T, strict=True):
-        if column.any() and state.update.adaptive and name in state.stateless:
+    for name, noise in zip(setup.weights, noise_by_tensor.T, strict=True):
+        if noise.any() and preconditioner.update.adaptive and name in preconditioner.stateless:
             raise OutOfRangeError(
                 f"The optimizer has no state yet for {name}. Train it for some hundreds of steps first."
             )
 
 
-def _layer_shares(names: list[str], by_tensor: Array) -> dict[str, Estimate]:
-    layers: dict[str, Array] = defaultdict(lambda: np.zeros(len(by_tensor)))
-    for name, column in zip(names, by_tensor.T, strict=True):
-        layers[name.rpartition(".")[0] or name] += column
-    return {name: _ratio_of_sums(column, by_tensor.sum(axis=1)) for name, column in layers.items()}
+def _uncancelled_fraction(sampler: _GradientSampler, q: torch.Tensor, total: Estimate, batches: int) -> Estimate:
+    """Return the share of tr(Q S) that differs when the same examples come again, which shuffling cannot cancel."""
+    repeats = max(batches // (4 * sampler.repeated_batches), 2)  # half as many passes as the noise took
+    noise = _sample_mean(np.array([_dot(q, sampler.repeat_difference().square_()) for _ in range(repeats)]))
+    return Estimate(
+        min(noise.value / total.value, 1.0),
+        math.hypot(noise.error, noise.value * total.error / total.value) / total.value,
+    )
 
 
-def _noise_scale(mean: torch.Tensor, draws: _Draws, pull_noise: float, batch_size: int) -> Estimate:
-    """Infinite where the mean gradient is lost in the noise of its estimate."""
-    trace = draws.trace
-    squared = _dot(mean, mean) - pull_noise * trace.value
+def _preconditioned_drift(
+    preconditioner: Preconditioner, mean_gradient: torch.Tensor, sqrt_q: torch.Tensor
+) -> tuple[torch.Tensor, float]:
+    """Return Q^½ times the mean gradient with weight decay, and the squared part that balances decoupled decay."""
+    decay = preconditioner.decay_gradient(mean_gradient)
+    balanced = 0.0
+    if preconditioner.update.decoupled:  # the decay is not preconditioned
+        decay = preconditioner.scaled(decay, preconditioner.rates).div_(sqrt_q).nan_to_num_(0.0, 0.0, 0.0)
+        balanced = min(max(-_dot(decay, sqrt_q * mean_gradient), 0.0), _dot(decay, decay))
+    else:
+        decay.mul_(sqrt_q)
+    return decay.addcmul_(mean_gradient, sqrt_q), balanced
+
+
+def _layer_shares(names: list[str], noise_by_tensor: Array) -> dict[str, Estimate]:
+    layers: dict[str, Array] = defaultdict(lambda: np.zeros(len(noise_by_tensor)))
+    for name, noise in zip(names, noise_by_tensor.T, strict=True):
+        layers[name.rpartition(".")[0] or name] += noise
+    return {name: _ratio_of_sums(noise, noise_by_tensor.sum(axis=1)) for name, noise in layers.items()}
+
+
+def _noise_scale(mean: torch.Tensor, moments: _GradientMoments, noise_in_mean: float, batch_size: int) -> Estimate:
+    """Return B tr S / |mean gradient|². It is infinite where the mean is lost in the noise of its estimate."""
+    trace = moments.trace
+    squared_norm = _dot(mean, mean) - noise_in_mean * trace.value
     # One batch's squared noise has variance 2 tr S² if it is Gaussian, and S's norm is at most √(tr S²).
-    scatter = trace.error * math.sqrt(len(draws.by_tensor))
-    error = math.sqrt((pull_noise * scatter) ** 2 + 4 * max(squared, 0) * pull_noise * scatter / math.sqrt(2))
-    if squared <= 2 * error:
+    deviation = trace.error * math.sqrt(len(moments.noise_by_tensor))
+    cross_variance = 4 * max(squared_norm, 0) * noise_in_mean * deviation / math.sqrt(2)
+    error = math.sqrt((noise_in_mean * deviation) ** 2 + cross_variance)
+    if squared_norm <= 2 * error:
         return Estimate(math.inf, math.inf)
-    value = batch_size * trace.value / squared
-    return Estimate(value, value * math.hypot(error / squared, trace.error / trace.value))
+    scale = batch_size * trace.value / squared_norm
+    return Estimate(scale, scale * math.hypot(error / squared_norm, trace.error / trace.value))
 
 
-def _decay(state: Preconditioner, q: torch.Tensor, variances: torch.Tensor) -> tuple[float, float]:
-    """Its mean and mean absolute deviation, weighted by the noise."""
-    if not any(state.decays):
+def _decay_mean_and_spread(
+    preconditioner: Preconditioner, q: torch.Tensor, variances: torch.Tensor
+) -> tuple[float, float]:
+    """Return the mean and the mean absolute deviation of the decay in one step, weighted by the noise."""
+    if not any(preconditioner.decays):
         return 0.0, 0.0
-    rates = state.scaled(torch.ones_like(q), state.rates) if state.update.decoupled else q.clone()
-    state.scaled(rates, state.decays)
-    weights = q * variances
-    weights.div_(weights.sum())
-    mean = _dot(weights, rates)
-    return mean, _dot(weights, rates.sub_(mean).abs_())
+    decoupled = preconditioner.update.decoupled
+    rates = preconditioner.scaled(torch.ones_like(q), preconditioner.rates) if decoupled else q.clone()
+    decays = preconditioner.scaled(rates, preconditioner.decays)
+    shares = q * variances
+    shares.div_(shares.sum())
+    mean = _dot(shares, decays)
+    return mean, _dot(shares, decays.sub_(mean).abs_())
+
+
+def _dot(first: torch.Tensor, second: torch.Tensor) -> float:
+    return float((first * second).sum())  # unlike a float32 dot product, a sum is pairwise
+
+
+def _sample_mean(values: Array) -> Estimate:
+    return Estimate(float(values.mean()), float(values.std(ddof=1) / math.sqrt(len(values))))
+
+
+def _ratio_of_sums(numerators: Array, denominators: Array) -> Estimate:
+    ratio = float(numerators.sum() / denominators.sum())
+    return Estimate(ratio, _sample_mean(numerators - ratio * denominators).error / float(denominators.mean()))

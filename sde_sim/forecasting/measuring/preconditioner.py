@@ -9,23 +9,23 @@ from sde_sim.errors import ConventionWarning, InputError, OutOfRangeError
 from sde_sim.forecasting.statistics import Update
 from sde_sim.optimizers import Optimizer, Theory
 from sde_sim.optimizers.theories import MomentCoefficients
-from sde_sim.problems.pytorch.curvature import flat
-from sde_sim.problems.pytorch.trainee import TorchProblem
+from sde_sim.problems.pytorch.hvp import flat
+from sde_sim.problems.pytorch.problem import TrainingSetup
 
 _MEASURE = "continue_training measures any optimizer."
 _SECOND_MOMENTS = ("exp_avg_sq", "square_avg")
 
 
 class Preconditioner:
-    def __init__(self, trainee: TorchProblem) -> None:
-        optimizer, *others = trainee.optimizers
+    def __init__(self, setup: TrainingSetup) -> None:
+        optimizer, *others = setup.optimizers
         if others:
             raise OutOfRangeError(f"A forecast covers one optimizer, and there are {len(others) + 1}. {_MEASURE}")
         groups = _modelled_groups(optimizer)
         rule = next(filter(None, groups))
         owners = {id(part): index for index, group in enumerate(optimizer.param_groups) for part in group["params"]}
-        own = [groups[owners[id(part)]] for part in trainee.weights.values()]
-        self._weights = list(trainee.weights.values())
+        own = [groups[owners[id(part)]] for part in setup.weights.values()]
+        self._weights = list(setup.weights.values())
         self._states = [optimizer.state.get(part, {}) for part in self._weights]
         self._rule = rule
         self.sizes = [part.numel() for part in self._weights]
@@ -37,7 +37,7 @@ class Preconditioner:
                 f"This {rule.label} has no state yet, and a forecast starts from it. Train for some hundreds of steps "
                 "first, or load the checkpoint's with optimizer.load_state_dict."
             )
-        self.stateless = [name for name, state in zip(trainee.weights, self._states, strict=True) if not state]
+        self.stateless = [name for name, state in zip(setup.weights, self._states, strict=True) if not state]
         self.update = Update(
             label=rule._title,
             rates=tuple(group.lr if group else 0.0 for group in groups),

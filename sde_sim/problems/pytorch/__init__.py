@@ -1,1 +1,5 @@
-"""PyTorch models as problems. Importing these modules imports torch."""
+"""PyTorch models as problems. Importing these modules imports torch.
+
+Start at `problem`, which has minibatch gradients and Hessian-vector products. `model_inspection` finds out how a model
+treats its batches, and `measurement` turns a model into a quadratic.
+"""

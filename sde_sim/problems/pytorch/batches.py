@@ -1,10 +1,15 @@
-"""A user's data as a list of batches, each of inputs and targets."""
+"""Reading a user's data as a list of batches, each of inputs and targets.
+
+Inputs, targets and a model's outputs are *trees*: tensors and plain values (the *leaves*) inside nested tuples, lists,
+mappings and dataclasses. The functions that walk a tree are at the end.
+"""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from dataclasses import dataclass, is_dataclass
 from numbers import Number
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -13,112 +18,53 @@ from torch.utils.data import DataLoader, Dataset
 from sde_sim._support.memory import require_memory
 from sde_sim.errors import InputError
 
-from .randomness import Source, global_sources, is_source, preserved
-from .trees import map_leaves, map_tensors, tensors_in
+from .random_state import data_generators, preserved
 
+Tree = TypeVar("Tree")
 BATCH_SIZE = 256  # examples, where the data do not come in batches
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
-_LOADER_PARTS = ("sampler", "batch_sampler", "dataset", "collate_fn", "transform")
 
 
 class Batch(NamedTuple):
     inputs: object
-    targets: object  # None where the model works out its own loss
+    targets: object  # None where the model computes its own loss
 
     def describe(self) -> str:
-        inputs, targets = (" and ".join(str(tuple(part.shape)) for part in tensors_in(side)) for side in self)
+        inputs, targets = (" and ".join(str(tuple(tensor.shape)) for tensor in tensors_in(tree)) for tree in self)
         return f"inputs of shape {inputs}" + (f", targets of shape {targets}" if targets else "")
 
 
 @dataclass(frozen=True)
 class Data:
     batches: list[Batch]
-    batched: bool  # by the user; otherwise the size of a batch is our choice
+    batched_by_user: bool  # otherwise the batches may be cut to any size
 
 
-def read_data(data: object, *, has_targets: bool, own: bool = False) -> Data:
-    """Read once, so that shuffling and augmentation cannot change the loss from one pass to the next.
+def read_data(data: object, *, has_targets: bool, always_copy: bool = False) -> Data:
+    """Read the data once, so that shuffling and augmentation cannot change the loss from one pass to the next.
 
-    Tensors that are in memory already are only referred to, unless we are to `own` them.
+    Tensors that are in memory already are not copied, unless `always_copy` is set.
     """
-    whole = _is_one_batch(data, has_targets)
-    batched = not whole and not isinstance(data, Dataset)
+    is_one_batch = _is_one_batch(data, has_targets)
     # A stream may fill the same tensor again for its next batch.
-    copied = own or not (whole or isinstance(data, tuple | list))
+    is_stream = not (is_one_batch or isinstance(data, tuple | list))
     batches = []
-    size = 0
-    with preserved([*global_sources(torch.device("cpu")), *sources_of(data)]):
-        for item in [data] if whole else _stream(data):
-            batch = batch_of(item, has_targets)
-            tensors = tensors_in(batch)
-            size += sum(part.numel() * part.element_size() for part in tensors)
-            require_memory(size, "Holding the data", "Pass a subset")
-            if any(part.numel() for part in tensors_in(batch.inputs)):
-                batches.append(map_tensors(torch.clone, batch) if copied else batch)
+    nbytes = 0
+    with preserved(data_generators(data)):
+        for item in [data] if is_one_batch else _iterate_batches(data):
+            batch = as_batch(item, has_targets)
+            nbytes += sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(batch))
+            require_memory(nbytes, "Holding the data", "Pass a subset")
+            if any(tensor.numel() for tensor in tensors_in(batch.inputs)):
+                batches.append(map_tensors(torch.clone, batch) if always_copy or is_stream else batch)
     if not batches:
         raise InputError("data holds no examples.")
-    return Data(batches, batched)
+    return Data(batches, batched_by_user=not is_one_batch and not isinstance(data, Dataset))
 
 
-def batch_of(item: object, has_targets: bool) -> Batch:
-    return _as_batch(map_leaves(_checked_leaf, _as_plain(item)), has_targets)
-
-
-def _is_array(value: object) -> bool:
-    return isinstance(value, torch.Tensor) or hasattr(value, "__array__")
-
-
-def _is_one_batch(data: object, has_targets: bool) -> bool:
-    if isinstance(data, tuple) or (isinstance(data, list) and has_targets):
-        return any(map(_is_array, data))
-    return isinstance(data, Mapping) or _is_array(data)
-
-
-def _stream(data: object) -> Iterable[object]:
-    if isinstance(data, Dataset):
-        return DataLoader(data, batch_size=BATCH_SIZE)
-    if isinstance(data, DataLoader):
-        # Persistent workers belong to the loader's iterator, and have random state of their own.
-        loader = copy.copy(data)
-        loader._iterator = None
-        return loader
-    return data if isinstance(data, Iterable) and not isinstance(data, str) else [data]
-
-
-def sources_of(data: object, depth: int = 3) -> Iterator[Source]:
-    """The generators of a loader, of its samplers and of its dataset."""
-    for name, value in getattr(data, "__dict__", {}).items():
-        if is_source(value):
-            yield value
-        elif depth and name in _LOADER_PARTS:
-            yield from sources_of(value, depth - 1)
-
-
-def _as_plain(item: object) -> object:
-    """Mappings such as BatchEncoding, as dicts."""
-    if isinstance(item, Mapping):
-        return {key: _as_plain(value) for key, value in item.items()}
-    if type(item) in (tuple, list) and isinstance(item, Iterable):
-        return [_as_plain(part) for part in item]
-    return item
-
-
-def _checked_leaf(leaf: object) -> object:
-    if isinstance(leaf, torch.Tensor):
-        return leaf.detach()
-    if leaf is None or isinstance(leaf, Number | str | bytes):
-        return leaf
-    if _is_array(leaf):
-        array = np.asarray(leaf)
-        if array.dtype.kind in "biufc":
-            return torch.from_numpy(np.require(array, requirements=["C", "W"]))
-    raise InputError(
-        f"data must be (inputs, targets), or batches of them, made of tensors, tuples and dicts; "
-        f"it holds a {type(leaf).__name__}."
-    )
-
-
-def _as_batch(item: object, has_targets: bool) -> Batch:
+def as_batch(item: object, has_targets: bool) -> Batch:
+    """Check one batch of the user's, convert its arrays to tensors, and split it into inputs and targets."""
+    item = _map_leaves(_checked_leaf, _with_plain_containers(item))
     if not tensors_in(item):
         raise InputError(
             f"data must be (inputs, targets), or batches of them; got a {type(item).__name__} with no tensors. "
@@ -141,3 +87,93 @@ def _as_batch(item: object, has_targets: bool) -> Batch:
         )
     *inputs, targets = item
     return Batch(inputs[0] if len(inputs) == 1 else inputs, targets)
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, torch.Tensor) or hasattr(value, "__array__")
+
+
+def _is_one_batch(data: object, has_targets: bool) -> bool:
+    if isinstance(data, tuple) or (isinstance(data, list) and has_targets):
+        return any(map(_is_array, data))
+    return isinstance(data, Mapping) or _is_array(data)
+
+
+def _iterate_batches(data: object) -> Iterable[object]:
+    if isinstance(data, Dataset):
+        return DataLoader(data, batch_size=BATCH_SIZE)
+    if isinstance(data, DataLoader):
+        # Persistent workers belong to the loader's iterator, and have random state of their own.
+        loader = copy.copy(data)
+        loader._iterator = None
+        return loader
+    return data if isinstance(data, Iterable) and not isinstance(data, str) else [data]
+
+
+def _with_plain_containers(item: object) -> object:
+    """Turn mappings such as BatchEncoding into dicts, and plain tuples into lists."""
+    if isinstance(item, Mapping):
+        return {key: _with_plain_containers(value) for key, value in item.items()}
+    if type(item) is tuple or type(item) is list:
+        return [_with_plain_containers(value) for value in item]
+    return item
+
+
+def _checked_leaf(leaf: object) -> object:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.detach()
+    if leaf is None or isinstance(leaf, Number | str | bytes):
+        return leaf
+    if _is_array(leaf):
+        array = np.asarray(leaf)
+        if array.dtype.kind in "biufc":
+            return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+    raise InputError(
+        f"data must be (inputs, targets), or batches of them, made of tensors, tuples and dicts; "
+        f"it holds a {type(leaf).__name__}."
+    )
+
+
+def _map_leaves(function: Callable[[object], object], tree: object) -> object:
+    """Return a new tree of the same types, with `function` applied to each leaf."""
+    if isinstance(tree, torch.Tensor):
+        return function(tree)
+    if isinstance(tree, Mapping):
+        mapping = copy.copy(tree) if isinstance(tree, dict | MutableMapping) else dict(tree)
+        for key, value in tree.items():
+            mapping[key] = _map_leaves(function, value)
+        return mapping
+    if isinstance(tree, tuple | list):
+        items = [_map_leaves(function, item) for item in tree]
+        return getattr(tree, "_make", type(tree))(items)  # `_make` is a named tuple's
+    if isinstance(tree, SimpleNamespace) or (is_dataclass(tree) and not isinstance(tree, type)):
+        record = copy.copy(tree)
+        for name in getattr(tree, "__dataclass_fields__", None) or vars(tree):
+            object.__setattr__(record, name, _map_leaves(function, getattr(tree, name)))
+        return record
+    return function(tree)
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Tree) -> Tree:
+    return cast(Tree, _map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, tree))
+
+
+def leaves_in(tree: object) -> list[object]:
+    leaves: list[object] = []
+
+    def collect(leaf: object) -> object:
+        leaves.append(leaf)
+        return leaf
+
+    _map_leaves(collect, tree)
+    return leaves
+
+
+def tensors_in(tree: object) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves_in(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def with_tensors(tree: Tree, tensors: list[torch.Tensor]) -> Tree:
+    """Return the tree with these tensors in place of its own, in the order of `tensors_in`."""
+    remaining = iter(tensors)
+    return map_tensors(lambda _: next(remaining), tree)

@@ -1,76 +1,135 @@
-"""Training and test examples to draw minibatches from."""
+"""Taking batches apart into examples, and putting examples together into new batches.
 
-from dataclasses import dataclass, replace
+A `Layout` says along which axis each tensor of a batch holds the examples. A *row* is the number of one example.
+"""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
-from sde_sim._support.text import warn
-from sde_sim.errors import CurvatureWarning, InputError
+from sde_sim.errors import InputError
 
-from .batches import Batch, Data, read_data
-from .layout import Layout, Pool, possible_layouts
-from .loss import Reduction
-from .model_loss import LossFunction, ModelLoss
-from .modes import behaviour
-from .survey import NOT_A_MEAN, Coupling, Survey, on_trial_copy, survey
+from .batches import Batch, leaves_in, tensors_in, with_tensors
 
 
 @dataclass(frozen=True)
-class Examples:
-    train: Pool
-    test: Pool | None
-    reduction: Reduction
+class Layout:
+    axes: tuple[int | None, ...]  # one for each tensor; None where all examples share it, as they do a causal mask
+
+    def _tensors_and_axes(self, batch: Batch) -> list[tuple[torch.Tensor, int | None]]:
+        tensors = tensors_in(batch)
+        if len(tensors) != len(self.axes):
+            raise InputError(f"One batch has {len(self.axes)} tensors and another {len(tensors)}. Make them alike.")
+        return list(zip(tensors, self.axes, strict=True))
+
+    def count(self, batch: Batch) -> int:
+        """Return the number of examples in the batch."""
+        counts = {tensor.shape[axis] for tensor, axis in self._tensors_and_axes(batch) if axis is not None}
+        if len(counts) > 1:
+            raise InputError(f"A batch's tensors differ in their number of examples: it has {batch.describe()}.")
+        return counts.pop()
+
+    def take(self, batch: Batch, rows: ArrayLike) -> Batch:
+        index = torch.as_tensor(np.asarray(rows))
+        tensors = [
+            tensor if axis is None else tensor.index_select(axis, index.to(tensor.device))
+            for tensor, axis in self._tensors_and_axes(batch)
+        ]
+        return with_tensors(batch, tensors)
+
+    def split(self, batch: Batch, size: int) -> list[Batch]:
+        """Return views of `size` examples each. A single last example joins the view before, as some models need."""
+        count = self.count(batch)
+        starts = list(range(0, max(count - 1, 1), size))
+        views = []
+        for start, stop in zip(starts, [*starts[1:], count], strict=True):
+            tensors = [
+                tensor if axis is None else tensor.narrow(axis, start, stop - start)
+                for tensor, axis in self._tensors_and_axes(batch)
+            ]
+            views.append(with_tensors(batch, tensors))
+        return views
+
+    def can_join(self, first: Batch, second: Batch) -> bool:
+        """Return whether the examples of two batches have the same shapes, and share the same values."""
+        for (one, axis), (other, _) in zip(self._tensors_and_axes(first), self._tensors_and_axes(second), strict=True):
+            if axis is None:
+                if not torch.equal(one, other):
+                    return False
+            elif one.select(axis, 0).shape != other.select(axis, 0).shape:
+                return False
+        return _numbers_and_flags(first) == _numbers_and_flags(second)
+
+    def join(self, batches: Sequence[Batch]) -> Batch:
+        if len(batches) == 1:
+            return batches[0]
+        columns = zip(*map(tensors_in, batches), strict=True)
+        tensors = [
+            column[0] if axis is None else torch.cat(column, axis)
+            for column, axis in zip(columns, self.axes, strict=True)
+        ]
+        return with_tensors(batches[0], tensors)
 
 
-class LazyExamples:
-    """The data are copied at once. Where their examples lie is found with the first model, and kept for the others."""
-
-    def __init__(self, train: object, test: object, *, has_targets: bool) -> None:
-        parts = [train] if test is None else [train, test]
-        self._data = [read_data(part, has_targets=has_targets, own=True) for part in parts]
-        self._examples: Examples | None = None
-
-    def for_model(self, model: torch.nn.Module, loss_fn: LossFunction | None, device: torch.device) -> Examples:
-        if self._examples is None:
-            self._examples = _pooled(model, loss_fn, device, *self._data)
-            self._data = []  # the pools hold them now
-        return self._examples
+def _numbers_and_flags(batch: Batch) -> list[object]:
+    # Text, such as the examples' names, is taken not to enter the loss.
+    return [leaf for leaf in leaves_in(batch) if not isinstance(leaf, torch.Tensor | str)]
 
 
-def _pooled(
-    model: torch.nn.Module, loss_fn: LossFunction | None, device: torch.device, train: Data, test: Data | None = None
-) -> Examples:
-    def study(trial: ModelLoss) -> tuple[Survey, bool]:
-        found = survey(trial, train)
-        with trial.frozen(train=True):
-            return found, behaviour(trial, found).batch_statistics
+def possible_layouts(batch: Batch) -> Iterator[Layout]:
+    """Yield the layouts that fit the batch's shapes, the most likely first.
 
-    found, batch_statistics = on_trial_copy(study, model, loss_fn, device, None, {})
-    layout = layout_to_draw_from(found, train.batches[0])
-    if found.coupling is not Coupling.NONE:
-        assumed = " Axis 0 is taken to hold the examples." if found.coupling is Coupling.UNKNOWN else ""
-        warn(NOT_A_MEAN + assumed, CurvatureWarning)
-    if found.sensitivity:
-        warn(found.sensitivity, CurvatureWarning)
-    pool = pool_of(train.batches, layout, coupled=batch_statistics or found.coupling is not Coupling.NONE)
-    return Examples(pool, None if test is None else Pool(test.batches, layout), replace(found.reduction, layout=layout))
-
-
-def layout_to_draw_from(found: Survey, first: Batch) -> Layout:
-    layout = found.reduction.layout or next(possible_layouts(first), None)
-    if layout is None or (found.coupling is Coupling.UNKNOWN and set(layout.axes) != {0}):
-        raise InputError(
-            f"Minibatches cannot be drawn from {first.describe()}: no axis holds separate examples. "
-            "Give every tensor one row for each example."
+    Examples lie along axis 0, or along axis 1 as torch's recurrent and attention layers have them by default.
+    """
+    tensors = tensors_in(batch)
+    input_count = len(tensors_in(batch.inputs))
+    seen = set()
+    for input_axis, other_axis in ((0, 0), (1, 1), (1, 0)):
+        first_input = next((tensor for tensor in tensors[:input_count] if tensor.ndim > input_axis), None)
+        if first_input is None:
+            continue
+        count = first_input.shape[input_axis]
+        axes = tuple(
+            input_axis if tensor is first_input else _axis_with_length(tensor, count, other_axis) for tensor in tensors
         )
-    return layout
+        target_axes = axes[input_count:]
+        targets_fit = not target_axes or any(axis is not None for axis in target_axes)
+        if targets_fit and axes not in seen:
+            seen.add(axes)
+            yield Layout(axes)
 
 
-def pool_of(batches: list[Batch], layout: Layout, *, coupled: bool) -> Pool:
-    pool = Pool(batches, layout)
-    if pool.is_ragged and coupled:
-        raise InputError(
-            "The batches differ in shape, and the examples of a batch affect one another, so they cannot be regrouped. "
-            "Pad all batches to one length."
-        )
-    return pool
+def _axis_with_length(tensor: torch.Tensor, length: int, preferred: int) -> int | None:
+    return next((axis for axis in (preferred, 1 - preferred) if tensor.shape[axis : axis + 1] == (length,)), None)
+
+
+class ExamplePool:
+    """All the examples, in memory, to be taken by row. Batches padded to different lengths stay in separate groups."""
+
+    def __init__(self, batches: Sequence[Batch], layout: Layout) -> None:
+        self._layout = layout
+        groups: list[list[Batch]] = []
+        for batch in batches:
+            group = next((group for group in groups if layout.can_join(group[0], batch)), None)
+            if group is None:
+                groups.append([batch])
+            else:
+                group.append(batch)
+        self._groups = [layout.join(group) for group in groups]
+        self._starts = np.cumsum([0, *map(layout.count, self._groups)])
+        self.is_ragged = len(groups) > 1
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def take(self, rows: ArrayLike) -> list[Batch]:
+        """Return the examples as one batch for each group that holds some of them."""
+        rows = np.asarray(rows)
+        row_groups = np.searchsorted(self._starts, rows, side="right") - 1
+        return [
+            self._layout.take(self._groups[group], rows[row_groups == group] - self._starts[group])
+            for group in np.unique(row_groups)
+        ]

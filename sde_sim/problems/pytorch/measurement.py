@@ -1,8 +1,15 @@
-"""From a PyTorch model to its curvature."""
+"""Measuring the curvature and the gradient noise of a PyTorch model, for `Quadratic.from_torch`.
+
+A small model gets its dense matrix, and the covariance C of one example's gradient, so that a minibatch of B has C/B.
+A large one gets its spectrum, by Lanczos quadrature.
+"""
 
 import math
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,38 +25,51 @@ from sde_sim.linalg.operators import MatrixFree
 from sde_sim.problems.curvature import require_dense
 from sde_sim.problems.measurement import Checkpoint, Measurement, SampledSpectrum, WholeMatrix
 
-from .batches import Data, read_data
-from .curvature import Network, as_array, flat
-from .expansion import Expansion, GaussNewton, Hessian
-from .kernels import twice_differentiable
-from .model_loss import LossFunction, ModelError, ModelLoss, checked_loss
-from .modes import Behaviour, behaviour, differs_in_training, names_of, training_layers
-from .noise import noise_of_batches, noise_of_examples
-from .replica import Replica, checked_model, trainable
-from .survey import NOT_A_MEAN, Coupling, Survey, on_trial_copy, survey
-from .trees import tensors_in
-from .verification import changed_in_place, is_linear, verify_derivatives
+from .batches import Batch, Data, read_data, tensors_in
+from .derivative_checks import require_constant_weights
+from .double_backward import twice_differentiable
+from .examples import ExamplePool, Layout
+from .hvp import BatchCurvature, CurvatureOperator, GaussNewton, Hessian, as_array, flat, require_finite_loss
+from .loss_inspection import NOT_A_MEAN, Coupling
+from .model_inspection import Inspection, inspect_model, layer_names, mode_dependent_layers
+from .model_loss import LossFunction, ModelError, Reduction, checked_loss
+from .module_state import Replica, checked_model, require_real, trainable_weights
+from .problem import TorchProblem
+from .random_state import draw_seed
 
-_KINDS: dict[str, type[Expansion]] = {"hessian": Hessian, "gauss-newton": GaussNewton}
+_CURVATURES: dict[str, type[BatchCurvature]] = {"hessian": Hessian, "gauss-newton": GaussNewton}
+_MIN_DRAWS = 1000  # gradients, where masks or batches are random: a variance is then good to about 4.5%
+_GRADIENTS_AT_ONCE = 256
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Request:
+    """The checked arguments."""
+
     model: torch.nn.Module
     loss_fn: LossFunction | None
     data: Data
-    kind: type[Expansion]
+    curvature: type[BatchCurvature]
     train: bool
-    exact: bool
+    exact: bool  # the dense matrix is wanted
     device: torch.device
     dtype: torch.dtype
 
+    def inspect(self) -> Inspection:
+        return inspect_model(
+            self.model,
+            self.loss_fn,
+            self.data,
+            self.device,
+            train=self.train,
+            curvature=self.curvature,
+            thorough=self.exact,  # cheap for a small model
+            fallback_dtype=self.dtype,
+        )
 
-@dataclass(frozen=True)
-class _Findings:
-    survey: Survey
-    behaviour: Behaviour
-    is_network: bool  # found only with a whole matrix
+    def new_problem(self, inspection: Inspection) -> TorchProblem:
+        replica = Replica(self.model, self.loss_fn, self.device, self.dtype)
+        return TorchProblem(replica, self.loss_fn, inspection.loss.reduction, twice_differentiable(inspecting=False))
 
 
 def measure_model(
@@ -64,25 +84,25 @@ def measure_model(
     dtype: "Precision | None",
     progress: bool | None,
 ) -> Measurement:
-    kind = _KINDS[check.choice("curvature", curvature, tuple(_KINDS))]
+    """Check the arguments of `Quadratic.from_torch`, and measure the model at its present weights."""
+    kind = _CURVATURES[check.choice("curvature", curvature, tuple(_CURVATURES))]
     train = check.choice("mode", mode, ("eval", "train")) == "train"
-    weights = trainable(checked_model(model))
-    for name, part in weights.items():
-        if part.is_complex():
-            raise InputError(f"The model's {name} is complex. Store its real and imaginary parts, or freeze it.")
-    first = next(iter(weights.values()))
-    dim = sum(part.numel() for part in weights.values())
+    weights = trainable_weights(checked_model(model))
+    for name, weight in weights.items():
+        require_real(name, weight)
+    dim = sum(weight.numel() for weight in weights.values())
     exact = quadrature.is_exact(dim)
     if exact:
         require_dense(dim)
-    target = torch_device(first.device if device is None else device, "float32")
-    wide = (exact or first.dtype == torch.float64) and has_float64(target)
-    precision = check.precision(dtype or ("float64" if wide else "float32"))
+    first_weight = next(iter(weights.values()))
+    target = torch_device(first_weight.device if device is None else device, "float32")
+    prefer_float64 = (exact or first_weight.dtype == torch.float64) and has_float64(target)
+    precision = check.precision(dtype or ("float64" if prefer_float64 else "float32"))
     request = _Request(
         model=model,
         loss_fn=checked_loss(loss_fn),
         data=read_data(data, has_targets=loss_fn is not None),
-        kind=kind,
+        curvature=kind,
         train=train,
         exact=exact,
         device=torch_device(target, precision),
@@ -92,76 +112,56 @@ def measure_model(
         try:
             return _measure(request, quadrature, display)
         except ModelError as error:
-            if precision == "float64" and _runs_in_float32(request):
+            if precision == "float64" and _can_run(replace(request, dtype=torch.float32)):
                 raise InputError(f'{error} It runs in float32, so pass dtype="float32".') from error
             raise
 
 
-def _examine(request: _Request) -> _Findings:
-    """Learn how the model takes its batches, and refuse it if its derivatives are wrong."""
-
-    def study(trial: ModelLoss) -> _Findings:
-        found = survey(trial, request.data)
-        # A small model is cheap to check on a whole batch, which reaches more of its branches.
-        samples = [found.sample, *(found.batches(request.data)[:1] if request.exact else [])]
-        with trial.frozen(train=request.train):
-            for sample in samples:
-                verify_derivatives(trial, request.kind, sample)
-            acts = behaviour(trial, found)
-        _warn_of_mode(request, trial, found)
-        with trial.frozen(train=request.train):
-            return _Findings(found, acts, request.exact and not is_linear(trial, samples[-1]))
-
-    rewrites = twice_differentiable(trial=True)
-    return on_trial_copy(study, request.model, request.loss_fn, request.device, request.dtype, rewrites)
-
-
-def _network(request: _Request, found: Survey, seed: int) -> Network:
-    replica = Replica(request.model, request.loss_fn, request.device, request.dtype)
-    model = ModelLoss(replica, request.loss_fn, twice_differentiable(trial=False))
-    return Network(model, found.reduction, found.batches(request.data), request.kind, seed)
-
-
-def _runs_in_float32(request: _Request) -> bool:
-    narrow = replace(request, dtype=torch.float32)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            network = _network(narrow, _examine(narrow).survey, 0)
-            with network.model.frozen(train=narrow.train):
-                network.product(network.vector(np.ones(network.size)))
-    except InputError:
-        return False
-    return True
-
-
 def _measure(request: _Request, quadrature: Quadrature, display: Progress) -> Measurement:
-    findings = _examine(request)
-    seed = int(quadrature.rng.integers(2**62)) if findings.behaviour.random else 0
-    network = _network(request, findings.survey, seed)
-    samples = _samples(network)
-    with network.model.frozen(train=request.train):
-        _require_still_weights(network, findings.survey)
-        operator = network.curvature(display)
+    inspection = request.inspect()
+    _warn_of_mode(request, inspection)
+    seed = draw_seed(quadrature.rng) if inspection.random else 0
+    problem = request.new_problem(inspection)
+    batches = inspection.loss.batches_for_passes(request.data)
+    samples = _count_examples(problem.reduction, batches)
+    operator = problem.hvp(batches, request.curvature, seed)
+    with problem.frozen(train=request.train):
+        require_constant_weights(problem, inspection.loss.sample)
+        matrix_free = operator.matrix_free(display)
         if request.exact:
-            hessian = operator.matrix
-            gradient = network.gradient()
-            whole = WholeMatrix(
+            hessian = matrix_free.matrix
+            gradient = operator.gradient()
+            dense = WholeMatrix(
                 hessian=hessian,
-                noise=_noise(network, findings, gradient, quadrature.rng),
-                center=as_array(flat(network.model.weights)),
+                noise=_measure_noise(problem, batches, inspection, gradient, quadrature.rng),
+                center=as_array(flat(problem.weights)),
                 device=str(request.device),
                 samples=samples,
             )
-            result = Measurement(whole, Checkpoint(gradient, findings.is_network))
+            result = Measurement(dense, Checkpoint(gradient, inspection.nonlinear))
         else:
-            nodes, weights = _lanczos(request, quadrature, operator, display)
-            norm = math.hypot(*(float(part.detach().cpu().norm(dtype=torch.float64)) for part in network.model.weights))
+            nodes, weights = _lanczos(request, quadrature, matrix_free, display)
+            norm = math.hypot(*(float(weight.detach().cpu().norm(dtype=torch.float64)) for weight in problem.weights))
             result = Measurement(
-                SampledSpectrum(values=nodes, weights=weights, dim=network.size, center_norm=norm, samples=samples)
+                SampledSpectrum(values=nodes, weights=weights, dim=operator.size, center_norm=norm, samples=samples)
             )
-    _warn_of_batches(request, findings, network)
+    _warn_of_batches(request, inspection, operator, batches)
     return result
+
+
+def _can_run(request: _Request) -> bool:
+    """Return whether the inspection and one product succeed."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            inspection = request.inspect()
+            problem = request.new_problem(inspection)
+            operator = problem.hvp(inspection.loss.batches_for_passes(request.data), request.curvature, seed=0)
+            with problem.frozen(train=request.train):
+                operator.products([operator.to_vector(np.ones(operator.size))])
+    except InputError:
+        return False
+    return True
 
 
 def _lanczos(request: _Request, quadrature: Quadrature, operator: MatrixFree, display: Progress) -> tuple[Array, Array]:
@@ -176,34 +176,26 @@ def _lanczos(request: _Request, quadrature: Quadrature, operator: MatrixFree, di
         ) from error
 
 
-def _require_still_weights(network: Network, found: Survey) -> None:
-    model = network.model
-    before = [float(part.detach().norm()) for part in model.weights]
-    model.evaluate(found.sample, 0)
-    for (name, part), norm in zip(model.replica.weights.items(), before, strict=True):
-        if math.isfinite(norm) and float(part.detach().norm()) != norm:
-            raise InputError(changed_in_place(name))
-
-
-def _samples(network: Network) -> int | None:
-    """With no axis of examples, only a plain list of targets says how many there are."""
-    targets = [part for batch in network.batches for part in tensors_in(batch.targets)]
-    if network.reduction.layout is None and {part.ndim for part in targets} != {1}:
+def _count_examples(reduction: Reduction, batches: list[Batch]) -> int | None:
+    """Return the number of examples. With no layout, only a plain list of targets says how many there are."""
+    targets = [tensor for batch in batches for tensor in tensors_in(batch.targets)]
+    if reduction.layout is None and {tensor.ndim for tensor in targets} != {1}:
         return None
-    return sum(map(network.reduction.count, network.batches))
+    return sum(map(reduction.count, batches))
 
 
-def _noise(network: Network, findings: _Findings, gradient: Array, rng: np.random.Generator) -> Array | None:
-    layout = network.reduction.layout
+def _measure_noise(
+    problem: TorchProblem, batches: list[Batch], inspection: Inspection, gradient: Array, rng: np.random.Generator
+) -> Array | None:
+    """Return C, from single examples if the model allows it, and otherwise from minibatches."""
+    layout = problem.reduction.layout
     noise = None
     if layout is not None:
-        acts = findings.behaviour
-        separate = findings.survey.coupling is Coupling.NONE and not acts.batch_statistics
-        if separate:
-            noise = noise_of_examples(network, layout, None if acts.random else gradient, rng)
+        if not inspection.coupled:
+            noise = _noise_from_examples(problem, batches, layout, None if inspection.random else gradient, rng)
         if noise is None:
-            noise = noise_of_batches(network, layout, rng)
-            if separate and not acts.random:
+            noise = _noise_from_minibatches(problem, batches, layout, rng)
+            if not inspection.coupled and not inspection.random:
                 warn(NOT_A_MEAN, CurvatureWarning)
     if noise is None:
         warn(
@@ -214,41 +206,117 @@ def _noise(network: Network, findings: _Findings, gradient: Array, rng: np.rando
     return noise
 
 
-def _warn_of_mode(request: _Request, trial: ModelLoss, found: Survey) -> None:
-    layers = training_layers(request.model)
+def _noise_from_examples(
+    problem: TorchProblem, batches: list[Batch], layout: Layout, expected_mean: Array | None, rng: np.random.Generator
+) -> Array | None:
+    """Return the covariance of the examples' gradients, or None if they fail or do not have the expected mean.
+
+    No mean is expected where dropout's masks are random, and each example is then run with several.
+    """
+    examples = sum(map(layout.count, batches))
+    repeats = math.ceil(_MIN_DRAWS / examples) if expected_mean is None else 1
+    # A model that fails on one example has the same gradient on two copies of it, unless their masks differ.
+    for copies in (1,) if expected_mean is None else (1, 2):
+        gradients = (
+            _weighted_gradient(problem, [layout.take(batch, [row] * copies)], rng)
+            for batch in repeats * batches
+            for row in range(layout.count(batch))
+        )
+        try:
+            mean, covariance = _mean_and_covariance(gradients)
+        except ModelError:
+            continue
+        size = np.sqrt(mean @ mean + abs(covariance.trace()))
+        tolerance = 1e-6 if problem.weights[0].dtype == torch.float64 else 1e-3
+        if expected_mean is None or np.linalg.norm(mean - expected_mean) <= tolerance * size + 1e-12:
+            return covariance
+    return None
+
+
+def _noise_from_minibatches(
+    problem: TorchProblem, batches: list[Batch], layout: Layout, rng: np.random.Generator
+) -> Array | None:
+    """Return B times the covariance of minibatches drawn with replacement, at the size B of the data's own.
+
+    This is for examples that affect one another, as under batch statistics. It is None if they cannot be regrouped.
+    """
+    pool = ExamplePool(batches, layout)
+    if pool.is_ragged:
+        return None
+    size = max(map(layout.count, batches))
+    dim = sum(weight.numel() for weight in problem.weights)
+    draws = max(_MIN_DRAWS, 2 * dim)  # fewer than d would leave directions with no noise
+    minibatches = (pool.take(rng.integers(len(pool), size=size)) for _ in range(draws))
+    gradients = (_weighted_gradient(problem, minibatch, rng)._replace(weight=1.0) for minibatch in minibatches)
+    _, covariance = _mean_and_covariance(gradients)
+    return size * draws / (draws - 1) * covariance
+
+
+class _WeightedGradient(NamedTuple):
+    gradient: Array
+    weight: float
+
+
+def _weighted_gradient(problem: TorchProblem, minibatch: list[Batch], rng: np.random.Generator) -> _WeightedGradient:
+    gradient = problem.minibatch_gradient(minibatch, draw_seed(rng))
+    require_finite_loss(gradient.loss)
+    return _WeightedGradient(as_array(flat(gradient.tensors)), gradient.loss_weight)
+
+
+def _mean_and_covariance(gradients: Iterator[_WeightedGradient]) -> tuple[Array, Array]:
+    """Return the weighted mean and, to first order in its error, n Σ shareᵢ² (gᵢ − mean)(gᵢ − mean)ᵀ."""
+    origin, first_weight = next(gradients)  # sums about one of the gradients lose no digits to their mean
+    products = np.zeros((origin.size, origin.size))
+    total = np.zeros(origin.size)
+    cross = np.zeros(origin.size)
+    weights = [first_weight]
+    while chunk := list(islice(gradients, _GRADIENTS_AT_ONCE)):
+        chunk_weights = np.array([weight for _, weight in chunk])
+        terms = chunk_weights[:, None] * (np.array([gradient for gradient, _ in chunk]) - origin)
+        products += terms.T @ terms
+        total += terms.sum(axis=0)
+        cross += chunk_weights @ terms
+        weights += chunk_weights.tolist()
+    mean = total / sum(weights)
+    centring = np.outer(cross - np.square(weights).sum() / 2 * mean, mean)
+    return origin + mean, len(weights) / sum(weights) ** 2 * (products - centring - centring.T)
+
+
+def _warn_of_mode(request: _Request, inspection: Inspection) -> None:
+    layers = mode_dependent_layers(request.model)
     if request.train:
         switched = [layer for layer in layers if not layer.training]
         if switched and request.model.training:
             warn(
-                f'mode="train" calls model.train(), which also switches on the {names_of(switched)} that you have in '
-                "eval mode. To keep a layer as it is, override the model's train().",
+                f'mode="train" calls model.train(), which also switches on the {layer_names(switched)} that you have '
+                "in eval mode. To keep a layer as it is, override the model's train().",
                 CurvatureWarning,
             )
-    elif layers or differs_in_training(trial, found.sample):
+    elif inspection.differs_in_training:
         warn(
-            f"The model has {names_of(layers) or 'layers'} acting differently in training, and was measured in eval "
+            f"The model has {layer_names(layers) or 'layers'} acting differently in training, and was measured in eval "
             'mode. The curvature and noise that training meets can differ severalfold: for those, pass mode="train".',
             CurvatureWarning,
         )
 
 
-def _warn_of_batches(request: _Request, findings: _Findings, network: Network) -> None:
-    if findings.survey.sensitivity:
-        warn(findings.survey.sensitivity, CurvatureWarning)
-    coupling = findings.survey.coupling
-    several = len(network.batches) > 1
-    if coupling is Coupling.MIXED or not network.has_one_denominator():
+def _warn_of_batches(
+    request: _Request, inspection: Inspection, operator: CurvatureOperator, batches: list[Batch]
+) -> None:
+    loss = inspection.loss
+    if loss.divisor_warning:
+        warn(loss.divisor_warning, CurvatureWarning)
+    if loss.coupling is Coupling.MIXED or not operator.has_one_denominator():
         warn(NOT_A_MEAN, CurvatureWarning)
-    elif coupling is Coupling.UNKNOWN and (several or not request.exact):
+    elif loss.coupling is Coupling.UNKNOWN and (len(batches) > 1 or not request.exact):
         warn(
             "No axis of the batches was found to hold separate examples. Each batch was taken whole, and its loss "
-            f"as a {'sum' if network.reduction.summed else 'mean'}.",
+            f"as a {'sum' if loss.reduction.summed else 'mean'}.",
             CurvatureWarning,
         )
-    if findings.behaviour.batch_statistics and not request.data.batched:
-        size = network.reduction.count(network.batches[0])
+    if inspection.batch_statistics and not request.data.batched_by_user:
         warn(
-            f"The data were not in batches, so batch statistics were taken over {size} examples. "
-            "Pass batches of the size that you train with.",
+            f"The data were not in batches, so batch statistics were taken over {loss.reduction.count(batches[0])} "
+            "examples. Pass batches of the size that you train with.",
             CurvatureWarning,
         )

@@ -1,27 +1,30 @@
-"""The one way to run a user's model and loss on a batch."""
+"""Running a user's model and loss on a batch, and reading the result as a weighted mean.
+
+A batch's *loss weight* is what its mean divides by: its examples, its tokens that are not padding, or their class
+weights. The loss over several batches is Σ loss_weight · loss / Σ loss_weight.
+"""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+from torch.autograd.graph import Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sde_sim._support.devices import full_precision_convolutions, torch_setting
 from sde_sim.errors import InputError
 
-from .batches import Batch
-from .denominators import Denominator, Site
-from .graph import nodes_behind
-from .interception import Interception
-from .kernels import Rewrites
-from .replica import Replica
-from .trees import map_tensors, tensors_in
+from .batches import Batch, map_tensors, tensors_in
+from .examples import Layout
+from .interception import CallSite, Denominator, Interception, Overrides
+from .module_state import Replica
 
 LossFunction = Callable[..., object]
-Call = tuple[list[object], dict[str, object]]
-_FAILURES = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError, ZeroDivisionError)
+NO_LOSS_WEIGHT = "The loss ignores every example of this data, or gives it no weight."
+_MODEL_FAILURES = (RuntimeError, TypeError, ValueError, LookupError, AttributeError, AssertionError, ZeroDivisionError)
 
 
 class ModelError(InputError):
@@ -29,14 +32,15 @@ class ModelError(InputError):
 
 
 @contextmanager
-def blaming(what: str, batch: Batch | None = None) -> Iterator[None]:
+def as_model_error(message: str, batch: Batch | None = None) -> Iterator[None]:
+    """Turn an error in the user's code into a `ModelError` that begins with this message."""
     try:
         yield
     except InputError:
         raise
-    except _FAILURES as error:
+    except _MODEL_FAILURES as error:
         shapes = "" if batch is None else f" ({batch.describe()})"
-        raise ModelError(f"{what}{shapes}: {type(error).__name__}: {error}") from error
+        raise ModelError(f"{message}{shapes}: {type(error).__name__}: {error}") from error
 
 
 def checked_loss(loss_fn: object) -> LossFunction | None:
@@ -47,28 +51,81 @@ def checked_loss(loss_fn: object) -> LossFunction | None:
     raise InputError(f"loss_fn must be a function of outputs and targets, or None, not a {type(loss_fn).__name__}.")
 
 
+def require_differentiable(loss: torch.Tensor) -> None:
+    if not loss.requires_grad:
+        raise InputError("The loss does not depend on the trainable weights. Is it detached, or under no_grad?")
+
+
 @dataclass(frozen=True)
 class Evaluation:
+    """The result of one forward pass."""
+
+    batch: Batch
     outputs: object
     loss: torch.Tensor  # as the user's code gives it: a `Reduction` makes it a mean
-    denominators: dict[Site, Denominator]
+    denominators: dict[CallSite, Denominator]
+
+    def predictions(self) -> list[torch.Tensor]:
+        """Return what a model gives besides a loss of its own: its logits, if it names any."""
+        named = self.outputs if isinstance(self.outputs, Mapping) else getattr(self.outputs, "__dict__", {})
+        logits = [value for name, value in named.items() if "logits" in str(name)]
+        return [tensor for tensor in tensors_in(logits or self.outputs) if tensor.requires_grad and tensor.ndim]
+
+
+class MeanLoss(NamedTuple):
+    loss: torch.Tensor
+    loss_weight: float  # 0 if the loss ignores every example
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """How the user's loss combines the examples of a batch."""
+
+    layout: Layout | None  # None if no axis was found to hold examples
+    summed: bool = False
+    sites: tuple[CallSite, ...] = ()  # the means whose denominators grow with the batch; the first is the loss weight
+
+    def count(self, batch: Batch) -> int:
+        """Return the number of examples in the batch, or a guess at it if there is no layout."""
+        if self.layout is not None:
+            return self.layout.count(batch)
+        return next((len(tensor) for tensor in tensors_in([batch.targets, batch.inputs]) if tensor.ndim), 1)
+
+    def denominators(self, evaluation: Evaluation) -> list[float]:
+        noted = evaluation.denominators
+        return [float(noted[site].value) if site in noted else 0.0 for site in self.sites]
+
+    def mean(self, evaluation: Evaluation) -> MeanLoss:
+        count = self.count(evaluation.batch)
+        loss = evaluation.loss
+        if self.summed:
+            return MeanLoss(loss / count, count)
+        if not self.sites:
+            return MeanLoss(loss, count)
+        if self.sites[0] in evaluation.denominators:
+            return MeanLoss(loss, float(evaluation.denominators[self.sites[0]].value))
+        # The code took another branch: one for training, or one for a batch that is all padding.
+        others = [denominator for denominator in evaluation.denominators.values() if denominator.in_torch_loss]
+        if others:
+            return MeanLoss(loss, float(others[-1].value))
+        return MeanLoss(loss, count if loss else 0)
 
 
 class ModelLoss:
-    """A replica with its loss. Evaluate it inside `running`, or inside `frozen`."""
+    """A replica of a model, with its loss. Evaluate it inside `running`, or inside `frozen`."""
 
-    def __init__(self, replica: Replica, loss_fn: LossFunction | None, rewrites: Rewrites | None = None) -> None:
+    def __init__(self, replica: Replica, loss_fn: LossFunction | None, overrides: Overrides | None = None) -> None:
         self.replica = replica
         self.loss_fn = loss_fn
-        self.rewrites = rewrites or {}
+        self.overrides = overrides or {}
         self.weights = list(replica.weights.values())
         self._frozen = False
-        self._convention: int | None = None
-        self._traced = False
+        self._convention: int | None = None  # which of the `_possible_calls` works
+        self._graph_checked = False
 
     @contextmanager
     def running(self, *, train: bool | None) -> Iterator[None]:
-        """As in training: buffers carry over from one pass to the next. `train=None` keeps the model's own mode."""
+        """Run as in training, where buffers carry over between passes. `train=None` keeps the model's own mode."""
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
@@ -81,7 +138,7 @@ class ModelLoss:
 
     @contextmanager
     def frozen(self, *, train: bool | None) -> Iterator[None]:
-        """For curvature: each pass starts from the same state, in kernels that have exact second derivatives."""
+        """Start each pass from the same state, and use kernels that have exact second derivatives."""
         device = self.replica.device
         with ExitStack() as stack:
             stack.enter_context(self.running(train=train))
@@ -92,77 +149,94 @@ class ModelLoss:
                 stack.enter_context(full_precision_convolutions())
                 if any(isinstance(module, torch.nn.RNNBase) for module in self.replica.model.modules()):
                     stack.enter_context(torch_setting(torch.backends.cudnn, "enabled", False))
-            self.replica.mark()
+            self.replica.save_state()
             stack.callback(self.replica.rewind)
             stack.enter_context(torch_setting(self, "_frozen", True))
             yield
 
-    def evaluate(self, batch: Batch, seed: int, cut: Callable[[object], object] | None = None) -> Evaluation:
-        """The `seed` fixes dropout's masks. `cut` stands between the model's outputs and `loss_fn`."""
+    @contextmanager
+    def overriding(self, overrides: Overrides) -> Iterator[None]:
+        """Replace some more of torch's functions for a while."""
+        with torch_setting(self, "overrides", self.overrides | overrides):
+            yield
+
+    def evaluate(
+        self, batch: Batch, seed: int, map_output: Callable[[torch.Tensor], torch.Tensor] | None = None
+    ) -> Evaluation:
+        """Run a forward pass. `seed` fixes dropout's masks, and `map_output` changes what `loss_fn` is given."""
         outputs, interception = self._forward(batch, seed)
         if self.loss_fn is None:
-            loss = _own_loss(outputs)
+            loss = _loss_in_outputs(outputs)
         else:
-            given = outputs if cut is None else cut(outputs)
+            loss_inputs = outputs if map_output is None else map_tensors(map_output, outputs)
             targets = map_tensors(self.replica.place, batch.targets)
-            kind = "" if isinstance(outputs, torch.Tensor) else f" and the model's {type(outputs).__name__}"
-            with blaming(f"loss_fn failed on this data{kind}", batch), interception:
-                loss = self.loss_fn(given, targets)
+            output_type = "" if isinstance(outputs, torch.Tensor) else f" and the model's {type(outputs).__name__}"
+            with as_model_error(f"loss_fn failed on this data{output_type}", batch), interception:
+                loss = self.loss_fn(loss_inputs, targets)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             got = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"
             raise ModelError(f'The loss must be one number, the mean over the batch (reduction="mean"); got {got}.')
-        if not self._traced and loss.requires_grad:
-            self._require_no_originals(loss)
-        return Evaluation(outputs, loss.reshape(()), interception.denominators)
+        if not self._graph_checked and loss.requires_grad:
+            self._require_no_original_weights(loss)
+            self._graph_checked = True
+        return Evaluation(batch, outputs, loss.reshape(()), interception.denominators)
 
-    def gradients(self, loss: torch.Tensor) -> list[torch.Tensor]:
-        if not loss.requires_grad:
-            raise InputError("The loss does not depend on the trainable weights. Is it detached, or under no_grad?")
-        with blaming("The backward pass failed on this data"):
-            return [part.to_dense() for part in torch.autograd.grad(loss, self.weights, materialize_grads=True)]
+    def differentiable_outputs(self, evaluation: Evaluation) -> list[torch.Tensor]:
+        """Return the outputs that depend on the weights, apart from a loss of the model's own."""
+        if self.loss_fn is None:
+            return evaluation.predictions()
+        return [output for output in tensors_in(evaluation.outputs) if output.requires_grad]
 
     def _forward(self, batch: Batch, seed: int) -> tuple[object, Interception]:
-        """Several inputs may be several arguments or one. The first way that works is kept."""
+        """Call the model. Several inputs may be several arguments or one, and the first way that works is kept."""
         failures = []
-        conventions = range(len(_calls(batch.inputs))) if self._convention is None else [self._convention]
+        conventions = range(len(_possible_calls(batch.inputs))) if self._convention is None else [self._convention]
         for convention in conventions:
             if self._frozen:
                 self.replica.rewind()
             self.replica.seed(seed)
             # The model gets a copy, as it may work in place.
-            arguments, keywords = _calls(map_tensors(self.replica.place, batch.inputs))[convention]
-            interception = Interception(self.replica.stand_ins, self.rewrites, self.replica.dtype == torch.float64)
+            call = _possible_calls(map_tensors(self.replica.place, batch.inputs))[convention]
+            interception = Interception(self.replica.copies, self.overrides, self.replica.dtype == torch.float64)
             try:
-                with blaming("The model failed on this data", batch), interception:
-                    outputs = self.replica.model(*arguments, **keywords)
+                with as_model_error("The model failed on this data", batch), interception:
+                    outputs = self.replica.model(*call.arguments, **call.keywords)
             except ModelError as failure:
                 failures.append(failure)
             else:
                 self._convention = convention
                 return outputs, interception
         # A TypeError most likely says only that this was not the way to call it.
-        raise next((each for each in failures if not isinstance(each.__cause__, TypeError)), failures[0])
+        raise next((failure for failure in failures if not isinstance(failure.__cause__, TypeError)), failures[0])
 
-    def _require_no_originals(self, loss: torch.Tensor) -> None:
-        for node in nodes_behind(loss):
+    def _require_no_original_weights(self, loss: torch.Tensor) -> None:
+        for node in graph_nodes(loss):
             leaf = getattr(node, "variable", None)
-            if leaf is not None and self.replica.is_original(leaf):
+            if leaf is not None and self.replica.is_original_weight(leaf):
                 raise InputError(
                     f"The loss uses a tensor that was worked out from a weight of shape {tuple(leaf.shape)} before "
                     "this call, so it cannot follow the weights. Work it out inside forward or loss_fn."
                 )
-        self._traced = True
 
 
-def _calls(inputs: object) -> list[Call]:
-    whole: Call = ([inputs], {})
+class _Call(NamedTuple):
+    arguments: list[object]
+    keywords: dict[str, object]
+
+
+def _possible_calls(inputs: object) -> list[_Call]:
+    as_one_argument = _Call([inputs], {})
     if isinstance(inputs, dict):
-        only: list[Call] = [([*inputs.values()], {})] if len(inputs) == 1 else []
-        return [([], inputs), whole, *only]
-    return [([*inputs], {}), whole] if type(inputs) is list else [whole]
+        calls = [_Call([], inputs), as_one_argument]
+        if len(inputs) == 1:
+            calls.append(_Call([*inputs.values()], {}))
+        return calls
+    if type(inputs) is list:
+        return [_Call(inputs, {}), as_one_argument]
+    return [as_one_argument]
 
 
-def _own_loss(outputs: object) -> object:
+def _loss_in_outputs(outputs: object) -> object:
     loss = outputs.get("loss") if isinstance(outputs, Mapping) else getattr(outputs, "loss", None)
     if loss is not None:
         return loss
@@ -173,3 +247,15 @@ def _own_loss(outputs: object) -> object:
         f"With loss_fn=None the model must return its loss, but its {type(outputs).__name__} has none. "
         'Put the targets in the batch (Hugging Face models take them as "labels"), or pass a loss_fn.'
     )
+
+
+def graph_nodes(tensor: torch.Tensor) -> Iterator[Node]:
+    """Yield each node of the autograd graph that led to this tensor."""
+    waiting = [tensor.grad_fn]
+    seen = set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            waiting += [earlier for earlier, _ in node.next_functions]

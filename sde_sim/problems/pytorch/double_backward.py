@@ -1,6 +1,5 @@
-"""Plain forms of torch's functions whose own kernels have a wrong or no second derivative."""
+"""Replacements, in elementary operations, for torch's functions whose second derivative is wrong or missing."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -9,12 +8,23 @@ from torch.nn import functional
 
 from sde_sim.errors import InputError
 
-Rewrites = dict[object, Callable[..., object]]
+from .interception import Overrides
+
 _AT_THE_LIMIT = 1 - 1e-5  # a row that max_norm has rescaled is this close to it
 
 
+def twice_differentiable(*, inspecting: bool) -> Overrides:
+    """Return the replacements. Set `inspecting` for a model that is being tried out at perturbed weights."""
+    return {
+        torch._weight_norm: _weight_norm,
+        functional.hardsigmoid: _hardsigmoid,
+        functional.embedding: partial(_embedding, inspecting=inspecting),
+        functional.embedding_bag: partial(_embedding_bag, inspecting=inspecting),
+    }
+
+
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
-    """The fused kernel's backward pass holds the norms constant."""
+    # The fused kernel's backward pass holds the norms constant.
     return v * (g / torch.norm_except_dim(v, 2, dim))
 
 
@@ -32,7 +42,7 @@ def _embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
     *,
-    trial: bool,
+    inspecting: bool,
 ) -> Tensor:
     if not weight.requires_grad:
         return functional.embedding(input, weight, padding_idx, max_norm, norm_type)
@@ -41,8 +51,8 @@ def _embedding(
             "An embedding has scale_grad_by_freq=True, so its gradient is not that of any loss. Switch it off."
         )
     # Training holds the padding row still on purpose, which finite differences must not count as an error.
-    rows = functional.embedding(input, weight, None if trial else padding_idx)
-    if max_norm is not None and not trial and rows.numel():
+    rows = functional.embedding(input, weight, None if inspecting else padding_idx)
+    if max_norm is not None and not inspecting and rows.numel():
         longest = float(rows.detach().norm(norm_type, dim=-1).max())
         if longest >= _AT_THE_LIMIT * max_norm:
             raise InputError(
@@ -66,7 +76,7 @@ def _embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
     *,
-    trial: bool,
+    inspecting: bool,
 ) -> Tensor:
     with torch.no_grad():  # torch's own checks of the arguments, and the shape of the result
         options = {"include_last_offset": include_last_offset, "padding_idx": padding_idx}
@@ -74,27 +84,17 @@ def _embedding_bag(
     indices = input.flatten()
     positions = torch.arange(len(indices), device=indices.device)
     if offsets is None:
-        owners = positions // input.shape[1]
+        bag_indices = positions // input.shape[1]
     else:
-        owners = torch.bucketize(positions, offsets.long().contiguous(), right=True) - 1
-    kept = owners < len(bags)
+        bag_indices = torch.bucketize(positions, offsets.long().contiguous(), right=True) - 1
+    kept = bag_indices < len(bags)
     if padding_idx is not None:
         kept &= indices != padding_idx % len(weight)
-    owners = owners[kept]
-    rows = _embedding(indices[kept], weight, None, max_norm, norm_type, scale_grad_by_freq, trial=trial)
+    bag_indices = bag_indices[kept]
+    rows = _embedding(indices[kept], weight, None, max_norm, norm_type, scale_grad_by_freq, inspecting=inspecting)
     if per_sample_weights is not None:
         rows = rows * per_sample_weights.flatten()[kept, None]
     if mode == "max":
-        return bags.scatter_reduce(0, owners[:, None].expand_as(rows), rows, "amax", include_self=False)
-    sums = bags.index_add(0, owners, rows)
-    return sums if mode == "sum" else sums / torch.bincount(owners, minlength=len(bags)).clamp(min=1)[:, None]
-
-
-def twice_differentiable(*, trial: bool) -> Rewrites:
-    """A `trial` runs at other weights than the user's, to learn about the model."""
-    return {
-        torch._weight_norm: _weight_norm,
-        functional.hardsigmoid: _hardsigmoid,
-        functional.embedding: partial(_embedding, trial=trial),
-        functional.embedding_bag: partial(_embedding_bag, trial=trial),
-    }
+        return bags.scatter_reduce(0, bag_indices[:, None].expand_as(rows), rows, "amax", include_self=False)
+    sums = bags.index_add(0, bag_indices, rows)
+    return sums if mode == "sum" else sums / torch.bincount(bag_indices, minlength=len(bags)).clamp(min=1)[:, None]
