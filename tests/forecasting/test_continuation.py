@@ -50,7 +50,7 @@ def test_full_batches_follow_a_plain_loop(classes, name, reduction):
     model = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3)).double()
     loss_fn = nn.CrossEntropyLoss(reduction=reduction)
     optimizers = OPTIMIZERS[name]([*model.parameters()])
-    schedulers = [lr_scheduler.CosineAnnealingLR(each, 8) for each in optimizers]
+    schedulers = [lr_scheduler.CosineAnnealingLR(optimizer, 8) for optimizer in optimizers]
     settings = {
         "batch_size": 240,
         "sampling": "shuffle",
@@ -71,7 +71,10 @@ def test_full_batches_follow_a_plain_loop(classes, name, reduction):
     for _ in range(7):
         losses.append(closure() / (240 if reduction == "sum" else 1))
         for optimizer, scheduler in zip(optimizers, schedulers, strict=True):
-            optimizer.step(closure) if name == "LBFGS" else optimizer.step()
+            if name == "LBFGS":
+                optimizer.step(closure)
+            else:
+                optimizer.step()
             scheduler.step()
     assert real.loss == pytest.approx(losses, rel=1e-7) and np.abs(real.noise_loss).max() < 1e-12
 
@@ -82,9 +85,9 @@ def test_one_step_of_sgd_has_the_known_noise_loss_and_honest_error_bars(regressi
     exact = 0.1**2 * np.trace(regression.hessian @ regression.covariance) / 100 / 2
     settings = {"batch_size": 100, "sampling": "replacement", "steps": 1, "lr_factor": 0.5, "paths": 4}
     runs = [ss.continue_training(*run, **settings, rng=seed) for seed in range(100)]
-    values = np.array([each.noise_loss[1] for each in runs])
+    values = np.array([result.noise_loss[1] for result in runs])
     assert abs(values.mean() - exact) < 3 * values.std() / 10 < 0.25 * exact  # without paths / (paths − 1): 25% low
-    assert 0.8 < np.sqrt(np.mean([each.standard_error[1] ** 2 for each in runs])) / values.std() < 1.6
+    assert 0.8 < np.sqrt(np.mean([result.standard_error[1] ** 2 for result in runs])) / values.std() < 1.6
     assert runs[0].noise_loss[0] == runs[0].standard_error[0] == 0
 
 

@@ -29,25 +29,25 @@ def grouped(model):
 
 def test_sharpness_and_layer_shares_match_dense_matrices_with_groups(classifier, classes):
     model, _, (X, y), optimizer = run = classifier(optimizer=grouped, steps=300)
-    found = ss.Snapshot.from_torch(*run, batch_size=16, sampling="replacement", noise_batches=600, probes=2, rng=0)
-    weights = {name: part.detach() for name, part in model.named_parameters()}
-    parts = torch.func.jacrev(lambda w: torch.func.functional_call(model, w, X))(weights)
-    J = torch.cat([part.flatten(2) for part in parts.values()], 2)
+    snapshot = ss.Snapshot.from_torch(*run, batch_size=16, sampling="replacement", noise_batches=600, probes=2, rng=0)
+    weights = {name: weight.detach() for name, weight in model.named_parameters()}
+    jacobians = torch.func.jacrev(lambda w: torch.func.functional_call(model, w, X))(weights)
+    J = torch.cat([jacobian.flatten(2) for jacobian in jacobians.values()], 2)
     p = model(X).softmax(1).detach()
     G = torch.einsum("nai,nab,nbj->ij", J, torch.diag_embed(p) - p[:, :, None] * p[:, None], J) / len(X)
     S = torch.einsum("nai,na->ni", J, p - torch.eye(3)[y]).var(0, correction=0) / 16
-    v = torch.cat([optimizer.state[part]["exp_avg_sq"].flatten() for part in model.parameters()]) / (1 - 0.999**300)
+    v = torch.cat([optimizer.state[weight]["exp_avg_sq"].flatten() for weight in model.parameters()]) / (1 - 0.999**300)
     Q = torch.tensor([0.02] * 25 + [0.004] * 18) / v.sqrt()
-    assert found.sharpness == pytest.approx(
+    assert snapshot.sharpness == pytest.approx(
         torch.linalg.eigvalsh(Q.sqrt()[:, None] * G * Q.sqrt())[-1].item(), rel=0.02
     )
     share = float((Q * S)[:25].sum() / (Q * S).sum())
-    assert abs(found.layer_shares["0"] - share) < 3 * found.layer_share_errors["0"] < 0.05
-    assert sum(found.layer_shares.values()) == pytest.approx(1)
+    assert abs(snapshot.layer_shares["0"] - share) < 3 * snapshot.layer_share_errors["0"] < 0.05
+    assert sum(snapshot.layer_shares.values()) == pytest.approx(1)
 
 
 def test_shuffling_does_not_cancel_dropout_or_augmentation(regression):
-    """With inputs of 1 + noise and a weight of 0, the gradient is −y (1 + noise): half of its variance is fresh."""
+    """With inputs of 1 + noise and a weight of 0, the gradient is −y (1 + noise): half its variance is uncancelled."""
 
     class Augmented(loading.Dataset):
         def __len__(self):
@@ -61,8 +61,8 @@ def test_shuffling_does_not_cancel_dropout_or_augmentation(regression):
         model = nn.Sequential(*layers, nn.Linear(1, 1, bias=False))
         model[-1].weight.data.zero_()
         run = model, regression.loss, data, SGD(model.parameters(), 1e-4)
-        found = ss.Snapshot.from_torch(*run, batch_size=10, sampling="shuffle", noise_batches=1000, probes=2, rng=0)
-        assert abs(found.noise_floor - 1e-4 / 10 / 4) < 3 * found.noise_floor_error < 0.4 * found.noise_floor
+        snapshot = ss.Snapshot.from_torch(*run, batch_size=10, sampling="shuffle", noise_batches=1000, probes=2, rng=0)
+        assert abs(snapshot.noise_floor - 1e-4 / 10 / 4) < 3 * snapshot.noise_floor_error < 0.4 * snapshot.noise_floor
 
 
 def test_nothing_that_is_passed_changes_and_a_seed_repeats(classifier, snap):
@@ -84,8 +84,8 @@ def test_nothing_that_is_passed_changes_and_a_seed_repeats(classifier, snap):
 def test_batch_statistics_hold_for_one_batch_size(classifier, snap, tmp_path):
     for layers, coupled in (([nn.BatchNorm1d(5)], True), ([], False)):
         snap(*classifier(*layers)).save(tmp_path / "saved.npz")
-        found = ss.load_snapshot(tmp_path / "saved.npz")
-        curves = [ss.forecast(found, steps=5, batch_size=times * found.batch_size) for times in (1, 4)]
+        snapshot = ss.load_snapshot(tmp_path / "saved.npz")
+        curves = [ss.forecast(snapshot, steps=5, batch_size=times * snapshot.batch_size) for times in (1, 4)]
         assert ["batch statistics" in " ".join(curve.notes) for curve in curves] == [False, coupled]
 
 
@@ -109,8 +109,8 @@ def test_every_form_of_the_data_gives_the_same_snapshot(classifier, classes, sna
 def test_a_loader_says_how_batches_are_drawn(classifier, classes, snap):
     model, loss_fn, _, optimizer = classifier()
     drawn = loader(classes, batch_size=8, sampler=loading.RandomSampler(classes[1], replacement=True))
-    found = snap(model, loss_fn, drawn, optimizer)
-    assert (found.batch_size, found.sampling) == (8, "replacement")
+    snapshot = snap(model, loss_fn, drawn, optimizer)
+    assert (snapshot.batch_size, snapshot.sampling) == (8, "replacement")
     kept, dropped = (
         snap(model, loss_fn, loader(classes, batch_size=34, shuffle=True, drop_last=drop), optimizer)
         for drop in (False, True)
@@ -124,9 +124,12 @@ def test_log_softmax_with_nll_is_cross_entropy(classifier, classes, snap):
     logged = nn.Sequential(*model, nn.LogSoftmax(-1)), nn.NLLLoss(), classes, optimizer
     assert numbers(snap(*logged)) == pytest.approx(numbers(snap(*run)), rel=1e-3)
     settings = {"batch_size": 16, "sampling": "shuffle", "steps": 4, "paths": 3, "rng": 0}
-    first, second = (ss.continue_training(*each, **settings).noise_loss for each in (logged, run))
+    first, second = (ss.continue_training(*arguments, **settings).noise_loss for arguments in (logged, run))
     assert first == pytest.approx(second, rel=0.01)
-    dense = (ss.Quadratic.from_torch(*each[:3], curvature="gauss-newton", negative="clip") for each in (logged, run))
+    dense = (
+        ss.Quadratic.from_torch(*arguments[:3], curvature="gauss-newton", negative="clip")
+        for arguments in (logged, run)
+    )
     assert next(dense).hessian == pytest.approx(next(dense).hessian, abs=1e-9)
 
 
@@ -169,7 +172,7 @@ def test_a_hugging_face_model_with_its_own_loss(snap):
     given = model, loss_fn, (tokens, tokens), optimizer
     assert numbers(snap(*own, noise_batches=8)) == pytest.approx(numbers(snap(*given, noise_batches=8)), rel=1e-3)
     settings = {"batch_size": 16, "sampling": "shuffle", "steps": 2, "paths": 3, "lr_factor": 10, "rng": 0}
-    first, second = (ss.continue_training(*each, **settings).noise_loss for each in (own, given))
+    first, second = (ss.continue_training(*arguments, **settings).noise_loss for arguments in (own, given))
     assert first == pytest.approx(second, rel=0.02) and first[-1] > 0
 
 

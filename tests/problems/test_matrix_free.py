@@ -1,3 +1,5 @@
+"""Curvature from matrix-vector products, of operators and of PyTorch models, against dense references."""
+
 import copy
 
 import numpy as np
@@ -21,10 +23,10 @@ def test_lanczos_matches_a_laplacians_known_spectrum_within_its_error_bar():
     size = 20_000
     laplacian = scipy.sparse.diags([-1.0, 2.1, -1.0], [-1, 0, 1], shape=(size, size))
     exact = kl(ss.Quadratic.from_spectrum(2.1 - 2 * np.cos(np.arange(1, size + 1) * np.pi / (size + 1)), center_norm=3))
-    found = kl(ss.Quadratic.from_operator(laplacian, probes=16, steps=30, center=3 / size**0.5, rng=0))
-    assert 0 < found.kl_standard_error < 1e-3 * found.kl
-    assert abs(found.kl - exact.kl) < 4 * found.kl_standard_error
-    assert found.kl_mean == pytest.approx(45)
+    lanczos = kl(ss.Quadratic.from_operator(laplacian, probes=16, steps=30, center=3 / size**0.5, rng=0))
+    assert 0 < lanczos.kl_standard_error < 1e-3 * lanczos.kl
+    assert abs(lanczos.kl - exact.kl) < 4 * lanczos.kl_standard_error
+    assert lanczos.kl_mean == pytest.approx(45)
 
 
 def test_a_small_operator_is_exact_and_an_asymmetric_one_refused(rotate):
@@ -66,7 +68,9 @@ def as_function(model, inputs):
     names, tensors = zip(*twin.named_parameters(), strict=True)
 
     def outputs(flat):
-        parts = [part.view(t.shape) for part, t in zip(flat.split([t.numel() for t in tensors]), tensors, strict=True)]
+        parts = [
+            tensor.view(t.shape) for tensor, t in zip(flat.split([t.numel() for t in tensors]), tensors, strict=True)
+        ]
         with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
             return torch.func.functional_call(twin, dict(zip(names, parts, strict=True)), inputs.double())
 
@@ -103,16 +107,16 @@ def test_lanczos_on_a_model_agrees_with_the_exact_matrix_and_changes_nothing(tra
     list(model.modules())[1].eval()
 
     def state():
-        grads = [part.grad.clone() for part in model.parameters()]
+        grads = [tensor.grad.clone() for tensor in model.parameters()]
         return copy.deepcopy(model.state_dict()), grads, [m.training for m in model.modules()], torch.get_rng_state()
 
     before, loss, batches = state(), nn.CrossEntropyLoss(), zip(inputs.split(batch), targets.split(batch), strict=True)
     with torch.no_grad():
-        found = kl(ss.Quadratic.from_torch(model, loss, batches, method="lanczos", steps=15, device=device, rng=0))
+        lanczos = kl(ss.Quadratic.from_torch(model, loss, batches, method="lanczos", steps=15, device=device, rng=0))
     exact = kl(ss.Quadratic.from_torch(model, loss, (inputs, targets), device=device))
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
-    assert found.kl_mean == pytest.approx(exact.kl_mean)
-    assert found.kl == pytest.approx(exact.kl, rel=0.02)
+    assert lanczos.kl_mean == pytest.approx(exact.kl_mean)
+    assert lanczos.kl == pytest.approx(exact.kl, rel=0.02)
 
 
 def test_frozen_parameters_are_left_out():
@@ -151,7 +155,7 @@ def test_class_weights_and_ignored_labels_weigh_the_examples_as_torch_does():
 
     np.testing.assert_allclose(problem.hessian, torch.autograd.functional.hessian(loss, weights), atol=1e-12)
     batches = torch.randint(600, (3000, 512))
-    gradients = np.array([torch.autograd.functional.jacobian(lambda w, r=r: loss(w, r), weights) for r in batches])
+    gradients = torch.vmap(torch.func.grad(loss), in_dims=(None, 0))(weights, batches).numpy()
     # A variance from 3,000 draws has a standard error of 2.6%.
     np.testing.assert_allclose(np.diagonal(problem.noise), 512 * gradients.var(axis=0), rtol=0.1)
 

@@ -24,7 +24,7 @@ Output = namedtuple("Output", ["logits", "extra"])
 
 
 def cut(*tensors):
-    return list(zip(*(part.split(7) for part in tensors), strict=True))
+    return list(zip(*(tensor.split(7) for tensor in tensors), strict=True))
 
 
 def like(model, tensor):
@@ -125,12 +125,12 @@ class OnceSwish(Swish):
 
 
 def penalised(model):
-    return lambda out, y: F.cross_entropy(out, y) + sum(part.square().sum() for part in model.parameters())
+    return lambda out, y: F.cross_entropy(out, y) + sum(tensor.square().sum() for tensor in model.parameters())
 
 
 def penalised_by_list(model):
     weights = list(model.parameters())
-    return lambda out, y: F.cross_entropy(out, y) + sum(part.pow(4).sum() for part in weights)
+    return lambda out, y: F.cross_entropy(out, y) + sum(tensor.pow(4).sum() for tensor in weights)
 
 
 def with_side_loss(net, x):
@@ -274,20 +274,20 @@ def built(kind):
 
 def gradient(kind, model):
     parts = torch.autograd.grad(kind.loss(model), list(model.parameters()), materialize_grads=True)
-    return torch.cat([part.to_dense().flatten() for part in parts]).numpy()
+    return torch.cat([tensor.to_dense().flatten() for tensor in parts]).numpy()
 
 
 def differences(kind, vector, step=1e-6):
     """The gradient, and its change along a vector, from first derivatives of a new model alone."""
     model = built(kind).double().eval()
     start = nn.utils.parameters_to_vector(model.parameters()).detach()
-    found = []
+    gradients = []
     for length in (0, step, -step):
-        moved = (start + length * torch.tensor(vector)).split([part.numel() for part in model.parameters()])
-        for part, values in zip(model.parameters(), moved, strict=True):
-            part.data.copy_(values.view(part.shape))
-        found.append(gradient(kind, model))
-    return found[0], (found[1] - found[2]) / (2 * step)
+        moved = (start + length * torch.tensor(vector)).split([tensor.numel() for tensor in model.parameters()])
+        for tensor, values in zip(model.parameters(), moved, strict=True):
+            tensor.data.copy_(values.view(tensor.shape))
+        gradients.append(gradient(kind, model))
+    return gradients[0], (gradients[1] - gradients[2]) / (2 * step)
 
 
 def trained(kind, model, optimizer):
@@ -303,13 +303,13 @@ def measured(kind, model, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ss.CurvatureWarning)
         problem = ss.Quadratic.from_torch(model, kind.loss_for(model), kind.batches(), rng=0, **options)
-    said = [str(each.message) for each in caught if each.category is ss.CurvatureWarning]
-    return problem, [message for message in said if "negative" not in message] or [""]
+    messages = [str(warning.message) for warning in caught if warning.category is ss.CurvatureWarning]
+    return problem, [message for message in messages if "negative" not in message] or [""]
 
 
 @pytest.fixture(autouse=True)
 def data_are_unchanged():
-    before = [part.clone() for part in (X, Y, TOKENS, LABELS)]
+    before = [tensor.clone() for tensor in (X, Y, TOKENS, LABELS)]
     yield
     torch.testing.assert_close([X, Y, TOKENS, LABELS], before, rtol=0, atol=0)
 
@@ -326,7 +326,7 @@ def test_each_kind_is_right_or_refused_and_trains_on_as_if_untouched(name):
                 measured(kind, model, **options)
             assert "float32" not in str(error.value)
     else:
-        problem, said = measured(kind, model)
+        problem, messages = measured(kind, model)
         hessian = problem._curvature.given
         vector = np.random.default_rng(0).normal(size=problem.dim)
         if name == "ReLU with zeros":  # on a kink only the last layer has derivatives
@@ -335,10 +335,12 @@ def test_each_kind_is_right_or_refused_and_trains_on_as_if_untouched(name):
         np.testing.assert_allclose(hessian @ vector, product, atol=1e-6 * abs(product).max())
         np.testing.assert_allclose(problem._checkpoint.gradient, slope, atol=1e-10)
         assert problem.samples == 12
-        spectrum, more = measured(kind, model, **lanczos)
+        spectrum, lanczos_messages = measured(kind, model, **lanczos)
         assert spectrum.curvatures.max() == pytest.approx(np.linalg.norm(hessian, 2), rel=1e-3)
         assert spectrum.samples == 12
-        assert all(re.search(kind.warns or "^$", message) for message in said + more), said + more
+        assert all(re.search(kind.warns or "^$", message) for message in messages + lanczos_messages), (
+            messages + lanczos_messages
+        )
     ours = trained(kind, model, optimizer)
     untouched = built(kind)
     theirs = trained(kind, untouched, torch.optim.SGD(untouched.parameters(), lr=0.1))
@@ -348,14 +350,14 @@ def test_each_kind_is_right_or_refused_and_trains_on_as_if_untouched(name):
 def test_gauss_newton_of_a_model_with_its_own_loss_is_that_of_its_logits():
     kind = KINDS["BERT"]
     model = built(kind)
-    found = measured(kind, model, curvature="gauss-newton")[0].hessian
+    actual = measured(kind, model, curvature="gauss-newton")[0].hessian
     model.double().eval()
     logits = model(**TEXT).logits
     margins = logits[:, 1] - logits[:, 0]
     rows = [torch.autograd.grad(margin, list(model.parameters()), retain_graph=True) for margin in margins]
-    jacobian = torch.stack([nn.utils.parameters_to_vector([part.contiguous() for part in row]) for row in rows])
+    jacobian = torch.stack([nn.utils.parameters_to_vector([tensor.contiguous() for tensor in row]) for row in rows])
     expected = jacobian.T * (margins.sigmoid() * (-margins).sigmoid()).detach() @ jacobian / 12
-    np.testing.assert_allclose(found, expected, atol=1e-10)
+    np.testing.assert_allclose(actual, expected, atol=1e-10)
 
 
 @pytest.mark.parametrize("name", ["once_differentiable", "detach"])

@@ -29,7 +29,7 @@ def classes(count=16):
 
 
 def flat_gradient(loss, model):
-    return torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(model.parameters()))]).numpy()
+    return torch.cat([tensor.flatten() for tensor in torch.autograd.grad(loss, list(model.parameters()))]).numpy()
 
 
 class Stateful(nn.Module):
@@ -80,8 +80,8 @@ def test_nothing_changes_even_after_ctrl_c(use, stop_at):
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*data), 8, shuffle=True, generator=order)
 
     def state():
-        tensors = [model.state_dict(), loss_fn.calls, model.total, data, [part.grad for part in model.parameters()]]
-        generators = [each.get_state() for each in (torch.default_generator, order, model.generator)]
+        tensors = [model.state_dict(), loss_fn.calls, model.total, data, [tensor.grad for tensor in model.parameters()]]
+        generators = [generator.get_state() for generator in (torch.default_generator, order, model.generator)]
         plain = [model.calls, list(model.history), [module.training for module in model.modules()]]
         plain += [list(map(id, model.parameters())), random.getstate(), str(np.random.get_state())]  # noqa: NPY002
         plain += [torch.backends.cudnn.deterministic, torch.backends.cuda.flash_sdp_enabled(), torch.is_grad_enabled()]
@@ -210,13 +210,13 @@ def test_the_noise_of_padded_sequences_of_different_widths_weighs_tokens():
     problem = ss.Quadratic.from_torch(model, loss_fn, batches)
     rows = [(x[None], y[None]) for batch in batches for x, y in zip(*batch, strict=True)]
     gradients = np.array([flat_gradient(loss_fn(model(x), y), model) for x, y in rows])
-    shares = np.array([(y >= 0).sum().item() for _, y in rows]) / 13
-    terms = shares[:, None] * (gradients - shares @ gradients)
+    loss_weights = np.array([(y >= 0).sum().item() for _, y in rows]) / 13
+    terms = loss_weights[:, None] * (gradients - loss_weights @ gradients)
     np.testing.assert_allclose(problem.noise, 5 * terms.T @ terms, atol=1e-12)
     assert not problem._curvature.given[:2].any()  # training holds the padding row still
     task = ss.stability.torch_task(model, loss_fn, batches, test=batches)
     runs = ss.stability.twin_runs(task, ss.SGD(lr=0.05, batch_size=4), steps=2, trials=1, rng=0)
-    assert runs.test_loss[0, 0] == pytest.approx(shares @ [loss_fn(model(x), y).item() for x, y in rows])
+    assert runs.test_loss[0, 0] == pytest.approx(loss_weights @ [loss_fn(model(x), y).item() for x, y in rows])
 
 
 WIDTHS = [[[1, 2], [3, 0]], [[1, 1, 2, 3], [2, 3, 0, 0], [3, 2, 1, 1]]]

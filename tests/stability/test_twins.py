@@ -1,3 +1,5 @@
+"""Twin runs: the compiled network and PyTorch models against plain torch, and against each other."""
+
 import numpy as np
 import pytest
 
@@ -92,8 +94,8 @@ def test_a_summed_loss_is_the_mean_in_twin_runs_as_in_from_torch(summed):
         )
         return runs.distance, runs.train_loss, runs.test_loss, ss.Quadratic.from_torch(model, loss_fn, data).hessian
 
-    for found, expected in zip(numbers(summed), numbers(nn.MSELoss()), strict=True):
-        np.testing.assert_allclose(found, expected, rtol=1e-12)
+    for actual, expected in zip(numbers(summed), numbers(nn.MSELoss()), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-12)
 
 
 @pytest.mark.parametrize("name", ["reg", "cls", "cosine", "torch-cpu", "torch-cuda"])
@@ -102,7 +104,9 @@ def test_twins_on_identical_data_stay_at_exactly_zero(name, request):
         task = dropout_task(request.getfixturevalue("cuda") if "cuda" in name else "cpu")
     else:
         task = stability.cosine_task() if name == "cosine" else stability.paper_task(name)
-    before, settings = torch.get_rng_state(), {"steps": 80, "trials": 2, "estimate": False, "rng": 0}
+    before = torch.get_rng_state()
+    # Twins that had parted would not meet again exactly, so a few records are enough.
+    settings = {"steps": 80, "record_every": 20, "trials": 2, "estimate": False, "rng": 0}
     same, different = (stability.twin_runs(task, ADAMW, identical=flag, **settings) for flag in (True, False))
     assert not same.distance.any() and not same.v_distance.any()
     assert different.distance[:, -1].min() > 0
@@ -123,9 +127,9 @@ def test_layers_are_named_and_recording_changes_nothing():
 
 def test_estimates_approach_the_exact_constants_from_below():
     task = stability.cosine_task(radius=0.5)
-    found = stability.twin_runs(task, ADAMW, steps=100, rng=0).estimates
+    estimates = stability.twin_runs(task, ADAMW, steps=100, rng=0).estimates
     for name in ("lipschitz", "smoothness", "loss_bound"):
-        assert 0.99 < getattr(found, name) / getattr(task.constants, name) <= 1 + 1e-12
+        assert 0.99 < getattr(estimates, name) / getattr(task.constants, name) <= 1 + 1e-12
 
 
 def test_divergence_is_an_error():
