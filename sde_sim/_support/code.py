@@ -1,4 +1,8 @@
-"""What a function reads from outside itself: to fingerprint it, and to make a copy that reads something else."""
+"""Find what a function reads from outside itself, to fingerprint it or to make a copy that reads something else.
+
+A function's *outside values* are the globals and the enclosing variables that it names. A *plain function* is a Python
+function of ours or of the user's, as opposed to a library's.
+"""
 
 import hashlib
 import pickle
@@ -10,42 +14,50 @@ _LIBRARIES = ("numpy", "numba", "math", "scipy", "builtins")  # their code is no
 _LITERALS = (int, float, str, tuple, type(None))
 
 
+def is_library(module_name: str) -> bool:
+    return module_name.partition(".")[0] in _LIBRARIES
+
+
 def plain_function(value: object) -> FunctionType | None:
-    """The Python function that this is or that Numba wraps, unless it is a library's."""
+    """Return the plain function that this value is, or that Numba wraps in it, and None if there is none."""
     function = getattr(value, "py_func", value)
-    if isinstance(function, FunctionType) and str(function.__module__).partition(".")[0] not in _LIBRARIES:
+    if isinstance(function, FunctionType) and not is_library(str(function.__module__)):
         return function
     return None
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def _nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from _nested_code(constant)
 
 
-def _names(function: FunctionType) -> list[str]:
-    return sorted({name for code in _nested(function.__code__) for name in code.co_names})
+def names_in(function: FunctionType) -> list[str]:
+    """Return the globals and attributes that the function itself names, in alphabetical order."""
+    return sorted({name for code in _nested_code(function.__code__) for name in code.co_names})
 
 
 def outside_values(function: FunctionType) -> dict[str, object]:
-    """The globals and the enclosing variables that it names."""
-    found = {name: function.__globals__[name] for name in _names(function) if name in function.__globals__}
+    """Return the globals and the enclosing variables that the function names."""
+    global_values = {name: function.__globals__[name] for name in names_in(function) if name in function.__globals__}
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return found | {name: cell.cell_contents for name, cell in cells}
+    return global_values | {name: cell.cell_contents for name, cell in cells}
 
 
 def names_read(function: object, seen: frozenset[object] = frozenset()) -> set[str]:
-    """Every global and attribute that it names, and that the plain functions which it calls do."""
+    """Return every global and attribute that is named by the function, or by a plain function that it calls."""
     plain = plain_function(function)
     if plain is None or plain in seen:
         return set()
-    return set(_names(plain)).union(*(names_read(value, seen | {plain}) for value in outside_values(plain).values()))
+    names = set(names_in(plain))
+    for value in outside_values(plain).values():
+        names |= names_read(value, seen | {plain})
+    return names
 
 
 def rebound(function: Callable[..., Any], replacements: Mapping[str, object], suffix: str = "") -> FunctionType:
-    """A copy that sees other values under some outside names, and has the suffix on its own name."""
+    """Return a copy of the function that sees other values under some outside names, with a suffix on its name."""
     assert isinstance(function, FunctionType)
     code = function.__code__
     cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
@@ -61,19 +73,27 @@ def converted(
     translate: Callable[[object], object] = lambda value: value,
     inside: tuple[object, ...] = (),
 ) -> Any:
-    """Convert a function and, first, every plain function that it calls. Its other outside values are translated."""
+    """Apply `convert` to a copy of the function, after doing the same to every plain function that it calls.
+
+    Its other outside values pass through `translate`. `inside` holds the callers so far, so that recursion ends.
+    """
     assert isinstance(function, FunctionType)
     inside = (*inside, function)
     replacements = {}
     for name, value in outside_values(function).items():
         helper = plain_function(value)
-        is_new = helper is not None and helper not in inside
-        replacements[name] = converted(helper, convert, translate, inside) if helper and is_new else translate(value)
+        if helper is None or helper in inside:
+            replacements[name] = translate(value)
+        else:
+            replacements[name] = converted(helper, convert, translate, inside)
     return convert(rebound(function, replacements))
 
 
 def fingerprint(*values: object) -> str:
-    """Of functions, with all that they read, and of plain values. Comments and line numbers do not count."""
+    """Return a hash of values, and of functions with all that they read. Comments and line numbers do not count.
+
+    A sweep's store records the fingerprint of a user's rule, so the bytes that are hashed must never change.
+    """
     digest = hashlib.sha256()
     for value in values:
         for piece in _pieces(value, [], set()):
@@ -82,25 +102,25 @@ def fingerprint(*values: object) -> str:
 
 
 def _pieces(value: object, attributes: list[str], seen: set[int]) -> Iterator[bytes]:
-    """`attributes` are the names that may be looked up in a module."""
+    """Yield the bytes to hash for a value. `attributes` are the names that may be looked up in a module."""
     function = plain_function(value)
     if function is not None or isinstance(value, ModuleType):
         if id(value) in seen:
             return
         seen = seen | {id(value)}
     if function is not None:
-        for code in _nested(function.__code__):
+        for code in _nested_code(function.__code__):
             constants = [constant for constant in code.co_consts if not isinstance(constant, CodeType)]
             yield code.co_code + repr((constants, code.co_names, code.co_argcount, function.__defaults__)).encode()
         # The repr above rounds and shortens an array, and says nothing of what a function does.
-        hidden = [default for default in function.__defaults__ or () if not isinstance(default, _LITERALS)]
-        for inner in [*outside_values(function).values(), *hidden]:
-            yield from _pieces(inner, _names(function), seen)
+        object_defaults = [default for default in function.__defaults__ or () if not isinstance(default, _LITERALS)]
+        for inner in [*outside_values(function).values(), *object_defaults]:
+            yield from _pieces(inner, names_in(function), seen)
     elif isinstance(value, ModuleType):
         yield value.__name__.encode()
-        own = value.__name__.partition(".")[0] not in _LIBRARIES
-        for name in attributes if own else ():
-            yield from _pieces(vars(value).get(name), attributes, seen)
+        if not is_library(value.__name__):
+            for name in attributes:
+                yield from _pieces(vars(value).get(name), attributes, seen)
     elif isinstance(value, tuple):
         for item in value:
             yield from _pieces(item, attributes, seen)

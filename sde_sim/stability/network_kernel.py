@@ -1,6 +1,6 @@
-"""Linear models and ReLU networks with one hidden layer: their losses, gradients and optimizer steps.
+"""Kernels for linear models and for ReLU networks with one hidden layer: their loss, its gradient, and training.
 
-The weights are flat: the first layer as (inputs + 1, hidden) with its bias last, then the second as
+The weights are one flat vector: the first layer as (inputs + 1, hidden) with its bias last, then the second layer as
 (outputs, hidden), then its bias. With no hidden units they are (outputs, inputs), without a bias.
 """
 
@@ -13,83 +13,92 @@ from sde_sim._support.checks import Array
 from sde_sim.integrate.backends.numba.compiler import inlined, summing_kernel
 
 HALF_SQUARED, SQUARED, CROSS_ENTROPY, COSINE = range(4)
-MOVE_ALL: Any = None  # see moves.py
+MOVE_ALL: Any = None  # `moving_with` replaces it with an optimizer's step
 
 
 class Shape(NamedTuple):
     inputs: int
-    hidden: int
+    hidden: int  # zero for a linear model
     outputs: int
-    loss: int
+    loss: int  # one of the four kinds above
 
 
 @inlined
 def _loss_and_slopes(kind: int, outputs: Array, target: float) -> float:
-    """Overwrites the outputs with the loss's slopes in them."""
+    """Return one example's loss, and overwrite the outputs with the loss's derivatives with respect to them."""
     if kind == CROSS_ENTROPY:
-        top = outputs.max()
-        chosen = outputs[int(target)]
+        largest = outputs[0]  # outputs.max() takes most of a second to compile
+        for k in range(1, outputs.size):
+            if outputs[k] > largest:
+                largest = outputs[k]
+        target_output = outputs[int(target)]
         total = 0.0
         for k in range(outputs.size):
-            outputs[k] = math.exp(outputs[k] - top)
+            outputs[k] = math.exp(outputs[k] - largest)
             total += outputs[k]
         for k in range(outputs.size):
             outputs[k] = outputs[k] / total - (k == int(target))
-        return float(math.log(total) + top - chosen)
+        return float(math.log(total) + largest - target_output)
     error = outputs[0] - target
+    if kind == COSINE:
+        outputs[0] = -math.sin(error)
+        return float(math.cos(error))
     weight = 1.0 if kind == SQUARED else 0.5
-    outputs[0] = -math.sin(error) if kind == COSINE else 2 * weight * error
-    return float(math.cos(error) if kind == COSINE else weight * error * error)
+    outputs[0] = 2 * weight * error
+    return float(weight * error * error)
 
 
 @summing_kernel
 def loss_and_gradient(shape: Shape, x: Array, features: Array, targets: Array, rows: Array, gradient: Array) -> float:
-    """The means over these rows."""
-    inputs, hidden, count, kind = shape
+    """Return the mean loss over these rows, and write its gradient into `gradient`."""
+    inputs, hidden, output_count, kind = shape
     width = hidden or inputs
-    begin = (inputs + 1) * hidden
-    first = x[:begin].reshape(inputs + 1, hidden)
-    second = x[begin : begin + count * width].reshape(count, width)
-    to_first = gradient[:begin].reshape(inputs + 1, hidden)
-    to_second = gradient[begin : begin + count * width].reshape(count, width)
-    units = np.empty(width)
-    back = np.empty(width)
-    outputs = np.empty(count)
+    second_start = (inputs + 1) * hidden
+    first = x[:second_start].reshape(inputs + 1, hidden)
+    second = x[second_start : second_start + output_count * width].reshape(output_count, width)
+    first_gradient = gradient[:second_start].reshape(inputs + 1, hidden)
+    second_gradient = gradient[second_start : second_start + output_count * width].reshape(output_count, width)
+    activations = np.empty(width)
+    unit_slopes = np.empty(width)
+    outputs = np.empty(output_count)
     total = 0.0
     gradient[:] = 0
     for row in rows:
+        # The forward pass. A linear model's activations are its inputs.
         for j in range(width):
-            units[j] = first[inputs, j] if hidden else features[row, j]
+            activations[j] = first[inputs, j] if hidden else features[row, j]
         for i in range(inputs if hidden else 0):
             value = features[row, i]
             for j in range(width):
-                units[j] += value * first[i, j]
+                activations[j] += value * first[i, j]
         for j in range(hidden):
-            units[j] = units[j] if units[j] > 0 else 0.0
-        for k in range(count):
-            output = x[x.size - count + k] if hidden else 0.0
+            activations[j] = activations[j] if activations[j] > 0 else 0.0
+        for k in range(output_count):
+            output = x[x.size - output_count + k] if hidden else 0.0
             for j in range(width):
-                output += second[k, j] * units[j]
+                output += second[k, j] * activations[j]
             outputs[k] = output
         total += _loss_and_slopes(kind, outputs, targets[row])
-        back[:] = 0
-        for k in range(count):
+        # The backward pass.
+        unit_slopes[:] = 0
+        for k in range(output_count):
             slope = outputs[k] / rows.size
             for j in range(width):
-                to_second[k, j] += slope * units[j]
-                back[j] += slope * second[k, j] if units[j] > 0 else 0.0
+                second_gradient[k, j] += slope * activations[j]
+                unit_slopes[j] += slope * second[k, j] if activations[j] > 0 else 0.0
             if hidden:
-                gradient[x.size - count + k] += slope
+                gradient[x.size - output_count + k] += slope
         for i in range(inputs + 1 if hidden else 0):
             value = features[row, i] if i < inputs else 1.0
             for j in range(width):
-                to_first[i, j] += value * back[j]
+                first_gradient[i, j] += value * unit_slopes[j]
     return float(total / rows.size)
 
 
 def train(
     shape: Shape, x: Array, groups: Array, state: Array, data: tuple[Array, Array], batches: Array, table: Array
 ) -> None:
+    """Take one optimizer step in place for each row of `batches`, which holds the indices of its examples."""
     features, targets = data
     gradient = np.empty(x.size)
     for step in range(len(batches)):

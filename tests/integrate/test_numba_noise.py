@@ -5,6 +5,7 @@ import platform
 import subprocess
 import sys
 
+import numba
 import numpy as np
 import pytest
 
@@ -24,17 +25,19 @@ from sde_sim.integrate.backends.numba import noise
     ],
 )
 def test_philox_known_answers(counter, key, expected):
-    assert noise.philox(tuple(map(np.uint64, counter)), tuple(map(np.uint64, key))) == expected
+    philox = numba.njit(lambda counter, key: noise.philox(counter, key))
+    assert philox(tuple(map(np.uint64, counter)), tuple(map(np.uint64, key))) == expected
 
 
 def test_xoshiro_reference_sequence():
     streams = np.repeat(np.array([1, 2, 3, 4], np.uint64), noise.LANES)
     expected = [41943041, 58720359, 3588806011781223, 3591011842654386, 9228616714210784205, 9973669472204895162]
-    assert [noise.next_word(streams, 5) for _ in expected] == expected
+    next_word = numba.njit(lambda streams, lane: noise.next_word(streams, lane))
+    assert [next_word(streams, 5) for _ in expected] == expected
 
 
 def box_muller(words):
-    """In float64, with libm."""
+    """Transform the words in float64, with libm."""
     high, low = words >> np.uint64(32), words & np.uint64(0xFFFFFFFF)
     radius = np.sqrt(-2 * np.log((high + 0.5) / 2**32)) * (1 - 2.0 * (low & 1))
     angle = ((low | 1) / 2**32 - 0.5) * np.pi
@@ -42,7 +45,7 @@ def box_muller(words):
 
 
 def drawn_from(words):
-    """A stream whose first word is 0 gives its last one, rotated."""
+    """Return our draws for these random words. A stream whose first word is 0 gives its last one, rotated."""
     streams = np.zeros((len(words) // noise.LANES, 4, noise.LANES), np.uint64)
     streams[:, 3] = ((words >> np.uint64(23)) | (words << np.uint64(41))).reshape(-1, noise.LANES)
     normals = np.empty((2, len(words)))
@@ -87,7 +90,12 @@ def ours(x):
     for i in range(x.size):
         x[i] *= x[i]
 
-for function in (ours, theirs):
+helper = compiler.inlined(ours)
+
+def calls_ours(x):
+    helper(x)
+
+for function in (ours, calls_ours, theirs):
     built = numba.njit("(float64[::1],)")(function)
     print("zmm" in built.inspect_asm(built.signatures[0]))
 """
@@ -97,4 +105,4 @@ for function in (ours, theirs):
 def test_wide_vectors_are_ours_alone():
     xeon = {"NUMBA_CPU_NAME": "skylake-avx512", "NUMBA_CPU_FEATURES": ""}
     done = subprocess.run([sys.executable, "-c", WIDTHS], env=os.environ | xeon, capture_output=True, text=True)
-    assert done.stdout.split() == ["True", "False"], done.stderr
+    assert done.stdout.split() == ["True", "True", "False"], done.stderr

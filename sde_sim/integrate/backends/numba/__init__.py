@@ -1,4 +1,25 @@
-"""The CPU back end: nogil Numba kernels, one block to a thread."""
+"""The CPU back end: Numba kernels that release the GIL, with one block of paths to a thread.
+
+`diagonal` and `dense` step a linear SDE, `optimizer` steps an optimizer, and `ensemble` steps a user's SDE. All are
+written so that LLVM turns their inner loops into vector instructions, and they share these terms.
+
+Stream, pair
+    A stream is one random number generator. It gives two normal draws a step, so it serves one coordinate of a pair of
+    neighbouring paths. Its seed depends only on the run's key, the pair and the coordinate, so the numbers do not
+    depend on how a run is cut into blocks. A path's parity, 0 or 1, is its place in the pair.
+Tile, lane
+    A tile is `LANES` streams, with the state of the paths that they serve, side by side in memory. A lane is one place
+    in a tile. An inner loop runs over the lanes, and a tile is small enough to stay in the L1 cache.
+Burst
+    `BURST` steps whose noise is drawn at once, so that the state stays in registers between them.
+Anchor, shift
+    A point is stored as a float64 anchor plus a shift in the working precision, which may be float32. Steps change only
+    the shift. So float32 resolves the noise however far the point is from zero.
+Forcing, recentring
+    The step x → x + change·x + offset + noise becomes shift → shift + change·shift + forcing + noise, where the
+    forcing is change·anchor + offset. Every few steps a kernel recentres: it adds the shift to the anchor, and works
+    out the forcing again in float64.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -21,6 +42,8 @@ from .noise import WIDTH
 
 @dataclass
 class NumbaBackend:
+    """The `Backend` that runs linear dynamics on the CPU."""
+
     dtype: str
     threads: int
     name: str = "numba"
@@ -40,21 +63,23 @@ class NumbaBackend:
         with single_threaded_blas() if dense else nullcontext():
             yield
 
-    def _compile(self, dense: bool) -> None:
-        trial = self.launch(*rehearsal(dense))
-        trial.begin_observing()
-        trial.advance(1)
-        trial.moments()
-
     def launch(self, step: AffineStep, start: Array, block: Block, key: int) -> PathEnsemble:
-        kind = DiagonalEnsemble if step.change.ndim == 1 else DenseEnsemble
-        return kind(step, start, block, key, self.dtype)
+        ensemble_class = DiagonalEnsemble if step.change.ndim == 1 else DenseEnsemble
+        return ensemble_class(step, start, block, key, self.dtype)
+
+    def _compile(self, dense: bool) -> None:
+        """Call once each kernel that the run will call."""
+        ensemble = self.launch(*smallest_launch(dense))
+        ensemble.begin_observing()
+        ensemble.advance(1)
+        ensemble.moments()
 
 
-def rehearsal(dense: bool) -> tuple[AffineStep, Array, Block, int]:
-    """The arguments that launch two paths of one coordinate."""
+def smallest_launch(dense: bool) -> tuple[AffineStep, Array, Block, int]:
+    """Return the arguments of `launch` for two paths of one coordinate."""
     zero = np.zeros((1, 1) if dense else 1)
-    return AffineStep(zero, np.zeros(1), zero, 1), np.zeros((2, 1)), Block(slice(0, 1), np.array([0, 2])), 0
+    step = AffineStep(zero, np.zeros(1), zero, 1)
+    return step, np.zeros((2, 1)), Block(slice(0, 1), np.array([0, 2])), 0
 
 
 def create(device: str | None, dtype: str, threads: int | None) -> NumbaBackend:

@@ -1,67 +1,188 @@
-"""The one set of compiler options that every kernel uses."""
+"""How kernels are compiled: one set of options, and the means to keep a first run's compilation short.
+
+A *kernel* is called from Python, and is cached on disk. An *inlined* helper becomes part of each kernel that calls it.
+An *intrinsic* writes LLVM instructions straight into its caller.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from pathlib import Path
+from functools import cache, wraps
 from typing import Any
 
 import numba
-from numba.core import event
-from numba.extending import intrinsic
+from numba import types
+from numba.core import codegen, compiler, event, registry
+from numba.core.targetconfig import ConfigStack
+from numba.extending import intrinsic, lower_builtin, type_callable
+from numba.np import linalg
 
-from sde_sim._support.code import fingerprint
+from sde_sim._support.code import names_read
 from sde_sim._support.jit import Kernel, compiled
 
-# "reassoc" would undo the exponent tricks of the normal transform, and "nnan" would hide divergence.
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "nsz"}}
-# Numba's cache sees an edit only in a kernel's own file, so every kernel's name carries a digest of them all.
-_SOURCES = fingerprint(*(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))))[:8]
+_OPTIONS: dict[str, Any] = {
+    "nogil": True,
+    "error_model": "numpy",
+    # "reassoc" would undo the exponent tricks of the normal transform, and "nnan" would hide divergence.
+    "fastmath": {"contract", "nsz"},
+    "no_cfunc_wrapper": True,
+}
+_HELPER_OPTIONS: dict[str, Any] = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
 
 
 def kernel(function: Callable[..., Any], **changes: Any) -> Kernel:
-    """Compile an entry point."""
-    function.__qualname__ += f"_{_SOURCES}"
-    return compiled(function, **_OPTIONS | changes)
+    """Compile a function that Python calls."""
+    # Numba would let the first caller decide the two options that are set here.
+    return compiled(function, **_OPTIONS | {"forceinline": False, "_nrt": True} | changes)
+
+
+def in_place_kernel(function: Callable[..., Any]) -> Kernel:
+    """Compile a kernel that allocates no array, and whose helpers return none.
+
+    It needs no reference counts, which are much of the code that Numba writes for a view of an array.
+    """
+    return kernel(function, _nrt=False)
 
 
 def summing_kernel(function: Callable[..., Any]) -> Kernel:
-    """A kernel that draws no noise, and may reorder its sums so that they vectorise."""
+    """Compile a kernel that draws no noise, and may reorder its sums so that they vectorise."""
     return kernel(function, fastmath={*_OPTIONS["fastmath"], "reassoc"})
 
 
 def inlined(function: Callable[..., Any]) -> Kernel:
-    """Compile a helper into its callers, so that their loops still vectorise."""
-    return numba.njit(forceinline=True, **_OPTIONS)(function)
+    """Let kernels call a helper, with positional arguments. In Python it stays the function that it was.
+
+    `numba.njit` would optimise the helper and make machine code for it, and then do both again in each caller. This
+    only translates it to LLVM's instructions, which are optimised once they are in the kernel.
+    """
+
+    @type_callable(function)
+    def infer_types(context: Any) -> Any:
+        @wraps(function)
+        def signature(*argument_types: types.Type) -> Any:
+            general_types = tuple(map(types.unliteral, argument_types))
+            return _translate(function, general_types, ConfigStack().top().nrt).signature
+
+        return signature
+
+    @lower_builtin(function, types.VarArg(types.Any))
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        helper = _translate(function, signature.args, ConfigStack().top().nrt)
+        if "prefer_wide_vectors" in names_read(function):
+            _allow_512_bits(builder)
+        context.add_linking_libs([helper.library])
+        return context.call_internal(builder, helper.fndesc, signature, arguments)
+
+    return function
 
 
-def _wide_vectors(context: Any) -> Any:
-    """LLVM holds back to 256 bits on Intel's AVX-512 processors. This lifts that for the calling function alone.
+def inlined_user_function(function: Callable[..., Any]) -> Kernel:
+    """Do as `inlined`, more slowly, for a function that may allocate, or have defaults, keywords or mistakes."""
+    options: dict[str, Any] = _HELPER_OPTIONS | {"_nrt": True}
+    return numba.njit(**options)(function)
 
-    A helper is vectorised before it is inlined, so each function with a hot loop calls it.
+
+class _UnoptimisedLibrary(codegen.JITCodeLibrary):
+    """LLVM instructions that are only ever linked into other code."""
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+@cache
+def _translate(function: Callable[..., Any], argument_types: tuple[types.Type, ...], counts_references: bool) -> Any:
+    """Return Numba's `CompileResult` for a helper, without machine code."""
+    target = registry.cpu_target
+    flags: Any = compiler.Flags()
+    target.options.parse_as_flags(flags, _HELPER_OPTIONS | {"nopython": True, "_nrt": counts_references})
+    flags.no_compile = True
+    library = _UnoptimisedLibrary(target.target_context.codegen(), function.__qualname__)
+    contexts = target.typing_context, target.target_context
+    return compiler.compile_extra(*contexts, function, argument_types, None, flags, locals={}, library=library)
+
+
+def _allow_512_bits(builder: Any) -> None:
+    # llvmlite's own add() knows no attributes with values.
+    set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+
+
+def _prefer_wide_vectors(typing_context: Any) -> Any:
+    """Let the calling function, and any kernel that it is inlined into, use 512-bit vectors.
+
+    LLVM otherwise holds back to 256 bits on Intel's AVX-512 processors.
     """
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        # llvmlite's own add() knows no attributes with values.
-        set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+        _allow_512_bits(builder)
 
-    return numba.types.none(), emit
+    return types.none(), emit
 
 
-prefer_wide_vectors: Kernel = intrinsic(_wide_vectors)
+def _dot_into(typing_context: Any, left: types.Array, right: types.Array, out: types.Array) -> Any:
+    """Do `np.dot(left, right, out)` on contiguous arrays of one dtype, in a way that an `in_place_kernel` may."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        product = linalg.dot_3_mm if right.ndim == 2 else linalg.dot_3_vm
+        new_reference = product(context, builder, out(left, right, out), arguments)
+        if context.enable_nrt:
+            context.nrt.decref(builder, out, new_reference)
+
+    if left.is_contig and right.is_contig and out.layout == "C" and left.dtype == right.dtype == out.dtype:
+        return types.none(left, right, out), emit
+    return None
+
+
+def _call_at(typing_context: Any, address: types.Integer, arguments: Any, returns: Any) -> Any:
+    """Call the kernel at an `address_of` with a tuple of arguments. `returns` is the Numba type of its result.
+
+    The caller is then compiled once, whichever kernel it calls. Nothing checks the types, so the arguments must have
+    those that `address_of` was shown.
+    """
+    result_type = returns.instance_type
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        convention = context.call_conv
+        function_type = convention.get_function_type(result_type, arguments.types)
+        function = builder.inttoptr(values[0], function_type.as_pointer())
+        unpacked = [builder.extract_value(values[1], index) for index in range(len(arguments))]
+        status, result = convention.call_function(builder, function, result_type, arguments.types, unpacked)
+        with builder.if_then(status.is_error, likely=False):
+            convention.return_status_propagate(builder, status)
+        return result
+
+    return result_type(address, arguments, returns), emit
+
+
+prefer_wide_vectors: Kernel = intrinsic(_prefer_wide_vectors)
+dot_into: Kernel = intrinsic(_dot_into)
+call_at: Kernel = intrinsic(_call_at)
+
+
+def address_of(callee: Kernel, *arguments: object) -> int:
+    """Compile a kernel for arguments like these, and return its address for `call_at`."""
+    argument_types = tuple(map(numba.typeof, arguments))
+    if argument_types not in callee.overloads:
+        callee.compile(argument_types)
+    overload = callee.overloads[argument_types]
+    return int(overload.library.get_pointer_to_function(overload.fndesc.llvm_func_name))
 
 
 class _FirstCompilation(event.Listener):
     def __init__(self, announce: Callable[[str], None]) -> None:
-        self._waiting = [announce]
+        self._announce = announce
+        self._announced = False
 
     def on_start(self, _: event.Event) -> None:
-        if self._waiting:
-            self._waiting.pop()("Compiling the kernels. This takes some seconds, the first time only.")
+        if not self._announced:
+            self._announced = True
+            self._announce("Compiling the kernels. This takes some seconds, the first time only.")
 
     def on_end(self, _: event.Event) -> None:
         pass
 
 
 def announcing_compilation(announce: Callable[[str], None]) -> AbstractContextManager[None]:
-    """Speak once if anything inside is compiled rather than loaded from the cache."""
+    """Return a context that calls `announce` once if a kernel is compiled in it, rather than loaded from the cache."""
     return event.install_listener("numba:compile", _FirstCompilation(announce))

@@ -1,4 +1,4 @@
-"""Streamed means and covariances of coupled coordinates, for each group of paths."""
+"""Running means and covariances of coupled coordinates, for each group of paths."""
 
 from typing import NamedTuple
 
@@ -8,79 +8,82 @@ from sde_sim._support.checks import Array
 from sde_sim.integrate.driver import Block
 from sde_sim.integrate.moments import centre_sums
 
-from .compiler import inlined, kernel
+from .compiler import dot_into, in_place_kernel, inlined
 from .layout import PairLayout
 
 _ROWS_PER_PRODUCT = 128  # fewer leave a group's product bound by reading and writing its d × d sum
 
 
 class CrossSums(NamedTuple):
-    """Sums about an origin near the paths, fed from a buffer so that BLAS gets long products."""
+    """Sums of deviations from an origin near the paths. They wait in a buffer, so that BLAS gets long products."""
 
-    origin: Array
+    origin: Array  # (d,)
     buffer: Array  # (paths, depth, d)
-    edges: Array
-    totals: Array
-    products: Array
-    observed: Array  # one counter
+    edges: Array  # group g has the paths from edges[g] up to edges[g + 1]
+    totals: Array  # (groups, d)
+    products: Array  # (groups, d, d)
+    new_product: Array  # (d, d), scratch
+    observed: Array  # one counter, of the steps observed
 
 
-def cross_sums(layout: PairLayout, size: int) -> CrossSums:
+def empty_sums(layout: PairLayout, size: int) -> CrossSums:
     edges = layout.block.edges - 2 * layout.first_pair
     groups = len(edges) - 1
     depth = -(-_ROWS_PER_PRODUCT * groups // layout.paths)
     return CrossSums(
-        np.zeros(size),
-        np.zeros((2 * layout.pairs, depth, size)),
-        edges,
-        np.zeros((groups, size)),
-        np.zeros((groups, size, size)),
-        np.zeros(1, np.int64),
+        origin=np.zeros(size),
+        buffer=np.zeros((2 * layout.pairs, depth, size)),
+        edges=edges,
+        totals=np.zeros((groups, size)),
+        products=np.zeros((groups, size, size)),
+        new_product=np.empty((size, size)),
+        observed=np.zeros(1, np.int64),
     )
-
-
-@kernel
-def _flush(sums: CrossSums) -> None:
-    size = sums.origin.size
-    product = np.empty((size, size))
-    for group in range(len(sums.totals)):
-        rows = sums.buffer[sums.edges[group] : sums.edges[group + 1]].reshape(-1, size)
-        np.dot(rows.T, rows, product)
-        for i in range(size):
-            for j in range(size):
-                sums.products[group, i, j] += product[i, j]
-        for row in range(len(rows)):
-            for j in range(size):
-                sums.totals[group, j] += rows[row, j]
 
 
 @inlined
 def observe(sums: CrossSums, anchor: Array, shifts: Array) -> None:
-    """Add the states anchor + shifts, whose rows are the even paths and then the odd ones."""
+    """Add the points anchor + shifts, whose rows are the even paths and then the odd ones."""
     depth = sums.buffer.shape[1]
     pairs = len(shifts) // 2
     buffer = sums.buffer
     origin = sums.origin
     slot = sums.observed[0] % depth
-    for parity in range(2):
-        for pair in range(pairs):
-            for j in range(anchor.size):
-                buffer[2 * pair + parity, slot, j] = (anchor[j] - origin[j]) + shifts[parity * pairs + pair, j]
+    for row in range(len(shifts)):
+        path = 2 * row if row < pairs else 2 * (row - pairs) + 1
+        for j in range(len(anchor)):
+            buffer[path, slot, j] = (anchor[j] - origin[j]) + shifts[row, j]
     sums.observed[0] += 1
     if slot == depth - 1:
-        _flush(sums)
+        _flush(buffer, sums.edges, sums.totals, sums.products, sums.new_product)
+
+
+@in_place_kernel
+def _flush(buffer: Array, edges: Array, totals: Array, products: Array, new_product: Array) -> None:
+    """Add the whole buffer to the totals and the products."""
+    size = len(new_product)
+    for group in range(len(totals)):
+        rows = buffer[edges[group] : edges[group + 1]].reshape(-1, size)
+        dot_into(rows.T, rows, new_product)
+        for i in range(size):
+            for j in range(size):
+                products[group, i, j] += new_product[i, j]
+        for row in range(len(rows)):
+            for j in range(size):
+                totals[group, j] += rows[row, j]
 
 
 def moments_so_far(sums: CrossSums, last: bool) -> tuple[Array, Array]:
-    if not last:
-        sums = sums._replace(totals=sums.totals.copy(), products=sums.products.copy())
+    """Return each group's mean and covariance. Unless this is the `last` reading, the sums can still be added to."""
+    totals = sums.totals if last else sums.totals.copy()
+    products = sums.products if last else sums.products.copy()
     observed = int(sums.observed[0])
     if waiting := observed % sums.buffer.shape[1]:
-        _flush(sums._replace(buffer=sums.buffer[:, :waiting].copy()))
-    return centre_sums(sums.origin, sums.totals, sums.products, observed * np.diff(sums.edges))
+        _flush(sums.buffer[:, :waiting].copy(), sums.edges, totals, products, sums.new_product)
+    return centre_sums(sums.origin, totals, products, observed * np.diff(sums.edges))
 
 
-@kernel
+@in_place_kernel
 def _observe_once(sums: CrossSums, anchor: Array, shifts: Array) -> None:
     observe(sums, anchor, shifts)
 
@@ -90,7 +93,7 @@ class RowSums:
 
     def __init__(self, block: Block, origin: Array) -> None:
         self._layout = PairLayout(block)
-        self._sums = cross_sums(self._layout, origin.size)
+        self._sums = empty_sums(self._layout, origin.size)
         self._sums.origin[:] = origin
         self._zero = np.zeros(origin.size)
 

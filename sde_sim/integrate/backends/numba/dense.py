@@ -1,9 +1,6 @@
-"""Multiplying every path by one matrix.
+"""A linear SDE on coupled coordinates. All of a block's paths share one anchor, and one matrix product a step.
 
-On AVX-512, OpenBLAS skips its packing for a small product that transposes nothing, which is a quarter faster.
-So a small matrix is stored transposed, and its paths are taken a few at a time.
-
-Coupled coordinates: all of a block's paths share one matrix product a step.
+Arrays have a row for each path, with the even paths before the odd ones.
 """
 
 from typing import NamedTuple
@@ -14,130 +11,68 @@ from sde_sim._support.checks import Array
 from sde_sim.integrate.backends.protocol import BURN_IN_PERIOD, SAMPLING_PERIOD, AffineStep
 from sde_sim.integrate.driver import Block
 
-from .compiler import inlined, kernel, prefer_wide_vectors
-from .cross_moments import CrossSums, cross_sums, moments_so_far, observe
+from .compiler import dot_into, in_place_kernel, inlined, prefer_wide_vectors
+from .cross_moments import CrossSums, empty_sums, moments_so_far, observe
 from .layout import PairLayout, aligned_zeros
-from .noise import LANES, draw_flat, draw_tile, scratch
+from .noise import LANES, copy_tile, draw_tile, scratch
 
+# On AVX-512, OpenBLAS skips its packing for a small product that transposes nothing, which is a quarter faster.
+# So a small matrix is stored transposed, and its paths are taken a few at a time.
 _SMALL_PRODUCT = 10**6  # multiplications; OpenBLAS's own limit
 _SMALL_MATRIX = _SMALL_PRODUCT // 32  # entries
 
 
-def laid_out(matrix: Array, dtype: str) -> Array:
-    return np.require(matrix.T if matrix.size <= _SMALL_MATRIX else matrix, dtype, ["C", "W"])
-
-
-@kernel
-def multiply(matrix: Array, rows: Array, out: Array) -> None:
-    """`matrix` is `laid_out`."""
-    if matrix.size > _SMALL_MATRIX:
-        np.dot(rows, matrix.T, out)
-        return
-    together = _SMALL_PRODUCT // matrix.size // 32 * 32
-    for first in range(0, len(rows), together):
-        np.dot(rows[first : first + together], matrix, out[first : first + together])
-
-
 class DenseState(NamedTuple):
-    """A point is the anchor plus its row of `shifts`. Only the first three are always float64."""
+    """The coefficients and the paths of one block. The first four are float64, whatever the working precision."""
 
-    exact_change: Array
-    offset: Array
-    anchor: Array
-    change: Array
-    mixing: Array  # of the noise; empty if each coordinate has its own,
-    scale: Array  # which is then of this size
-    shifts: Array
-    pushes: Array  # the drift at the anchor
-    pulls: Array  # scratch, as are the next two
-    draws: Array
-    kicks: Array
-
-
-@inlined
-def fold(exact_change: Array, offset: Array, anchor: Array, shifts: Array, pushes: Array) -> None:
-    """Move the anchor to the first path, and work out the drift there in float64."""
-    first = shifts[0].copy()
-    for j in range(anchor.size):
-        anchor[j] += first[j]
-    push = np.dot(exact_change, anchor)
-    for row in range(len(shifts)):
-        for j in range(anchor.size):
-            shifts[row, j] -= first[j]
-    for row in range(len(pushes)):
-        for j in range(anchor.size):
-            pushes[row, j] = push[j] + offset[j]
-
-
-@inlined
-def _move_with_own_noise(
-    streams: Array, halves: Array, normals: Array, shifts: Array, pulls: Array, push: Array, scale: Array
-) -> None:
-    """Each coordinate has noise of its own, so it is drawn and used while in L1."""
-    prefer_wide_vectors()
-    half = push.size
-    for tile in range(len(streams)):
-        draw_tile(streams[tile], halves, normals)
-        begin = np.uint64(tile * LANES)
-        lanes = np.uint64(min(LANES, half - tile * LANES))
-        for parity in range(2):
-            place = np.uint64(parity * half) + begin
-            source = np.uint64(parity * LANES)
-            for i in range(lanes):
-                shifts[place + i] += pulls[place + i] + (scale[begin + i] * normals[source + i] + push[begin + i])
-
-
-@kernel
-def _advance(
-    streams: Array, state: DenseState, sums: CrossSums, steps: int, clock: int, period: int, thinning: int
-) -> None:
-    exact_change, offset, anchor, change, mixing, scale, shifts, pushes, pulls, draws, kicks = state
-    prefer_wide_vectors()
-    halves, normals = scratch()
-    flat_shifts = shifts.ravel()
-    flat_pulls = pulls.ravel()
-    flat_kicks = kicks.ravel()
-    push = pushes.ravel()
-    for now in range(clock, clock + steps):
-        if now % period == 0:
-            fold(exact_change, offset, anchor, shifts, pushes)
-        multiply(change, shifts, pulls)
-        if mixing.size == 0:
-            _move_with_own_noise(streams, halves, normals, flat_shifts, flat_pulls, push, scale)
-        else:
-            draw_flat(streams, halves, normals, draws.reshape(2, -1))
-            multiply(mixing, draws, kicks)
-            for parity in range(2):
-                place = np.uint64(parity * push.size)
-                for i in range(np.uint64(push.size)):
-                    flat_shifts[place + i] += flat_pulls[place + i] + (flat_kicks[place + i] + push[i])
-        if thinning > 0 and (now + 1) % thinning == 0:
-            observe(sums, anchor, shifts)
+    exact_change: Array  # (d, d)
+    offset: Array  # (d,)
+    anchor: Array  # (d,)
+    exact_forcing: Array  # (d,)
+    change: Array  # stored for `multiply`, as is the next
+    noise_matrix: Array  # empty if each coordinate has noise of its own
+    noise_scales: Array  # (pairs · d,), the size of that noise; empty if there is a noise matrix
+    shifts: Array  # (paths, d)
+    forcing: Array  # (pairs, d), the same in every row, so that a loop can run across rows
+    drift: Array  # (paths, d), change·shift; scratch, as are all that follow
+    draws: Array  # (paths, columns of the noise matrix)
+    noise_increments: Array  # (paths, d), noise_matrix·draws
+    halves: Array
+    normals: Array
 
 
 class DenseEnsemble:
+    """A block of paths of a linear SDE with coupled coordinates."""
+
     def __init__(self, step: AffineStep, start: Array, block: Block, key: int, dtype: str) -> None:
         self._layout = layout = PairLayout(block)
-        mixed = step.spread.ndim == 2
-        sources = step.spread.shape[-1]
         rows = 2 * layout.pairs
-        self._streams = layout.streams(key, sources)
+        noise_sources = step.spread.shape[-1]
+        if step.spread.ndim == 2:
+            noise_matrix, noise_scales, noise_rows = step.spread, np.empty(0), rows
+        else:
+            noise_matrix, noise_scales, noise_rows = np.empty((0, 0)), step.spread, 0
+        halves, normals = scratch()
+        self._streams = layout.streams(key, noise_sources)
         self._state = DenseState(
             exact_change=np.require(step.change, np.float64, ["C", "W"]),
             offset=np.require(step.offset, np.float64, ["C", "W"]),
             anchor=start[0].copy(),
-            change=laid_out(step.change, dtype),
-            mixing=laid_out(step.spread if mixed else np.empty((0, 0)), dtype),
-            scale=np.tile(np.empty(0) if mixed else step.spread, layout.pairs).astype(dtype),
+            exact_forcing=np.empty(layout.size),
+            change=_stored_for_multiply(step.change, dtype),
+            noise_matrix=_stored_for_multiply(noise_matrix, dtype),
+            noise_scales=np.tile(noise_scales, layout.pairs).astype(dtype),
             shifts=aligned_zeros((rows, layout.size), dtype),
-            pushes=aligned_zeros((layout.pairs, layout.size), dtype),
-            pulls=aligned_zeros((rows, layout.size), dtype),
-            draws=aligned_zeros((rows * mixed, sources), dtype),
-            kicks=aligned_zeros((rows * mixed, layout.size), dtype),
+            forcing=aligned_zeros((layout.pairs, layout.size), dtype),
+            drift=aligned_zeros((rows, layout.size), dtype),
+            draws=aligned_zeros((noise_rows, noise_sources), dtype),
+            noise_increments=aligned_zeros((noise_rows, layout.size), dtype),
+            halves=halves,
+            normals=normals,
         )
         self._state.shifts[:] = layout.to_rows(start - start[0])
-        self._sums = cross_sums(layout, layout.size)
-        self._sampling_stride = step.thinning
+        self._sums = empty_sums(layout, layout.size)
+        self._sampling_thinning = step.thinning
         self._clock = 0
         self._period = BURN_IN_PERIOD
         self._thinning = 0
@@ -150,10 +85,96 @@ class DenseEnsemble:
         self._sums.origin[: self._layout.size] = self._state.anchor + self._state.shifts[0]
         self._clock = 0
         self._period = SAMPLING_PERIOD
-        self._thinning = self._sampling_stride
+        self._thinning = self._sampling_thinning
 
     def positions(self) -> Array:
         return self._layout.from_rows(self._state.anchor + self._state.shifts)
 
     def moments(self, last: bool = True) -> tuple[Array, Array]:
         return moments_so_far(self._sums, last)
+
+
+@in_place_kernel
+def _advance(
+    streams: Array, state: DenseState, sums: CrossSums, steps: int, clock: int, period: int, thinning: int
+) -> None:
+    """Take steps, recentring every `period` of them and observing every `thinning`, or never if that is zero."""
+    prefer_wide_vectors()
+    # Flat views, so that a small d still fills the vectors. The first half of each belongs to the even paths.
+    shifts = state.shifts.reshape(state.shifts.size)
+    drift = state.drift.reshape(state.drift.size)
+    noise_increments = state.noise_increments.reshape(state.noise_increments.size)
+    forcing = state.forcing.reshape(state.forcing.size)
+    draws = state.draws.reshape(2, state.draws.size // 2)
+    has_noise_matrix = state.noise_matrix.size > 0
+    for step in range(clock, clock + steps):
+        if step % period == 0:
+            recentre(state.exact_change, state.offset, state.anchor, state.exact_forcing, state.shifts, state.forcing)
+        multiply(state.change, state.shifts, state.drift)
+        for tile in range(len(streams)):
+            draw_tile(streams[tile], state.halves, state.normals)
+            if has_noise_matrix:
+                copy_tile(state.normals, tile, draws)
+            else:  # the draws are used while they are in the L1 cache
+                _move_tile(tile, shifts, drift, forcing, state.noise_scales, state.normals)
+        if has_noise_matrix:
+            multiply(state.noise_matrix, state.draws, state.noise_increments)
+            for parity in range(2):
+                first = np.uint64(parity * len(forcing))
+                for i in range(np.uint64(len(forcing))):
+                    shifts[first + i] += drift[first + i] + (noise_increments[first + i] + forcing[i])
+        if thinning > 0 and (step + 1) % thinning == 0:
+            observe(sums, state.anchor, state.shifts)
+
+
+@inlined
+def _move_tile(tile: int, shifts: Array, drift: Array, forcing: Array, scales: Array, normals: Array) -> None:
+    """Step the entries that one tile of draws serves. The indices are unsigned, so that the loop vectorises."""
+    half = len(forcing)
+    first = np.uint64(tile * LANES)
+    lanes = np.uint64(min(LANES, half - tile * LANES))
+    for parity in range(2):
+        entry = np.uint64(parity * half) + first
+        draw = np.uint64(parity * LANES)
+        for i in range(lanes):
+            shifts[entry + i] += drift[entry + i] + (scales[first + i] * normals[draw + i] + forcing[first + i])
+
+
+@inlined
+def recentre(
+    exact_change: Array, offset: Array, anchor: Array, exact_forcing: Array, shifts: Array, forcing: Array
+) -> None:
+    """Move the anchor to the first path, and work out the forcing there in float64."""
+    size = len(anchor)
+    for row in range(1, len(shifts)):
+        for j in range(size):
+            shifts[row, j] -= shifts[0, j]
+    for j in range(size):
+        anchor[j] += shifts[0, j]
+        shifts[0, j] = 0
+    dot_into(exact_change, anchor, exact_forcing)
+    for j in range(size):
+        exact_forcing[j] += offset[j]
+    repeat_in_rows(exact_forcing, forcing)
+
+
+@inlined
+def repeat_in_rows(vector: Array, rows: Array) -> None:
+    for row in range(len(rows)):
+        for j in range(len(vector)):
+            rows[row, j] = vector[j]
+
+
+def _stored_for_multiply(matrix: Array, dtype: str) -> Array:
+    return np.require(matrix.T if matrix.size <= _SMALL_MATRIX else matrix, dtype, ["C", "W"])
+
+
+@inlined
+def multiply(matrix: Array, rows: Array, out: Array) -> None:
+    """Apply a matrix, as `_stored_for_multiply` returns it, to each of the rows."""
+    if matrix.size > _SMALL_MATRIX:
+        dot_into(rows, matrix.T, out)
+        return
+    rows_at_once = _SMALL_PRODUCT // matrix.size // 32 * 32
+    for first in range(0, len(rows), rows_at_once):
+        dot_into(rows[first : first + rows_at_once], matrix, out[first : first + rows_at_once])

@@ -1,7 +1,10 @@
-"""Between (paths, coordinates) arrays and the order in which the noise is drawn."""
+"""Convert between arrays with a row for each path and the two orders in which the kernels store paths.
+
+As *rows*, the even paths come first and the odd ones after them. As *tiles*, the entries of the even paths are laid end
+to end and cut every LANES, and each cut is followed by the matching cut of the odd paths.
+"""
 
 import math
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -13,7 +16,10 @@ from .noise import LANES, seed_streams
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Array:
-    """Starting on a cache line. NumPy promises 16 bytes, and split loads cost a kernel a quarter of its speed."""
+    """Return an empty array that starts on a cache line.
+
+    NumPy aligns to only 16 bytes, and loads that straddle two lines cost a kernel a quarter of its speed.
+    """
     size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.empty(size + 64, np.uint8)
     skipped = -raw.ctypes.data % 64
@@ -27,7 +33,7 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Arra
 
 
 class PairLayout:
-    """A block widened to whole pairs of paths, with all even paths before all odd ones."""
+    """A block widened to whole pairs of paths. `skipped` is 1 if that adds a path in front, and otherwise 0."""
 
     def __init__(self, block: Block) -> None:
         self.block = block
@@ -37,12 +43,13 @@ class PairLayout:
         self.tiles = -(-self.pairs * self.size // LANES)
 
     def streams(self, key: int, width: int | None = None) -> Array:
+        """Seed `width` streams for each pair, or by default one for each coordinate."""
         first = self.block.coordinates.start
         streams: Array = seed_streams(np.uint64(key), self.first_pair, self.pairs, first, width or self.size)
         return streams
 
     def to_rows(self, values: Array) -> Array:
-        """(2 pairs, coordinates), from one row or from a row for each path."""
+        """Return (2 · pairs, coordinates) rows, from one row or one for each path. Added paths copy a neighbour."""
         rows = np.broadcast_to(values, (self.paths, self.size))
         order = np.arange(2 * self.pairs).reshape(-1, 2).T.ravel()
         return rows[np.clip(order - self.skipped, 0, self.paths - 1)]
@@ -51,8 +58,8 @@ class PairLayout:
         paths = rows.reshape(2, self.pairs, self.size).transpose(1, 0, 2).reshape(-1, self.size)
         return paths[self.skipped : self.skipped + self.paths]
 
-    def to_tiles(self, values: Array, dtype: Any = np.float64) -> Array:
-        """(tiles, WIDTH), padded with zeros."""
+    def to_tiles(self, values: Array, dtype: DTypeLike = np.float64) -> Array:
+        """Return (tiles, WIDTH) tiles, from one row or one for each path. Lanes that are left over get zeros."""
         flat = np.zeros((2, self.tiles * LANES), dtype)
         flat[:, : self.pairs * self.size] = self.to_rows(values).reshape(2, -1)
         return flat.reshape(2, self.tiles, LANES).transpose(1, 0, 2).reshape(self.tiles, 2 * LANES)

@@ -1,144 +1,51 @@
-"""What control variates observe: each path's point at its last observation, beside the noise that it has met since.
+"""An optimizer on coupled coordinates. All of a block's paths share the matrix products of a step.
 
-A rule on coupled coordinates: all of a block's paths share the matrix products of a step.
+The kernel calls the rule's step, and a least-squares gradient, through their addresses. So it is compiled once for all
+rules and all ways to draw a minibatch.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numba import types
 
 from sde_sim._support.checks import Array
-from sde_sim.integrate.backends.numba.compiler import inlined, kernel, prefer_wide_vectors
-from sde_sim.integrate.backends.numba.cross_moments import CrossSums, cross_sums, observe
-from sde_sim.integrate.backends.numba.dense import DenseEnsemble, DenseState, fold, multiply
+from sde_sim.integrate.backends.numba.compiler import address_of, call_at, in_place_kernel, inlined, prefer_wide_vectors
+from sde_sim.integrate.backends.numba.cross_moments import CrossSums, empty_sums, observe
+from sde_sim.integrate.backends.numba.dense import DenseEnsemble, DenseState, multiply, recentre, repeat_in_rows
 from sde_sim.integrate.backends.numba.layout import aligned_zeros
-from sde_sim.integrate.backends.numba.noise import WIDTH, draw_flat
+from sde_sim.integrate.backends.numba.noise import draw_all_tiles
 from sde_sim.integrate.backends.protocol import AffineStep
 from sde_sim.integrate.driver import Block
 from sde_sim.optimizers.spec import CoefficientTable, OptimizerSpec
 
 from . import full_matrix
-from .least_squares import Data, GradientNoise, data_for, diffusion_gradients, minibatch_gradients, shuffled_gradients
-from .rules import move_all, moving_with
+from .least_squares import GradientNoise, Minibatches, gradient_kernel, prepare_minibatches
+from .rules import move_all
 
 
-class NoiseSums(NamedTuple):
+class _Optimizer(NamedTuple):
+    """What the rule's step needs. Each (paths, d) array repeats a vector, so that a small d still fills the vectors."""
+
+    move_address: int
+    groups: Array
+    state: Array | full_matrix.Moments
+    anchors: Array  # (paths, d)
+    anchor_gradients: Array  # (paths, d)
+    noise_sizes: Array  # (paths, d), the standard deviations of a minibatch's gradient
+
+
+class _NoiseSums(NamedTuple):
+    """What control variates observe: a path's point at its last observation, beside the sum of its noise since."""
+
     totals: Array  # (paths, d)
-    joint: Array  # (paths, 2 d)
+    point_and_noise: Array  # (paths, 2 d)
+    zero_anchor: Array  # (2 d,)
 
 
-def noise_sums(rows: int, size: int, dtype: str) -> NoiseSums:
-    return NoiseSums(aligned_zeros((rows, size), dtype), np.zeros((rows, 2 * size)))
+class DenseOptimizerEnsemble(DenseEnsemble):
+    """A block of an optimizer's paths with coupled coordinates. The state's `drift` holds their gradients."""
 
-
-@kernel
-def add_noise(met: NoiseSums, kicks: Array) -> None:
-    prefer_wide_vectors()
-    totals = met.totals.ravel()
-    flat = kicks.ravel()
-    for i in range(totals.size):
-        totals[i] += flat[i]
-
-
-@kernel
-def begin_stretch(met: NoiseSums, anchor: Array, shifts: Array) -> None:
-    for row in range(len(met.totals)):
-        for j in range(anchor.size):
-            met.joint[row, j] = anchor[j] + shifts[row, j]
-            met.totals[row, j] = 0
-
-
-@kernel
-def observe_stretch(sums: CrossSums, met: NoiseSums, anchor: Array, shifts: Array) -> None:
-    for row in range(len(met.totals)):
-        for j in range(anchor.size):
-            met.joint[row, anchor.size + j] = met.totals[row, j]
-    observe(sums, np.zeros(2 * anchor.size), met.joint)
-    begin_stretch(met, anchor, shifts)
-
-
-MOVE_ALL: Any = None  # see moves.py
-
-
-class _Rows(NamedTuple):
-    """Each has a row for each path, so that a small d still fills the vector lanes."""
-
-    anchors: Array
-    anchor_gradients: Array
-    sizes: Array  # of a minibatch's noise
-    halves: Array  # scratch for one tile of noise, as is the next
-    normals: Array
-
-
-@inlined
-def _repeat(vector: Array, rows: Array) -> None:
-    for row in range(len(rows)):
-        for j in range(vector.size):
-            rows[row, j] = vector[j]
-
-
-@kernel
-def _gradients(streams: Array, state: DenseState, own: _Rows, data: Data | None, refold: bool) -> None:
-    """Into `state.pulls`. Numba compiles only the branch that `data` leaves open."""
-    prefer_wide_vectors()
-    shifts = state.shifts
-    if refold:
-        fold(state.exact_change, state.offset, state.anchor, shifts, state.pushes)
-        _repeat(state.anchor, own.anchors)
-        _repeat(state.pushes[0], own.anchor_gradients)
-    if data is None:
-        multiply(state.change, shifts, state.pulls)
-        draw_flat(streams, own.halves, own.normals, state.draws.reshape(2, -1))
-        multiply(state.mixing, state.draws, state.kicks)
-        gradients = state.pulls.ravel()
-        pushes = own.anchor_gradients.ravel()
-        kicks = state.kicks.ravel()
-        for i in range(gradients.size):
-            gradients[i] = gradients[i] + pushes[i] + kicks[i]
-    else:
-        anchor = state.anchor
-        points = data.points
-        for row in range(len(shifts)):
-            for j in range(anchor.size):
-                points[row, j] = anchor[j] + shifts[row, j]
-        if data.sde_length:
-            diffusion_gradients(data, state.pulls, own.sizes)
-        elif data.orders.size:
-            shuffled_gradients(data, state.pulls)
-        else:
-            minibatch_gradients(data, state.pulls)
-
-
-def _advance(
-    streams: Array,
-    state: DenseState,
-    own: _Rows,
-    sums: CrossSums,
-    met: NoiseSums | None,
-    data: Data | None,
-    groups: Array,
-    held: Any,
-    table: Array,
-    timing: tuple[int, int, int, int],
-    limit: float,
-) -> int:
-    steps, clock, period, thinning = timing
-    flat = own.anchors.ravel(), state.shifts.ravel(), state.pulls.ravel(), own.sizes.ravel()
-    for step in range(steps):
-        _gradients(streams, state, own, data, (clock + step) % period == 0)
-        if not MOVE_ALL(table, step, groups, *flat, held, limit):
-            return step
-        observing = thinning > 0 and (clock + step + 1) % thinning == 0
-        if met is not None:
-            add_noise(met, state.kicks)
-            if observing:
-                observe_stretch(sums, met, state.anchor, state.shifts)
-        elif observing:
-            observe(sums, state.anchor, state.shifts)
-    return steps
-
-
-class DenseTraining(DenseEnsemble):
     def __init__(
         self,
         step: AffineStep,
@@ -146,45 +53,156 @@ class DenseTraining(DenseEnsemble):
         block: Block,
         key: int,
         dtype: str,
-        training: OptimizerSpec,
+        spec: OptimizerSpec,
         noise: GradientNoise,
-        matrix_form: bool,
+        is_full_matrix: bool,
     ) -> None:
         super().__init__(step, start, block, key, dtype)
         rows, size = shape = self._state.shifts.shape
-        self._stepper = CoefficientTable(training, dtype)
-        self._data = data_for(noise, self._layout, key)
-        self._groups = np.tile(training.groups(block.coordinates), rows).astype(dtype)
-        self._own = _Rows(
+        self._coefficients = CoefficientTable(spec, dtype)
+        groups = np.tile(spec.groups(block.coordinates), rows).astype(dtype)
+        noise_sizes = aligned_zeros(shape, dtype)
+        noise_sizes[:] = np.linalg.norm(step.spread, axis=1) * np.sqrt(noise.sde_length)
+
+        rule_state: Array | full_matrix.Moments
+        if is_full_matrix:
+            move, rule_state = full_matrix.move_all, full_matrix.initial_moments(rows, size)
+        else:
+            move, rule_state = move_all(spec.rule), spec.rule.initial_state(rows * size, dtype).ravel()
+        table, flat = np.empty((1, 1), dtype), np.empty(1, dtype)  # only their types matter
+        self._optimizer = _Optimizer(
+            move_address=address_of(
+                move, table, 0, groups, flat, flat, flat, flat, rule_state, self._coefficients.runaway
+            ),
+            groups=groups,
+            state=rule_state,
             anchors=aligned_zeros(shape, dtype),
             anchor_gradients=aligned_zeros(shape, dtype),
-            sizes=aligned_zeros(shape, dtype),
-            halves=aligned_zeros((WIDTH,), np.uint32),
-            normals=aligned_zeros((WIDTH,), np.float32),
+            noise_sizes=noise_sizes,
         )
-        self._own.sizes[:] = np.linalg.norm(step.spread, axis=1) * np.sqrt(noise.sde_length)
-        self._met = None
+
+        self._minibatches = prepare_minibatches(noise, self._layout, key)
+        self._gradient_address = 0
+        if self._minibatches is not None:
+            self._gradient_address = address_of(
+                gradient_kernel(noise), self._minibatches, self._state.drift, noise_sizes
+            )
+
+        self._noise_sums = None
         if noise.summed:
-            self._met = noise_sums(rows, size, dtype)
-            self._sums = cross_sums(self._layout, 2 * size)
-        self._held: Array | full_matrix.Moments
-        if matrix_form:
-            self._kernel = moving_with(_advance, full_matrix.move_all)
-            self._held = full_matrix.fresh_moments(rows, size)
-        else:
-            self._kernel = moving_with(_advance, move_all(training.rule))
-            self._held = training.rule.initial_state(rows * size, dtype).ravel()
+            self._noise_sums = _NoiseSums(aligned_zeros(shape, dtype), np.zeros((rows, 2 * size)), np.zeros(2 * size))
+            self._sums = empty_sums(self._layout, 2 * size)
 
     def advance(self, steps: int) -> None:
-        self._stepper.advance(steps, self.take)
+        self._coefficients.advance(steps, self.take_steps)
 
     def begin_observing(self) -> None:
         super().begin_observing()
-        if self._met is not None:
-            begin_stretch(self._met, self._state.anchor, self._state.shifts)
+        if self._noise_sums is not None:
+            self._noise_sums.point_and_noise[:, : self._layout.size] = self._state.anchor + self._state.shifts
+            self._noise_sums.totals[:] = 0
 
-    def take(self, table: Array, steps: int) -> int:
+    def take_steps(self, table: Array, steps: int) -> int:
+        """Take steps with these coefficients, and return how many of them kept every path finite."""
         timing = steps, self._clock, self._period, self._thinning
         self._clock += steps
-        state = self._streams, self._state, self._own, self._sums, self._met, self._data, self._groups, self._held
-        return int(self._kernel(*state, table, timing, self._stepper.runaway))
+        finite_steps = _advance(
+            self._streams,
+            self._state,
+            self._optimizer,
+            self._minibatches,
+            self._gradient_address,
+            self._sums,
+            self._noise_sums,
+            table,
+            timing,
+            self._coefficients.runaway,
+        )
+        return int(finite_steps)
+
+
+@in_place_kernel
+def _advance(
+    streams: Array,
+    state: DenseState,
+    optimizer: _Optimizer,
+    minibatches: Minibatches | None,
+    gradient_address: int,
+    sums: CrossSums,
+    noise_sums: _NoiseSums | None,
+    table: Array,
+    timing: tuple[int, int, int, int],
+    limit: float,
+) -> int:
+    """Return how many steps kept every path finite. Numba compiles only the branches that a None leaves open."""
+    prefer_wide_vectors()
+    steps, clock, period, thinning = timing
+    entries = state.shifts.size
+    anchors = optimizer.anchors.reshape(entries)
+    anchor_gradients = optimizer.anchor_gradients.reshape(entries)
+    noise_sizes = optimizer.noise_sizes.reshape(entries)
+    shifts = state.shifts.reshape(entries)
+    gradients = state.drift.reshape(entries)
+    for step in range(steps):
+        if (clock + step) % period == 0:
+            recentre(
+                state.exact_change,
+                state.offset,
+                state.anchor,
+                state.exact_forcing,
+                state.shifts,
+                optimizer.anchor_gradients,
+            )
+            repeat_in_rows(state.anchor, optimizer.anchors)
+
+        if minibatches is None:
+            multiply(state.change, state.shifts, state.drift)
+            draw_all_tiles(streams, state.halves, state.normals, state.draws.reshape(2, state.draws.size // 2))
+            multiply(state.noise_matrix, state.draws, state.noise_increments)
+            noise = state.noise_increments.reshape(entries)
+            for i in range(entries):
+                gradients[i] = gradients[i] + anchor_gradients[i] + noise[i]
+        else:
+            _write_points(state.anchor, state.shifts, minibatches.points)
+            call_at(gradient_address, (minibatches, state.drift, optimizer.noise_sizes), types.none)
+
+        arguments = table, step, optimizer.groups, anchors, shifts, gradients, noise_sizes, optimizer.state, limit
+        if not call_at(optimizer.move_address, arguments, types.boolean):
+            return step
+
+        observing = thinning > 0 and (clock + step + 1) % thinning == 0
+        if noise_sums is not None:
+            _add_noise(noise_sums.totals, state.noise_increments)
+            if observing:
+                _observe_with_noise(sums, noise_sums, state.anchor, state.shifts)
+        elif observing:
+            observe(sums, state.anchor, state.shifts)
+    return steps
+
+
+@inlined
+def _write_points(anchor: Array, shifts: Array, points: Array) -> None:
+    for row in range(len(shifts)):
+        for j in range(len(anchor)):
+            points[row, j] = anchor[j] + shifts[row, j]
+
+
+@inlined
+def _add_noise(totals: Array, noise_increments: Array) -> None:
+    flat_totals = totals.reshape(totals.size)
+    flat_increments = noise_increments.reshape(totals.size)
+    for i in range(totals.size):
+        flat_totals[i] += flat_increments[i]
+
+
+@inlined
+def _observe_with_noise(sums: CrossSums, noise_sums: _NoiseSums, anchor: Array, shifts: Array) -> None:
+    """Observe the last points beside the noise since, and start again from the present points."""
+    totals, point_and_noise, zero_anchor = noise_sums
+    size = len(anchor)
+    for row in range(len(totals)):
+        for j in range(size):
+            point_and_noise[row, size + j] = totals[row, j]
+            totals[row, j] = 0
+    observe(sums, zero_anchor, point_and_noise)
+    _write_points(anchor, shifts, point_and_noise)

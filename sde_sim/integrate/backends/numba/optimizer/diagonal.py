@@ -1,4 +1,8 @@
-"""A rule on independent coordinates. A tile runs all its steps while it is in L1."""
+"""An optimizer on independent coordinates. The rule is compiled into the loop, and a tile takes all its steps in L1.
+
+The tiles are those of the linear kernel, with further fields. CHANGE holds the curvature, and FORCING the gradient at
+the anchor.
+"""
 
 from typing import Any
 
@@ -9,17 +13,17 @@ from sde_sim.integrate.backends.numba.compiler import prefer_wide_vectors
 from sde_sim.integrate.backends.numba.diagonal import (
     ANCHOR,
     CHANGE,
-    PUSH,
+    FORCING,
     SHIFT,
     SPREAD,
     SQUARES,
     SUM,
-    WORKING,
+    WORKING_SIZE,
     DiagonalEnsemble,
-    fold,
-    row,
+    field,
+    recentre,
 )
-from sde_sim.integrate.backends.numba.noise import WIDTH, draw_tile, scratch
+from sde_sim.integrate.backends.numba.noise import WIDTH, draw_tile
 from sde_sim.integrate.backends.protocol import AffineStep
 from sde_sim.integrate.driver import Block
 from sde_sim.optimizers.spec import CoefficientTable, OptimizerSpec
@@ -27,63 +31,14 @@ from sde_sim.optimizers.spec import CoefficientTable, OptimizerSpec
 from .least_squares import GradientNoise
 from .rules import specialised
 
-RULE: Any = None  # see rules.py
-# Further rows of a tile. CHANGE holds the curvature, and PUSH the gradient at the anchor.
-_ROUNDED_ANCHOR, _SCALE, _DECAY, _STATE = range(WORKING, WORKING + 4 * WIDTH, WIDTH)
+RULE: Any = None  # `specialised` replaces it
+# The anchor in the working precision, lr_scale, weight_decay, and then a field for each number that the rule keeps.
+_ROUNDED_ANCHOR, _SCALE, _DECAY, _STATE = range(WORKING_SIZE, WORKING_SIZE + 4 * WIDTH, WIDTH)
 
 
-def _advance(
-    streams: Array,
-    tiles: Array,
-    exact_tiles: Array,
-    table: Array,
-    steps: int,
-    phase: int,
-    period: int,
-    to_size: float,
-    limit: float,
-) -> int:
-    """`to_size` turns a step's noise into one minibatch's, for a rule that sees it."""
-    prefer_wide_vectors()
-    halves, normals = scratch()
-    for tile in range(len(tiles)):
-        stream = streams[tile]
-        working = tiles[tile]
-        exact = exact_tiles[tile]
-        since_fold = phase
-        for step in range(steps):
-            if step == 0 or since_fold == 0:
-                for i in range(WIDTH):
-                    working[_ROUNDED_ANCHOR + i] = exact[ANCHOR + i]
-            draw_tile(stream, halves, normals)
-            numbers = RULE.numbers_at(table, step)
-            sound = True
-            for i in range(WIDTH):
-                shift = working[SHIFT + i]
-                spread = working[SPREAD + i]
-                x = working[_ROUNDED_ANCHOR + i] + shift
-                gradient = working[CHANGE + i] * shift + working[PUSH + i] + spread * normals[i]
-                held = RULE.load(working, _STATE + i, WIDTH)
-                move, held, overflow = RULE.step(
-                    numbers, working[_SCALE + i], working[_DECAY + i], x, gradient, spread * to_size, held
-                )
-                RULE.store(working, _STATE + i, WIDTH, held)
-                moved = shift + move
-                working[SHIFT + i] = moved
-                working[SUM + i] += moved
-                working[SQUARES + i] += moved * moved
-                sound &= abs(moved) + overflow < limit
-            if not sound:
-                steps = step
-                break
-            since_fold += 1
-            if since_fold == period:
-                fold(working, exact, period)
-                since_fold = 0
-    return steps
+class DiagonalOptimizerEnsemble(DiagonalEnsemble):
+    """A block of an optimizer's paths with independent coordinates."""
 
-
-class DiagonalTraining(DiagonalEnsemble):
     def __init__(
         self,
         step: AffineStep,
@@ -91,29 +46,85 @@ class DiagonalTraining(DiagonalEnsemble):
         block: Block,
         key: int,
         dtype: str,
-        training: OptimizerSpec,
+        spec: OptimizerSpec,
         noise: GradientNoise,
     ) -> None:
-        rule = training.rule
+        rule = spec.rule
         super().__init__(step, start, block, key, dtype, _STATE + len(rule.state) * WIDTH)
         self._kernel = specialised(_advance, rule)
-        self._stepper = CoefficientTable(training, dtype)
-        self._to_size = np.dtype(dtype).type(np.sqrt(noise.sde_length))
+        self._coefficients = CoefficientTable(spec, dtype)
+        self._minibatch_factor = np.dtype(dtype).type(np.sqrt(noise.sde_length))
         for index, value in enumerate(rule.state.values()):
-            row(self._working, _STATE + index * WIDTH)[:] = value
+            field(self._working, _STATE + index * WIDTH)[:] = value
         # The lanes that fill up the last tile must not divide 0 by 0, so they get noise and a rate.
         padding = self._layout.to_tiles(np.ones(1)) == 0
-        row(self._working, SPREAD)[padding] = 1
+        field(self._working, SPREAD)[padding] = 1
         if rule.grouped:
-            scales, decays = map(self._layout.to_tiles, training.groups(block.coordinates))
-            row(self._working, _SCALE)[:] = np.where(padding, scales[0, 0], scales)
-            row(self._working, _DECAY)[:] = decays
+            scales, decays = map(self._layout.to_tiles, spec.groups(block.coordinates))
+            field(self._working, _SCALE)[:] = np.where(padding, scales[0, 0], scales)
+            field(self._working, _DECAY)[:] = decays
 
     def advance(self, steps: int) -> None:
-        self._stepper.advance(steps, self.take)
+        self._coefficients.advance(steps, self.take_steps)
 
-    def take(self, table: Array, steps: int) -> int:
-        phase = self._clock % self._period
+    def take_steps(self, table: Array, steps: int) -> int:
+        """Take steps with these coefficients, and return how many of them kept every path finite."""
+        timing = steps, self._clock % self._period, self._period
         self._clock += steps
-        state = self._streams, self._working, self._exact
-        return int(self._kernel(*state, table, steps, phase, self._period, self._to_size, self._stepper.runaway))
+        arrays = self._streams, self._working, self._exact, *self._scratch
+        return int(self._kernel(*arrays, table, *timing, self._minibatch_factor, self._coefficients.runaway))
+
+
+def _advance(
+    streams: Array,
+    tiles: Array,
+    exact_tiles: Array,
+    halves: Array,
+    normals: Array,
+    table: Array,
+    steps: int,
+    phase: int,
+    period: int,
+    minibatch_factor: float,
+    limit: float,
+) -> int:
+    """Return how many steps kept every path finite.
+
+    `minibatch_factor` turns the size of a step's noise into that of one minibatch, for a rule that is given it.
+    """
+    prefer_wide_vectors()
+    for tile in range(len(tiles)):
+        stream = streams[tile]
+        working = tiles[tile]
+        exact = exact_tiles[tile]
+        since_recentring = phase
+        for step in range(steps):
+            if step == 0 or since_recentring == 0:
+                for i in range(WIDTH):
+                    working[_ROUNDED_ANCHOR + i] = exact[ANCHOR + i]
+            draw_tile(stream, halves, normals)
+            coefficients = RULE.coefficients_at(table, step)
+            finite = True
+            for i in range(WIDTH):
+                shift = working[SHIFT + i]
+                spread = working[SPREAD + i]
+                x = working[_ROUNDED_ANCHOR + i] + shift
+                gradient = working[CHANGE + i] * shift + working[FORCING + i] + spread * normals[i]
+                kept = RULE.load(working, _STATE + i, WIDTH)
+                move, kept, overflow = RULE.step(
+                    coefficients, working[_SCALE + i], working[_DECAY + i], x, gradient, spread * minibatch_factor, kept
+                )
+                RULE.store(working, _STATE + i, WIDTH, kept)
+                new_shift = shift + move
+                working[SHIFT + i] = new_shift
+                working[SUM + i] += new_shift
+                working[SQUARES + i] += new_shift * new_shift
+                finite &= abs(new_shift) + overflow < limit
+            if not finite:
+                steps = step  # the other tiles go no further either
+                break
+            since_recentring += 1
+            if since_recentring == period:
+                recentre(working, exact, period)
+                since_recentring = 0
+    return steps

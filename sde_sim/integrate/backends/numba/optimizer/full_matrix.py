@@ -1,4 +1,4 @@
-"""The full-matrix preconditioner. Each path keeps v = Uᵀ B U with B diagonal.
+"""Adam with a full-matrix preconditioner. Each path keeps its second moment as v = Uᵀ B U, with B diagonal.
 
 One gradient barely changes v, so a few Jacobi sweeps from the last U cost far less than a fresh decomposition.
 """
@@ -11,7 +11,7 @@ import numpy as np
 from sde_sim._support.checks import Array
 from sde_sim.integrate.backends.numba.compiler import inlined, kernel
 
-_NEGLIGIBLE = 1e-26  # a squared correlation
+_NEGLIGIBLE = 1e-26  # a squared correlation that is not worth a rotation
 _MOST_SWEEPS = 30
 
 
@@ -21,19 +21,20 @@ class Moments(NamedTuple):
     axes: Array  # (paths, d, d): U
 
 
-def fresh_moments(paths: int, size: int) -> Moments:
+def initial_moments(paths: int, size: int) -> Moments:
     return Moments(np.zeros((paths, size)), np.zeros((paths, size, size)), np.tile(np.eye(size), (paths, 1, 1)))
 
 
 @inlined
 def _rotate(moment: Array, axes: Array, p: int, q: int) -> None:
+    """Apply the Jacobi rotation that zeroes moment[p, q]."""
     gap = moment[q, q] - moment[p, p]
     coupling = moment[p, q]
     tangent = 2 * coupling / (gap + math.copysign(math.sqrt(gap * gap + 4 * coupling * coupling), gap))
     cosine = 1 / math.sqrt(1 + tangent * tangent)
     sine = tangent * cosine
-    low = moment[p, p] - tangent * coupling
-    high = moment[q, q] + tangent * coupling
+    new_pp = moment[p, p] - tangent * coupling
+    new_qq = moment[q, q] + tangent * coupling
     for k in range(len(axes)):
         a = moment[p, k]
         b = moment[q, k]
@@ -43,8 +44,8 @@ def _rotate(moment: Array, axes: Array, p: int, q: int) -> None:
         moment[q, k] = moment[k, q] = sine * a + cosine * b
         axes[p, k] = cosine * u - sine * w
         axes[q, k] = sine * u + cosine * w
-    moment[p, p] = low
-    moment[q, q] = high
+    moment[p, p] = new_pp
+    moment[q, q] = new_qq
     moment[p, q] = 0.0
     moment[q, p] = 0.0
 
@@ -79,18 +80,23 @@ def move_all(
     base: Array,
     x: Array,
     gradient: Array,
-    sizes: Array,
+    noise_sizes: Array,
     state: Moments,
     limit: float,
 ) -> bool:
-    """As in moves.py, for a linearisation whose v is a matrix. The table holds lr, `decoupled`, then its fields."""
+    """Do as the kernel of `rules.move_all`, with a matrix for v.
+
+    A row of the table holds lr, 1 or 0 for whether the weight decay is decoupled, and the coefficients of the moments.
+    """
     row = table[min(step, len(table) - 1)]
     lr, decoupled, beta1, grad_weight, m_scale, _, beta2, square_weight, v_scale, eps_inside, eps_outside = row
+    scales = groups[0]
+    decays = groups[1]
     paths, size = state.m.shape
-    decayed = np.empty(size)
-    turned = np.empty(size)
+    with_l2 = np.empty(size)
+    rotated = np.empty(size)
     direction = np.empty(size)
-    sound = True
+    finite = True
     for path in range(paths):
         first = path * size
         m = state.m[path]
@@ -98,19 +104,19 @@ def move_all(
         axes = state.axes[path]
         for j in range(size):
             point = base[first + j] + x[first + j]
-            decayed[j] = gradient[first + j] + (1 - decoupled) * groups[1, j] * point
-            m[j] = beta1 * m[j] + grad_weight * decayed[j]
-        _multiply(axes, decayed, turned)
+            with_l2[j] = gradient[first + j] + (1 - decoupled) * decays[j] * point
+            m[j] = beta1 * m[j] + grad_weight * with_l2[j]
+        _multiply(axes, with_l2, rotated)
         for i in range(size):
             for k in range(size):
-                v[i, k] = beta2 * v[i, k] + square_weight * turned[i] * turned[k]
+                v[i, k] = beta2 * v[i, k] + square_weight * rotated[i] * rotated[k]
         _diagonalise(v, axes)
-        _multiply(axes, m, turned)
+        _multiply(axes, m, rotated)
         for i in range(size):
-            turned[i] /= math.sqrt(v_scale * abs(v[i, i]) + eps_inside) + eps_outside
-        _multiply(axes.T, turned, direction)
+            rotated[i] /= math.sqrt(v_scale * abs(v[i, i]) + eps_inside) + eps_outside
+        _multiply(axes.T, rotated, direction)
         for j in range(size):
             point = base[first + j] + x[first + j]
-            x[first + j] -= lr * groups[0, j] * (decoupled * groups[1, j] * point + m_scale * direction[j])
-            sound &= abs(x[first + j]) < limit
-    return sound
+            x[first + j] -= lr * scales[j] * (decoupled * decays[j] * point + m_scale * direction[j])
+            finite &= abs(x[first + j]) < limit
+    return finite
