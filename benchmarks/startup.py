@@ -1,4 +1,4 @@
-"""`sde-sim --help` against importing NumPy and Numba, and compilation on a first and a second `validate`."""
+"""Time `sde-sim --help` against importing NumPy and Numba, and compilation on a first and a second `validate`."""
 
 import compileall
 import os
@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 
 import numpy as np
 from timing import hardware, report_targets, seconds
@@ -18,23 +19,28 @@ def python(*arguments: str, **environment: str) -> str:
     return (done.stdout + done.stderr).decode()
 
 
+def check_compilation() -> None:
+    """Time two runs of `validate`, of which the first must compile and say so, and the second must not."""
+    with tempfile.TemporaryDirectory() as cache:
+        for name, should_compile in (("first", True), ("second", False)):
+            began = time.perf_counter()
+            output = python("-m", "sde_sim", "validate", NUMBA_CACHE_DIR=cache, NUMBA_DEBUG_CACHE="1")
+            elapsed = time.perf_counter() - began
+            kernels = output.count("data saved")
+            announced = "Compiling" in output
+            print(f"{name} validate: {elapsed:.1f} s, {kernels} kernels compiled, says so: {announced}")
+            if not should_compile == announced == bool(kernels):
+                raise SystemExit(f"The {name} run should {'' if should_compile else 'not '}compile.")
+
+
 def main() -> None:
     print(hardware("cpu", "numpy", "numba"))
     # pip compiled the peers to bytecode; an editable install of ours may have none.
     compileall.compile_dir(sde_sim.__path__[0], quiet=1)
-    commands = ("-m", "sde_sim", "--help"), ("-c", "import numpy, numba")
-    ours, theirs = np.median([[seconds(lambda: python(*words)) for words in commands] for _ in range(7)], axis=0)  # noqa: B023
+    commands = partial(python, "-m", "sde_sim", "--help"), partial(python, "-c", "import numpy, numba")
+    ours, theirs = np.median([[seconds(command) for command in commands] for _ in range(7)], axis=0)
     print(f"--help {ours:.3f} s, importing NumPy and Numba {theirs:.3f} s")
-    with tempfile.TemporaryDirectory() as cache:
-        for name, compiles in (("first", True), ("second", False)):
-            began, output = (
-                time.perf_counter(),
-                python("-m", "sde_sim", "validate", NUMBA_CACHE_DIR=cache, NUMBA_DEBUG_CACHE="1"),
-            )
-            compiled, said = output.count("data saved"), "Compiling" in output
-            print(f"{name} validate: {time.perf_counter() - began:.1f} s, {compiled} kernels compiled, says so: {said}")
-            if not compiles == said == bool(compiled):
-                raise SystemExit(f"The {name} run should {'' if compiles else 'not '}compile.")
+    check_compilation()
     report_targets([("importing NumPy and Numba / --help", theirs / ours, 1)])
 
 

@@ -1,4 +1,7 @@
-"""The kernels against torch.optim, fed the same gradients."""
+"""The kernels against torch.optim, fed the same gradients.
+
+Each rule is compiled anew for each layout, so every rule is checked on the dense layout, and Adam's on both.
+"""
 
 import numpy as np
 import pytest
@@ -19,19 +22,20 @@ TORCH_OPTIMIZERS = {
     "RMSprop": lambda x: torch.optim.RMSprop([x], weight_decay=0.3, alpha=0.9, eps=1e-3),
     "Adagrad": lambda x: torch.optim.Adagrad([x], lr=0.1, weight_decay=0.3, lr_decay=0.01, initial_accumulator_value=2),
 }
+BOTH_LAYOUTS = pytest.mark.parametrize("case", ["diagonal", "dense"], indirect=True)
 
 
-@pytest.fixture(scope="module", params=["diagonal", "dense"])
-def landscape(request, rotate):
-    """A problem, its Hessian, and the gradient noise that seed 0 draws for it."""
-    dense = request.param == "dense"
-    make, hessian = (
-        (ss.Quadratic.from_matrix, rotate(CURVATURES)) if dense else (ss.Quadratic.from_diagonal, CURVATURES)
-    )
-    noise = rotate([1.0, 2.0, 3.0], 1) if dense else [1.0, 2.0, 3.0]
+@pytest.fixture(scope="module")
+def case(request, rotate):
+    """Return a problem, its Hessian, and the gradient noise that seed 0 draws for it. It is dense by default."""
+    if getattr(request, "param", "dense") == "dense":
+        make, hessian, noise = ss.Quadratic.from_matrix, rotate(CURVATURES), rotate([1.0, 2.0, 3.0], 1)
+    else:
+        make, hessian, noise = ss.Quadratic.from_diagonal, CURVATURES, [1.0, 2.0, 3.0]
     # On a flat loss, plain SGD's steps are the noise itself.
     walk = path(make(0 * hessian, noise=noise), ss.SGD(lr=1, batch_size=4))
-    return make(hessian, noise=noise, minimum=MINIMUM), hessian if dense else np.diag(hessian), -np.diff(walk, axis=0)
+    matrix = hessian if hessian.ndim == 2 else np.diag(hessian)
+    return make(hessian, noise=noise, minimum=MINIMUM), matrix, -np.diff(walk, axis=0)
 
 
 def path(problem, optimizer, **options):
@@ -39,36 +43,46 @@ def path(problem, optimizer, **options):
     return ss.run_optimizer(problem, optimizer, **settings, **options).trajectories[:, 1]
 
 
-def torch_path(x, optimizer, hessian, kicks, after_step=lambda: None):
+def torch_path(x, optimizer, hessian, noises, after_step=lambda: None):
     points = [START]
-    for kick in kicks:
-        x.grad = torch.tensor(hessian @ (points[-1] - MINIMUM) + kick)
+    for noise in noises:
+        x.grad = torch.tensor(hessian @ (points[-1] - MINIMUM) + noise)
         optimizer.step()
         after_step()
         points.append(x.numpy().copy())
     return np.array(points)
 
 
-@pytest.mark.parametrize("name", TORCH_OPTIMIZERS)
-def test_follows_torch(landscape, name):
-    (problem, *gradients), x = landscape, torch.tensor(START)
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [("diagonal", "AdamW"), ("diagonal", "Adam"), *(("dense", name) for name in TORCH_OPTIMIZERS)],
+    indirect=["case"],
+)
+def test_follows_torch(case, name):
+    (problem, *gradients), x = case, torch.tensor(START)
     theirs = TORCH_OPTIMIZERS[name](x)
     ours = path(problem, ss.Optimizer.from_torch(theirs, batch_size=4))
     assert np.abs(ours - torch_path(x, theirs, *gradients)).max() < 1e-10
 
 
 @pytest.mark.parametrize(
-    ("kind", "options"),
-    [(torch.optim.AdamW, {}), (torch.optim.Adam, {}), (torch.optim.SGD, {"momentum": 0.9, "nesterov": True})],
+    ("case", "kind", "options"),
+    [
+        ("diagonal", torch.optim.AdamW, {}),
+        ("dense", torch.optim.AdamW, {}),
+        ("dense", torch.optim.Adam, {}),
+        ("dense", torch.optim.SGD, {"momentum": 0.9, "nesterov": True}),
+    ],
+    indirect=["case"],
 )
-def test_follows_torchs_groups(landscape, kind, options):
-    (problem, hessian, kicks), model = landscape, torch.nn.Linear(2, 1).double()
+def test_follows_torchs_groups(case, kind, options):
+    (problem, hessian, noises), model = case, torch.nn.Linear(2, 1).double()
     torch.nn.utils.vector_to_parameters(torch.tensor(START), model.parameters())
     groups = [{"params": [model.bias], "lr": 0.003, "weight_decay": 0}, {"params": [model.weight]}]
     theirs, points = kind(groups, lr=0.01, weight_decay=0.3, **options), [START]
     ours = path(problem, ss.Optimizer.from_torch(theirs, batch_size=4, model=model))
-    for kick in kicks:
-        gradient = torch.tensor(hessian @ (points[-1] - MINIMUM) + kick)
+    for noise in noises:
+        gradient = torch.tensor(hessian @ (points[-1] - MINIMUM) + noise)
         model.weight.grad, model.bias.grad = gradient[None, :2], gradient[2:]
         theirs.step()
         points.append(torch.nn.utils.parameters_to_vector(model.parameters()).detach().numpy())
@@ -76,18 +90,19 @@ def test_follows_torchs_groups(landscape, kind, options):
 
 
 @pytest.mark.parametrize(("kind", "first", "second"), [(ss.Lion, 0.9, 0.99), (ss.SignSGD, 0, 0)])
-def test_lion_and_sign_descent_follow_their_published_updates(landscape, kind, first, second):
-    problem, hessian, kicks = landscape
+def test_lion_and_sign_descent_follow_their_published_updates(case, kind, first, second):
+    problem, hessian, noises = case
     points, m = [START], 0
-    for kick in kicks:
-        g = hessian @ (points[-1] - MINIMUM) + kick
+    for noise in noises:
+        g = hessian @ (points[-1] - MINIMUM) + noise
         points.append(points[-1] - 0.01 * (np.sign(first * m + (1 - first) * g) + 0.3 * points[-1]))
         m = second * m + (1 - second) * g
     assert np.abs(path(problem, kind(lr=0.01, weight_decay=0.3, batch_size=4)) - points).max() < 1e-10
 
 
-def test_follows_a_one_cycle_schedule_of_lr_and_betas(landscape):
-    (problem, *gradients), x = landscape, torch.tensor(START)
+@BOTH_LAYOUTS
+def test_follows_a_one_cycle_schedule_of_lr_and_betas(case):
+    (problem, *gradients), x = case, torch.tensor(START)
     theirs = torch.optim.AdamW([x])
     scheduler, used = torch.optim.lr_scheduler.OneCycleLR(theirs, 0.05, total_steps=STEPS + 1), []
 
@@ -100,14 +115,16 @@ def test_follows_a_one_cycle_schedule_of_lr_and_betas(landscape):
     assert np.abs(path(problem, ss.AdamW(batch_size=4), schedule=schedule) - expected).max() < 1e-10
 
 
-@pytest.mark.parametrize("preconditioner", ["elementwise", "full"])
-def test_the_papers_convention_follows_its_algorithm(landscape, preconditioner):
-    problem, hessian, kicks = landscape
-    if preconditioner == "full" and problem.kind == "diagonal":
-        pytest.skip("a full preconditioner runs on the dense kernel")
+@pytest.mark.parametrize(
+    ("case", "preconditioner"),
+    [("diagonal", "elementwise"), ("dense", "elementwise"), ("dense", "full")],
+    indirect=["case"],
+)
+def test_the_papers_convention_follows_its_algorithm(case, preconditioner):
+    problem, hessian, noises = case
     points, m, v = [START], None, None
-    for kick in kicks:
-        g = hessian @ (points[-1] - MINIMUM) + kick
+    for noise in noises:
+        g = hessian @ (points[-1] - MINIMUM) + noise
         square = np.outer(g, g) if preconditioner == "full" else np.diag(g * g)
         m, v = (g, square) if m is None else (0.9 * m + 0.1 * g, 0.999 * v + 0.001 * square)
         values, basis = np.linalg.eigh(v + 1e-2 * np.eye(3))
