@@ -10,6 +10,7 @@ from functools import cache, wraps
 from typing import Any
 
 import numba
+import numpy as np
 from numba import types
 from numba.core import codegen, compiler, event, registry
 from numba.core.targetconfig import ConfigStack
@@ -27,6 +28,7 @@ _OPTIONS: dict[str, Any] = {
     "no_cfunc_wrapper": True,
 }
 _HELPER_OPTIONS: dict[str, Any] = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
+_addresses: dict[tuple[Kernel, object], int] = {}
 
 
 def kernel(function: Callable[..., Any], **changes: Any) -> Kernel:
@@ -162,11 +164,22 @@ call_at: Kernel = intrinsic(_call_at)
 
 def address_of(callee: Kernel, *arguments: object) -> int:
     """Compile a kernel for arguments like these, and return its address for `call_at`."""
-    argument_types = tuple(map(numba.typeof, arguments))
-    if argument_types not in callee.overloads:
+    key = callee, _type_key(arguments)
+    if key not in _addresses:
+        argument_types = tuple(map(numba.typeof, arguments))
         callee.compile(argument_types)
-    overload = callee.overloads[argument_types]
-    return int(overload.library.get_pointer_to_function(overload.fndesc.llvm_func_name))
+        overload = callee.overloads[argument_types]
+        _addresses[key] = overload.library.get_pointer_to_function(overload.fndesc.llvm_func_name)
+    return _addresses[key]
+
+
+def _type_key(value: object) -> object:
+    """Return what decides a value's type in Numba. `numba.typeof` is slow enough to show in a short run."""
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.ndim, value.flags.num
+    if isinstance(value, tuple):
+        return type(value), *map(_type_key, value)
+    return type(value)
 
 
 class _FirstCompilation(event.Listener):

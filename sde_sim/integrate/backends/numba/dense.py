@@ -100,12 +100,12 @@ def _advance(
 ) -> None:
     """Take steps, recentring every `period` of them and observing every `thinning`, or never if that is zero."""
     prefer_wide_vectors()
-    # Flat views, so that a small d still fills the vectors. The first half of each belongs to the even paths.
-    shifts = state.shifts.reshape(state.shifts.size)
-    drift = state.drift.reshape(state.drift.size)
-    noise_increments = state.noise_increments.reshape(state.noise_increments.size)
-    forcing = state.forcing.reshape(state.forcing.size)
+    # With a row for each parity, a small d still fills the vectors.
+    shifts = state.shifts.reshape(2, state.shifts.size // 2)
+    drift = state.drift.reshape(2, state.drift.size // 2)
     draws = state.draws.reshape(2, state.draws.size // 2)
+    noise_increments = state.noise_increments.reshape(2, state.noise_increments.size // 2)
+    forcing = state.forcing.reshape(state.forcing.size)
     has_noise_matrix = state.noise_matrix.size > 0
     for step in range(clock, clock + steps):
         if step % period == 0:
@@ -119,10 +119,9 @@ def _advance(
                 _move_tile(tile, shifts, drift, forcing, state.noise_scales, state.normals)
         if has_noise_matrix:
             multiply(state.noise_matrix, state.draws, state.noise_increments)
-            for parity in range(2):
-                first = np.uint64(parity * len(forcing))
-                for i in range(np.uint64(len(forcing))):
-                    shifts[first + i] += drift[first + i] + (noise_increments[first + i] + forcing[i])
+            for parity in range(len(shifts)):
+                for i in range(len(forcing)):
+                    shifts[parity, i] += drift[parity, i] + (noise_increments[parity, i] + forcing[i])
         if thinning > 0 and (step + 1) % thinning == 0:
             observe(sums, state.anchor, state.shifts)
 
@@ -130,14 +129,13 @@ def _advance(
 @inlined
 def _move_tile(tile: int, shifts: Array, drift: Array, forcing: Array, scales: Array, normals: Array) -> None:
     """Step the entries that one tile of draws serves. The indices are unsigned, so that the loop vectorises."""
-    half = len(forcing)
     first = np.uint64(tile * LANES)
-    lanes = np.uint64(min(LANES, half - tile * LANES))
-    for parity in range(2):
-        entry = np.uint64(parity * half) + first
-        draw = np.uint64(parity * LANES)
-        for i in range(lanes):
-            shifts[entry + i] += drift[entry + i] + (scales[first + i] * normals[draw + i] + forcing[first + i])
+    lanes = np.uint64(min(LANES, len(forcing) - tile * LANES))
+    for parity in range(len(shifts)):  # LLVM would compile the inner loop twice for range(2)
+        for lane in range(lanes):
+            i = first + lane
+            draw = normals[np.uint64(parity * LANES) + lane]
+            shifts[parity, i] += drift[parity, i] + (scales[i] * draw + forcing[i])
 
 
 @inlined

@@ -183,7 +183,7 @@ def copy_tile(normals: Array, tile: int, out: Array) -> None:
     """Copy one step's draws to their tile's place in out[0], for the even paths, and in out[1], for the odd ones."""
     first = u64(tile * LANES)
     lanes = u64(min(LANES, out.shape[1] - tile * LANES))
-    for parity in range(2):
+    for parity in range(len(out)):
         for lane in range(lanes):
             out[parity, first + lane] = normals[u64(parity * LANES) + lane]
 
