@@ -20,15 +20,18 @@ from .first_passage.escape import escape
 from .forecasting.continuation import continue_training
 from .forecasting.forecast import forecast
 from .forecasting.snapshot import Snapshot, load_snapshot
-from .integrate import Run, run_optimizer, simulate
-from .integrate.run import load_run
+from .integrate.run import Run, load_run
+from .integrate.run_optimizer import run_optimizer
 from .integrate.sde import Diffusion
+from .integrate.simulate import simulate
 from .laws.gaussian import Gaussian
 from .laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 from .optimizers import SGD, Adagrad, AdamL2, AdamW, Lion, Optimizer, RMSprop, SignSGD
 from .problems import Objective, Quadratic
 from .problems.loading import example_quadratic, load_quadratic
-from .theory.models import lemma4, predict, sde
+from .theory.lemma4 import lemma4
+from .theory.models import sde
+from .theory.prediction.predict import predict
 from .verdict.compare import Comparison, compare
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
-from sde_sim.problems import Objective, Quadratic, require_problem
+from sde_sim.problems import Objective, Quadratic, unwrap_quadratic
 
 from .theorems import Constants
 
@@ -25,16 +25,16 @@ def quadratic_constants(problem: Quadratic, *, x0: ArrayLike, gradient_bound: fl
     >>> quadratic_constants(Quadratic.from_diagonal([1, 4]), x0=[2, 0], gradient_bound=10).initial_gap
     2.0
     """
-    require_problem(problem)
-    problem._curvature.require_basis("What AdamW does")
+    loss = unwrap_quadratic(problem)
+    loss.curvature.require_basis("What AdamW does")
     start = check.vector("x0", x0, problem.dim)
     curved = problem.curvatures[problem.curvatures > 0]
-    noise = max(problem._loss.noise(point).diagonal().sum() for point in (start, problem._location))
+    noise = max(loss.noise_at(point).diagonal().sum() for point in (start, loss.location))
     return Constants(
         smoothness=problem.curvatures.max(),
         gradient_bound=gradient_bound,
         noise_variance=noise,
-        initial_gap=problem._loss_at(start),
+        initial_gap=loss.excess_loss_at(start),
         pl_constant=curved.min(initial=np.inf),
     )
 

@@ -15,11 +15,12 @@ from sde_sim._support.memory import require_memory
 from sde_sim._support.text import summary
 from sde_sim.errors import DivergenceError, InputError
 from sde_sim.integrate.driver import Block, Observer, drive
-from sde_sim.integrate.dynamics.arrays import ArrayDynamics, SteppedPaths
-from sde_sim.optimizers import AdamW
+from sde_sim.integrate.ensemble import NumpyEnsemble
+from sde_sim.integrate.optimizer_stepper import OptimizerStepper
+from sde_sim.optimizers import OptimizerSettings, unwrap_optimizer
 from sde_sim.optimizers.schedule import Schedule
 from sde_sim.optimizers.spec import OptimizerSpec
-from sde_sim.problems import Objective, Problem, Quadratic
+from sde_sim.problems import Objective, Problem, Quadratic, unwrap_quadratic
 from sde_sim.problems.objective import ObjectiveLoss
 
 from .theorems import Prescription
@@ -39,13 +40,21 @@ class Averages:
     largest_gradient: float
 
 
-class RunningAverages(Observer[SteppedPaths, Averages]):
+class RunningAverages(Observer[NumpyEnsemble, Averages]):
     """For a run that is one block."""
 
-    def __init__(self, problem: Problem, optimizer: AdamW, steps: int, rng: np.random.Generator) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        optimizer: OptimizerSettings,
+        stepper: OptimizerStepper,
+        steps: int,
+        rng: np.random.Generator,
+    ) -> None:
         self._problem = problem
-        self._form = optimizer._moment_coefficients()
-        self._decay = optimizer._decay
+        self._stepper = stepper
+        self._form = optimizer.moment_coefficients()
+        self._decay = optimizer.weight_decay
         self._steps = steps
         self._every = -(-steps // _RECORDS)
         self._rng = rng
@@ -58,16 +67,16 @@ class RunningAverages(Observer[SteppedPaths, Averages]):
     def save_steps(self) -> range:
         return range(1, self._steps + 1)
 
-    def observe(self, block: Block, ensemble: SteppedPaths, step: int) -> None:
-        x = ensemble.before
+    def observe(self, block: Block, ensemble: NumpyEnsemble, step: int) -> None:
+        x = ensemble.previous
         exact = self._problem.gradient(x)
-        scale = self._form.denominator(ensemble.state("v"))
-        errors = np.array([exact + self._decay * scale * x, scale * (x - ensemble.x), ensemble.state("m") - exact])
-        self._sums = sums = self._sums + ensemble.lr * np.square(errors).sum(axis=2)
-        self._weight += ensemble.lr
-        self._largest = max(self._largest, np.abs(ensemble.gradients).max())
+        scale = self._form.denominator(self._stepper.state("v"))
+        errors = np.array([exact + self._decay * scale * x, scale * (x - ensemble.x), self._stepper.state("m") - exact])
+        self._sums = sums = self._sums + self._stepper.lr * np.square(errors).sum(axis=2)
+        self._weight += self._stepper.lr
+        self._largest = max(self._largest, np.abs(ensemble.noise).max())
         # Replacing with this chance leaves each iterate chosen in proportion to its rate.
-        replaced = self._rng.random((len(x), 1)) < ensemble.lr / self._weight
+        replaced = self._rng.random((len(x), 1)) < self._stepper.lr / self._weight
         self._output = np.where(replaced, x, self._output) if step > 1 else x
         if step % self._every == 0 or step in (1, self._steps):
             if not np.isfinite(sums).all():
@@ -143,19 +152,19 @@ def run(
     length = check.count("steps", steps or prescription.steps)
     start = _starts(x0, check.count("paths", paths))
     loss = _as_problem(problem, start)
-    optimizer = prescription.optimizer
-    optimizer._require_replacement("The convergence theorems assume independent batches")
+    optimizer = unwrap_optimizer(prescription.optimizer)
+    optimizer.require_replacement("The convergence theorems assume independent batches")
     generator = check.generator(rng)
     training = OptimizerSpec.of(Schedule(optimizer, prescription.schedule, length), length, cause=CAUSE)
-    dynamics = ArrayDynamics(loss, optimizer, training, start, generator)
-    observer = RunningAverages(loss, optimizer, length, generator)
-    block = Block(slice(0, loss.dim), np.array([0, len(start)]))
+    stepper = OptimizerStepper(loss, training, optimizer.batch_size)
+    observer = RunningAverages(loss, optimizer, stepper, length, generator)
+    block = Block(slice(0, start.shape[1]), np.array([0, len(start)]))
     drive(
-        lambda block: dynamics.launch(block, 0),
+        lambda block: NumpyEnsemble(stepper, start, block, generator),
         [observer],
         [block],
         steps=length,
-        activity=dynamics.activity,
+        activity=f"Running {optimizer.label}",
         progress=progress,
     )
 
@@ -191,13 +200,14 @@ def _starts(x0: ArrayLike, paths: int) -> Array:
 
 def _as_problem(subject: Objective | Quadratic, start: Array) -> Problem:
     if isinstance(subject, Objective):
-        return ObjectiveLoss(subject, start)
+        return ObjectiveLoss(subject)
     if not isinstance(subject, Quadratic):
         raise InputError(f"Expected a Quadratic or an Objective, got a {type(subject).__name__}.")
-    subject._curvature.require_basis("What AdamW does")
+    loss = unwrap_quadratic(subject)
+    loss.curvature.require_basis("What AdamW does")
     if start.shape[-1] != subject.dim:
         raise InputError(f"x0 has points of length {start.shape[-1]}, but the problem has d = {subject.dim}.")
-    return subject._loss
+    return loss
 
 
 def stagewise(

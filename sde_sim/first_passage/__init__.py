@@ -1,1 +1,1 @@
-"""First-passage times."""
+"""First-passage times: how long paths take to leave a region."""

@@ -1,91 +1,37 @@
-"""The times that the paths took to leave.
+"""`escape`: how long paths take to leave a region. It checks its arguments into a stepper and an event."""
 
-How long paths take to leave a region.
-"""
+from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
 
 import numpy as np
-import scipy
 from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array, Seed, frozen
 from sde_sim._support.memory import require_memory
-from sde_sim._support.text import summary, warn
+from sde_sim._support.text import brief, warn
 from sde_sim.errors import AssumptionWarning, InputError
-from sde_sim.integrate.array_problems import array_problem
-from sde_sim.integrate.blocks import even_edges
-from sde_sim.integrate.driver import Block, drive
-from sde_sim.integrate.events import Limits
-from sde_sim.integrate.options import core_count, optional_count, seed_and_key, starting_points
-from sde_sim.integrate.planning.lengths import WORK_LIMIT
-from sde_sim.integrate.sde import Diffusion
-from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
-from sde_sim.optimizers import Optimizer, require_optimizer
-from sde_sim.problems import Objective, Quadratic
+from sde_sim.integrate.events import Ball, Box, Event, LossLevel, Stopping
+from sde_sim.integrate.optimizer_stepper import problem_and_start
+from sde_sim.integrate.options import RunOptions
+from sde_sim.integrate.sde import SDE, Diffusion
+from sde_sim.integrate.solvers import EulerMaruyama, Solver
+from sde_sim.laws.linear_process import LinearProcess
+from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck, unwrap_process
+from sde_sim.optimizers import Optimizer, unwrap_optimizer
+from sde_sim.problems import Objective, Problem, Quadratic, unwrap_quadratic
+from sde_sim.problems.objective import ObjectiveLoss
 from sde_sim.problems.problem import checked_tail_index
 
-if TYPE_CHECKING:
-    from .passage import Escaping, Passages
+from .passage import PassagePlan, Passages
+from .result import Escape
 
-
-@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Escape:
-    """Times are a process's own, or an optimizer's steps. If any path is censored, `mean` is only a lower bound."""
-
-    times: Array  # one for each path; a censored path's is `max_time`
-    escaped: Array  # for each path, whether it left
-    max_time: float  # for how long the paths would have been watched
-    dt: float | None  # None for an optimizer
-    backend: str  # "numba" for the fused kernel, or "arrays"
-    seed: int | None
-    optimizer: str | None
-    notes: tuple[str, ...]
-
-    @property
-    def censored(self) -> int:
-        """How many paths were still inside at `max_time`."""
-        return int((~self.escaped).sum())
-
-    @property
-    def mean(self) -> float:
-        return float(self.times.mean())
-
-    @property
-    def standard_error(self) -> float:
-        paths = len(self.times)
-        return float(self.times.std(ddof=1) / math.sqrt(paths)) if paths > 1 else math.inf
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        """Holds the mean with 95% confidence. It has no upper end if any path is censored."""
-        reach = self.standard_error * float(scipy.special.stdtrit(max(len(self.times) - 1, 1), 0.975))
-        return max(self.mean - reach, 0.0), math.inf if self.censored else self.mean + reach
-
-    def __repr__(self) -> str:
-        median = float(np.median(np.where(self.escaped, self.times, np.inf)))
-        unit = " steps" * (self.dt is None)
-        error = f" +/- {self.standard_error:.2g}" * bool(self.escaped.any())
-        rows = {
-            "mean time": f"{'at least ' * bool(self.censored)}{self.mean:.5g}{error}{unit}",
-            "median": f"{median:.5g}{unit}" if math.isfinite(median) else f"over {self.max_time:.5g}{unit}",
-            "censored": f"{self.censored:,} at {self.max_time:.6g}{unit}" if self.censored else "none",
-            "dt": self.dt,
-            "back end": self.backend,
-            "seed": None if self.seed is None else str(self.seed),
-        }
-        return "\n  Note: ".join([summary(f"Escape of {len(self.times):,} paths", rows), *self.notes])
-
-
-_PATHS = 1024
-_TILE = 128  # paths that the fused kernel steps together
-_DEFAULT_WORK = 3e10  # in diagonal updates: about half a minute on one core
-_STEP_SHARE = 0.01  # of the fastest relaxation time, for a default step
-_LARGEST_BIAS = 0.05
-_FEWEST_STEPS = 20  # in a mean escape
+_DEFAULT_PATHS = 1024
+_DEFAULT_STEP = 0.01  # of a linear process's fastest relaxation time
+_LARGEST_QUIET_BIAS = 0.05  # A larger relative error from the step gets a note.
+_FEWEST_STEPS = 20  # that a path should take on average
 _BYTES_PER_STATE = 400
 
 
@@ -107,144 +53,221 @@ def escape(
     progress: bool | None = None,
     rng: Seed = None,
 ) -> Escape:
-    """The times at which a process, or an optimizer on a problem, first leaves a region. An optimizer's are in steps.
+    """Measure the times at which a process, or an optimizer on a problem, first leaves a region.
 
-    - `lower`, `upper`: limits for every coordinate, or one for each, which may be infinite.
-    - `radius`: of a ball about x0.
-    - `loss_above`: a level of the problem's loss, which for a quadratic is zero at its minimum. A process needs `loss`.
-    - `dt`: a process's step. Crossings between steps are counted, so the error is of order dt, and not √dt.
-    - `max_time`: paths still inside then are `censored`. By default it allows about half a minute's work.
-    - `tail_index`: as in `run_optimizer`.
+    Give one region: a box by `lower` and `upper`, a ball by `radius`, or a level of the loss by `loss_above`.
 
+    Parameters
+    ----------
+    subject : Diffusion, OrnsteinUhlenbeck, Quadratic or Objective
+        A process, or the problem that `optimizer` runs on.
+    optimizer : Optimizer, optional
+        Its times are counted in steps.
+    x0 : array_like, optional
+        One point, or a row for each path.
+    lower, upper : array_like, optional
+        A limit for every coordinate, or one for each, which may be infinite.
+    radius : float, optional
+        The radius of a ball about x0.
+    loss_above : float, optional
+        A level of the loss. A quadratic's loss is zero at its minimum.
+    loss : Quadratic or Objective, optional
+        The loss that `loss_above` refers to, for a process.
+    dt : float, optional
+        A process's step size. Crossings between steps are counted, so the error is of order dt, and not √dt.
+    paths : int, default 1024
+        The number of paths.
+    max_time : float, optional
+        Paths that are still inside by then are censored. The default allows about half a minute's work.
+    tail_index : float, optional
+        As in `run_optimizer`.
+    threads, progress, rng
+        As in `simulate`.
+
+    Returns
+    -------
+    Escape
+        Each path's time, and their mean with its standard error.
+
+    Examples
+    --------
     >>> well = Diffusion(drift=lambda x: x - x**3, diffusion=0.5, dim=1)
     >>> out = escape(well, x0=-1, upper=0, dt=0.01, paths=4000, rng=0)
     >>> 17 < out.mean < 20, out.censored
     (True, 0)
     """
-    from . import setups
-
-    limits = Limits(lower=lower, upper=upper, radius=radius, loss_above=loss_above)
-    paths = optional_count("paths", paths)
-    threads = optional_count("threads", threads) or core_count()
+    region = _Region(lower=lower, upper=upper, radius=radius, loss_above=loss_above)
+    options = RunOptions.checked(paths=paths, dt=dt, threads=threads, progress=progress, rng=rng)
     max_time = None if max_time in (None, math.inf) else check.number("max_time", max_time, above=0)
-    seed, key = seed_and_key(rng)
-    generator = np.random.default_rng(key)
-    stepping = None
+    solver = None
     if isinstance(subject, Diffusion | OrnsteinUhlenbeck):
         if optimizer is not None or tail_index is not None:
             raise InputError("An optimizer and a tail_index go with a problem, and this is a process. Leave them out.")
-        own_start = np.zeros(subject.dim) if isinstance(subject, Diffusion) else subject.start
-        start, paths = starting_points(x0, own_start, paths)
-        dt = _checked_step(subject, dt)
-        region = limits.region(start, setups.loss_of(loss, start))
-        stepping = setups.stepping(subject, start, dt)
-        starts = _for_each_path(start, paths)
-        dynamics = setups.process_escaping(stepping, region, starts, generator, threads)
+        start, options = options.with_start(
+            x0, np.zeros(subject.dim) if isinstance(subject, Diffusion) else subject.start
+        )
+        solver = _solver(subject, start, options.dt)
+        dt = solver.dt
+        event = region.event(start, _checked_loss(loss, start.shape[-1]))
+        start = _for_each_path(start, options)
+        generator = np.random.default_rng(options.key)
+        stopping = Stopping(event, survival_weights=1 / (1 - generator.random(len(start))))
+        options = replace(options, key=int(generator.integers(2**64, dtype=np.uint64)))
+        plan = PassagePlan.for_solver(solver, stopping, start.shape, options.threads)
     elif isinstance(subject, Quadratic | Objective):
-        require_optimizer(optimizer, settling=False)
-        assert optimizer is not None
+        settings = unwrap_optimizer(optimizer, settling=False)
         if dt is not None or loss is not None:
             raise InputError("An optimizer takes its own steps on the problem's own loss. Leave out dt and loss.")
-        problem, start, paths = array_problem(subject, optimizer, x0, paths, checked_tail_index(tail_index))
-        starts = _for_each_path(start, paths)
-        dynamics = setups.optimizer_escaping(
-            subject, problem, optimizer, limits.region(start, problem), starts, generator
-        )
+        problem, start, options = problem_and_start(subject, settings, x0, checked_tail_index(tail_index), options)
+        event = region.event(start, problem)
+        start = _for_each_path(start, options)
+        plan = PassagePlan.for_optimizer(problem, settings, event, start.shape)
     else:
         raise InputError(
             f"escape takes a Diffusion or a linear SDE, or a problem and an optimizer, not a {type(subject).__name__}."
         )
-    wanted = math.inf if max_time is None else math.ceil(min(max_time / (dt or 1), 1e18) * (1 - 1e-12))
-    found = _watch(dynamics, starts.shape, wanted, progress)
-    cut_short = found.watched < wanted and bool(np.isinf(found.left_in).any())
-    limit = found.watched * (dt or 1.0) if cut_short else max_time or math.inf
-    # A crossing is dated to the middle of its step.
-    times = found.left_in + 1 if dt is None else (found.left_in + 0.5) * dt
-    escaped = np.isfinite(times) & (times <= limit)
-    notes = _censoring_notes(int((~escaped).sum()), cut_short, max_time, _longest(dynamics, len(starts)) * (dt or 1))
-    if stepping is not None:
-        mean_steps = float(np.minimum(found.left_in + 0.5, found.watched).mean())
-        notes += _step_notes(stepping.time_bias(np.r_[starts[:8], found.last_inside[:8]], mean_steps), mean_steps)
+
+    step_time = dt or 1.0
+    steps = math.inf if max_time is None else math.ceil(min(max_time / step_time, 1e18) * (1 - 1e-12))
+    passages = plan.run(start, steps, options)
+    was_cut_short = passages.steps < steps and bool(np.isinf(passages.exit_step).any())
+    time_watched = passages.steps * step_time if was_cut_short else max_time or math.inf
+    # An optimizer is outside at the end of its step. A process's crossing is dated to the middle of the step.
+    times = passages.exit_step + 1 if dt is None else (passages.exit_step + 0.5) * dt
+    escaped = np.isfinite(times) & (times <= time_watched)
+
+    notes = []
+    if censored := int((~escaped).sum()):
+        notes.append(_censoring_note(censored, was_cut_short, max_time, plan.most_steps(len(start)) * step_time))
+    if solver is not None:
+        is_exact = isinstance(subject, OrnsteinUhlenbeck) and subject.is_diagonal
+        notes += _step_notes(solver, is_exact, start, passages)
     for note in notes:
         warn(note, AssumptionWarning)
     return Escape(
-        times=frozen(np.minimum(times, limit)),
+        times=frozen(np.minimum(times, time_watched)),
         escaped=frozen(escaped),
-        max_time=limit,
+        max_time=time_watched,
         dt=dt,
-        backend=dynamics.backend,
-        seed=seed,
+        backend=plan.launcher.backend,
+        seed=options.seed,
         optimizer=optimizer.name if optimizer else None,
         notes=tuple(notes),
     )
 
 
-def _checked_step(process: Diffusion | OrnsteinUhlenbeck, dt: float | None) -> float:
-    if dt is not None:
-        return check.number("dt", dt, above=0)
-    if isinstance(process, Diffusion) or not math.isfinite(process.max_stable_dt) or process.max_stable_dt <= 0:
-        raise InputError("Nothing says how fast this process moves. Give dt.")
-    return _STEP_SHARE * process.max_stable_dt / 2
+def _solver(subject: Diffusion | OrnsteinUhlenbeck, start: Array, dt: float | None) -> Solver:
+    if dt is None:
+        if isinstance(subject, Diffusion) or not 0 < subject.max_stable_dt < math.inf:
+            raise InputError("Nothing says how fast this process moves. Give dt.")
+        dt = _DEFAULT_STEP * subject.max_stable_dt / 2
+    if isinstance(subject, Diffusion):
+        return EulerMaruyama(SDE.from_diffusion(subject, start), dt)
+    process = unwrap_process(subject)
+    if process.multiplicities is not None:
+        raise InputError("A spectrum's nodes each stand for many coordinates, and only one of them would be watched.")
+    if dt >= (limit := process.max_stable_dt):
+        raise InputError(f"dt = {dt:g} is past the stability limit. Any dt below {limit:.6g} is stable.")
+    if process.is_diagonal:
+        # With these coefficients, an Euler step is the exact transition.
+        exact = process.transition(dt)
+        process = LinearProcess.checked(-exact.change / dt, np.sqrt(exact.covariance / dt), exact.offset / dt)
+    return EulerMaruyama(SDE.from_linear(process, start), dt)
 
 
-def _for_each_path(start: Array, paths: int | None) -> Array:
-    shape = paths or _PATHS, start.shape[-1]
-    require_memory(_BYTES_PER_STATE * math.prod(shape), f"{shape[0]:,} paths in d = {shape[1]:,}", "Lower paths")
-    return np.broadcast_to(start, shape)
+def _checked_loss(loss: Quadratic | Objective | None, size: int) -> Problem | None:
+    if loss is None:
+        return None
+    if isinstance(loss, Objective):
+        return ObjectiveLoss(loss)
+    if not isinstance(loss, Quadratic):
+        raise InputError(f"loss must be a Quadratic or an Objective, not a {type(loss).__name__}.")
+    if loss.dim != size:
+        raise InputError(f"The loss has d = {loss.dim:,}, and the process {size:,} coordinates.")
+    return unwrap_quadratic(loss)
 
 
-def _longest(dynamics: "Escaping", paths: int) -> float:
-    """The most steps that are run as given."""
-    return WORK_LIMIT / (dynamics.overhead + dynamics.cost * max(paths, _TILE))
+def _for_each_path(start: Array, options: RunOptions) -> Array:
+    paths = options.paths or _DEFAULT_PATHS
+    size = start.shape[-1]
+    require_memory(_BYTES_PER_STATE * paths * size, f"{paths:,} paths in d = {size:,}", "Lower paths")
+    return np.broadcast_to(start, (paths, size))
 
 
-def _watch(dynamics: "Escaping", shape: tuple[int, ...], wanted: float, progress: bool | None) -> "Passages":
-    """The limits depend on neither the machine nor the threads."""
-    from .passage import FirstPassage
+@dataclass(frozen=True, kw_only=True)
+class _Region:
+    """The region to leave, as the caller gave it."""
 
-    paths, size = shape
-    fused = dynamics.backend == "numba"
-    steps = wanted
-    work = math.inf
-    if wanted > _longest(dynamics, paths):
-        # The fused kernel's blocks cannot share a budget, so each gets as many steps as all paths could afford.
-        steps = min(wanted, math.ceil(_DEFAULT_WORK / dynamics.cost / (max(paths, _TILE) if fused else 1)))
-        work = _DEFAULT_WORK
-    tiles = -(-paths // _TILE)
-    edges = np.minimum(_TILE * even_edges(tiles, min(dynamics.workers, tiles)), paths)
-    blocks = [Block(slice(0, size), edges[index : index + 2]) for index in range(len(edges) - 1)]
-    observer = FirstPassage((paths, size), int(steps), work, first_look=256 if fused else 1)
-    drive(
-        dynamics.leavers,
-        [observer],
-        blocks,
-        steps=int(steps),
-        activity=dynamics.activity,
-        workers=dynamics.workers,
-        session=dynamics.session,
-        progress=progress,
-    )
-    return observer.result()
+    lower: ArrayLike | None
+    upper: ArrayLike | None
+    radius: float | None
+    loss_above: float | None
 
+    def event(self, start: Array, problem: Problem | None) -> Event:
+        """Return the event of leaving the region, in which every path must start."""
+        is_box = self.lower is not None or self.upper is not None
+        if [is_box, self.radius is not None, self.loss_above is not None].count(True) != 1:
+            raise InputError("Give one region to leave: lower and/or upper, or radius, or loss_above.")
+        event: Event
+        if is_box:
+            event = self._box(start.shape[-1])
+        elif self.radius is not None:
+            if start.ndim == 2:
+                raise InputError("The ball is centred on x0, so give one point as x0.")
+            event = Ball(np.array(start), check.number("radius", self.radius, above=0))
+        elif problem is None:
+            raise InputError("A process has no loss of its own. Give loss=, a Quadratic or an Objective.")
+        else:
+            event = LossLevel(problem, check.number("loss_above", self.loss_above))
+        _require_inside(event, np.atleast_2d(start))
+        return event
 
-def _censoring_notes(censored: int, cut_short: bool, max_time: float | None, longest: float) -> list[str]:
-    if not censored:
-        return []
-    note = f"{censored:,} of the paths had not left, so the mean is only a lower bound. "
-    if not cut_short:
-        return [note + "Raise max_time."]
-    cause = (
-        "The default work was spent"
-        if max_time is None
-        else f"max_time = {max_time:g} was cut short, as it could take hours"
-    )
-    return [
-        note + f"{cause}. A max_time up to {0.99 * longest:.3g} is run as given, and a longer one with fewer paths."
-    ]
+    def _box(self, size: int) -> Box:
+        levels = np.r_[_levels("lower", self.lower, -np.inf, size), _levels("upper", self.upper, np.inf, size)]
+        finite = np.flatnonzero(np.isfinite(levels))
+        if not finite.size:
+            raise InputError("lower and upper are infinite, so there is nothing to leave.")
+        return Box(axes=finite % size, levels=levels[finite], sides=np.where(finite < size, 1.0, -1.0))
 
 
-def _step_notes(bias: float, mean_steps: float) -> list[str]:
-    if bias > _LARGEST_BIAS:
+def _levels(name: str, given: ArrayLike | None, no_limit: float, size: int) -> Array:
+    """Return one side's limit for each coordinate. The only infinite value that it may have is `no_limit`."""
+    entries = np.array(no_limit if given is None else given, object)
+    is_open = entries == no_limit
+    return np.where(is_open, no_limit, check.vector(name, np.where(is_open, 0.0, entries).tolist(), size))
+
+
+def _require_inside(event: Event, points: Array) -> None:
+    inside = (event.signed_distance(points) > 0).all(axis=1)
+    if inside.all():
+        return
+    point = points[inside.argmin()]
+    where = brief(point)
+    if isinstance(event, LossLevel):
+        where += f", where the loss is {event.problem.loss(point[None])[0]:.6g},"
+    raise InputError(f"The start {where} is not inside the region. Change x0, or the limits.")
+
+
+def _censoring_note(censored: int, was_cut_short: bool, max_time: float | None, longest_time: float) -> str:
+    note = f"{censored:,} of the paths had not left, so the mean is only a lower bound."
+    if not was_cut_short:
+        return f"{note} Raise max_time."
+    if max_time is None:
+        cause = "The default work was spent"
+    else:
+        cause = f"max_time = {max_time:g} was cut short, as it could take hours"
+    remedy = f"A max_time up to {0.99 * longest_time:.3g} is run as given, and a longer one with fewer paths."
+    return f"{note} {cause}. {remedy}"
+
+
+def _step_notes(solver: Solver, is_exact: bool, start: Array, passages: Passages) -> list[str]:
+    """Return a note if the step may have changed the times, judged by the slopes where the paths start and leave."""
+    mean_steps = float(np.minimum(passages.exit_step + 0.5, passages.steps).mean())
+    bias = solver.sde.euler_bias(0.0, np.r_[start[:8], passages.last_inside[:8]], solver.dt)
+    if not is_exact:
+        # A biased variance is a wrong temperature, and Kramers' law multiplies that by the height of the barrier.
+        bias *= 1 + math.log1p(2 * bias * mean_steps)
+    if bias > _LARGEST_QUIET_BIAS:
         return [f"The step size alone may change the times by some {min(bias, 1):.0%}. Lower dt, and compare."]
     if mean_steps < _FEWEST_STEPS:
         return [f"A path takes only {mean_steps:.1f} steps on average, which is too coarse. Lower dt."]

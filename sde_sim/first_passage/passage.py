@@ -1,82 +1,166 @@
-"""Driving paths until they have left, or until the time or the work is spent."""
+"""A run with an event: stepping paths until they have all stopped, or until the steps or the work are spent.
 
+Work is counted in updates of about a nanosecond, as in `integrate.planning.lengths`. So the limits depend on neither
+the machine nor the threads.
+"""
+
+import math
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim.integrate.backends.numba.compiler import announcing_compilation
-from sde_sim.integrate.driver import Announce, Block, Observer
+from sde_sim.integrate.backends.protocol import Launcher
+from sde_sim.integrate.driver import Block, Observer
+from sde_sim.integrate.ensemble import numpy_launcher
+from sde_sim.integrate.events import Event, LossLevel, Stopping, StoppingEnsemble
+from sde_sim.integrate.execution import even_edges
+from sde_sim.integrate.optimizer_stepper import OptimizerStepper
+from sde_sim.integrate.options import RunOptions, core_count
+from sde_sim.integrate.planning.lengths import WORK_LIMIT
+from sde_sim.integrate.sde import CallConvention
+from sde_sim.integrate.solvers import Solver
+from sde_sim.optimizers import OptimizerSettings
+from sde_sim.optimizers.schedule import Schedule
+from sde_sim.optimizers.spec import OptimizerSpec
+from sde_sim.problems import Problem, QuadraticLoss
+from sde_sim.problems.objective import ObjectiveLoss
+from sde_sim.problems.problem import HeavyTailed
 
-from .leavers import Leavers
+_DEFAULT_WORK = 3e10  # about half a minute on one core
+_TILE = 128  # paths that the Numba ensemble steps together
+_CHECK_GROWTH = 1.1  # The paths are counted whenever the steps have grown by this factor.
+_NO_END = 2**62  # steps
 
-_GROWTH = 1.1  # between two looks
-
-
-@dataclass
-class Escaping:
-    leavers: Callable[[Block], Leavers]
-    backend: str
-    cost: float  # of one path's step, in diagonal updates
-    overhead: float = 0.0  # of a step, likewise
-    workers: int = 1
-    activity = "Waiting for the paths to leave"
-
-    def session(self, announce: Announce) -> AbstractContextManager[None]:
-        return announcing_compilation(announce)
-
-    def launch(self, block: Block, key: int) -> Leavers:
-        return self.leavers(block)
+# What things cost, in updates.
+_NUMBA_COORDINATE = 2
+_NUMBA_CALL = 60  # of a compiled function of a whole point
+_NUMPY_COORDINATE = 40
+_NUMPY_STEP = 4e4  # however few paths are left
+_PYTHON_CALL = 4000
 
 
 @dataclass(frozen=True, eq=False)
 class Passages:
-    left_in: Array
+    exit_step: Array  # for each path, from 0; infinite if it never stopped
     last_inside: Array
-    watched: int  # steps
+    steps: int  # for how long the paths were watched
 
 
-class FirstPassage(Observer[Leavers, Passages]):
-    def __init__(self, shape: tuple[int, int], steps: int, work: float, first_look: int) -> None:
-        """A block stops after these steps, or once it has reported this work."""
+@dataclass(frozen=True, eq=False)
+class PassagePlan:
+    launcher: Launcher[StoppingEnsemble]
+    path_cost: float  # of one step of one path
+
+    @classmethod
+    def for_solver(cls, solver: Solver, stopping: Stopping, shape: tuple[int, int], threads: int | None) -> Self:
+        from sde_sim.integrate.backends.numba.ensemble import numba_launcher  # Numba is slow to import.
+
+        size = shape[1]
+        compiled = numba_launcher(solver, shape, threads or core_count(), stopping=stopping)
+        if compiled is not None:
+            return cls(compiled, _NUMBA_COORDINATE * size + (_NUMBA_CALL if solver.sde.coupled else 0))
+        calls = sum(term.convention is not CallConvention.ELEMENTWISE for term in solver.sde.user_terms)
+        if isinstance(stopping.event, LossLevel) and _is_called_for_each_path(stopping.event.problem):
+            calls += 2  # for the loss and its gradient
+        return cls(numpy_launcher(solver, stopping), _NUMPY_COORDINATE * size + _PYTHON_CALL * calls)
+
+    @classmethod
+    def for_optimizer(
+        cls, problem: Problem, optimizer: OptimizerSettings, event: Event, shape: tuple[int, int]
+    ) -> Self:
+        paths, size = shape
+        spec = OptimizerSpec.of(Schedule(optimizer), _NO_END, cause="Lower lr, or check that the gradients are finite.")
+        launcher = numpy_launcher(
+            OptimizerStepper(problem, spec, optimizer.batch_size), Stopping(event, np.ones(paths))
+        )
+        if isinstance(problem, HeavyTailed):
+            problem = problem.problem
+        is_gaussian = isinstance(problem, QuadraticLoss) and problem.examples is None
+        evaluations = 2 if is_gaussian else optimizer.batch_size + 1  # the gradients, and then the event
+        call_cost = _PYTHON_CALL if _is_called_for_each_path(problem) else 0
+        return cls(launcher, evaluations * (_NUMPY_COORDINATE * size + call_cost))
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.launcher.backend == "numba"
+
+    def work(self, steps: float, path_steps: float) -> float:
+        """Return the cost of this many steps, whose numbers of paths add up to `path_steps`."""
+        return self.path_cost * path_steps + (0 if self.is_compiled else _NUMPY_STEP * steps)
+
+    def most_steps(self, paths: int) -> float:
+        """Return the longest run that is taken as the user gave it. A longer one gets the default work."""
+        return WORK_LIMIT / self.work(1, max(paths, _TILE))
+
+    def run(self, start: Array, steps: float, options: RunOptions) -> Passages:
+        """Watch the paths, which are the rows of `start`, for up to this many steps."""
+        paths, size = start.shape
+        budget = math.inf
+        if steps > self.most_steps(paths):
+            if self.is_compiled:  # Its blocks cannot share a budget, so each gets the steps that all could afford.
+                steps = min(steps, math.ceil(_DEFAULT_WORK / self.path_cost / max(paths, _TILE)))
+            else:
+                steps = min(steps, math.ceil(_DEFAULT_WORK / self.path_cost))
+                budget = _DEFAULT_WORK
+        tiles = -(-paths // _TILE)
+        edges = np.minimum(_TILE * even_edges(tiles, min(self.launcher.capacity.workers, tiles)), paths)
+        blocks = [Block(slice(0, size), edges[index : index + 2]) for index in range(len(edges) - 1)]
+        observer = _FirstPassage(self, (paths, size), int(steps), budget)
+        activity = "Waiting for the paths to leave"
+        self.launcher.run(start, blocks, [observer], steps=int(steps), options=options, activity=activity)
+        return observer.result()
+
+
+def _is_called_for_each_path(problem: Problem) -> bool:
+    return isinstance(problem, ObjectiveLoss) and not problem.objective.vectorised
+
+
+class _FirstPassage(Observer[StoppingEnsemble, Passages]):
+    """Ends a block once its paths have stopped, or it has taken `steps` steps, or it has spent the budget."""
+
+    def __init__(self, plan: PassagePlan, shape: tuple[int, int], steps: int, budget: float) -> None:
+        self._plan = plan
         self._steps = steps
-        self._work = work
-        self._first_look = first_look
-        self._left_in = np.empty(shape[0])
+        self._budget = budget
+        self._exit_step = np.empty(shape[0])
         self._last_inside = np.empty(shape)
-        self._finished: set[int] = set()
-        self._watched = 0
-        self._gone: dict[int, int] = {}  # by each block's first path
-        self._spent = 0.0
+        self._steps_watched = 0
+        self._share_of_budget = 0.0
         self._lock = threading.Lock()
+        # These two know a block by its first path.
+        self._ended_blocks: set[int] = set()
+        self._stopped_paths: dict[int, int] = {}
 
     def save_steps(self) -> Iterator[int]:
+        shortest_gap = 256 if self._plan.is_compiled else 1
         step = 0
         while step < self._steps:
-            step = min(max(step + self._first_look, int(_GROWTH * step)), self._steps)
+            step = min(max(step + shortest_gap, int(_CHECK_GROWTH * step)), self._steps)
             yield step
 
-    def observe(self, block: Block, ensemble: Leavers, step: int) -> None:
-        inside = ensemble.tally()
-        self._gone[block.paths.start] = block.shape[0] - inside
-        self._spent = ensemble.work / self._work
-        if inside and step < self._steps and ensemble.work < self._work:
+    def observe(self, block: Block, ensemble: StoppingEnsemble, step: int) -> None:
+        active = ensemble.count_active()
+        self._stopped_paths[block.paths.start] = block.shape[0] - active
+        self._share_of_budget = self._plan.work(step, ensemble.exits.path_steps) / self._budget
+        if active and step < self._steps and self._share_of_budget < 1:
             return
-        self._left_in[block.paths] = ensemble.left_in
-        self._last_inside[block.paths] = ensemble.last_inside
+        self._exit_step[block.paths] = ensemble.exits.exit_step
+        self._last_inside[block.paths] = ensemble.exits.last_inside
         with self._lock:
-            self._finished.add(block.paths.start)
-            self._watched = max(self._watched, step)
+            self._ended_blocks.add(block.paths.start)
+            self._steps_watched = max(self._steps_watched, step)
 
     def done(self, block: Block) -> bool:
-        return block.paths.start in self._finished
+        return block.paths.start in self._ended_blocks
 
     @property
     def share_done(self) -> float:
-        return min(max(sum(self._gone.copy().values()) / len(self._left_in), self._spent), 1.0)
+        share_stopped = sum(self._stopped_paths.copy().values()) / len(self._exit_step)
+        return min(max(share_stopped, self._share_of_budget), 1.0)
 
     def result(self) -> Passages:
-        return Passages(self._left_in, self._last_inside, self._watched)
+        return Passages(self._exit_step, self._last_inside, self._steps_watched)

@@ -1,4 +1,6 @@
-"""Escape times."""
+"""The plot of escape times."""
+
+from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
@@ -7,7 +9,7 @@ import numpy as np
 from sde_sim.errors import InputError
 from sde_sim.report.figures import DASHES, DATA, PALETTE, axes_or_new, legend, plain, remember, style_of, text_of
 
-from .escape import Escape
+from .result import Escape
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -15,9 +17,26 @@ if TYPE_CHECKING:
 _POINTS = 400
 
 
-def survival(out: Escape, *, label: str | None = None, ax: "Axes | None" = None) -> "Axes":
-    """The share of the paths still inside, with two standard errors. A straight line is an exponential law.
+def survival(out: Escape, *, label: str | None = None, ax: Axes | None = None) -> Axes:
+    """Plot the share of the paths that are still inside, in a band of two standard errors.
 
+    The scale is logarithmic, so exponentially distributed times give a straight line.
+
+    Parameters
+    ----------
+    out : Escape
+        The result of `escape`.
+    label : str, optional
+        The entry in the legend, by default the optimizer's name.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw, by default in a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
     >>> import sde_sim as ss
     >>> survival(ss.escape(ss.OrnsteinUhlenbeck([1.0], [1.0]), radius=1, rng=0)).get_ylabel()
     'share still inside'
@@ -28,15 +47,16 @@ def survival(out: Escape, *, label: str | None = None, ax: "Axes | None" = None)
     paths = len(out.times)
     times = np.linspace(0, out.times.max(), _POINTS)
     shares = 1 - np.searchsorted(np.sort(out.times[out.escaped]), times, side="left") / paths
-    reach = 2 * np.sqrt(shares * (1 - shares) / paths)
+    half_width = 2 * np.sqrt(shares * (1 - shares) / paths)
     drawn = [line for line in ax.lines if DATA in vars(line)]
     colour = style_of(out.optimizer)["color"] if out.optimizer else PALETTE[len(drawn) % len(PALETTE)][0]
     earlier = sum(line.get_color() == colour for line in drawn) if out.optimizer else len(drawn)
     name = text_of("optimizer", out.optimizer) if label is None else label
-    name += f" ({out.censored:,} censored)" * bool(out.censored)
+    if out.censored:
+        name += f" ({out.censored:,} censored)"
     (line,) = ax.plot(times, shares, color=colour, linestyle=DASHES[earlier % len(DASHES)], label=plain(name.strip()))
-    lower = np.maximum(shares - reach, 0.5 / paths)
-    upper = np.minimum(shares + reach, 1)
+    lower = np.maximum(shares - half_width, 0.5 / paths)
+    upper = np.minimum(shares + half_width, 1)
     ax.fill_between(times, lower, upper, color=colour, alpha=0.15, linewidth=0)
     remember(line, name, x=times, y=shares, lower=lower, upper=upper)
     ax.set(xlabel="step" if out.dt is None else "time", ylabel="share still inside", yscale="log")

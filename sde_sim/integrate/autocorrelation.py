@@ -1,76 +1,56 @@
-"""How long the paths remember where they were."""
+"""How long the paths remember where they were: the autocorrelation, and the observer that measures it."""
 
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass
 
 import numpy as np
 import scipy
 
 from sde_sim._support.checks import Array, frozen
+from sde_sim._support.memory import require_memory
 from sde_sim._support.text import summary
-from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
+from sde_sim.errors import InputError
+from sde_sim.laws.linear_process import LinearProcess
 
-_LONGEST = 5  # mixing times, that the lags should span
-_FORGOTTEN = 0.01
+from .driver import Block, Observer, PathEnsemble
+from .planning.lengths import RunLength
+
+_MOST_LAGS = 64
+_FEWEST_MIXING_TIMES = 5  # that the lags should span
+_NEGLIGIBLE = 0.01  # an autocorrelation that counts as none
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Autocorrelation:
-    """Of each coordinate. Lags and mixing times are in a process's time, or in an optimizer's steps.
+    """The autocorrelation of each coordinate. Lags and times are in a process's time, or in an optimizer's steps.
 
-    The mixing time is the autocorrelation's integral over the lags, which is 1/a for e^(−at).
+    Attributes
+    ----------
+    lags : numpy.ndarray
+    values, standard_error : numpy.ndarray
+        They have the shape (lags, d).
+    mixing_time, mixing_time_error : numpy.ndarray
+        The integral of each coordinate's autocorrelation over the lags, which is 1/a for e^(−at).
+    expected, expected_mixing_time : numpy.ndarray or None
+        The closed forms, for a linear SDE.
     """
 
     lags: Array
-    values: Array  # (lags, d)
+    values: Array
     standard_error: Array
     mixing_time: Array
     mixing_time_error: Array
-    expected: Array | None = None  # the closed form, for a linear SDE
+    expected: Array | None = None
     expected_mixing_time: Array | None = None
-
-    @classmethod
-    def of(cls, lags: Array, sums: Array) -> Self:
-        """From each independent group's sums of lagged products, (groups, lags, d)."""
-        groups = len(sums)
-        total = sums.sum(axis=0)
-        with np.errstate(invalid="ignore", divide="ignore"):  # NaN for a coordinate that stands still, or for one path
-            values = total / total[0]
-            deviations = (sums - values * sums[:, :1]) / total[0] * np.sqrt(np.divide(groups, groups - 1))
-        return cls(
-            lags=frozen(lags),
-            values=frozen(values),
-            standard_error=frozen(np.linalg.norm(deviations, axis=0)),
-            mixing_time=frozen(scipy.integrate.trapezoid(values, lags, axis=0)),
-            mixing_time_error=frozen(np.linalg.norm(scipy.integrate.trapezoid(deviations, lags, axis=1), axis=0)),
-        )
-
-    def _beside(self, process: OrnsteinUhlenbeck) -> Self:
-        """Cov(x(t), x(0)) = exp(−A t) M, whose integral is A⁻¹ M."""
-        if process.rates.min() <= 0:
-            return self
-        if process.is_diagonal:
-            expected = np.exp(-np.outer(self.lags, process.drift))
-            return replace(self, expected=frozen(expected), expected_mixing_time=frozen(1 / process.drift))
-        drift = process._drift.operator.matrix
-        covariance = process.stationary().covariance
-        step = scipy.linalg.expm(-self.lags[1] * drift)
-        lagged = covariance
-        rows = []
-        for _ in self.lags:
-            rows.append(lagged.diagonal().copy())
-            lagged = step @ lagged
-        with np.errstate(invalid="ignore", divide="ignore"):
-            expected = np.array(rows) / rows[0]
-            times = np.linalg.solve(drift, covariance).diagonal() / rows[0]
-        return replace(self, expected=frozen(expected), expected_mixing_time=frozen(times))
 
     @property
     def notes(self) -> tuple[str, ...]:
+        """Sentences that say where the lags are too short or too coarse for the mixing time."""
         notes = []
-        late = slice(-max(len(self.lags) // 8, 1), None)
-        lasting = np.abs(self.values[late]) - 4 * np.nan_to_num(self.standard_error[late])
-        if (lasting.mean(axis=0) > _FORGOTTEN).any() or (self.lags[-1] < _LONGEST * self.mixing_time).any():
+        last_lags = slice(-max(len(self.lags) // 8, 1), None)
+        remaining = np.abs(self.values[last_lags]) - 4 * np.nan_to_num(self.standard_error[last_lags])
+        if (remaining.mean(axis=0) > _NEGLIGIBLE).any() or (
+            self.lags[-1] < _FEWEST_MIXING_TIMES * self.mixing_time
+        ).any():
             notes.append("The paths still remember at the last lag, so the mixing time is cut short. Raise max_lag.")
         if (self.values[1] < 0.5).any():
             notes.append(
@@ -86,3 +66,86 @@ class Autocorrelation:
             "note": " ".join(self.notes),
         }
         return summary(f"Autocorrelation at {len(self.lags)} lags up to {self.lags[-1]:.6g}", rows)
+
+
+class LaggedProducts(Observer[PathEnsemble, Autocorrelation]):
+    """Sums the products of each path's position with its earlier ones, in memory that does not grow with the steps.
+
+    The sums begin once every lag has a partner, so that all the lags count the same observations.
+    """
+
+    def __init__(
+        self, max_lag: int, length: RunLength, size: int, edges: Array, step_time: float, process: LinearProcess | None
+    ) -> None:
+        """`step_time` is the length of a step, in the unit of the lags. A `process` gives the closed forms."""
+        if 2 * max_lag > length.steps:
+            raise InputError(f"max_lag = {max_lag:,} needs twice as many steps, not {length.steps:,}. Raise steps.")
+        spacing = -(-max_lag // _MOST_LAGS)
+        self._lag_indices = np.arange(-(-max_lag // spacing) + 1)
+        self._lags = self._lag_indices * spacing * step_time
+        self._steps = range(length.burn_in, length.total_steps + 1, spacing)
+        self._edges = edges
+        self._process = process
+        shape = len(self._lags), length.paths, size
+        require_memory(40 * int(np.prod(shape)), f"The autocorrelation of {size:,} coordinates", "Lower paths")
+        self._origins = np.empty(shape[1:])  # Each path's positions are taken relative to its first.
+        self._ring_buffer, self._totals, self._products = np.zeros((3, *shape))
+
+    def save_steps(self) -> range:
+        return self._steps
+
+    def observe(self, block: Block, ensemble: PathEnsemble, step: int) -> None:
+        index = self._steps.index(step)
+        entries = block.paths, block.coordinates
+        if index == 0:
+            self._origins[entries] = ensemble.positions()
+        recent = self._ring_buffer[:, *entries]
+        recent[index % len(recent)] = ensemble.positions() - self._origins[entries]
+        if index >= self._lag_indices[-1]:
+            lagged = recent[(index - self._lag_indices) % len(recent)]
+            self._totals[:, *entries] += lagged
+            lagged *= lagged[0].copy()
+            self._products[:, *entries] += lagged
+
+    def result(self) -> Autocorrelation:
+        count = len(self._steps) - self._lag_indices[-1]
+        offsets = self._origins - (self._origins + self._totals[0] / count).mean(axis=0)
+        centred = self._products + offsets * (self._totals + self._totals[0] + count * offsets)
+        by_group = np.add.reduceat(centred, self._edges[:-1], axis=1).swapaxes(0, 1)  # (groups, lags, d)
+        groups = len(by_group)
+        total = by_group.sum(axis=0)
+        with np.errstate(invalid="ignore", divide="ignore"):  # A coordinate that stands still, or one path, gives NaN.
+            values = total / total[0]
+            deviations = (by_group - values * by_group[:, :1]) / total[0] * np.sqrt(np.divide(groups, groups - 1))
+        expected = expected_mixing_time = None
+        if self._process is not None and self._process.slowest_rate > 0:
+            expected, expected_mixing_time = map(frozen, _closed_forms(self._process, self._lags))
+        return Autocorrelation(
+            lags=frozen(self._lags),
+            values=frozen(values),
+            standard_error=frozen(np.linalg.norm(deviations, axis=0)),
+            mixing_time=frozen(scipy.integrate.trapezoid(values, self._lags, axis=0)),
+            mixing_time_error=frozen(np.linalg.norm(scipy.integrate.trapezoid(deviations, self._lags, axis=1), axis=0)),
+            expected=expected,
+            expected_mixing_time=expected_mixing_time,
+        )
+
+
+def _closed_forms(process: LinearProcess, lags: Array) -> tuple[Array, Array]:
+    """Return the autocorrelation at evenly spaced lags, and the mixing times.
+
+    For the drift A and the stationary covariance M, Cov(x(t), x(0)) = exp(−A t) M, whose integral is A⁻¹ M.
+    """
+    if process.is_diagonal:
+        return np.exp(-np.outer(lags, process.drift)), 1 / process.drift
+    drift = process.drift_operator.matrix
+    covariance = process.stationary().covariance.matrix
+    one_lag = scipy.linalg.expm(-lags[1] * drift)
+    lagged = covariance
+    autocovariances = []
+    for _ in lags:
+        autocovariances.append(lagged.diagonal().copy())
+        lagged = one_lag @ lagged
+    variances = covariance.diagonal()
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return np.array(autocovariances) / variances, np.linalg.solve(drift, covariance).diagonal() / variances

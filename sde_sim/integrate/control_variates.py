@@ -1,93 +1,104 @@
-"""Control variates: taking the luck of the noise out of a run's moments.
+"""Control variates, which take much of the sampling error out of a run's moments.
 
-Between two observations a path meets noise whose sum is n. Three things are known of n exactly, whatever the rule
-does with it: its mean is 0, its covariance is the one it was drawn with, and it is independent of the point x at
-which the stretch began. A run's own averages miss these by chance. A linear chain x → Φ x + R n says what that chance
-has done to the moments of x, and this is subtracted. The subtracted terms have mean zero for any Φ and R, so a wrong
-chain widens the error bars and cannot move the expected estimate.
+Let n be the sum of the noise that a path meets between two observations. Three things are known of n exactly, whatever
+the update rule does with it: its mean is 0, its covariance is the one that it was drawn with, and it is independent of
+the point x at the earlier observation. A run's own averages miss these by chance. A linear surrogate x → Φ x + R n says
+what those misses have done to the moments of x, and that is subtracted. The subtracted terms have mean zero for any Φ
+and R, so a wrong surrogate can widen the error bars, but cannot move the expected estimate.
 """
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
+from sde_sim.laws.linear_process import LinearProcess
 from sde_sim.linalg import Operator, as_operator, symmetrised
+from sde_sim.linalg.lyapunov import lyapunov_by_doubling
 
 from .moments import Moments
 
-CONTROLLED = "control variates"  # as a run names the shortcut
-MOST_GAIN = 16  # times fewer steps than a plain run's
-_FORGOTTEN = 10  # relaxation times, after which the sum over the past is cut off
+CONTROLLED = "control variates"  # as `Run.shortcut` names them
+MOST_GAIN = 16  # A run with them is at most this many times shorter than a plain one.
 
 
-class Response(NamedTuple):
-    """Roughly how the paths move: as `process` does, with a step's gradient noise ξ adding −dt·push·ξ."""
+class Surrogate(NamedTuple):
+    """A linear SDE that moves roughly as an optimizer does."""
 
-    process: OrnsteinUhlenbeck
-    push: Operator
+    process: LinearProcess
+    noise_gain: Operator  # A step's gradient noise ξ adds −dt × noise_gain @ ξ to x.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Control:
-    """It reads the joint moments of (x, n), which have twice the coordinates."""
+class ControlVariates:
+    """The methods take the joint moments of (x, n), in which x has the first half of the coordinates."""
 
-    keep: Array  # Φ
+    change: Array  # Φ − I
     response: Array  # R
     lasting_response: Array  # (I − Φ)⁻¹ R
-    noise: Array  # the covariance of n
-    doublings: int
+    noise_covariance: Array  # of n
 
     @classmethod
-    def of(cls, response: Response, noise: Array, dt: float, thinning: int) -> Self:
-        """`noise` is the covariance of one step's."""
-        process = response.process
+    def from_surrogate(cls, surrogate: Surrogate, step_noise: Array, dt: float, thinning: int) -> Self:
+        """`step_noise` is the covariance of one step's gradient noise. Observations are `thinning` steps apart."""
+        process = surrogate.process
         change = as_operator(process.transition(thinning * dt).change).matrix
-        lasting = -np.linalg.solve(process._drift.operator.matrix, response.push.matrix) / thinning
+        lasting_response = -np.linalg.solve(process.drift_operator.matrix, surrogate.noise_gain.matrix) / thinning
         return cls(
-            keep=np.eye(len(change)) + change,
-            response=-change @ lasting,
-            lasting_response=lasting,
-            noise=thinning * noise,
-            doublings=math.ceil(math.log2(1 + _FORGOTTEN / (process.rates.min() * thinning * dt))),
+            change=change,
+            response=-change @ lasting_response,
+            lasting_response=lasting_response,
+            noise_covariance=thinning * step_noise,
         )
 
-    def plain(self, joint: Moments) -> Moments:
-        size = len(self.keep)
+    def corrected(self, joint: Moments) -> Moments:
+        """Return the corrected moments of x.
+
+        The correction is linear, so each group's deviation takes it too, and the error bars stay the run's own.
+        """
+        size = len(self.change)
+        covariance = joint.covariance.copy()
+        covariance[size:, size:] -= self.noise_covariance
         return Moments(
+            mean=self._corrected_mean(joint.mean),
+            covariance=symmetrised(self._corrected_covariance(covariance)),
+            mean_errors=self._corrected_mean(joint.mean_errors),
+            covariance_errors=self._corrected_covariance(joint.covariance_errors),
+            shares=joint.shares,
+        )
+
+    def gain(self, joint: Moments) -> float:
+        """Return the factor by which the correction shrinks the squared errors, of the mean or covariance if less."""
+        size = len(self.change)
+        plain = Moments(
             mean=joint.mean[:size],
             covariance=joint.covariance[:size, :size],
             mean_errors=joint.mean_errors[:, :size],
             covariance_errors=joint.covariance_errors[:, :size, :size],
             shares=joint.shares,
         )
+        whitening = plain.law().whitening().matrix
+        if whitening.size == 0:
+            return 0.0
+        before = _worst_squared_errors(plain, whitening)
+        after = _worst_squared_errors(self.corrected(joint), whitening)
+        return float(np.min(before / after))
 
-    def corrected(self, joint: Moments) -> Moments:
-        """The correction is linear, so each group's deviation takes it too, and the error bars stay the run's own."""
-        size = len(self.keep)
-        covariance = joint.covariance.copy()
-        covariance[size:, size:] -= self.noise
-        return Moments(
-            mean=self._mean(joint.mean),
-            covariance=symmetrised(self._covariance(covariance)),
-            mean_errors=self._mean(joint.mean_errors),
-            covariance_errors=self._covariance(joint.covariance_errors),
-            shares=joint.shares,
-        )
-
-    def _mean(self, joint: Array) -> Array:
-        size = len(self.keep)
+    def _corrected_mean(self, joint: Array) -> Array:
+        size = len(self.change)
         return np.asarray(joint[..., :size] - joint[..., size:] @ self.lasting_response.T)
 
-    def _covariance(self, joint: Array) -> Array:
-        size = len(self.keep)
-        crossed = self.response @ joint[..., size:, :size] @ self.keep.T
-        luck = crossed + crossed.swapaxes(-1, -2) + self.response @ joint[..., size:, size:] @ self.response.T
-        keep = self.keep
-        for _ in range(self.doublings):
-            luck += keep @ luck @ keep.T
-            keep = keep @ keep
-        return np.asarray(joint[..., :size, :size] - luck)
+    def _corrected_covariance(self, joint: Array) -> Array:
+        size = len(self.change)
+        transition = np.eye(size) + self.change
+        cross = self.response @ joint[..., size:, :size] @ transition.T
+        forcing = cross + cross.swapaxes(-1, -2) + self.response @ joint[..., size:, size:] @ self.response.T
+        return np.asarray(joint[..., :size, :size] - lyapunov_by_doubling(self.change, forcing))
+
+
+def _worst_squared_errors(moments: Moments, whitening: Array) -> Array:
+    """Return the squared standard errors of the covariance and of the mean, each in its worst direction."""
+    errors = whitening.T @ moments.covariance_errors @ whitening
+    of_covariance = np.linalg.norm((errors @ errors).sum(axis=0), 2)
+    return np.array([of_covariance, np.linalg.norm(moments.mean_errors @ whitening, 2) ** 2])

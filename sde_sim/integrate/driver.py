@@ -18,7 +18,6 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim._support.progress import Progress
-from sde_sim._support.workspace import Piece
 
 Announce = Callable[[str], None]  # prints a message beside the progress display
 Session = Callable[[Announce], AbstractContextManager[object]]  # prepares a machine, and holds it during a run
@@ -64,7 +63,7 @@ class PathEnsemble(Ensemble, Protocol):
     def begin_observing(self) -> None:
         """Start to sum the moments."""
 
-    def moments(self, last: bool = True) -> tuple[Piece, Piece]:
+    def moments(self, last: bool = True) -> tuple[Array, Array]:
         """Return each group's mean so far, and its variances or its covariance about that mean.
 
         The caller may overwrite both. If this is the `last` call, the ensemble may overwrite its sums.

@@ -1,128 +1,124 @@
-"""The regions that paths leave."""
+"""Events, which say when a path stops: on leaving a box, a ball, or the region below a level of the loss.
 
-from abc import ABC, abstractmethod
+An SDE's path can cross a boundary and come back within one step. Given its two ends it is nearly a Brownian bridge,
+for which the chance of that is known. So each path has a *survival weight*, which starts at 1 / U for a uniform U and
+is multiplied at every step by the chance of not having crossed. The path stops once its weight is below 1. That has
+the same law as tossing a coin at every step, and takes one random number in all.
+"""
+
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
-from sde_sim._support.text import brief
-from sde_sim.errors import InputError
 from sde_sim.problems import Problem
 
+from .driver import Ensemble
+
 
 @dataclass(frozen=True, eq=False)
-class Kicks:
-    """A step's noise at each path: `spreads` times independent normals, mixed by a matrix if there is one."""
+class NoiseIncrement:
+    """The noise that a step adds to each path: `scale` × (`mixing` @ z) for standard normal z."""
 
-    spreads: Array
-    mixing: Array | None = None
+    scale: Array  # (paths, d)
+    mixing: Array | None = None  # None stands for the identity.
 
     def variances(self) -> Array:
-        squares = np.square(self.spreads)
-        return squares if self.mixing is None else squares @ np.square(self.mixing).T
+        """Return its variance in each coordinate."""
+        squares = np.square(self.scale)
+        return squares if self.mixing is None else squares * np.square(self.mixing).sum(axis=1)
 
     def variance_along(self, directions: Array) -> Array:
-        loads = directions if self.mixing is None else directions @ self.mixing
-        return np.asarray(np.square(loads * self.spreads).sum(axis=1, keepdims=True))
+        """Return, as a column, the variance of its dot product with each path's direction."""
+        loads = directions * self.scale
+        if self.mixing is not None:
+            loads = loads @ self.mixing
+        return np.asarray(np.square(loads).sum(axis=1, keepdims=True))
 
 
-class Region(ABC):
-    @abstractmethod
-    def gaps(self, points: Array) -> Array:
-        """(paths, walls), positive inside."""
+class Event(Protocol):
+    """A path stops when it reaches one of the event's boundaries.
 
-    @abstractmethod
-    def gap_variances(self, points: Array, kicks: Kicks) -> Array:
-        """What the kicks add to the gaps."""
+    Any class with these two methods runs in the NumPy ensemble. The Numba ensemble also knows `Box` and `Ball`.
+    """
+
+    def signed_distance(self, points: Array) -> Array:
+        """Return how far each point is from each boundary, with shape (paths, boundaries). It is positive inside."""
+
+    def distance_variance(self, points: Array, noise: NoiseIncrement) -> Array:
+        """Return the variance that one step's noise gives to those distances."""
 
 
-@dataclass(frozen=True, eq=False)
-class Box(Region):
-    """Only its finite walls are listed."""
+class Box(NamedTuple):
+    """Boundary b is the plane on which coordinate `axes[b]` equals `levels[b]`."""
 
     axes: Array
     levels: Array
-    sides: Array  # 1 where the inside lies above
+    sides: Array  # 1 where the inside lies above the level, and −1 where it lies below
 
-    def gaps(self, points: Array) -> Array:
+    def signed_distance(self, points: Array) -> Array:
         return np.asarray(self.sides * (points[:, self.axes] - self.levels))
 
-    def gap_variances(self, points: Array, kicks: Kicks) -> Array:
-        return kicks.variances()[:, self.axes]
+    def distance_variance(self, points: Array, noise: NoiseIncrement) -> Array:
+        return noise.variances()[:, self.axes]
 
 
-@dataclass(frozen=True, eq=False)
-class Ball(Region):
+class Ball(NamedTuple):
     centre: Array
     radius: float
 
-    def gaps(self, points: Array) -> Array:
+    def signed_distance(self, points: Array) -> Array:
         return np.asarray(self.radius - np.linalg.norm(points - self.centre, axis=1, keepdims=True))
 
-    def gap_variances(self, points: Array, kicks: Kicks) -> Array:
+    def distance_variance(self, points: Array, noise: NoiseIncrement) -> Array:
         offsets = points - self.centre
-        return np.asarray(kicks.variance_along(offsets) / (np.square(offsets).sum(axis=1, keepdims=True) + 1e-300))
+        return np.asarray(noise.variance_along(offsets) / (np.square(offsets).sum(axis=1, keepdims=True) + 1e-300))
 
 
-@dataclass(frozen=True, eq=False)
-class Level(Region):
+class LossLevel(NamedTuple):
+    """The inside is where the loss is below `level`. Distances are measured in units of the loss."""
+
     problem: Problem
     level: float
 
-    def gaps(self, points: Array) -> Array:
+    def signed_distance(self, points: Array) -> Array:
         return self.level - self.problem.loss(points)[:, None]
 
-    def gap_variances(self, points: Array, kicks: Kicks) -> Array:
-        return kicks.variance_along(self.problem.gradient(points))
+    def distance_variance(self, points: Array, noise: NoiseIncrement) -> Array:
+        return noise.variance_along(self.problem.gradient(points))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Limits:
-    """As the caller gave them."""
+def bridge_survival(distance_product: Array, variance: Array) -> Array:
+    """Return the chance that a Brownian bridge does not touch a plane, which is 1 − exp(−2ab / variance).
 
-    lower: ArrayLike | None
-    upper: ArrayLike | None
-    radius: float | None
-    loss_above: float | None
-
-    def region(self, start: Array, problem: Problem | None) -> Region:
-        region = self._unchecked(start, problem)
-        points = np.atleast_2d(start)
-        inside = (region.gaps(points) > 0).all(axis=1)
-        if not inside.all():
-            point = points[inside.argmin()]
-            loss = (
-                f", where the loss is {problem.loss(point[None])[0]:.6g},"
-                if self.loss_above is not None and problem
-                else ""
-            )
-            raise InputError(f"The start {brief(point)}{loss} is not inside the region. Change x0, or the limits.")
-        return region
-
-    def _unchecked(self, start: Array, problem: Problem | None) -> Region:
-        boxed = self.lower is not None or self.upper is not None
-        if boxed + (self.radius is not None) + (self.loss_above is not None) != 1:
-            raise InputError("Give one region to leave: lower and/or upper, or radius, or loss_above.")
-        if self.radius is not None:
-            if start.ndim == 2:
-                raise InputError("The ball is centred on x0, so give one point as x0.")
-            return Ball(np.array(start), check.number("radius", self.radius, above=0))
-        if self.loss_above is not None:
-            if problem is None:
-                raise InputError("A process has no loss of its own. Give loss=, a Quadratic or an Objective.")
-            return Level(problem, check.number("loss_above", self.loss_above))
-        size = start.shape[-1]
-        levels = np.r_[_levels("lower", self.lower, -np.inf, size), _levels("upper", self.upper, np.inf, size)]
-        walls = np.flatnonzero(np.isfinite(levels))
-        if not walls.size:
-            raise InputError("lower and upper are infinite, so there is nothing to leave.")
-        return Box(walls % size, levels[walls], np.where(walls < size, 1.0, -1.0))
+    Its ends lie at the signed distances a and b from the plane, and `distance_product` is ab.
+    This works on numbers too, and the Numba ensemble compiles it.
+    """
+    return -np.expm1(-2 * np.maximum(distance_product, 0.0) / (variance + 1e-300))
 
 
-def _levels(name: str, given: ArrayLike | None, absent: float, size: int) -> Array:
-    entries = np.array(absent if given is None else given, object)
-    open_sides = entries == absent
-    return np.where(open_sides, absent, check.vector(name, np.where(open_sides, 0.0, entries).tolist(), size))
+@dataclass(frozen=True, eq=False)
+class Stopping:
+    """An event, and the survival weight with which each path of the run starts."""
+
+    event: Event
+    survival_weights: Array
+
+
+class Exits:
+    """What has become of the paths of one block."""
+
+    def __init__(self, start: Array) -> None:
+        self.exit_step = np.full(len(start), np.inf)  # the step in which each path stopped, from 0; infinite until then
+        self.last_inside = np.array(start)
+        self.path_steps = 0  # the steps taken so far, summed over the paths
+
+
+class StoppingEnsemble(Ensemble, Protocol):
+    """An ensemble that was given a `Stopping`."""
+
+    exits: Exits
+
+    def count_active(self) -> int:
+        """Bring `exits` up to date, and return the number of paths that have not stopped."""

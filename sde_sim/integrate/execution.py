@@ -1,152 +1,205 @@
-"""From dynamics and lengths to a `Run`: the blocks, the observers and the memory that they need."""
+"""From a `RunPlan` to a `Run`: cutting it into blocks, choosing its observers, and checking that it fits in memory."""
 
 import time
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import require_memory
+from sde_sim.laws.gaussian import UNKNOWN, Provenance, wrap_gaussian
+from sde_sim.laws.linear_process import LinearProcess
+from sde_sim.linalg import COORDINATES, Axes
 
-from .blocks import cut, even_edges
-from .driver import Observer, PathEnsemble, drive
-from .dynamics.paths import PathDynamics
+from .autocorrelation import LaggedProducts
+from .backends.protocol import Launcher
+from .control_variates import ControlVariates
+from .driver import Block, Observer, PathEnsemble
 from .moments import Moments, group_count
-from .observers import LaggedProducts, StreamedMoments, Trajectories, error_type
-from .options import Options
+from .observers import Quantiles, StreamedMoments, Trajectories, error_dtype
+from .options import RunOptions
 from .planning.lengths import RunLength
-from .run import QUANTILE_LEVELS, Run
-from .systematic_errors import MeasuredErrors
+from .run import Run
+from .systematic_errors import MeasuredErrors, SystematicErrors
 
-_KEEP_FINAL_UP_TO = 2**24  # values
-_QUANTILE_VALUES = 2**22
-_BYTES_PER_STATE = 160  # of a block in motion, with its setup
+_MOST_FINAL_VALUES = 2**24  # By default, more end states than this are not kept.
+_BYTES_PER_STATE = 160  # of a block that is being stepped, with its set-up
 
 
-def sample(
-    dynamics: PathDynamics[PathEnsemble],
-    lengths: RunLength,
-    options: Options,
-    *,
-    delay: int = 0,
-    quantiles: bool = False,
-) -> Run:
-    """`delay` counts the steps during which the settings still change."""
-    size = dynamics.start.shape[-1]
-    paths = lengths.paths
-    end = lengths.burn_in + lengths.steps
-    recorded = range(lengths.burn_in, end + 1, options.record_every) if options.record_every else range(0)
-    keep_final = paths * size <= _KEEP_FINAL_UP_TO if options.keep_final is None else options.keep_final
-    capacity = dynamics.capacity
-    groups = group_count(paths, size, dynamics.coupled)
-    _require_room(dynamics, paths, groups, len(recorded), keep_final)
+@dataclass(frozen=True, kw_only=True, eq=False)
+class RunPlan:
+    """Everything about a run, decided before its first step."""
 
-    edges = even_edges(paths, groups)
-    observed = lengths.whole_periods(lengths.steps)
-    begin = end - observed
-    whole = StreamedMoments(begin, end, dynamics.observed_size, edges)
-    first_half = StreamedMoments(None, begin + lengths.whole_periods((observed + 1) // 2), size, edges)
-    trajectories = Trajectories(recorded, paths, size)
-    final = Trajectories(range(end, end + keep_final), paths, size)
-    observers: list[Observer[PathEnsemble, Any]] = [
-        trajectories,
-        final,
-        whole,
-        *[first_half] * (dynamics.errors is None),
-    ]
-    about = dynamics.description
-    lagged = None
+    # What to step.
+    launcher: Launcher[PathEnsemble]
+    start: Array  # one point, or one for each path
+    length: RunLength
+    options: RunOptions
+    activity: str = "Simulating"  # for the progress display
+
+    # What to measure, beyond what the options ask for.
+    errors: SystematicErrors | None = None  # Without this model of them, the run measures its own.
+    last_change: int = 0  # the step at which a schedule last changes a setting
+    step_bias: Callable[[Array], float] | None = None  # estimates the step's bias from the end states
+    control_variates: ControlVariates | None = None
+    has_quantiles: bool = False
+    linear_process: LinearProcess | None = None  # for the closed form of the autocorrelation
+
+    # How the result describes the run.
+    method: str
+    dt: float
+    rates: Array | None = None  # With per-mode steps, dt is divided by these.
+    shortcut: str | None = None
+    jump: int = 1
+    axes: Axes = COORDINATES  # along which the paths are stepped
+    multiplicities: Array | None = None
+    provenance: Provenance = UNKNOWN
+
+    @property
+    def size(self) -> int:
+        return int(self.start.shape[-1])
+
+    @property
+    def observed_size(self) -> int:
+        """The number of coordinates whose moments are summed. Control variates need the noise's too."""
+        return self.size if self.control_variates is None else 2 * self.size
+
+    @property
+    def group_edges(self) -> Array:
+        """The first path of each group, and then the number of paths."""
+        paths = self.length.paths
+        return even_edges(paths, group_count(paths, self.size, self.launcher.coupled))
+
+
+def execute(plan: RunPlan) -> Run:
+    """Step the paths past the observers that the plan calls for, and gather what they saw."""
+    options = plan.options
+    length = plan.length
+    edges = plan.group_edges
+    end = length.total_steps
+    recorded_steps = range(length.burn_in, end + 1, options.record_every) if options.record_every else range(0)
+    keep_final = options.keep_final
+    if keep_final is None:
+        keep_final = plan.step_bias is not None or length.paths * plan.size <= _MOST_FINAL_VALUES
+    needs_final = keep_final or plan.step_bias is not None
+    _require_memory(plan, len(recorded_steps), needs_final)
+
+    observed_steps = length.whole_periods(length.steps)
+    begin = end - observed_steps
+    trajectories = Trajectories(recorded_steps, length.paths, plan.size)
+    final = Trajectories(range(end, end + 1) if needs_final else range(0), length.paths, plan.size)
+    whole_run = StreamedMoments(begin, end, plan.observed_size, edges)
+    first_half = StreamedMoments(None, begin + length.whole_periods((observed_steps + 1) // 2), plan.size, edges)
+    observers: list[Observer[PathEnsemble, object]] = [trajectories, final, whole_run]
+    if plan.errors is None:  # Geweke's test then compares the first half with the whole.
+        observers.append(first_half)
+    lagged = quantiles = None
     if options.max_lag:
-        lagged = LaggedProducts(options.max_lag, lengths, size, edges, 1.0 if about.method == "optimizer" else about.dt)
-    looks = Trajectories(_quantile_marks(lengths, size), paths, size) if quantiles else None
-    observers += filter(None, (lagged, looks))
-    blocks = cut(size, edges, dynamics.coupled, capacity)
-    drive(
-        lambda block: dynamics.launch(block, options.key),
-        observers,
-        blocks,
-        steps=end,
-        activity=dynamics.activity,
-        workers=dynamics.workers,
-        session=dynamics.session,
-        progress=options.progress,
-    )
+        time_unit = 1.0 if plan.method == "optimizer" else plan.dt
+        lagged = LaggedProducts(options.max_lag, length, plan.size, edges, time_unit, plan.linear_process)
+        observers.append(lagged)
+    if plan.has_quantiles:
+        quantiles = Quantiles(length, plan.size)
+        observers.append(quantiles)
+    _step_paths(plan, observers)
 
-    moments = whole.result() if dynamics.control is None else dynamics.control.corrected(whole.result())
-    moments = replace(moments, axes=about.axes)
-    errors = dynamics.errors or MeasuredErrors.of(moments, first_half.result(), dynamics.start, lengths, delay)
+    moments = whole_run.result()
+    if plan.control_variates is not None:
+        moments = plan.control_variates.corrected(moments)
+    moments = replace(moments, axes=plan.axes)
+    errors = plan.errors
+    if errors is None:
+        step_bias = plan.step_bias(final.result()[0]) if plan.step_bias else 0.0
+        errors = MeasuredErrors.from_halves(
+            moments, first_half.result(), plan.start, length, plan.last_change, step_bias
+        )
     return Run(
-        estimate=moments.law(about.multiplicities, about.provenance),
-        final=about.axes.out_of(final.result()[0]) if keep_final else None,
-        times=np.array(recorded) * about.dt if recorded else None,
-        trajectories=trajectories.result() if recorded else None,
+        estimate=wrap_gaussian(moments.law(plan.multiplicities, plan.provenance)),
+        final=plan.axes.out_of(final.result()[0]) if keep_final else None,
+        times=np.array(recorded_steps) * plan.dt if recorded_steps else None,
+        trajectories=trajectories.result() if recorded_steps else None,
         autocorrelation=lagged.result() if lagged else None,
-        quantiles=_quantiles(looks.result()) if looks else None,
-        paths=paths,
-        steps=lengths.steps,
-        burn_in=lengths.burn_in,
-        method=about.method,
-        shortcut=about.shortcut,
-        jump=about.jump,
-        backend=about.backend,
-        device=about.device,
-        dtype=about.dtype,
+        quantiles=quantiles.result() if quantiles else None,
+        paths=length.paths,
+        steps=length.steps,
+        burn_in=length.burn_in,
+        method=plan.method,
+        shortcut=plan.shortcut,
+        jump=plan.jump,
+        backend=plan.launcher.backend,
+        device=plan.launcher.device,
+        dtype=plan.launcher.dtype,
         seed=options.seed,
-        optimizer=about.provenance.optimizer,
+        optimizer=plan.provenance.optimizer,
         seconds=time.perf_counter() - options.began,
-        _dt=about.dt,
-        _rates=about.rates,
-        _start=dynamics.start,
+        _dt=plan.dt,
+        _rates=plan.rates,
+        _start=plan.start,
         _moments=moments,
         _errors=errors,
     )
 
 
-def _quantile_marks(lengths: RunLength, size: int) -> range:
-    """Evenly spread, and as many as a fixed memory holds."""
-    looks = min(max(_QUANTILE_VALUES // (lengths.paths * size), 1), lengths.steps)
-    return range(lengths.burn_in + lengths.steps, lengths.burn_in, -lengths.steps // looks)[::-1]
-
-
-def _quantiles(states: Array) -> dict[float, Array]:
-    return dict(zip(QUANTILE_LEVELS, np.quantile(states, QUANTILE_LEVELS, axis=(0, 1)), strict=True))
-
-
-def joint_moments(dynamics: PathDynamics[PathEnsemble], lengths: RunLength, key: int, progress: bool | None) -> Moments:
-    """What controlled dynamics observe, before any correction."""
-    size = dynamics.start.shape[-1]
-    groups = group_count(lengths.paths, size, dynamics.coupled)
-    _require_room(dynamics, lengths.paths, groups, 0, False)
-    edges = even_edges(lengths.paths, groups)
-    end = lengths.burn_in + lengths.steps
-    observer = StreamedMoments(lengths.burn_in, end, dynamics.observed_size, edges)
-    blocks = cut(size, edges, dynamics.coupled, dynamics.capacity)
-    drive(
-        lambda block: dynamics.launch(block, key),
-        [observer],
-        blocks,
-        steps=end,
-        activity=dynamics.activity,
-        workers=dynamics.workers,
-        session=dynamics.session,
-        progress=progress,
-    )
+def uncorrected_moments(plan: RunPlan) -> Moments:
+    """Run a plan for its moments alone, as they are before any control variates correct them."""
+    _require_memory(plan, records=0, keeps_final=False)
+    observer = StreamedMoments(plan.length.burn_in, plan.length.total_steps, plan.observed_size, plan.group_edges)
+    _step_paths(plan, [observer])
     return observer.result()
 
 
-def _require_room(
-    dynamics: PathDynamics[PathEnsemble], paths: int, groups: int, records: int, keep_final: bool
-) -> None:
-    size = dynamics.start.shape[-1]
+def _step_paths(plan: RunPlan, observers: list[Observer[PathEnsemble, object]]) -> None:
+    steps = plan.length.total_steps
+    plan.launcher.run(plan.start, _blocks(plan), observers, steps=steps, options=plan.options, activity=plan.activity)
+
+
+def _blocks(plan: RunPlan) -> list[Block]:
+    """Cut the run into enough blocks to fill the workers, each small enough for the back end.
+
+    Independent coordinates are cut into ranges first. The blocks of one range follow each other in the list, so that
+    its moments can be summarised and its sums freed before the next range starts.
+    """
+    capacity = plan.launcher.capacity
+    edges = plan.group_edges
+    groups = len(edges) - 1
+    states = plan.size * plan.length.paths
+    count = min(capacity.workers, max(states // capacity.smallest_block, 1))
+    if states > count * capacity.largest_block:
+        count = capacity.workers * -(-states // (capacity.workers * capacity.largest_block))
+    divides_unevenly = plan.size < 16 * count and count <= groups
+    coordinate_ranges = 1 if plan.launcher.coupled or divides_unevenly else min(count, plan.size)
+    path_ranges = min(-(-count // coordinate_ranges), groups)
+    coordinate_edges = even_edges(plan.size, coordinate_ranges).tolist()
+    first_groups = even_edges(groups, path_ranges)
+    return [
+        Block(slice(coordinate_edges[i], coordinate_edges[i + 1]), edges[first_groups[j] : first_groups[j + 1] + 1])
+        for i in range(coordinate_ranges)
+        for j in range(path_ranges)
+    ]
+
+
+def even_edges(total: int, parts: int) -> Array:
+    """Return the `parts` + 1 edges that divide range(total) as evenly as whole numbers can."""
+    return np.array([total * part // parts for part in range(parts + 1)])
+
+
+def _require_memory(plan: RunPlan, records: int, keeps_final: bool) -> None:
+    size = plan.size
+    paths = plan.length.paths
+    coupled = plan.launcher.coupled
+    groups = group_count(paths, size, coupled)
     what = f"Recording {records:,} x {paths:,} x {size:,} values (times x paths x d)"
     require_memory(8 * records * paths * size, what, "Raise record_every, or lower paths or steps")
-    smallest_block = -(-paths // groups) * (size if dynamics.coupled else 1)
-    moving = _BYTES_PER_STATE * smallest_block * min(dynamics.workers, groups)
-    moments = size * (16 + 2 * groups * error_type(size)().itemsize)
-    if dynamics.coupled:
-        moments = 16 * groups * dynamics.observed_size**2
-    windows = 2 if dynamics.errors is None else 1
-    kept = 8 * (records + keep_final) * paths * size
+
+    smallest_block = -(-paths // groups) * (size if coupled else 1)
+    for_stepping = _BYTES_PER_STATE * smallest_block * min(plan.launcher.capacity.workers, groups)
+    if coupled:
+        for_moments = 16 * groups * plan.observed_size**2
+    else:
+        for_moments = size * (16 + 2 * groups * error_dtype(size)().itemsize)
+    if plan.errors is None:
+        for_moments *= 2  # for the first half of the run too
+    for_states = 8 * (records + 1 if keeps_final else records) * paths * size
     what = f"A run of {paths:,} paths in d = {size:,}"
-    require_memory(windows * moments + kept + moving, what, "Lower paths or pass keep_final=False")
+    require_memory(for_stepping + for_moments + for_states, what, "Lower paths or pass keep_final=False")

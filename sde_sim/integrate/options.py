@@ -3,7 +3,7 @@
 import numbers
 import secrets
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -14,43 +14,94 @@ from sde_sim._support.checks import Array, Seed
 from sde_sim._support.devices import Precision
 from sde_sim.errors import InputError
 
+DEFAULT_TOLERANCE = 0.05  # The default steps suit this tolerance, and shrink in proportion to a tighter one.
 
-@dataclass(frozen=True)
-class Options:
-    """How to run and what to keep, whatever is being run."""
 
-    began: float
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """What the caller asked of a run, with the meanings that `simulate` gives. What is None is the plan's to choose."""
+
+    paths: int | None
+    steps: int | None
+    burn_in: int | None
+    dt: float | None
+    tolerance: float
+    allows_shortcut: bool
     record_every: int | None
+    max_lag: int | None
     keep_final: bool | None
     threads: int | None
     dtype: str
     progress: bool | None
-    seed: int | None
-    key: int
-    max_lag: int | None = None
+    seed: int | None  # as the result records it
+    key: int  # the 64 bits from which all the run's noise is made
+    began: float = field(default_factory=time.perf_counter)
 
     @classmethod
     def checked(
         cls,
-        record_every: int | None,
-        keep_final: bool | None,
-        threads: int | None,
-        dtype: Precision,
-        progress: bool | None,
-        rng: Seed,
+        *,
+        paths: int | None = None,
+        steps: int | None = None,
+        burn_in: int | None = None,
+        dt: float | None = None,
+        tolerance: float = DEFAULT_TOLERANCE,
+        shortcut: str | None = None,
+        record_every: int | None = None,
         max_lag: int | None = None,
+        keep_final: bool | None = None,
+        threads: int | None = None,
+        dtype: Precision = "float64",
+        progress: bool | None = None,
+        rng: Seed = None,
     ) -> Self:
-        record_every = optional_count("record_every", record_every)
-        threads = optional_count("threads", threads)
-        dtype = check.precision(dtype)
-        max_lag = optional_count("max_lag", max_lag)
         seed, key = seed_and_key(rng)
-        return cls(time.perf_counter(), record_every, keep_final, threads, dtype, progress, seed, key, max_lag)
+        check.choice("shortcut", shortcut, ("auto", None))
+        # No shortcut keeps the course of the paths in time.
+        follows_paths = record_every is not None or max_lag is not None
+        return cls(
+            paths=optional_count("paths", paths),
+            steps=optional_count("steps", steps),
+            burn_in=optional_count("burn_in", burn_in, least=0),
+            dt=None if dt is None else check.number("dt", dt, above=0),
+            tolerance=check.tolerance(tolerance),
+            allows_shortcut=shortcut == "auto" and dt is None and not follows_paths,
+            record_every=optional_count("record_every", record_every),
+            max_lag=optional_count("max_lag", max_lag),
+            keep_final=keep_final,
+            threads=optional_count("threads", threads),
+            dtype=check.precision(dtype),
+            progress=progress,
+            seed=seed,
+            key=key,
+        )
 
     @property
-    def follows_paths(self) -> bool:
-        """Whether the paths' course in time is wanted, which no shortcut keeps."""
-        return self.record_every is not None or self.max_lag is not None
+    def relative_tolerance(self) -> float:
+        """The tolerance over the default one, and at most 1."""
+        return min(self.tolerance / DEFAULT_TOLERANCE, 1.0)
+
+    def with_start(self, x0: ArrayLike | None, default: Array) -> tuple[Array, Self]:
+        """Check x0, which is one point or one for each path. Return it, and these options with the paths it implies."""
+        if x0 is None:
+            return default, self
+        start = check.real_array("x0", x0)
+        if start.ndim < 2:
+            return check.vector("x0", start, default.size), self
+        if start.shape != (self.paths or len(start), default.size):
+            expected = f"({default.size},) or ({self.paths or 'paths'}, {default.size})"
+            raise InputError(f"x0 has shape {start.shape}, but must have shape {expected}.")
+        return start, replace(self, paths=len(start))
+
+    def requiring_steps(self, refusal: str) -> Self:
+        """Return the options for a run whose length cannot be planned: it needs `steps`, and has no default burn-in."""
+        if self.steps is None:
+            raise InputError(refusal)
+        return replace(self, burn_in=self.burn_in or 0)
+
+    def for_pilot(self) -> Self:
+        """Return the options for a pilot run. Its noise is its own, so that the plan is independent of the real run."""
+        return replace(self, record_every=None, max_lag=None, keep_final=False, key=self.key ^ (2**64 - 1))
 
 
 def optional_count(name: str, value: int | None, least: int = 1) -> int | None:
@@ -58,31 +109,18 @@ def optional_count(name: str, value: int | None, least: int = 1) -> int | None:
 
 
 def seed_and_key(rng: Seed) -> tuple[int | None, int]:
-    """The seed to record, and the 64-bit key of all the run's noise."""
+    """Return the seed to record, which is None for a Generator, and the 64-bit key of all a run's noise."""
     rng = fresh_seed() if rng is None else rng
     key = int(check.generator(rng).integers(2**64, dtype=np.uint64))
     return int(rng) if isinstance(rng, numbers.Integral) else None, key
 
 
+def fresh_seed() -> int:
+    return secrets.randbits(48)  # Any JSON reader keeps this many bits exactly.
+
+
 def core_count() -> int:
-    """The cores that this process may use, or NUMBA_NUM_THREADS."""
+    """Return the number of cores that this process may use, or NUMBA_NUM_THREADS if that is set."""
     import numba
 
     return int(vars(numba.config)["NUMBA_NUM_THREADS"])
-
-
-def fresh_seed() -> int:
-    return secrets.randbits(48)  # exact in any JSON reader
-
-
-def starting_points(x0: ArrayLike | None, default: Array, paths: int | None) -> tuple[Array, int | None]:
-    """One point or one for each path, and the number of paths that this implies."""
-    if x0 is None:
-        return default, paths
-    start = check.real_array("x0", x0)
-    if start.ndim < 2:
-        return check.vector("x0", start, default.size), paths
-    if start.shape != (paths or len(start), default.size):
-        expected = f"({default.size},) or ({paths or 'paths'}, {default.size})"
-        raise InputError(f"x0 has shape {start.shape}, but must have shape {expected}.")
-    return start, len(start)

@@ -1,165 +1,226 @@
-"""The result of a simulation.
+"""The result of a simulation, and its stored format."""
 
-Reading back what `Run.save` wrote, in this version of the format or an earlier one.
-"""
+from __future__ import annotations
 
 import json
 import os
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from sde_sim._support.archive import Format
 from sde_sim._support.checks import Array
 from sde_sim._support.text import summary
-from sde_sim._support.workspace import HOST, Piece, Workspace, workspace_on
-from sde_sim.laws.gaussian import Gaussian, Provenance
+from sde_sim.laws.gaussian import Gaussian, GaussianLaw, Provenance, unwrap_gaussian, wrap_gaussian
 from sde_sim.linalg import COORDINATES, RotatedAxes
 
 from .autocorrelation import Autocorrelation
-from .moments import POOLED_ABOVE, Moments
+from .moments import Moments
+from .observers import QUANTILE_LEVELS
 from .systematic_errors import KINDS, LinearErrors, NoLaw, SystematicErrors, Transient
 
 FORMAT = Format("run", 2)
-KEPT = ("final", "times", "trajectories")
-QUANTILE_LEVELS = (0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99)
-MOMENTS = ("mean", "covariance", "mean_errors", "covariance_errors", "shares")
+# The fields of a `Run` that are stored as JSON, those that are stored as arrays, and the arrays of its `Moments`.
+_SETTINGS = "paths steps burn_in method shortcut jump backend device dtype seed seconds optimizer".split()  # noqa: SIM905
+_STATES = ("final", "times", "trajectories")
+_MOMENTS = ("mean", "covariance", "mean_errors", "covariance_errors", "shares")
+Json = dict[str, Any]
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Run:
-    """What an ensemble of paths did, and the settings, given or chosen, that it ran with."""
+    """What an ensemble of paths did, and the settings, given or chosen, that it ran with.
 
-    estimate: Gaussian  # the mean and covariance over all paths, after the burn-in
-    final: Array | None  # the end states, (paths, d), if kept
-    times: Array | None  # with record_every: the end of the burn-in, then every record_every-th step
-    trajectories: Array | None  # (times, paths, d)
-    autocorrelation: Autocorrelation | None = None  # with max_lag
-    quantiles: dict[float, Array] | None = None  # with a tail_index: from a level to each coordinate's quantile
+    Attributes
+    ----------
+    estimate : Gaussian
+        The mean and covariance over all the paths and all the steps after the burn-in.
+    final : numpy.ndarray or None
+        The end states, with shape (paths, d), if they were kept.
+    times, trajectories : numpy.ndarray or None
+        With `record_every`, the recorded times and the states at them, with shape (times, paths, d).
+    autocorrelation : Autocorrelation or None
+        It is measured with `max_lag`.
+    quantiles : dict or None
+        With a `tail_index`, it maps a level to each coordinate's quantile.
+    paths, steps, burn_in : int
+    method : str
+        "euler", "exact", or "optimizer" for the real update.
+    shortcut : str or None
+        The shortcut that was taken, or None for plain steps.
+    jump : int
+        The number of Euler steps that each step stands for.
+    backend, device, dtype : str
+    seed : int or None
+        As `rng`, it repeats the run. It is None if a Generator was passed.
+    seconds : float
+    optimizer : str or None
+        The optimizer's name, such as "adamw", or None for a process that was built by hand.
+    """
+
+    estimate: Gaussian
+    final: Array | None
+    times: Array | None
+    trajectories: Array | None
+    autocorrelation: Autocorrelation | None = None
+    quantiles: dict[float, Array] | None = None
     paths: int
     steps: int
     burn_in: int
-    method: str  # "euler", "exact", or "optimizer" for the real update
-    shortcut: str | None  # None for plain steps
-    jump: int  # Euler steps in one solver step
+    method: str
+    shortcut: str | None
+    jump: int
     backend: str
     device: str
     dtype: str
-    seed: int | None  # as `rng`, it repeats the run; None if a Generator was passed
+    seed: int | None
     seconds: float
-    optimizer: str | None  # its name, such as "adamw"; None for a process that was built by hand
+    optimizer: str | None
     _dt: float
-    _rates: Array | None  # with per-mode steps, `_dt` is divided by these
-    _start: Array  # along the simulated axes, as the moments are
+    _rates: Array | None  # With per-mode steps, `_dt` is divided by these.
+    _start: Array
     _moments: Moments
     _errors: SystematicErrors
 
     @property
     def dt(self) -> float | Array:
-        """The step size; with per-mode steps, one for each mode."""
+        """The step size. With per-mode steps there is one for each mode."""
         return self._dt if self._rates is None else self._dt / self._rates
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a versioned .npz, which `load_run` reads back whole.
+        """Write the run to a versioned file, which `load_run` reads back whole.
 
+        Parameters
+        ----------
+        path : str or path-like
+            The file's name, which must end in .npz.
+
+        Examples
+        --------
         >>> from sde_sim import OrnsteinUhlenbeck, simulate
         >>> simulate(OrnsteinUhlenbeck([2.0], [1.0]), steps=50, rng=0).save("run.npz")
         """
-        errors, arrays = self._errors.stored()
-        public = {field.name: getattr(self, field.name) for field in fields(self) if field.name[0] != "_"}
-        record = {
-            "run": {
-                name: value
-                for name, value in public.items()
-                if name not in ("estimate", "autocorrelation", "quantiles", *KEPT)
-            },
+        provenance = unwrap_gaussian(self.estimate).provenance
+        error_settings, error_arrays = self._errors.stored()
+        settings = {
+            "run": {name: getattr(self, name) for name in _SETTINGS},
             "dt": self._dt,
             "per_mode": self._rates is not None,
-            "mean": self.estimate._provenance.mean,
-            "samples": self.estimate._provenance.samples,
-            "notes": self.estimate._provenance.notes,
-            "errors": {"kind": self._errors.kind, **errors},
+            "mean": provenance.mean,
+            "samples": provenance.samples,
+            "notes": provenance.notes,
+            "errors": {"kind": self._errors.kind, **error_settings},
         }
-        parts = {
-            **arrays,
-            **{name: public[name] for name in KEPT},
-            **{name: getattr(self._moments, name) for name in MOMENTS},
-            **{
-                f"autocorrelation.{name}": part
-                for name, part in (asdict(self.autocorrelation) if self.autocorrelation else {}).items()
-            },
+        autocorrelation = asdict(self.autocorrelation) if self.autocorrelation else {}
+        arrays = {
+            **error_arrays,
+            **{name: getattr(self, name) for name in _STATES},
+            **{name: getattr(self._moments, name) for name in _MOMENTS},
+            **{f"autocorrelation.{name}": array for name, array in autocorrelation.items()},
             "quantiles": self.quantiles and list(self.quantiles.values()),
             "start": self._start,
             "basis": self._moments.axes.basis,
             "multiplicities": self.estimate.multiplicities,
-            "settings": json.dumps(record),
+            "settings": json.dumps(settings),
         }
-        FORMAT.write(path, {name: part for name, part in parts.items() if part is not None})
+        FORMAT.write(path, {name: array for name, array in arrays.items() if array is not None})
 
-    @property
-    def _workspace(self) -> Workspace:
-        """Very many modes are analysed where they were simulated."""
-        return workspace_on(self.device) if self._moments.mean.size > POOLED_ABOVE else HOST
-
-    def _settled_laws(self) -> tuple[Gaussian, Gaussian]:
-        return self._errors.settled_laws(self._moments, slice(None))
-
-    def _settled_variances(self, modes: slice, workspace: Workspace) -> tuple[Piece, Piece]:
-        return self._errors.settled_variances(self._moments, modes, workspace)
-
-    def _initial_transient(self, *, mode_by_mode: bool) -> Transient:
-        return self._errors.initial_transient(self.burn_in, self.steps, mode_by_mode, self._workspace)
-
-    def _spread_rows(self) -> dict[str, Array]:
-        moments = {"mean": self.estimate.mean, "variances": self.estimate.variances}
-        if self.quantiles is None:
-            return moments
-        quantiles = {f"{level:.0%} quantile": self.quantiles[level] for level in (0.05, 0.5, 0.95)}
-        return quantiles if isinstance(self._errors, NoLaw) else moments | quantiles
-
-    def __repr__(self) -> str:
-        return summary(
-            f"Run of {self.paths:,} paths, d = {self.estimate.dim:,}",
-            {
-                "steps": f"{self.steps:,} after a burn-in of {self.burn_in:,}",
-                "method": self.method,
-                "dt": self.dt,
-                "shortcut": self.shortcut,
-                "jump": f"{self.jump:,} Euler steps in each step" if self.jump > 1 else None,
-                "back end": f"{self.backend} on {self.device}, {self.dtype}, {self.seconds:.3g} s",
-                "seed": None if self.seed is None else str(self.seed),
-                **self._spread_rows(),
-                "mixing time": self.autocorrelation and self.autocorrelation.mixing_time,
-                "note": " ".join(
-                    [*self.estimate._provenance.notes, *(self.autocorrelation.notes if self.autocorrelation else ())]
-                ),
-            },
+    def _unwrapped(self) -> RunRecord:
+        return RunRecord(
+            estimate=unwrap_gaussian(self.estimate),
+            moments=self._moments,
+            errors=self._errors,
+            start=self._start,
+            paths=self.paths,
+            steps=self.steps,
+            burn_in=self.burn_in,
+            shortcut=self.shortcut,
+            device=self.device,
+            dtype=self.dtype,
         )
 
+    def __repr__(self) -> str:
+        rows = {
+            "steps": f"{self.steps:,} after a burn-in of {self.burn_in:,}",
+            "method": self.method,
+            "dt": self.dt,
+            "shortcut": self.shortcut,
+            "jump": f"{self.jump:,} Euler steps in each step" if self.jump > 1 else None,
+            "back end": f"{self.backend} on {self.device}, {self.dtype}, {self.seconds:.3g} s",
+            "seed": None if self.seed is None else str(self.seed),
+        }
+        if self.quantiles is None or not isinstance(self._errors, NoLaw):
+            rows |= {"mean": self.estimate.mean, "variances": self.estimate.variances}
+        if self.quantiles is not None:
+            rows |= {f"{level:.0%} quantile": self.quantiles[level] for level in (0.05, 0.5, 0.95)}
+        notes = unwrap_gaussian(self.estimate).provenance.notes
+        if self.autocorrelation is not None:
+            rows["mixing time"] = self.autocorrelation.mixing_time
+            notes += self.autocorrelation.notes
+        rows["note"] = " ".join(notes)
+        return summary(f"Run of {self.paths:,} paths, d = {self.estimate.dim:,}", rows)
 
-Record = dict[str, Any]
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RunRecord:
+    """What a verdict needs of a run: its moments with their sampling errors, and a model of its other errors."""
+
+    estimate: GaussianLaw  # in the original coordinates
+    moments: Moments  # along the axes that were stepped
+    errors: SystematicErrors
+    start: Array  # along the same axes
+    paths: int
+    steps: int
+    burn_in: int
+    shortcut: str | None
+    device: str
+    dtype: str
+
+    def stationary_laws(self) -> tuple[GaussianLaw, GaussianLaw]:
+        """Return where the dynamics settle in continuous time, and where the run's steps do."""
+        return self.errors.stationary_laws(self.moments, slice(None))
+
+    def stationary_variances(self, modes: slice) -> tuple[Array, Array]:
+        """Return those two laws' variances, for some independent modes."""
+        return self.errors.stationary_variances(self.moments, modes)
+
+    def initial_transient(self, *, mode_by_mode: bool) -> Transient:
+        return self.errors.initial_transient(self.burn_in, self.steps, mode_by_mode)
+
+
+def unwrap_run(run: Run) -> RunRecord:
+    return run._unwrapped()
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
-    """Read back what `Run.save` wrote.
+    """Read back what `Run.save` wrote, in this release or an earlier one.
 
-    >>> import tempfile
+    Parameters
+    ----------
+    path : str or path-like
+        The .npz file.
+
+    Returns
+    -------
+    Run
+
+    Examples
+    --------
     >>> from sde_sim import OrnsteinUhlenbeck, simulate
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     simulate(OrnsteinUhlenbeck([2.0], [1.0]), steps=50, rng=0).save(f"{folder}/run.npz")
-    ...     load_run(f"{folder}/run.npz").steps
+    >>> simulate(OrnsteinUhlenbeck([2.0], [1.0]), steps=50, rng=0).save("run.npz")
+    >>> load_run("run.npz").steps
     50
     """
     with FORMAT.opened(path) as (version, arrays):
-        record = json.loads(str(arrays["settings"]))
-        return _restored(_from_version_1(record) if version == 1 else record, arrays)
+        settings = json.loads(str(arrays["settings"]))
+        return _restore(_from_version_1(settings) if version == 1 else settings, arrays)
 
 
-def _from_version_1(record: Record) -> Record:
-    """Every run was stored with a linear chain, even one that has no law."""
-    plan = record["plan"]
+def _from_version_1(settings: Json) -> Json:
+    """Migrate the settings of version 1, which stored a linear chain even for a run that has no stationary law."""
+    plan = settings["plan"]
     reason = plan["never_settles"]
     return {
-        "run": record["run"],
+        "run": settings["run"],
         "dt": plan["own_dt"] or plan["step_size"],
         "per_mode": plan["per_mode"],
         "mean": plan["mean"],
@@ -169,19 +230,20 @@ def _from_version_1(record: Record) -> Record:
     }
 
 
-def _restored(record: Record, arrays: dict[str, Array]) -> Run:
+def _restore(settings: Json, arrays: dict[str, Array]) -> Run:
     axes = RotatedAxes(arrays["basis"]) if "basis" in arrays else COORDINATES
-    moments = Moments(**{name: arrays[name] for name in MOMENTS}, axes=axes)
-    errors = record["errors"]
-    provenance = Provenance(mean=record["mean"], samples=record["samples"], notes=tuple(record["notes"]))
-    lagged = {name.partition(".")[2]: part for name, part in arrays.items() if name.startswith("autocorrelation.")}
+    moments = Moments(**{name: arrays[name] for name in _MOMENTS}, axes=axes)
+    errors = settings["errors"]
+    provenance = Provenance(mean=settings["mean"], samples=settings["samples"], notes=tuple(settings["notes"]))
+    prefix = "autocorrelation."
+    autocorrelation = {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
     return Run(
-        estimate=moments.law(arrays.get("multiplicities"), provenance),
-        **record["run"] | {name: arrays.get(name) for name in KEPT},
-        autocorrelation=Autocorrelation(**lagged) if lagged else None,
+        estimate=wrap_gaussian(moments.law(arrays.get("multiplicities"), provenance)),
+        **settings["run"] | {name: arrays.get(name) for name in _STATES},
+        autocorrelation=Autocorrelation(**autocorrelation) if autocorrelation else None,
         quantiles=dict(zip(QUANTILE_LEVELS, arrays["quantiles"], strict=True)) if "quantiles" in arrays else None,
-        _dt=record["dt"],
-        _rates=arrays["drift"] if record["per_mode"] else None,
+        _dt=settings["dt"],
+        _rates=arrays["drift"] if settings["per_mode"] else None,
         _start=arrays["start"],
         _moments=moments,
         _errors=KINDS[errors.pop("kind")].restored(errors, arrays),

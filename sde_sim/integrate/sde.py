@@ -1,14 +1,15 @@
-"""An SDE that the user gives as functions.
+"""The SDE dx = drift(t, x) dt + diffusion(t, x) dW, as the solvers see it, and `Diffusion`, as users write it.
 
-Proving that a function treats each entry of its argument alike, and alone.
-
-A diffusion's drift and spread at many points at once, whichever way its functions were written.
+The drift and the diffusion are the SDE's *terms*. A term takes a time and the points of all the paths, with shape
+(paths, d), and returns an array of that shape. The diffusion multiplies dW coordinate by coordinate.
 """
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum, auto
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,18 +17,33 @@ from numpy.typing import ArrayLike
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim._support.text import brief
-from sde_sim.errors import DivergenceError, InputError
+from sde_sim.errors import InputError
+from sde_sim.laws.linear_process import LinearProcess
 
 Function = Callable[[Array], ArrayLike]
+Term = Callable[[float, Array], Array]
+_PROBED_POINTS = 16
+_DIFFERENCE_STEP = 1e-4  # of a finite difference, relative to the spread of the points
 
 
 @dataclass(frozen=True, eq=False)
 class Diffusion:
     """The Itô process dx = drift(x) dt + diffusion(x) dW, with a Brownian motion for each coordinate.
 
-    A function takes one point, of shape (dim,), and returns a value for each coordinate; for dim = 1 it may treat x as
-    a number. `diffusion` may also be a number or a vector. Functions that Numba can compile run in a fused kernel.
+    Functions that Numba can compile run in a fused kernel, and others in NumPy.
 
+    Parameters
+    ----------
+    drift : callable
+        It takes one point, of shape (dim,), and returns a value for each coordinate. For dim = 1 it may treat the
+        point as a number.
+    diffusion : callable or array_like
+        A function like `drift`, or a number or a vector for noise of constant size.
+    dim : int, default 1
+        The number of coordinates.
+
+    Examples
+    --------
     >>> Diffusion(drift=lambda x: x - x**3, diffusion=0.5, dim=1).dim
     1
     """
@@ -45,75 +61,129 @@ class Diffusion:
             vars(self).update(diffusion=check.vector("diffusion", self.diffusion, self.dim))
 
 
-class _Entries(np.lib.mixins.NDArrayOperatorsMixin):
-    """An array that permits only what acts entry by entry. Comparing numbers could miss a rare branch."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SDE:
+    """An SDE's two terms, and what a solver and an ensemble need to know about them."""
 
-    def _after(self, *operands: object) -> Self:
-        if not all(isinstance(each, _Entries) or np.ndim(each) == 0 for each in operands):  # type: ignore[arg-type]
-            raise TypeError
-        return self
+    drift: Term
+    diffusion: Term
+    # "additive" if the diffusion is constant, "diagonal" if each entry depends on its own coordinate, else "general".
+    noise: str
+    coupled: bool  # whether the coordinates act on each other
+    mixing: Array | None = None  # If given, dW is this matrix times independent Brownian increments.
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: object, **options: object) -> Self:
-        if method != "__call__" or ufunc.signature is not None:
-            raise TypeError
-        return self._after(*inputs)
+    @classmethod
+    def from_diffusion(cls, process: Diffusion, start: Array) -> Self:
+        """Adapt a user's functions to NumPy arrays. They are tried at the start, so that a mistake shows at once."""
+        diffusion: UserTerm | ConstantTerm
+        if callable(process.diffusion):
+            diffusion = UserTerm.checked("diffusion", process.diffusion, start)
+            noise = "general" if diffusion.is_coupled else "diagonal"
+        else:
+            diffusion = ConstantTerm(np.asarray(process.diffusion))
+            noise = "additive"
+        drift = UserTerm.checked("drift", process.drift, start)
+        return cls(drift=drift, diffusion=diffusion, noise=noise, coupled=drift.is_coupled or noise == "general")
 
-    def __array_function__(
-        self, function: object, types: object, inputs: tuple[object, ...], options: dict[str, object]
-    ) -> Self:
-        if function not in (np.where, np.clip, np.ones_like, np.zeros_like):
-            raise TypeError
-        return self._after(*inputs, *options.values())
+    @classmethod
+    def from_linear(cls, process: LinearProcess, start: Array) -> Self:
+        """Write a linear process as terms, for a run that its fused kernels cannot do."""
+        drift = UserTerm.checked("drift", _linear_drift(process), start)
+        covariance = process.noise_covariance
+        if covariance.is_uncorrelated(1e-10):
+            diffusion = ConstantTerm(np.sqrt(covariance.diagonal()))
+            return cls(drift=drift, diffusion=diffusion, noise="additive", coupled=drift.is_coupled)
+        ones = ConstantTerm(np.ones(len(process.drift)))
+        return cls(drift=drift, diffusion=ones, noise="additive", coupled=True, mixing=process.diffusion)
 
-    def __array__(self, *arguments: object, **options: object) -> None:
-        raise TypeError
+    @property
+    def user_terms(self) -> list[UserTerm]:
+        return [term for term in (self.drift, self.diffusion) if isinstance(term, UserTerm)]
 
-    def __bool__(self) -> bool:
-        raise TypeError
+    def euler_bias(self, t: float, points: Array, dt: float) -> float:
+        """Estimate the relative error that Euler's step leaves in a variance, from the terms' slopes at these points.
+
+        For a linear process of rate a it is exactly a dt / (2 − a dt). The slopes stand in for that rate.
+        """
+        points = points[:: -(-len(points) // _PROBED_POINTS)]
+        with np.errstate(all="ignore"):
+            rates = self._jacobian_norms(self.drift, t, points) + self._jacobian_norms(self.diffusion, t, points) ** 2
+            scaled_rate = min(dt * float(np.sqrt(np.mean(np.nan_to_num(rates) ** 2))), 1.0)
+        return scaled_rate / (2 - scaled_rate)
+
+    def _jacobian_norms(self, term: Term, t: float, points: Array) -> Array:
+        steps = _DIFFERENCE_STEP * (points.std(axis=0) + _DIFFERENCE_STEP * np.abs(points).max(axis=0) + 1e-8)
+        values = term(t, points)
+        if not self.coupled:
+            return np.asarray(np.abs((term(t, points + steps) - values) / steps).max(axis=1))
+        columns = [(term(t, points + step) - values) / step.sum() for step in np.diag(steps)]
+        return np.asarray(np.linalg.norm(np.nan_to_num(np.stack(columns, axis=-1)), 2, axis=(1, 2)))
 
 
-def is_elementwise(function: Callable[..., object]) -> bool:
-    try:
-        return isinstance(function(_Entries()), _Entries)
-    except Exception:  # whatever it tried, it needs more than single entries
-        return False
+def _linear_drift(process: LinearProcess) -> Function:
+    """Return forcing − drift x as a function that Numba can compile."""
+    drift = np.array(process.drift)
+    forcing = np.array(process.forcing)
+    if drift.size == 1:
+        rate = drift.item()
+        constant = forcing.item()
+        return lambda x: constant - rate * x
+    if drift.ndim == 1:
+        return lambda x: forcing - drift * x
+    return lambda x: forcing - drift @ x
 
 
-Values = Callable[[Array], Array]  # from points to values, both (paths, d)
-_PROBED = 16  # points
-_NUDGE = 1e-4
+@dataclass(frozen=True, eq=False)
+class ConstantTerm:
+    values: Array  # one for each coordinate
+
+    def __call__(self, t: float, points: Array) -> Array:
+        return np.broadcast_to(self.values, points.shape)
 
 
-class Takes(Enum):
-    ENTRIES = auto()  # any array, entry by entry
-    NUMBER = auto()  # the one coordinate
-    POINT = auto()
+class CallConvention(Enum):
+    """What a user's function can be called with."""
+
+    ELEMENTWISE = auto()  # any array, which it treats entry by entry
+    NUMBER = auto()  # the only coordinate of one point
+    POINT = auto()  # one point, as a vector
 
 
 @dataclass(frozen=True)
-class Field:
-    name: str
+class UserTerm:
+    """A user's function of one point, as a term."""
+
+    name: str  # "drift" or "diffusion"
     function: Function
-    takes: Takes
+    convention: CallConvention
 
     @classmethod
-    def of(cls, name: str, function: Function, start: Array) -> Self:
-        field = cls(name, function, Takes.ENTRIES if is_elementwise(function) else Takes.POINT)
-        if field.takes is Takes.POINT and start.shape[-1] == 1 and _works_on(function, start.flat[0]):
-            field = cls(name, function, Takes.NUMBER)
-        points = np.atleast_2d(start)[:_PROBED]
+    def checked(cls, name: str, function: Function, start: Array) -> Self:
+        """Find the function's calling convention, and require finite values at the start."""
+        if is_elementwise(function):
+            convention = CallConvention.ELEMENTWISE
+        elif start.shape[-1] == 1 and _takes_a_number(function, start.flat[0]):
+            convention = CallConvention.NUMBER
+        else:
+            convention = CallConvention.POINT
+        term = cls(name, function, convention)
+        points = np.atleast_2d(start)[:_PROBED_POINTS]
         with np.errstate(all="ignore"):
-            values = field(points)
+            values = term(0.0, points)
         if not np.isfinite(values).all():
             row = int(np.isfinite(values).all(axis=1).argmin())
             raise InputError(f"{name} gives {brief(values[row])} at the start, {brief(points[row])}. Change x0.")
-        return field
+        return term
 
-    def __call__(self, points: Array) -> Array:
-        points = np.array(points)  # the function may work in place
-        if self.takes is Takes.ENTRIES:
+    @property
+    def is_coupled(self) -> bool:
+        return self.convention is CallConvention.POINT
+
+    def __call__(self, t: float, points: Array) -> Array:
+        points = np.array(points)  # The function may work in place.
+        if self.convention is CallConvention.ELEMENTWISE:
             return self._value(points, points.shape)
-        arguments = points[:, 0] if self.takes is Takes.NUMBER else points
+        arguments = points[:, 0] if self.convention is CallConvention.NUMBER else points
         return np.array([self._value(argument, points.shape[1:]) for argument in arguments])
 
     def _value(self, argument: Array, shape: tuple[int, ...]) -> Array:
@@ -128,58 +198,44 @@ class Field:
         raise InputError(f"{self.name} returned shape {value.shape}, but dim = {shape[-1]} needs {shape[-1:]}.")
 
 
-def _works_on(function: Function, number: Array) -> bool:
+def _takes_a_number(function: Function, number: Array) -> bool:
     try:
         with np.errstate(all="ignore"):
             return np.ndim(function(number)) == 0
-    except Exception:  # as a point it gets another try, and then the error is shown
+    except Exception:  # It is tried with a point next, and that error is shown.
         return False
 
 
-@dataclass(frozen=True, eq=False)
-class Fields:
-    drift: Field
-    spread: Field | Array
-
-    @classmethod
-    def of(cls, process: Diffusion, start: Array) -> Self:
-        given = process.diffusion
-        spread = Field.of("diffusion", given, start) if callable(given) else np.asarray(given)
-        return cls(Field.of("drift", process.drift, start), spread)
-
-    @property
-    def varying(self) -> list[Field]:
-        return [self.drift, self.spread] if isinstance(self.spread, Field) else [self.drift]
-
-    @property
-    def coupled(self) -> bool:
-        return any(field.takes is Takes.POINT for field in self.varying)
-
-    def spreads(self, points: Array) -> Array:
-        return self.spread(points) if isinstance(self.spread, Field) else np.broadcast_to(self.spread, points.shape)
+def is_elementwise(function: Callable[..., object]) -> bool:
+    """Return whether the function provably treats each entry of its argument alike, and without the others."""
+    try:
+        return isinstance(function(_ElementwiseOnly()), _ElementwiseOnly)
+    except Exception:  # Whatever it tried, it needs more than single entries.
+        return False
 
 
-def diverged(step: int) -> DivergenceError:
-    return DivergenceError(
-        f"A path was no longer finite by step {step:,}. Lower dt, or check that drift and diffusion give no NaN "
-        "wherever a step may land, as a root or a logarithm does below zero."
-    )
+class _ElementwiseOnly(np.lib.mixins.NDArrayOperatorsMixin):
+    """A pretend array that allows only elementwise operations. A test on numbers could miss a rare branch."""
 
+    def _result(self, *operands: object) -> Self:
+        if not all(isinstance(operand, _ElementwiseOnly) or np.ndim(operand) == 0 for operand in operands):  # type: ignore[arg-type]
+            raise TypeError
+        return self
 
-def step_bias(drift: Values, spreads: Values, points: Array, dt: float, *, coupled: bool) -> float:
-    """About the relative error that Euler's step leaves in a variance. It is exact for a linear process."""
-    points = points[:: -(-len(points) // _PROBED)]
-    nudge = _NUDGE * (points.std(axis=0) + _NUDGE * np.abs(points).max(axis=0) + 1e-8)
+    def __array_ufunc__(self, ufunc: np.ufunc, method: object, *inputs: object, **options: object) -> Self:
+        if method != "__call__" or ufunc.signature is not None:
+            raise TypeError
+        return self._result(*inputs)
 
-    def slopes(values: Values) -> Array:
-        """At each point, the norm of the Jacobian."""
-        here = values(points)
-        if not coupled:
-            return np.asarray(np.abs((values(points + nudge) - here) / nudge).max(axis=1))
-        columns = [(values(points + step) - here) / step.sum() for step in np.diag(nudge)]
-        return np.asarray(np.linalg.norm(np.nan_to_num(np.stack(columns, axis=-1)), 2, axis=(1, 2)))
+    def __array_function__(
+        self, function: object, types: object, inputs: tuple[object, ...], options: dict[str, object]
+    ) -> Self:
+        if function not in (np.where, np.clip, np.ones_like, np.zeros_like):
+            raise TypeError
+        return self._result(*inputs, *options.values())
 
-    with np.errstate(all="ignore"):
-        rates = np.nan_to_num(slopes(drift) + slopes(spreads) ** 2)
-        scaled = min(dt * float(np.sqrt(np.mean(rates**2))), 1.0)
-    return scaled / (2 - scaled)
+    def __array__(self, *arguments: object, **options: object) -> None:
+        raise TypeError
+
+    def __bool__(self) -> bool:
+        raise TypeError

@@ -1,11 +1,13 @@
-"""What a law remembers of its problem, so that a bound can say how far to trust it.
+"""Gaussian laws that keep the structure of their covariance.
 
-Gaussian laws that keep the structure of their covariance.
+Users see `Gaussian`. Inside the package it is unwrapped to a `GaussianLaw`, which also says where the law came from.
 """
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Generic, Self, TypeVar
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,15 +19,17 @@ from sde_sim._support.text import summary
 from sde_sim.errors import InputError
 from sde_sim.linalg import Axes, Operator, as_operator
 
-Law = TypeVar("Law")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, eq=False)
 class Provenance:
-    probes: Array | None = None  # for each node, the Lanczos probe that gave it
-    mean: str = "known"  # "norm" if only its length is known, or "missing"
+    """What a law or a process records of the problem that it came from, so that a bound can say how far to trust it."""
+
+    probes: Array | None = None  # for each mode, the index of the Lanczos probe that gave it
+    mean: str = "known"  # or "norm" if only its length is known, or "missing"
     optimizer: str | None = None  # its name, which gives it its colour in a plot
-    samples: int | None = None  # examples in the training set
+    samples: int | None = None  # the number of training examples
     notes: tuple[str, ...] = ()  # assumptions that do not seem to hold
 
 
@@ -33,130 +37,189 @@ UNKNOWN = Provenance()
 
 
 @dataclass(frozen=True, eq=False)
-class Sensitivity(Generic[Law]):
-    """Curvatures that the data do not determine."""
+class Sensitivity(Generic[Result]):
+    """A result worked out again, after moving some curvatures that the data do not determine."""
 
-    words: str  # with {change} for what moving them does to the KL
-    other: Law | None  # the law or process once they are moved; None if the model then has none
+    message: str  # has the field {change}, for what that does to the KL divergence
+    alternative: Result | None  # None if the model then has no such result
 
 
-@dataclass(frozen=True, init=False, repr=False, eq=False)
-class Gaussian:
-    """The law N(mean, covariance), where `covariance` is a matrix or a vector of variances.
+class Whitening(NamedTuple):
+    """The coordinates in which a law is standard normal."""
 
-    With `multiplicities`, entry i stands for that many independent coordinates with the same mean
-    and variance. Arrays, samples included, then have one entry for each node, and `dim` counts
-    the coordinates.
+    matrix: Array  # W, with Wᵀ M W = I for the covariance M; it has a column for each direction that has a variance
+    degenerate: Array  # an orthonormal basis, in columns, of the directions that have none
 
-    >>> Gaussian([0, 1], [[2, 1], [1, 2]]).eigenvalues
-    array([1., 3.])
-    """
+
+@dataclass(frozen=True, eq=False)
+class GaussianLaw:
+    """A Gaussian law as the package works with it. Nothing is checked or copied."""
 
     mean: Array
-    multiplicities: Array | None
-    _covariance: Operator
-    _provenance: Provenance
-    _sensitivities: "tuple[Sensitivity[Gaussian], ...]"
-
-    def __init__(self, mean: ArrayLike, covariance: ArrayLike, *, multiplicities: ArrayLike | None = None) -> None:
-        spread = check.covariance_like("covariance", covariance)
-        counts = None if multiplicities is None else node_counts(multiplicities, spread)
-        checked = self._of(check.vector("mean", mean, len(spread)), as_operator(spread), counts)
-        vars(self).update(vars(checked))
-
-    @classmethod
-    def _of(
-        cls,
-        mean: Array,
-        covariance: Operator,
-        counts: Array | None = None,
-        provenance: Provenance = UNKNOWN,
-        sensitivities: "tuple[Sensitivity[Gaussian], ...]" = (),
-    ) -> Self:
-        """From what the package computed, without a check or a copy."""
-        law = cls.__new__(cls)
-        vars(law).update(
-            mean=frozen(mean),
-            multiplicities=counts,
-            _covariance=covariance,
-            _provenance=provenance,
-            _sensitivities=sensitivities,
-        )
-        return law
-
-    def _marked(self, provenance: Provenance, sensitivities: "tuple[Sensitivity[Gaussian], ...]") -> Self:
-        return self._of(self.mean, self._covariance, self.multiplicities, provenance, sensitivities)
+    covariance: Operator
+    multiplicities: Array | None = None
+    provenance: Provenance = UNKNOWN
+    sensitivities: tuple[Sensitivity[GaussianLaw], ...] = ()
 
     @property
     def dim(self) -> int:
-        """The number of coordinates, multiplicities counted."""
         return dimension(self.mean.size, self.multiplicities)
 
     @property
     def is_diagonal(self) -> bool:
-        return self._covariance.is_diagonal
+        return self.covariance.is_diagonal
+
+    @property
+    def variances(self) -> Array:
+        return frozen(self.covariance.diagonal())
+
+    @property
+    def eigenvalues(self) -> Array:
+        return self.principal_components[0]
+
+    @cached_property
+    def principal_components(self) -> tuple[Array, Axes]:
+        """The covariance's eigenvalues and eigenvectors."""
+        values, axes = self.covariance.eigen()
+        return frozen(values), axes
+
+    def whitening(self) -> Whitening:
+        values, axes = self.principal_components
+        basis = axes.columns(values.size)
+        return Whitening(basis[:, values > 0] / np.sqrt(values[values > 0]), basis[:, values == 0])
+
+    def with_provenance(self, provenance: Provenance, sensitivities: tuple[Sensitivity[GaussianLaw], ...] = ()) -> Self:
+        return replace(self, provenance=provenance, sensitivities=sensitivities)
+
+
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class Gaussian:
+    """The normal distribution N(mean, covariance).
+
+    Parameters
+    ----------
+    mean : array_like
+        A vector, or one number for every coordinate.
+    covariance : array_like
+        A positive semidefinite matrix, or a vector of variances.
+    multiplicities : array_like, optional
+        With a vector of variances, entry i stands for this many independent coordinates with the same mean and
+        variance. Arrays, samples included, keep one entry for each variance, and `dim` counts the coordinates.
+
+    Examples
+    --------
+    >>> Gaussian([0, 1], [[2, 1], [1, 2]]).eigenvalues
+    array([1., 3.])
+    """
+
+    _law: GaussianLaw
+
+    def __init__(self, mean: ArrayLike, covariance: ArrayLike, *, multiplicities: ArrayLike | None = None) -> None:
+        covariance = check.covariance_like("covariance", covariance)
+        counts = None if multiplicities is None else checked_multiplicities(multiplicities, covariance)
+        mean = check.vector("mean", mean, len(covariance))
+        vars(self).update(_law=GaussianLaw(mean, as_operator(covariance), counts))
+
+    @property
+    def mean(self) -> Array:
+        """The mean, as a read-only vector."""
+        return frozen(self._law.mean)
+
+    @property
+    def multiplicities(self) -> Array | None:
+        """How many coordinates each entry stands for, or None if each stands for one."""
+        return self._law.multiplicities
+
+    @property
+    def dim(self) -> int:
+        """The number of coordinates, multiplicities counted."""
+        return self._law.dim
+
+    @property
+    def is_diagonal(self) -> bool:
+        """Whether the covariance is stored as a vector of variances."""
+        return self._law.is_diagonal
 
     @property
     def variances(self) -> Array:
         """The diagonal of the covariance."""
-        return frozen(self._covariance.diagonal())
+        return self._law.variances
 
     @property
     def covariance(self) -> Array:
         """The covariance as a matrix, built on demand."""
         size = self.mean.size
         require_memory(8 * size**2, f"A {size} x {size} covariance matrix", "Use .variances")
-        return frozen(self._covariance.matrix)
+        return frozen(self._law.covariance.matrix)
 
     @property
     def eigenvalues(self) -> Array:
-        """The variances along the principal axes; for a diagonal law, `variances`."""
-        return self._principal[0]
-
-    @cached_property
-    def _principal(self) -> tuple[Array, Axes]:
-        values, axes = self._covariance.eigen()
-        return frozen(values), axes
-
-    def _whitener(self) -> tuple[Array, Array]:
-        """W with Wᵀ M W = I on the law's support, and a basis of the pinned directions."""
-        values, axes = self._principal
-        basis = axes.columns(values.size)
-        return basis[:, values > 0] / np.sqrt(values[values > 0]), basis[:, values == 0]
+        """The variances along the principal axes. For a diagonal law these are `variances`."""
+        return self._law.eigenvalues
 
     def sample(self, n: int, *, rng: Seed = None) -> Array:
-        """n independent draws, one in each row.
+        """Draw independent samples.
 
+        Parameters
+        ----------
+        n : int
+            The number of samples.
+        rng : int or numpy.random.Generator, optional
+            The seed or the source of the random numbers.
+
+        Returns
+        -------
+        numpy.ndarray
+            One sample in each row.
+
+        Examples
+        --------
         >>> Gaussian([0, 1], [1, 4]).sample(5, rng=0).shape
         (5, 2)
         """
         n = check.count("n", n)
-        values, axes = self._principal
+        values, axes = self._law.principal_components
         require_memory(24 * n * values.size, f"{n:,} samples of {values.size:,} coordinates")
-        draws = check.generator(rng).standard_normal((n, values.size)) * np.sqrt(values)
-        return self.mean + axes.out_of(draws)
+        components = check.generator(rng).standard_normal((n, values.size)) * np.sqrt(values)
+        return self.mean + axes.out_of(components)
 
     def __repr__(self) -> str:
-        note = " ".join(self._provenance.notes)
         kind = "diagonal" if self.is_diagonal else "full"
-        return summary(
-            f"Gaussian, d = {self.dim:,}, {kind} covariance",
-            {"mean": self.mean, "variances": self.variances, "multiplicities": self.multiplicities, "note": note},
-        )
+        rows = {
+            "mean": self.mean,
+            "variances": self.variances,
+            "multiplicities": self.multiplicities,
+            "note": " ".join(self._law.provenance.notes),
+        }
+        return summary(f"Gaussian, d = {self.dim:,}, {kind} covariance", rows)
 
 
-def dimension(nodes: int, multiplicities: Array | None) -> int:
-    return nodes if multiplicities is None else round(float(multiplicities.sum()))
+def wrap_gaussian(law: GaussianLaw) -> Gaussian:
+    gaussian = Gaussian.__new__(Gaussian)
+    vars(gaussian).update(_law=law)
+    return gaussian
+
+
+def unwrap_gaussian(gaussian: Gaussian) -> GaussianLaw:
+    if not isinstance(gaussian, Gaussian):
+        raise InputError(f"Expected a Gaussian, got a {type(gaussian).__name__}.")
+    return gaussian._law
+
+
+def dimension(modes: int, multiplicities: Array | None) -> int:
+    """Return the number of coordinates that these modes stand for."""
+    return modes if multiplicities is None else round(float(multiplicities.sum()))
 
 
 def sum_over_modes(values: Array, multiplicities: Array | None) -> float:
+    """Sum one value for each mode over all the coordinates that the modes stand for."""
     return float(values.sum() if multiplicities is None else values @ multiplicities)
 
 
-def node_counts(multiplicities: ArrayLike, operator: Array) -> Array:
-    if operator.ndim != 1:
+def checked_multiplicities(multiplicities: ArrayLike, diagonal: Array) -> Array:
+    if diagonal.ndim != 1:
         raise InputError("multiplicities go with vectors (one entry for each node), not with a matrix.")
-    counts = check.vector("multiplicities", multiplicities, operator.size)
+    counts = check.vector("multiplicities", multiplicities, diagonal.size)
     if counts.min() <= 0:
         raise InputError(f"multiplicities must be positive, got {counts.min():g}.")
     return counts

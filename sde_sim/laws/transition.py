@@ -1,6 +1,7 @@
-"""One step of a linear Gaussian chain, and the algebra that turns it into many.
+"""What the linear SDE dx = (forcing − A x) dt + B dW does over one step, and in the long run.
 
-What a drift A does to noise: over a time, and for ever. One class for independent modes, one for coupled ones.
+`IndependentDrift` has the formulas for a diagonal A and B, and `CoupledDrift` those for matrices.
+Both take the noise as its covariance per unit time, B Bᵀ.
 """
 
 from dataclasses import dataclass
@@ -11,9 +12,11 @@ import scipy
 
 from sde_sim._support.checks import EPSILON, Array, frozen
 from sde_sim._support.text import summary
-from sde_sim._support.workspace import Piece, library
 from sde_sim.linalg import Dense, Diagonal, Operator, as_operator, symmetrised
 from sde_sim.linalg.decomposition import eigh
+from sde_sim.linalg.lyapunov import doubled_change, doubled_sum
+
+_SERIES_TERMS = 18  # The last term is below 1e-20 of the first while |A| dt <= 1/4.
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -29,49 +32,40 @@ class Transition:
 
     @property
     def matrix(self) -> Array:
-        """Φ, the matrix that multiplies x; a vector for a diagonal process."""
+        """Φ, the matrix that multiplies x. It is a vector for a diagonal process."""
         return (as_operator(self.change) + Diagonal(np.ones(len(self.change)))).array
-
-    def _doubled(self) -> "Transition":
-        change = as_operator(self.change)
-        # Sums are taken in place: for a matrix, fresh memory costs a fifth of the time.
-        carried = (change @ as_operator(self.covariance)).array
-        carried += self.covariance
-        covariance = (as_operator(carried) @ change.T).array
-        covariance += carried
-        covariance += self.covariance
-        doubled = (change @ change).array
-        doubled += 2 * self.change
-        return Transition(doubled, 2 * self.offset + change.apply(self.offset), symmetrised(covariance))
-
-    def _squared(self, times: int) -> "Transition":
-        """2^times of these steps as one."""
-        step = self
-        for _ in range(times):
-            step = step._doubled()
-        return step
 
     def __repr__(self) -> str:
         rows = {"matrix": self.matrix, "offset": self.offset, "covariance": self.covariance}
         return summary("Transition x -> matrix x + offset + N(0, covariance)", rows)
 
 
-def euler_step(drift: Operator, forcing: Array, noise: Operator, dt: float | Array) -> Transition:
+def euler_transition(drift: Operator, forcing: Array, noise: Operator, dt: float | Array) -> Transition:
+    """Return one Euler–Maruyama step, which on a linear SDE is itself a linear Gaussian map."""
     return Transition(-dt * drift.array, dt * forcing, dt * noise.array)
 
 
-def decay_integral(rates: Piece, time: float) -> Piece:
-    """The integral of exp(−rate t) from 0 to `time`, also at rate 0."""
-    xp = library(rates)
-    still = rates == 0
-    return xp.where(still, float(time), -xp.expm1(-time * rates) / xp.where(still, 1.0, rates))
+def squared(step: Transition, times: int) -> Transition:
+    """Return the one step that equals 2^times of these."""
+    for _ in range(times):
+        step = Transition(
+            change=doubled_change(step.change),
+            offset=2 * step.offset + as_operator(step.change).apply(step.offset),
+            covariance=doubled_sum(step.change, step.covariance),
+        )
+    return step
 
 
-_SERIES_TERMS = 18  # the last term is below 1e-20 of the first while |A| h <= 1/4
+def decay_integral(rates: Array, time: float) -> Array:
+    """Return the integral of exp(−rate t) from 0 to `time`, also for a rate of zero."""
+    is_zero = rates == 0
+    return np.where(is_zero, float(time), -np.expm1(-time * rates) / np.where(is_zero, 1.0, rates))
 
 
 @dataclass(frozen=True, eq=False)
 class IndependentDrift:
+    """The drift of a process whose coordinates are independent."""
+
     operator: Diagonal
 
     @property
@@ -83,21 +77,29 @@ class IndependentDrift:
         """There are no better axes than the coordinates."""
 
     def lyapunov(self, noise: Operator, dt: float | Array = 0.0) -> Operator:
-        """Solve A M + M Aᵀ − dt A M Aᵀ = noise, which at dt = 0 is the SDE's own equation."""
+        """Solve A M + M Aᵀ − dt A M Aᵀ = noise for M.
+
+        M is the stationary covariance of Euler steps of length dt, and at dt = 0 that of the SDE itself.
+        """
         rates = self.eigenvalues
         return Diagonal(noise.array / (rates * (2 - dt * rates)))
 
-    def exact_step(self, forcing: Array, noise: Operator, dt: float) -> Transition:
-        """The SDE's own transition over dt."""
+    def exact_transition(self, forcing: Array, noise: Operator, dt: float) -> Transition:
+        """Return the SDE's own transition over the time dt."""
         rates = self.eigenvalues
-        covariance = noise.array * decay_integral(2 * rates, dt)
-        change = library(rates).expm1(-dt * rates)
-        return Transition(change, forcing * decay_integral(rates, dt), covariance)
+        return Transition(
+            change=np.expm1(-dt * rates),
+            offset=forcing * decay_integral(rates, dt),
+            covariance=noise.array * decay_integral(2 * rates, dt),
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class CoupledDrift:
-    """The methods are `IndependentDrift`'s. The noise may be all that couples the modes."""
+    """The drift of any other process, with the methods of `IndependentDrift`.
+
+    It may itself be diagonal, if the noise is what couples the coordinates.
+    """
 
     given: Operator
 
@@ -117,11 +119,12 @@ class CoupledDrift:
 
     @cached_property
     def eigenvalues(self) -> Array:
+        """The eigenvalues. A real part that is only rounding is set to zero."""
         if self.given.is_diagonal:
             return self.given.array
         values = np.linalg.eigvals(self.given.matrix) if self.symmetric_axes is None else self.symmetric_axes[0]
-        noise_floor = len(values) * EPSILON * np.abs(values).max()
-        return frozen(np.where(np.abs(values.real) > noise_floor, values, values - values.real))
+        rounding = len(values) * EPSILON * np.abs(values).max()
+        return frozen(np.where(np.abs(values.real) > rounding, values, values - values.real))
 
     def lyapunov(self, noise: Operator, dt: float | Array = 0.0) -> Operator:
         if self.symmetric_axes is not None:
@@ -134,18 +137,15 @@ class CoupledDrift:
         covariance = scipy.linalg.solve_continuous_lyapunov(cayley @ drift, cayley @ noise.matrix @ cayley.T)
         return Dense(symmetrised(covariance))
 
-    def exact_step(self, forcing: Array, noise: Operator, dt: float) -> Transition:
-        """A Taylor series over a short step, then squaring: stable for stiff, singular and defective drifts."""
+    def exact_transition(self, forcing: Array, noise: Operator, dt: float) -> Transition:
+        """Use scaling and squaring with a Taylor series, which is stable for stiff, singular and defective drifts."""
         drift = self.operator
-        size = 4 * dt * max(np.linalg.norm(drift.matrix, 1), np.linalg.norm(drift.matrix, np.inf))
-        halvings = int(np.ceil(np.log2(max(size, 1.0))))
-        term = step = euler_step(drift, forcing, Dense(noise.matrix), np.ldexp(dt, -halvings))
+        norm = max(np.linalg.norm(drift.matrix, 1), np.linalg.norm(drift.matrix, np.inf))
+        halvings = int(np.ceil(np.log2(max(4 * dt * norm, 1.0))))
+        term = step = euler_transition(drift, forcing, Dense(noise.matrix), np.ldexp(dt, -halvings))
         generator = step.change
         for order in range(2, _SERIES_TERMS):
-            spread = generator @ term.covariance / order
-            term = Transition(generator @ term.change / order, generator @ term.offset / order, spread + spread.T)
+            half = generator @ term.covariance / order
+            term = Transition(generator @ term.change / order, generator @ term.offset / order, half + half.T)
             step = Transition(step.change + term.change, step.offset + term.offset, step.covariance + term.covariance)
-        return step._squared(halvings)
-
-
-Drift = IndependentDrift | CoupledDrift
+        return squared(step, halvings)

@@ -2,7 +2,7 @@
 
 from .adagrad import Adagrad
 from .adam import AdamL2, AdamW
-from .base import OPTIMIZERS, Optimizer, require_optimizer
+from .base import OPTIMIZERS, Optimizer, OptimizerSettings, unwrap_optimizer
 from .lion import Lion
 from .rmsprop import RMSprop
 from .sgd import SGD
@@ -17,8 +17,9 @@ __all__ = [
     "AdamW",
     "Lion",
     "Optimizer",
+    "OptimizerSettings",
     "RMSprop",
     "SignSGD",
     "Theory",
-    "require_optimizer",
+    "unwrap_optimizer",
 ]

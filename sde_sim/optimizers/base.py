@@ -3,10 +3,11 @@
 Mistakes in a user's optimizer class that would otherwise change its results without a word.
 """
 
+import copy
 import math
 import numbers
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from sde_sim._support import checks as check
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     import torch
 
 OPTIMIZERS: "dict[str, type[Optimizer]]" = {}  # our own, by name
+_BY_TORCH_NAME: "dict[str, type[Optimizer]]" = {}
 
 # A sweep's store finds a cell by its optimizer's settings. These are left out where they have these values,
 # so that stores from before they existed are still found.
@@ -73,6 +75,8 @@ class Optimizer:
         own = vars(cls)
         if is_builtin(cls) and "name" in own:
             OPTIMIZERS[cls.name] = cls
+            if cls._torch_name:
+                _BY_TORCH_NAME[cls._torch_name] = cls
         if hasattr(cls, "update") and not is_builtin(cls.update):
             # What is true of a parent's rule says nothing of a new one.
             for inherited in ("_theories", "_coefficients", "_update", "_steady_after", "_title", "_never_settles"):
@@ -88,8 +92,8 @@ class Optimizer:
             batch_size=check.count("batch_size", self.batch_size),
         )
         check.choice("sampling", self.sampling, SAMPLINGS)
-        if len(set(self._lengths.values())) > 1:
-            found = " and ".join(f"{name} has {length:,}" for name, length in self._lengths.items())
+        if len(set(self._per_coordinate.values())) > 1:
+            found = " and ".join(f"{name} has {length:,}" for name, length in self._per_coordinate.items())
             raise InputError(f"Each setting needs one value for each coordinate, but {found}.")
         if not is_builtin(type(self)) and type(self) is not Optimizer:
             check_subclass(self)
@@ -114,10 +118,9 @@ class Optimizer:
         >>> Optimizer.from_torch(torch.optim.Adam([torch.zeros(1)]), batch_size=8).label
         'Adam+L2'
         """
-        kinds = {kind._torch_name: kind for kind in OPTIMIZERS.values() if kind._torch_name}
-        known = {name: {field.name for field in fields(kind)} for name, kind in kinds.items()}
+        known = {name: {field.name for field in fields(kind)} for name, kind in _BY_TORCH_NAME.items()}
         name, settings = settings_of(optimizer, known, group, model)
-        result = kinds[name](batch_size=batch_size, sampling=sampling, **settings)
+        result = _BY_TORCH_NAME[name](batch_size=batch_size, sampling=sampling, **settings)
         if not isinstance(result, cls):
             raise InputError(f"This torch optimizer is {result.label}, not {cls.label}. Use Optimizer.from_torch.")
         return result
@@ -142,89 +145,138 @@ class Optimizer:
         }
 
     def _rates(self) -> dict[str, Number]:
-        """With groups, the kernel brings in each coordinate's own scale and decay."""
-        if self._grouped:
+        """Return `lr` and `weight_decay` for `update`. With groups, the kernel brings in each coordinate's own."""
+        if self._per_coordinate:
             return {"lr": self.lr, "weight_decay": 0.0}
-        return {"lr": self.lr * self._scale, "weight_decay": self.weight_decay}
+        return {"lr": self.lr * numbers_of(self.lr_scale), "weight_decay": self.weight_decay}
 
-    @property
-    def _steady_after(self) -> float:
-        """From this step on, the coefficients no longer depend on the count."""
-        return math.inf
-
-    def _may_schedule(self) -> tuple[str, ...]:
-        """In a user's rule, any setting that is a number or a tuple of them."""
-        if is_builtin(self.update):
-            return self._schedulable
-        return tuple(name for name in self._coefficients(1.0) if name not in ("weight_decay", "batch_size", "count"))
-
-    def _rule(self) -> Rule:
-        return Rule.of(self._title, self._update(), self._coefficients(1.0), grouped=self._grouped)
-
-    # The theories.
+    def _moment_coefficients(self, count: Number = math.inf) -> MomentCoefficients:
+        """Return them at step number `count`, by default the settled ones. An optimizer that names a theory must."""
+        raise NotImplementedError
 
     @property
     def _theories(self) -> frozenset[Theory]:
+        """The theories that cover this optimizer."""
         return frozenset()
 
-    def _moment_coefficients(self, count: Number = math.inf) -> MomentCoefficients:
-        """At step number `count`; by default once it has settled. Any optimizer that names a theory has one."""
-        raise NotImplementedError
-
-    def _require(self, theory: Theory) -> None:
-        if theory not in self._theories:
-            raise OutOfRangeError(theory.refusal(self._title, self._theories))
-        if theory in FOR_INDEPENDENT_BATCHES:
-            self._require_replacement(FOR_INDEPENDENT_BATCHES[theory])
-
-    # The batches.
-
     @property
-    def _shuffles(self) -> bool:
-        return self.sampling != "replacement"
-
-    def _require_replacement(self, reason: str) -> None:
-        if self._shuffles:
-            raise OutOfRangeError(
-                f'{reason}, so sampling="shuffle" is not covered. Use sampling="replacement"; or, on least squares, '
-                'predict or run_optimizer, which a sweep offers as model="predict" and simulate="optimizer".'
-            )
-
-    # The groups.
-
-    @property
-    def _scale(self) -> float | Array:
-        return numbers_of(self.lr_scale)
-
-    @property
-    def _decay(self) -> float | Array:
-        return numbers_of(self.weight_decay)
-
-    @property
-    def _lengths(self) -> dict[str, int]:
-        settings = {"weight_decay": self.weight_decay, "lr_scale": self.lr_scale}
-        return {name: len(value) for name, value in settings.items() if isinstance(value, PerCoordinate)}
-
-    @property
-    def _grouped(self) -> bool:
-        return bool(self._lengths)
-
-    def _require_size(self, dim: int) -> None:
-        require_size(self._scale, self._decay, dim, "problem", "coordinate")
-
-    # What tells it from others.
+    def _steady_after(self) -> float:
+        """The step from which on the coefficients no longer depend on the count."""
+        return math.inf
 
     @property
     def _title(self) -> str:
         """The label, with any option that changes the rule."""
         return self.label
 
-    def _identity(self) -> dict[str, Any]:
-        settings = {field.name: getattr(self, field.name) for field in fields(self)}
-        settings |= {name: settings[name].digest for name in self._lengths}
+    @property
+    def _per_coordinate(self) -> dict[str, int]:
+        """The length of each setting that has a value for each coordinate."""
+        settings = {"weight_decay": self.weight_decay, "lr_scale": self.lr_scale}
+        return {name: len(value) for name, value in settings.items() if isinstance(value, PerCoordinate)}
+
+    def _unwrapped(self) -> "OptimizerSettings":
+        return OptimizerSettings(
+            given=self,
+            name=self.name,
+            label=self.label,
+            title=self._title,
+            lr=self.lr,
+            lr_scale=numbers_of(self.lr_scale),
+            weight_decay=numbers_of(self.weight_decay),
+            per_coordinate=self._per_coordinate,
+            batch_size=self.batch_size,
+            shuffles=self.sampling != "replacement",
+            adaptive=self.adaptive,
+            decoupled=self.decoupled,
+            update=self._update(),
+            coefficients=self._coefficients,
+            rates=self._rates,
+            moment_coefficients=self._moment_coefficients,
+            theories=self._theories,
+            never_settles=self._never_settles,
+            steady_after=self._steady_after,
+            builtin_schedulable=self._schedulable,
+        )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class OptimizerSettings:
+    """An optimizer as the package works with it. `unwrap_optimizer` reads it off the user's `Optimizer`."""
+
+    given: Optimizer
+    name: str
+    label: str
+    title: str
+    lr: float
+    lr_scale: float | Array
+    weight_decay: float | Array
+    per_coordinate: dict[str, int]  # the length of each setting that has a value for each coordinate
+    batch_size: int
+    shuffles: bool
+    adaptive: bool
+    decoupled: bool
+    update: Callable[..., Number]
+    coefficients: Callable[[Number], Values]  # from a step's number to what `update` reads
+    rates: Callable[[], dict[str, Number]]  # the `lr` and `weight_decay` among those
+    moment_coefficients: Callable[..., MomentCoefficients]  # from a step's number, by default a very late one
+    theories: frozenset[Theory]
+    never_settles: str | None  # why it has no stationary law
+    steady_after: float
+    builtin_schedulable: tuple[str, ...]
+
+    @property
+    def grouped(self) -> bool:
+        """Whether some setting has a value for each coordinate."""
+        return bool(self.per_coordinate)
+
+    @property
+    def is_builtin(self) -> bool:
+        """Whether the update rule is one of the package's own."""
+        return is_builtin(self.update)
+
+    @property
+    def schedulable(self) -> tuple[str, ...]:
+        """The settings that a schedule may change. In a user's rule, that is any number or tuple of numbers."""
+        if self.is_builtin:
+            return self.builtin_schedulable
+        return tuple(name for name in self.coefficients(1.0) if name not in ("weight_decay", "batch_size", "count"))
+
+    def rule(self) -> Rule:
+        return Rule.of(self.title, self.update, self.coefficients(1.0), grouped=self.grouped)
+
+    def with_settings(self, **changes: Any) -> "OptimizerSettings":
+        """Return the same optimizer with other values for these fields, which are checked."""
+        return unwrap_optimizer(replace(self.given, **changes), settling=False)
+
+    def with_arrays(self, changes: Values) -> "OptimizerSettings":
+        """Return the same optimizer with arrays over steps in these fields, which are not checked."""
+        varying = copy.copy(self.given)
+        vars(varying).update(changes)
+        return unwrap_optimizer(varying, settling=False)
+
+    def require(self, theory: Theory) -> None:
+        if theory not in self.theories:
+            raise OutOfRangeError(theory.refusal(self.title, self.theories))
+        if theory in FOR_INDEPENDENT_BATCHES:
+            self.require_replacement(FOR_INDEPENDENT_BATCHES[theory])
+
+    def require_replacement(self, reason: str) -> None:
+        if self.shuffles:
+            raise OutOfRangeError(
+                f'{reason}, so sampling="shuffle" is not covered. Use sampling="replacement"; or, on least squares, '
+                'predict or run_optimizer, which a sweep offers as model="predict" and simulate="optimizer".'
+            )
+
+    def require_size(self, dim: int) -> None:
+        require_size(self.lr_scale, self.weight_decay, dim, "problem", "coordinate")
+
+    def identity(self) -> dict[str, object]:
+        """Return what tells this optimizer from any other. A sweep's store finds its cells by a hash of this."""
+        settings = {field.name: getattr(self.given, field.name) for field in fields(self.given)}
+        settings |= {name: settings[name].digest for name in self.per_coordinate}
         identity = {name: value for name, value in settings.items() if (name, value) not in _LATER_SETTINGS.items()}
-        rule = self._rule()
-        return identity if is_builtin(rule.update) else identity | {"update": rule.digest}
+        return identity if self.is_builtin else identity | {"update": self.rule().digest}
 
 
 def _numeric(value: object) -> Number:
@@ -235,14 +287,17 @@ def _numeric(value: object) -> Number:
     return value if isinstance(value, numbers.Real) or hasattr(value, "dtype") else None
 
 
-def require_optimizer(optimizer: object, *, settling: bool = True) -> None:
+def unwrap_optimizer(optimizer: object, *, settling: bool = True) -> OptimizerSettings:
+    """Check and read a user's optimizer. With `settling`, refuse one that has no stationary law."""
     if not isinstance(optimizer, Optimizer):
         advice = " Convert it with sde_sim.Optimizer.from_torch." if hasattr(optimizer, "param_groups") else ""
         raise InputError(f"Expected an optimizer such as sde_sim.AdamW(batch_size=64), got {optimizer!r}.{advice}")
     if not hasattr(optimizer, "update"):
         raise InputError(f"{type(optimizer).__name__} has no update. help(sde_sim.Optimizer) shows how to write one.")
-    if settling and optimizer._never_settles:
-        raise InputError(f"{optimizer._never_settles} Use run_optimizer with steps.")
+    settings = optimizer._unwrapped()
+    if settling and settings.never_settles:
+        raise InputError(f"{settings.never_settles} Use run_optimizer with steps.")
+    return settings
 
 
 def checked_betas(betas: Any) -> tuple[float, float]:
@@ -286,3 +341,8 @@ def check_subclass(optimizer: Any) -> None:
     for name, default in inactive.items():
         if name not in (*read, *_NOT_FOR_THE_RULE) and getattr(optimizer, name) != default:
             warn(f"{kind.label}'s update never reads c.{name}, so that setting does nothing.", AssumptionWarning)
+
+
+def optimizer_title(optimizer: Optimizer) -> str:
+    """Return the optimizer's label, with any option that changes its rule."""
+    return unwrap_optimizer(optimizer, settling=False).title

@@ -1,9 +1,7 @@
 """An optimizer's settings over a run."""
 
-import copy
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,8 +11,8 @@ from sde_sim._support.checks import Array
 from sde_sim._support.memory import require_memory
 from sde_sim.errors import InputError
 
-from .base import Optimizer
-from .rule import Values, is_builtin
+from .base import OptimizerSettings
+from .rule import Values
 
 Changes = Mapping[str, Callable[[int], ArrayLike] | ArrayLike]  # what users pass as `schedule`
 
@@ -22,58 +20,58 @@ Changes = Mapping[str, Callable[[int], ArrayLike] | ArrayLike]  # what users pas
 class Schedule:
     """The user's functions are called here, once for each step and in order, and never during the run."""
 
-    def __init__(self, optimizer: Optimizer, changes: Changes | None = None, length: int = 0) -> None:
+    def __init__(self, optimizer: OptimizerSettings, changes: Changes | None = None, length: int = 0) -> None:
         if not isinstance(changes, Mapping | None):
             raise InputError(f'schedule must be a dict such as {{"lr": function_of_the_step}}, got {changes!r}.')
         self.optimizer = optimizer
         self._values = {name: self._evaluate(name, source, length) for name, source in (changes or {}).items()}
+        self.final = self._final()
         self.last_change = max(map(_last_change, self._values.values()), default=0)
-        self._steady_from = self.last_change + self.final._steady_after
+        self._steady_from = self.last_change + self.final.steady_after
         if self.final is optimizer and self._values:
             self._steady_from = math.inf
 
     def _evaluate(self, name: str, source: Callable[[int], ArrayLike] | ArrayLike, length: int) -> Array:
         """With the steps along the last axis."""
-        check.choice(f"A schedule's key for {self.optimizer.label}", name, self.optimizer._may_schedule())
+        check.choice(f"A schedule's key for {self.optimizer.label}", name, self.optimizer.schedulable)
         label = f"schedule[{name!r}]"
-        shape = (length, *np.shape(getattr(self.optimizer, name)))
+        shape = (length, *np.shape(getattr(self.optimizer.given, name)))
         require_memory(128 * length, f"A schedule of {length:,} steps")
         values = check.real_array(label, [source(step) for step in range(length)] if callable(source) else source)
         if values.shape != shape:
             raise InputError(f"{label} gives shape {values.shape}, but burn_in + steps = {length} needs {shape}.")
-        is_share = name != "lr" and is_builtin(self.optimizer.update)
+        is_share = name != "lr" and self.optimizer.is_builtin
         if (wrong := np.argwhere(((values < 0) & (is_share or name == "lr")) | ((values >= 1) & is_share))).size:
             allowed = "at least 0" if name == "lr" else "from 0 to below 1"
             raise InputError(f"{label} must be {allowed}, but is {values[wrong[0][0]]} at step {wrong[0][0]}.")
         return values.T
 
-    @property
-    def final(self) -> Optimizer:
+    def _final(self) -> OptimizerSettings:
         """The settings at the last step; the optimizer's own if its learning rate ends at zero."""
         last = {name: values[..., -1].tolist() for name, values in self._values.items()}
         if not last or last.get("lr") == 0:
             return self.optimizer
-        return replace(self.optimizer, **last)
+        return self.optimizer.with_settings(**last)
 
     @property
     def highest_lr(self) -> float:
         return float(np.max(self._values.get("lr", 0.0))) or self.optimizer.lr
 
-    def stretch(self, first: int, steps: int) -> tuple[Optimizer, Array]:
+    def stretch(self, first: int, steps: int) -> tuple[OptimizerSettings, Array]:
         """The steps that follow `first` earlier ones, or where they are all alike, one of them.
 
         Returns a copy of the optimizer whose scheduled settings are arrays over those steps, and their counts.
         """
         steps = 1 if first >= self._steady_from else steps
-        varying = copy.copy(self.optimizer)
+        changes = {}
         for name, values in self._values.items():
             part = values[..., first : first + steps]
-            varying._set(**{name: part if part.ndim == 1 else tuple(part)})
-        return varying, np.arange(first + 1.0, first + steps + 1)
+            changes[name] = part if part.ndim == 1 else tuple(part)
+        return self.optimizer.with_arrays(changes), np.arange(first + 1.0, first + steps + 1)
 
     def coefficients(self, first: int, steps: int) -> Values:
         varying, counts = self.stretch(first, steps)
-        return varying._coefficients(counts)
+        return varying.coefficients(counts)
 
 
 def _last_change(values: Array) -> int:

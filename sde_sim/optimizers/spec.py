@@ -30,11 +30,11 @@ class OptimizerSpec:
     def of(cls, schedule: Schedule, steps: int, runaway: float = np.inf, cause: str = "") -> Self:
         optimizer = schedule.optimizer
         return cls(
-            rule=optimizer._rule(),
+            rule=optimizer.rule(),
             coefficients=schedule.coefficients,
             steps=steps,
-            scale=optimizer._scale,
-            decay=optimizer._decay,
+            scale=optimizer.lr_scale,
+            decay=optimizer.weight_decay,
             runaway=runaway,
             cause=cause,
         )

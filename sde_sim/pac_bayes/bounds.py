@@ -14,9 +14,9 @@ from numpy.typing import ArrayLike
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim._support.text import summary
-from sde_sim.laws.gaussian import Gaussian, sum_over_modes
+from sde_sim.laws.gaussian import Gaussian, GaussianLaw, sum_over_modes
 
-from .divergence import PINNED_NOTE, Statistics, kl, statistics
+from .divergence import PINNED_NOTE, Statistics, checked_law, statistics
 
 ASSUMED_SAMPLES = 50_000
 _GRID_STEP = 0.01  # in ln ρ
@@ -84,8 +84,9 @@ def gap_bound(
     >>> round(gap_bound(Gaussian([0.0], [0.1]), samples=50_000).value, 4)
     0.0681
     """
-    parts = statistics(law, prior_mean)
-    samples, assumed = samples_of(law._provenance.samples, samples)
+    posterior = checked_law(law)
+    parts = statistics(posterior, prior_mean)
+    samples, assumed = samples_of(posterior.provenance.samples, samples)
     samples, failure = _confidence(samples, failure_probability)
     penalty = 0.0
     if isinstance(prior_variance, str):
@@ -97,7 +98,9 @@ def gap_bound(
     covariance_part = float(parts.covariance_part(rho))
     bound = _gap("Gap bound", mean_part, covariance_part, rho, samples, failure, penalty)
     return replace(
-        bound, kl_standard_error=probe_error(law, rho), notes=caveats(law, bound.kl, rho, prior_mean) + assumed
+        bound,
+        kl_standard_error=probe_error(posterior, rho),
+        notes=caveats(posterior, bound.kl, rho, prior_mean) + assumed,
     )
 
 
@@ -117,8 +120,9 @@ def printed_bound(
     >>> round(printed_bound(Gaussian([0.0], [0.1]), minimum=[0.0]).value, 4)
     0.0687
     """
-    parts = statistics(law)
-    samples, assumed = samples_of(law._provenance.samples, samples)
+    posterior = checked_law(law)
+    parts = statistics(posterior)
+    samples, assumed = samples_of(posterior.provenance.samples, samples)
     samples, failure = _confidence(samples, failure_probability)
     rho = check.number("prior_variance", prior_variance, above=0)
     mean_part = sum_over_modes(check.vector("minimum", minimum, law.mean.size) ** 2, law.multiplicities) / (4 * rho)
@@ -197,9 +201,9 @@ def _gap(name: str, mean: float, covariance: float, rho: float, samples: int, fa
 _WORTH_SAYING = 0.003  # of the KL
 
 
-def probe_error(law: Gaussian, prior_variance: float) -> float | None:
+def probe_error(law: GaussianLaw, prior_variance: float) -> float | None:
     """The standard error of the KL across Lanczos probes, each of which is a whole estimate of it."""
-    probes = law._provenance.probes
+    probes = law.provenance.probes
     if probes is None or law.multiplicities is None or probes.max() == 0 or law.eigenvalues.min() == 0:
         return None
     ratios = law.eigenvalues / prior_variance
@@ -207,9 +211,9 @@ def probe_error(law: Gaussian, prior_variance: float) -> float | None:
     return float(shares.std(ddof=1) * math.sqrt(shares.size))
 
 
-def caveats(law: Gaussian, value: float, prior_variance: float, prior_mean: ArrayLike | None) -> tuple[str, ...]:
+def caveats(law: GaussianLaw, value: float, prior_variance: float, prior_mean: ArrayLike | None) -> tuple[str, ...]:
     """`value` is the law's KL."""
-    origin = law._provenance
+    origin = law.provenance
     notes = list(origin.notes)
     if origin.mean == "missing":
         notes.append(
@@ -220,13 +224,13 @@ def caveats(law: Gaussian, value: float, prior_variance: float, prior_mean: Arra
         return (PINNED_NOTE, *notes)
     if origin.probes is not None and origin.probes.max() == 0:
         notes.append("One Lanczos probe gives no error bar.")
-    for sensitivity in law._sensitivities:
+    for sensitivity in law.sensitivities:
         other = (
             math.inf
-            if sensitivity.other is None
-            else kl(sensitivity.other, prior_variance=prior_variance, prior_mean=prior_mean)
+            if sensitivity.alternative is None
+            else statistics(sensitivity.alternative, prior_mean).kl(prior_variance)
         )
         change = other - value
         if abs(change) > _WORTH_SAYING * value:
-            notes.append(sensitivity.words.format(change=f"{change:+.4g} ({change / max(value, 1e-300):+.1%})"))
+            notes.append(sensitivity.message.format(change=f"{change:+.4g} ({change / max(value, 1e-300):+.1%})"))
     return tuple(notes)

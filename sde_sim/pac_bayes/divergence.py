@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
-from sde_sim._support.workspace import HOST, Piece, Workspace, library
 from sde_sim.errors import InputError
-from sde_sim.laws.gaussian import Gaussian, sum_over_modes
+from sde_sim.laws.gaussian import Gaussian, GaussianLaw, sum_over_modes, unwrap_gaussian
+from sde_sim.verdict.workspace import HOST, Piece, Workspace, library
 
 PINNED_NOTE = (
     "The KL is infinite because the law has zero variance in some directions, which no gradient noise reaches. "
@@ -40,9 +40,7 @@ class Statistics:
         return self.mean_part(prior_variance) + self.covariance_part(prior_variance)
 
 
-def statistics(law: Gaussian, prior_mean: ArrayLike | None = None, workspace: Workspace = HOST) -> Statistics:
-    if not isinstance(law, Gaussian):
-        raise InputError(f"Expected a Gaussian, got a {type(law).__name__}. For a run, use kl_estimate.")
+def statistics(law: GaussianLaw, prior_mean: ArrayLike | None = None, workspace: Workspace = HOST) -> Statistics:
     centre = prior_centre(prior_mean, law)
     sums = np.zeros(3)
     for modes in workspace.pieces(law.mean.size):
@@ -55,13 +53,19 @@ def statistics(law: Gaussian, prior_mean: ArrayLike | None = None, workspace: Wo
     return Statistics(dim, *sums.tolist())
 
 
-def counts_of(law: Gaussian, modes: slice, workspace: Workspace) -> Piece | None:
+def checked_law(law: Gaussian) -> GaussianLaw:
+    if not isinstance(law, Gaussian):
+        raise InputError(f"Expected a Gaussian, got a {type(law).__name__}. For a run, use kl_estimate.")
+    return unwrap_gaussian(law)
+
+
+def counts_of(law: GaussianLaw, modes: slice, workspace: Workspace) -> Piece | None:
     return None if law.multiplicities is None else workspace.put(law.multiplicities[modes])
 
 
-def prior_centre(prior_mean: ArrayLike | None, law: Gaussian) -> Array:
+def prior_centre(prior_mean: ArrayLike | None, law: GaussianLaw) -> Array:
     centre = check.vector("prior_mean", 0.0 if prior_mean is None else prior_mean, law.mean.size)
-    if law._provenance.mean == "norm" and centre.any():
+    if law.provenance.mean == "norm" and centre.any():
         raise InputError(
             "Only the norm of this law's mean is known, so it has no distance from a prior_mean. "
             "Give that distance as center_norm, and leave prior_mean out."
@@ -75,7 +79,7 @@ def kl(law: Gaussian, *, prior_variance: float = 0.1, prior_mean: ArrayLike | No
     >>> kl(Gaussian([1.0, 0.0], [0.5, 0.5]), prior_variance=0.5)
     1.0
     """
-    return float(statistics(law, prior_mean).kl(check.number("prior_variance", prior_variance, above=0)))
+    return float(statistics(checked_law(law), prior_mean).kl(check.number("prior_variance", prior_variance, above=0)))
 
 
 def err_term(law: Gaussian, *, prior_variance: float = 0.1) -> float:
@@ -84,4 +88,4 @@ def err_term(law: Gaussian, *, prior_variance: float = 0.1) -> float:
     >>> err_term(Gaussian([0.0, 0.0], [0.1, 0.1]), prior_variance=0.1)
     2.0
     """
-    return float(statistics(law).err_term(check.number("prior_variance", prior_variance, above=0)))
+    return float(statistics(checked_law(law)).err_term(check.number("prior_variance", prior_variance, above=0)))

@@ -11,13 +11,13 @@ from numpy.typing import ArrayLike
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim._support.text import summary
-from sde_sim._support.workspace import Piece, library
 from sde_sim.errors import InputError, TooFewSamplesError
-from sde_sim.integrate import Run
 from sde_sim.integrate.moments import FEWEST_GROUPS, POOLED_ABOVE, Moments
+from sde_sim.integrate.run import Run, RunRecord, unwrap_run
 from sde_sim.laws.gaussian import sum_over_modes
 from sde_sim.verdict.intervals import student
 from sde_sim.verdict.totals import Arguments, Index, Terms, totals
+from sde_sim.verdict.workspace import Piece, library, workspace_for
 
 from .divergence import PINNED_NOTE, counts_of, prior_centre, statistics
 
@@ -85,11 +85,11 @@ def kl_estimate(run: Run, *, prior_variance: float = 0.1, prior_mean: ArrayLike 
     """
     if not isinstance(run, Run):
         raise InputError(f"kl_estimate takes a run, got a {type(run).__name__}. For a Gaussian, use kl.")
-    return kl_curve(run, prior_mean).at(check.number("prior_variance", prior_variance, above=0))
+    return kl_curve(unwrap_run(run), prior_mean).at(check.number("prior_variance", prior_variance, above=0))
 
 
-def kl_curve(run: Run, prior_mean: ArrayLike | None = None) -> KLCurve:
-    moments = run._moments
+def kl_curve(run: RunRecord, prior_mean: ArrayLike | None = None) -> KLCurve:
+    moments = run.moments
     centre = prior_centre(prior_mean, run.estimate)
     step_bias = _step_bias(run)
     if step_bias is None:
@@ -99,18 +99,18 @@ def kl_curve(run: Run, prior_mean: ArrayLike | None = None) -> KLCurve:
             f"Too few samples: an error bar needs independent paths. Raise paths from {run.paths}."
         )
     if (
-        initial_transient := run._initial_transient(mode_by_mode=moments.mean.size > POOLED_ABOVE)
+        initial_transient := run.initial_transient(mode_by_mode=moments.mean.size > POOLED_ABOVE)
     ).size > _LARGEST_TRANSIENT:
         raise TooFewSamplesError(initial_transient.advice(_LARGEST_TRANSIENT / 20, run.burn_in))
     shortage = (
         f"Too few samples for a KL in d = {run.estimate.dim:,}: {run.paths:,} paths of {run.steps:,} steps leave "
         "the covariance too uncertain. Raise steps or paths."
     )
-    raw = statistics(run.estimate, prior_mean, run._workspace)
+    raw = statistics(run.estimate, prior_mean, workspace_for(run))
     if raw.log_determinant == -math.inf:
         raise TooFewSamplesError(shortage)
     centre = moments.axes.into(centre)
-    diagonal = moments.spread.is_diagonal
+    diagonal = moments.is_diagonal
     noise, sums = _expand_modes(run, centre) if diagonal else _expand_matrix(moments, moments.mean - centre)
     if noise > _LARGEST_NOISE:
         raise TooFewSamplesError(shortage)
@@ -128,17 +128,17 @@ def kl_curve(run: Run, prior_mean: ArrayLike | None = None) -> KLCurve:
     )
 
 
-def _step_bias(run: Run) -> Array | None:
+def _step_bias(run: RunRecord) -> Array | None:
     """The chain's KL less the SDE's, as a polynomial in 1/ρ. None if a mode is pinned."""
-    if not run._moments.spread.is_diagonal:
-        exact, stepped = map(statistics, run._settled_laws())
+    if not run.moments.is_diagonal:
+        exact, stepped = map(statistics, run.stationary_laws())
         if math.isinf(exact.log_determinant):
             return None
         return np.array([exact.log_determinant - stepped.log_determinant, stepped.trace - exact.trace]) / 2
-    workspace = run._workspace
+    workspace = workspace_for(run)
     bias = np.zeros(2)
     for modes in workspace.pieces(run.estimate.mean.size):
-        continuous, chain = run._settled_variances(modes, workspace)
+        continuous, chain = map(workspace.put, run.stationary_variances(modes))
         if not continuous.min() > 0:
             return None
         counts = counts_of(run.estimate, modes, workspace)
@@ -147,16 +147,20 @@ def _step_bias(run: Run) -> Array | None:
     return bias / 2
 
 
-def _expand_modes(run: Run, centre: Array) -> tuple[float, Array]:
+def _expand_modes(run: RunRecord, centre: Array) -> tuple[float, Array]:
     """The covariance's largest squared relative error, and the KL's terms to second order in the run's errors.
 
     Those are the bias's two coefficients, `second_order`, `remainder`, and then `_first_order`'s.
     """
-    workspace = run._workspace
+    workspace = workspace_for(run)
     counts = np.broadcast_to(1.0, centre.size) if run.estimate.multiplicities is None else run.estimate.multiplicities
 
     def arguments(modes: slice) -> Arguments:
-        return *run._moments.part(modes, workspace).arrays, workspace.put(centre[modes]), workspace.put(counts[modes])
+        return (
+            *map(workspace.put, run.moments.part(modes).arrays),
+            workspace.put(centre[modes]),
+            workspace.put(counts[modes]),
+        )
 
     sums, (noise,) = totals(_modal_terms, arguments, centre.size, workspace)
     return noise, sums

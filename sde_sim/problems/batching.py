@@ -1,7 +1,4 @@
-"""Which examples make up each step's minibatch.
-
-How minibatches are drawn, and what that makes of one example's noise.
-"""
+"""Which examples make up each step's minibatch, and what that does to the gradient noise."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,9 +12,26 @@ from sde_sim._support.memory import require_memory
 from sde_sim.errors import InputError
 
 
+class NoiseFactors(NamedTuple):
+    """The factors that turn one example's cumulants into a minibatch's, on average over the steps."""
+
+    second: float
+    third: float
+    fourth: float
+    unevenness: float = 1.0  # the mean square of the steps' variances, over their squared mean
+
+    @classmethod
+    def with_replacement(cls, batch_size: int) -> "NoiseFactors":
+        batch = float(batch_size)
+        return cls(1 / batch_size, batch**-2, batch**-3)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Batching:
-    """Shuffled epochs are a DataLoader's: the last batch takes what is left, unless it is dropped."""
+    """Minibatches that are drawn with replacement, or cut from shuffled epochs.
+
+    An epoch is cut as a DataLoader cuts it: the last batch takes what is left, unless it is dropped.
+    """
 
     examples: int
     batch_size: int
@@ -41,7 +55,11 @@ class Batching:
 
     @property
     def epoch(self) -> int:
-        """Its steps. With replacement every step begins afresh."""
+        return self.steps_per_epoch
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """The number of steps in an epoch. With replacement every step begins afresh, so it is 1."""
         if not self.shuffled:
             return 1
         whole, rest = divmod(self.examples, self.batch_size)
@@ -53,80 +71,49 @@ class Batching:
 
     @property
     def last_size(self) -> int:
-        """Of an epoch's last batch."""
-        left = self.examples - (self.epoch - 1) * self.batch_size
+        """The size of an epoch's last batch."""
+        left = self.examples - (self.steps_per_epoch - 1) * self.batch_size
         return min(left, self.batch_size) if self.shuffled else self.batch_size
 
     def rows(self, rng: np.random.Generator) -> Iterator[Array]:
-        """Without end, from the start of an epoch."""
+        """Yield the indices of each step's examples, without end, from the start of an epoch."""
         require_memory(8 * self.batch_size, f"A batch of {self.batch_size:,} examples")
         while not self.shuffled:
             yield rng.integers(self.examples, size=self.batch_size)
         while True:
             order = rng.permutation(self.examples)
-            for step in range(self.epoch):
+            for step in range(self.steps_per_epoch):
                 yield order[step * self.batch_size : (step + 1) * self.batch_size]
+
+    @property
+    def covariance_between_batches(self) -> float:
+        """The covariance of two batches' means within a shuffled epoch, for examples of unit variance.
+
+        It is negative, because an example that one batch takes is missing from the other.
+        """
+        return -1 / max(self.examples - 1, 1)
+
+    def variance(self, size: int) -> float:
+        """Return the variance of the mean of a shuffled batch of this size, for examples of unit variance."""
+        return -self.covariance_between_batches * (self.examples - size) / size
+
+    def skew(self, size: int) -> float:
+        """Return the slope of the square of a shuffled batch's mean on the mean of its squares."""
+        return (self.examples - 2 * size) / (size * max(self.examples - 2, 1))
+
+    def shuffled_noise_factors(self) -> NoiseFactors:
+        """Return them exactly, except that the fourth is right only to leading order in 1 / examples."""
+        shares = ((self.largest_size, 1 - 1 / self.steps_per_epoch), (self.last_size, 1 / self.steps_per_epoch))
+        second, third, fourth = (
+            sum(share * self.variance(size) * self.skew(size) ** power for size, share in shares) for power in range(3)
+        )
+        mean_square = sum(share * self.variance(size) ** 2 for size, share in shares)
+        return NoiseFactors(second, third, fourth, mean_square / second**2 if second else 1.0)
 
     def __str__(self) -> str:
         if not self.shuffled:
             return f"batches of {self.batch_size:,} drawn with replacement from {self.examples:,} examples"
-        short = f", the last of {self.last_size:,}" if self.epoch > 1 and self.last_size < self.batch_size else ""
-        return f"shuffled epochs of {self.examples:,} examples in batches of {self.batch_size:,}{short}"
-
-
-class NoiseFactors(NamedTuple):
-    """From one example's cumulants to a minibatch's, on average over the steps."""
-
-    second: float
-    third: float
-    fourth: float
-    unevenness: float = 1.0  # the mean square of the steps' variances, over their squared mean
-
-    @classmethod
-    def with_replacement(cls, batch_size: int) -> "NoiseFactors":
-        batch = float(batch_size)
-        return cls(1 / batch_size, batch**-2, batch**-3)
-
-
-@dataclass(frozen=True)
-class Epoch:
-    """One pass over the examples in a fresh order, cut as a DataLoader cuts it: the last batch takes what is left."""
-
-    examples: int
-    batch_size: int
-
-    @property
-    def steps(self) -> int:
-        return -(-self.examples // self.batch_size)
-
-    @property
-    def full(self) -> int:
-        """The size of every batch but the last."""
-        return min(self.batch_size, self.examples)
-
-    @property
-    def last(self) -> int:
-        return self.examples - (self.steps - 1) * self.full
-
-    @property
-    def between(self) -> float:
-        """The covariance of two batches' means, for examples of unit variance. What one takes, the other lacks."""
-        return -1 / max(self.examples - 1, 1)
-
-    def variance(self, batch: int) -> float:
-        """Of one batch's mean, likewise."""
-        return -self.between * (self.examples - batch) / batch
-
-    def skew(self, batch: int) -> float:
-        """The slope of the square of a batch's mean on the mean of its squares."""
-        return (self.examples - 2 * batch) / (batch * max(self.examples - 2, 1))
-
-    def factors(self) -> NoiseFactors:
-        """The fourth is right to leading order in 1 / examples, and the others exactly."""
-        shares = ((self.full, 1 - 1 / self.steps), (self.last, 1 / self.steps))
-        second, third, fourth = (
-            sum(share * self.variance(batch) * self.skew(batch) ** power for batch, share in shares)
-            for power in range(3)
+        short = (
+            f", the last of {self.last_size:,}" if self.steps_per_epoch > 1 and self.last_size < self.batch_size else ""
         )
-        mean_square = sum(share * self.variance(batch) ** 2 for batch, share in shares)
-        return NoiseFactors(second, third, fourth, mean_square / second**2 if second else 1.0)
+        return f"shuffled epochs of {self.examples:,} examples in batches of {self.batch_size:,}{short}"

@@ -1,26 +1,26 @@
-"""The policy for zero, negative and tiny curvature.
+"""What is known of a Hessian: its diagonal, the whole matrix, or only its spectrum.
 
-What is known of a Hessian, a class for each kind: a matrix, a diagonal, or only a spectrum.
-
-Eigenvalues with counts or Lanczos weights, reduced to nodes and multiplicities.
+The closed forms need curvatures that are not negative. The *policy* says what was done to those that were, and to
+those below the user's floor. A spectrum is a list of *nodes*, each of which stands for several equal eigenvalues.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import EPSILON, Array, frozen
+from sde_sim._support.devices import Device, torch_device
 from sde_sim._support.memory import require_memory
 from sde_sim._support.text import warn
 from sde_sim.errors import CurvatureWarning, InputError
 from sde_sim.laws.gaussian import dimension, sum_over_modes
-from sde_sim.laws.ornstein_uhlenbeck import DENSE_COPIES
+from sde_sim.laws.linear_process import DENSE_COPIES
 from sde_sim.linalg import COORDINATES, Axes, Dense, Diagonal, Eigen, Operator, RotatedAxes
-from sde_sim.linalg.decomposition import eigh
+from sde_sim.linalg.decomposition import decomposing_on, eigh
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,10 @@ class CurvaturePolicy:
         return "; ".join(f"{100 * share:.4g}% {words}" for share, words in parts if share)
 
 
-def apply_policy(
-    values: Array, zero: Array, multiplicities: Array | None, negative: str, floor: float | None
+def _apply_policy(
+    values: Array, is_zero: Array, multiplicities: Array | None, negative: str, floor: float | None
 ) -> tuple[Array, CurvaturePolicy]:
-    """`zero` marks the values that are zero but for rounding."""
+    """Return the curvatures to use in place of these eigenvalues, and a record of the changes."""
     check.choice("negative", negative, ("abs", "clip", "error"))
     floor = None if floor is None else check.number("floor", floor, least=0)
     dim = dimension(values.size, multiplicities)
@@ -54,17 +54,17 @@ def apply_policy(
     def share(mask: Array) -> float:
         return sum_over_modes(mask, multiplicities) / dim
 
-    curvatures = np.abs(values)
-    below = (values < 0) & ~zero
-    if negative == "error" and below.any():
+    is_negative = (values < 0) & ~is_zero
+    if negative == "error" and is_negative.any():
         raise InputError(
-            f"{100 * share(below):.4g}% of the curvatures are negative, down to {values.min():.6g}. "
+            f"{100 * share(is_negative):.4g}% of the curvatures are negative, down to {values.min():.6g}. "
             'Pass negative="abs" (the paper\'s choice) or negative="clip".'
         )
-    curvatures[zero | below if negative == "clip" else zero] = 0.0
-    raised = curvatures < (floor or 0.0)
-    curvatures[raised] = floor or 0.0
-    policy = CurvaturePolicy(negative, floor, share(below), share(zero), share(raised))
+    curvatures = np.abs(values)
+    curvatures[is_zero | is_negative if negative == "clip" else is_zero] = 0.0
+    is_raised = curvatures < (floor or 0.0)
+    curvatures[is_raised] = floor or 0.0
+    policy = CurvaturePolicy(negative, floor, share(is_negative), share(is_zero), share(is_raised))
     if policy.negative_share:
         message = f'Curvatures: {policy}. The lowest was {values.min():.3g}; negative= takes "abs", "clip" or "error".'
         warn(message, CurvatureWarning)
@@ -73,31 +73,35 @@ def apply_policy(
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Curvature:
-    """A diagonal Hessian, in the optimizer's own coordinates."""
+    """A Hessian that is diagonal in the optimizer's own coordinates. The other two kinds are subclasses."""
 
     kind: ClassVar[str] = "diagonal"
-    has_basis: ClassVar[bool] = True
+    has_basis: ClassVar[bool] = True  # whether the eigenvectors are known
 
     values: Array  # the eigenvalues, after the policy
-    signed: Array  # and before it
+    signed: Array  # the eigenvalues, before it
     policy: CurvaturePolicy
     multiplicities: Array | None = None
-    probes: Array | None = None  # for each node, the Lanczos probe that gave it
+    probes: Array | None = None  # for each node, the index of the Lanczos probe that gave it
 
     @classmethod
-    def of(
+    def from_given(
         cls, given: Array, negative: str, floor: float | None, counts: Array | None = None, probes: Array | None = None
     ) -> Self:
-        values, policy = apply_policy(given, cls.zeros_among(given), counts, negative, floor)
+        """Apply the policy to what the user gave, which is already checked."""
+        values, policy = _apply_policy(given, cls.zeros_among(given), counts, negative, floor)
         signed = values if np.array_equal(values, given) else given
         return cls(values=values, signed=signed, policy=policy, multiplicities=counts, probes=probes)
 
     @staticmethod
     def zeros_among(values: Array) -> Array:
-        """Stated values are taken at their word, unless negative ones of rounding size show that they are rounded."""
+        """Mark the eigenvalues that count as zero.
+
+        Values that the user stated are taken as exact, unless tiny negative ones show that they carry rounding errors.
+        """
         if values.min() >= 0:
             return values == 0
-        tiny = within_rounding(values)
+        tiny = _within_rounding(values)
         return tiny if (values[tiny] < 0).any() else values == 0
 
     @property
@@ -107,10 +111,12 @@ class Curvature:
 
     @property
     def axes(self) -> Axes:
+        """The eigenvectors."""
         return COORDINATES
 
     @property
     def operator(self) -> Operator:
+        """H after the policy."""
         return Diagonal(self.values)
 
     @property
@@ -125,17 +131,17 @@ class Curvature:
             )
 
     def diagonal(self) -> Array:
-        """H's diagonal, exactly zero for a coordinate that has no curvature."""
+        """Return H's diagonal, which is exactly zero for a coordinate that has no curvature."""
         return self.values
 
     def is_flat_within(self, coordinates: Array | bool) -> bool:
-        """Whether some direction that moves only the marked coordinates has no curvature."""
+        """Return whether some direction that moves only the marked coordinates has no curvature."""
         return bool(((self.values == 0) & coordinates).any())
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Spectrum(Curvature):
-    """Eigenvalues alone. Each node stands for as many dimensions as its multiplicity."""
+    """A Hessian of which only the eigenvalues are known."""
 
     kind = "spectrum"
     has_basis = False
@@ -143,22 +149,24 @@ class Spectrum(Curvature):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MatrixCurvature(Curvature):
+    """A Hessian that is known as a matrix."""
+
     kind = "matrix"
 
     matrix: Array  # before the policy
-    basis: Array
+    basis: Array  # an eigenvector in each column
 
     @classmethod
-    def of(
+    def from_given(
         cls, given: Array, negative: str, floor: float | None, counts: Array | None = None, probes: Array | None = None
     ) -> Self:
         signed, basis = eigh(given)
-        values, policy = apply_policy(signed, cls.zeros_among(signed), None, negative, floor)
+        values, policy = _apply_policy(signed, cls.zeros_among(signed), None, negative, floor)
         return cls(values=values, signed=signed, policy=policy, matrix=given, basis=basis)
 
     @staticmethod
     def zeros_among(values: Array) -> Array:
-        return within_rounding(values)
+        return _within_rounding(values)
 
     @property
     def given(self) -> Array:
@@ -191,68 +199,103 @@ class MatrixCurvature(Curvature):
 KINDS: dict[str, type[Curvature]] = {kind.kind: kind for kind in (MatrixCurvature, Curvature, Spectrum)}
 
 
-def within_rounding(eigenvalues: Array) -> Array:
-    """Those that a decomposition cannot tell from zero."""
-    sizes = np.abs(eigenvalues)
-    return sizes <= sizes.size * EPSILON * sizes.max()
+def curvature_from_matrix(hessian: ArrayLike, negative: str, floor: float | None, device: Device = None) -> Curvature:
+    """Check and decompose a dense or sparse matrix, on `device` or else on a tensor's own."""
+    source: Any = hessian  # It may be an array, a tensor or a sparse matrix.
+    if device is None:
+        device = getattr(source, "device", None)
+    elif device != "cpu":  # The CPU needs no torch.
+        device = torch_device(device, "float32")
+    shape: tuple[int, ...] = getattr(source, "shape", ())
+    if len(shape) == 2 and shape[0] == shape[1] > 0:
+        if hasattr(source, "tocoo") and np.array_equal(source.tocoo().row, source.tocoo().col):
+            require_memory(64 * shape[0], f"A diagonal Hessian with d = {shape[0]:,}")
+            return Curvature.from_given(check.vector("hessian", source.diagonal()), negative, floor)
+        require_dense(shape[0])
+    matrix = check.symmetric_matrix("hessian", hessian)
+    with decomposing_on(device):
+        return MatrixCurvature.from_given(matrix, negative, floor)
 
 
 def require_dense(size: int) -> None:
     require_memory(8 * DENSE_COPIES * size**2, f"A dense Hessian with d = {size:,}", "Pass its spectrum")
 
 
-def nodes_and_counts(
-    values: ArrayLike, multiplicities: ArrayLike | None, weights: ArrayLike | None, dim: int | None
-) -> tuple[Array, Array | None, Array, Array | None]:
-    """The nodes, how many dimensions each stands for, which of the given values were kept, and each one's probe."""
-    if multiplicities is not None and weights is not None:
-        raise InputError("Give multiplicities (counts) or weights (Lanczos masses, with dim), not both.")
-    dim = None if dim is None else check.count("dim", dim)
-    if weights is not None:
-        return _from_weights(check.real_array("values", values), check.real_array("weights", weights), dim)
-    nodes = check.vector("values", values)
-    counts = None
-    if multiplicities is not None:
-        counts = check.vector("multiplicities", multiplicities, nodes.size)
-        if (wrong := counts[(counts < 1) | (counts % 1 != 0)]).size:
+def _within_rounding(eigenvalues: Array) -> Array:
+    """Mark the eigenvalues that a decomposition cannot tell from zero."""
+    sizes = np.abs(eigenvalues)
+    return sizes <= sizes.size * EPSILON * sizes.max()
+
+
+@dataclass(frozen=True, eq=False)
+class SpectrumNodes:
+    """A spectrum as the user gave it, with multiplicities or with Lanczos weights, reduced to nodes."""
+
+    values: Array
+    multiplicities: Array | None
+    kept: Array  # marks the given values that became nodes; those of weight zero did not
+    probes: Array | None = None
+
+    @classmethod
+    def checked(
+        cls, values: ArrayLike, multiplicities: ArrayLike | None, weights: ArrayLike | None, dim: int | None
+    ) -> Self:
+        if multiplicities is not None and weights is not None:
+            raise InputError("Give multiplicities (counts) or weights (Lanczos masses, with dim), not both.")
+        dim = None if dim is None else check.count("dim", dim)
+        if weights is not None:
+            return cls._from_weights(check.real_array("values", values), check.real_array("weights", weights), dim)
+        nodes = check.vector("values", values)
+        counts = None
+        if multiplicities is not None:
+            counts = check.vector("multiplicities", multiplicities, nodes.size)
+            if (wrong := counts[(counts < 1) | (counts % 1 != 0)]).size:
+                raise InputError(
+                    f"multiplicities must be whole numbers of at least 1, got {wrong[0]:g}. "
+                    "For Lanczos masses, pass weights and dim."
+                )
+        size = dimension(nodes.size, counts)
+        if dim not in (None, size):
             raise InputError(
-                f"multiplicities must be whole numbers of at least 1, got {wrong[0]:g}. "
-                "For Lanczos masses, pass weights and dim."
+                f"dim = {dim:,}, but the spectrum has {size:,} eigenvalues. "
+                "Leave dim out, of a file too, or give weights with it."
             )
-    size = nodes.size if counts is None else int(counts.sum())
-    if dim not in (None, size):
-        raise InputError(
-            f"dim = {dim:,}, but the spectrum has {size:,} eigenvalues. "
-            "Leave dim out, of a file too, or give weights with it."
-        )
-    return nodes, counts, np.ones(nodes.size, bool), None
+        return cls(nodes, counts, np.ones(nodes.size, bool))
 
+    @classmethod
+    def _from_weights(cls, nodes: Array, weights: Array, dim: int | None) -> Self:
+        if nodes.shape != weights.shape or nodes.ndim not in (1, 2):
+            raise InputError(
+                f"values has shape {nodes.shape} and weights {weights.shape}. "
+                "They must match: two vectors, or one row for each probe."
+            )
+        if dim is None:
+            raise InputError(
+                "Lanczos weights do not say how many parameters there are. "
+                "Give dim (--dim), the dimension of the Hessian."
+            )
+        weights = np.atleast_2d(weights)
+        if weights.min() < 0 or weights.sum(axis=1).min() <= 0:
+            raise InputError(f"weights must be non-negative and not all zero, but the lowest is {weights.min():g}.")
+        counts = (weights / weights.sum(axis=1, keepdims=True) * (dim / len(weights))).ravel()
+        kept = counts > 0
+        return cls(frozen(nodes.ravel()[kept]), frozen(counts[kept]), kept, np.flatnonzero(kept) // weights.shape[1])
 
-def _from_weights(nodes: Array, weights: Array, dim: int | None) -> tuple[Array, Array, Array, Array]:
-    if nodes.shape != weights.shape or nodes.ndim not in (1, 2):
-        raise InputError(
-            f"values has shape {nodes.shape} and weights {weights.shape}. "
-            "They must match: two vectors, or one row for each probe."
-        )
-    if dim is None:
-        raise InputError(
-            "Lanczos weights do not say how many parameters there are. Give dim (--dim), the dimension of the Hessian."
-        )
-    masses = np.atleast_2d(weights)
-    if masses.min() < 0 or masses.sum(axis=1).min() <= 0:
-        raise InputError(f"weights must be non-negative and not all zero, but the lowest is {masses.min():g}.")
-    counts = (masses / masses.sum(axis=1, keepdims=True) * (dim / len(masses))).ravel()
-    kept = counts > 0
-    return frozen(nodes.ravel()[kept]), frozen(counts[kept]), kept, np.flatnonzero(kept) // masses.shape[1]
+    def curvature(self, negative: str, floor: float | None) -> Spectrum:
+        return Spectrum.from_given(self.values, negative, floor, self.multiplicities, self.probes)
 
+    def select(self, name: str, vector: ArrayLike) -> Array:
+        """Check a vector that has an entry for each given value, and return the entries of the nodes."""
+        return check.vector(name, vector, self.kept.size)[self.kept]
 
-def per_node(name: str, point: ArrayLike | None, whole_counts: Array | None, kept: Array) -> tuple[Array | None, bool]:
-    """A point with one entry for each node, and whether it had to be rotated for that."""
-    if point is None:
-        return None, False
-    array = check.real_array(name, point)
-    if whole_counts is None or array.shape != (whole_counts.sum(),) or array.size == kept.size:
-        return check.vector(name, array, kept.size)[kept], False
-    # Within an eigenspace only the length matters, so rotate it onto equal entries.
-    starts = (np.cumsum(whole_counts) - whole_counts).astype(int)
-    return np.sqrt(np.add.reduceat(array**2, starts) / whole_counts), True
+    def point_per_node(self, name: str, point: ArrayLike | None) -> tuple[Array | None, bool]:
+        """Return the point with one entry for each node, and whether it had to be rotated for that."""
+        if point is None:
+            return None, False
+        array = check.real_array(name, point)
+        counts = self.multiplicities if self.probes is None else None
+        if counts is None or array.shape != (counts.sum(),) or array.size == self.kept.size:
+            return self.select(name, array), False
+        # It lists every coordinate. Within an eigenspace only its length matters, so rotate it onto equal entries.
+        starts = (np.cumsum(counts) - counts).astype(int)
+        return np.sqrt(np.add.reduceat(array**2, starts) / counts), True

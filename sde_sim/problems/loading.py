@@ -25,12 +25,11 @@ from sde_sim.errors import InputError
 
 from .curvature import KINDS
 from .least_squares import Examples
-from .measurement import Checkpoint
-from .quadratic import FORMAT, Quadratic
+from .quadratic import FORMAT, Quadratic, wrap_quadratic
+from .quadratic_loss import Checkpoint, QuadraticLoss
 from .readers import READERS
 from .readers.contents import Contents
-from .readers.interpretation import interpret
-from .readers.names import require_whole_spectrum
+from .readers.interpretation import interpret, require_whole_spectrum
 
 EXAMPLE = Path(__file__).parent.parent / "data" / "diabetes_least_squares.npz"
 EXAMPLE_WITH_ROWS = EXAMPLE.with_name("diabetes_examples.npz")  # the same quadratic, for shuffling
@@ -86,7 +85,7 @@ def load_quadratic(
         contents = READERS[suffix](file)
         if is_stored(contents):
             problem = restored(contents, **{key: value for key, value in asked.items() if key != "dim"})
-            return _of_dim(problem, dim)
+            return _of_dim(wrap_quadratic(problem), dim)
         layout = interpret(contents, values, weights)
         replaced = _LOCATIONS if asked.keys() & set(_LOCATIONS) else ()
         options = {
@@ -132,34 +131,38 @@ def _reading(file: Path, suffix: str) -> Iterator[None]:
         raise InputError(f"{file}: cannot be read as {suffix}; is it damaged or cut short? ({error})") from error
 
 
-_PLACES = ("minimum", "center", "center_norm")
-
-
 def is_stored(contents: Contents) -> bool:
     return FORMAT_KEY in contents
 
 
-def restored(contents: Contents, **overrides: Any) -> Quadratic:
+def restored(contents: Contents, **overrides: Any) -> QuadraticLoss:
     FORMAT.version_of(contents[FORMAT_KEY].load())
     parts = {name: entry.load()[()] for name, entry in contents.items() if name != FORMAT_KEY}
     if missing := {"kind", "given", "negative"} - parts.keys():
         raise InputError(f"it is a saved quadratic that lacks {sorted(missing)}.")
-    moved = bool(overrides.keys() & set(_PLACES))
+    moved = bool(overrides.keys() & set(_LOCATIONS))
     if moved:
-        parts = {name: part for name, part in parts.items() if name not in (*_PLACES, "rotated")}
+        parts = {name: part for name, part in parts.items() if name not in (*_LOCATIONS, "rotated")}
     parts |= overrides
     kind = KINDS[check.choice("its kind", str(parts["kind"]), KINDS)]
     counts = real_array("counts", parts["counts"]) if "counts" in parts else None
     given = real_array("given", parts["given"])
-    curvature = kind.of(given, str(parts["negative"]), parts.get("floor"), counts, parts.get("probes"))
+    curvature = kind.from_given(given, str(parts["negative"]), parts.get("floor"), counts, parts.get("probes"))
     samples = parts.get("samples", len(parts["targets"]) if "targets" in parts else None)
-    places = map(parts.get, _PLACES)
-    problem = Quadratic._build(curvature, parts.get("noise"), *places, samples=samples, rotated="rotated" in parts)
+    problem = QuadraticLoss.checked(
+        curvature,
+        noise=parts.get("noise"),
+        minimum=parts.get("minimum"),
+        center=parts.get("center"),
+        center_norm=parts.get("center_norm"),
+        samples=samples,
+        rotated="rotated" in parts,
+    )
     if "gradient" in parts and not moved:
         gradient = check.vector("gradient", parts["gradient"], problem.dim)
-        problem = replace(problem, _checkpoint=Checkpoint(gradient, bool(parts.get("is_network"))))
+        problem = replace(problem, checkpoint=Checkpoint(gradient, bool(parts.get("is_network"))))
     # The examples define the loss, so they no longer describe one that was moved or floored.
-    if "features" not in parts or moved or problem.policy.floored_share:
+    if "features" not in parts or moved or curvature.policy.floored_share:
         return problem
     examples = Examples(real_array("features", parts["features"]), real_array("targets", parts["targets"]))
-    return replace(problem, _examples=examples)
+    return replace(problem, examples=examples)

@@ -15,6 +15,7 @@ from sde_sim.linalg.lanczos import Quadrature
 from sde_sim.linalg.operators import MatrixFree
 
 from .curvature import require_dense
+from .quadratic_loss import Checkpoint
 
 _VECTORS = 8  # of length d, alive at the peak of a Lanczos step
 
@@ -40,14 +41,6 @@ class SampledSpectrum:
     dim: int
     center_norm: float | None
     samples: int | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class Checkpoint:
-    """What a model's weights say beyond their curvature."""
-
-    gradient: Array  # of the mean loss there
-    is_network: bool  # its outputs are not linear in the weights
 
 
 class Measurement(NamedTuple):

@@ -1,5 +1,7 @@
 """A loss that the user gives as functions."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,10 +16,21 @@ from .problem import Problem
 
 @dataclass(frozen=True, kw_only=True)
 class Objective:
-    """F(x), ∇F(x), and `stochastic_gradient(x, rng)`: one example's gradient, drawn with that NumPy Generator.
+    """Any loss F, given as Python functions. It has no dimension of its own, so a run on it needs `x0`.
 
-    With `vectorised`, each takes all the paths at once, as the rows of x.
+    Parameters
+    ----------
+    loss : callable
+        `loss(x)` returns F(x).
+    gradient : callable
+        `gradient(x)` returns ∇F(x).
+    stochastic_gradient : callable
+        `stochastic_gradient(x, rng)` returns the gradient of one example, drawn with that NumPy Generator.
+    vectorised : bool, default False
+        Whether each function takes all the paths at once, as the rows of x.
 
+    Examples
+    --------
     >>> noisy = lambda x, rng: x + rng.uniform(-1, 1, x.shape)
     >>> Objective(loss=lambda x: x @ x / 2, gradient=lambda x: x, stochastic_gradient=noisy).vectorised
     False
@@ -31,23 +44,23 @@ class Objective:
 
 @dataclass(frozen=True, eq=False)
 class ObjectiveLoss(Problem):
-    """An objective learns its dimension from where it starts."""
+    """An `Objective` as a `Problem`: it calls the user's functions on every path, and checks what they return."""
 
     objective: Objective
-    start: Array
 
     def loss(self, points: Array) -> Array:
-        return self._on_rows("loss", points.shape[:1], points)
+        return self._call("loss", points.shape[:1], points)
 
     def gradient(self, points: Array) -> Array:
-        return self._on_rows("gradient", points.shape, points)
+        return self._call("gradient", points.shape, points)
 
-    def example_gradients(self, points: Array, rng: np.random.Generator) -> Array:
-        return self._on_rows("stochastic_gradient", points.shape, points, rng)
+    def minibatch_gradient(self, points: Array, batch_size: int, rng: np.random.Generator) -> Array:
+        gradients = (self._call("stochastic_gradient", points.shape, points, rng) for _ in range(batch_size))
+        return np.divide(sum(gradients), batch_size)
 
-    def _on_rows(self, name: str, shape: tuple[int, ...], points: Array, *arguments: np.random.Generator) -> Array:
+    def _call(self, name: str, shape: tuple[int, ...], points: Array, *arguments: np.random.Generator) -> Array:
         function = getattr(self.objective, name)
-        points = points.copy()  # the function may work in place
+        points = points.copy()  # The function may work in place.
         if self.objective.vectorised:
             values = np.array(function(points, *arguments), float)
         else:

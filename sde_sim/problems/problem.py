@@ -1,7 +1,4 @@
-"""What an optimizer needs of a loss.
-
-Symmetric α-stable gradient noise.
-"""
+"""What an optimizer needs of a loss, and a way to give any loss heavy-tailed gradient noise."""
 
 import math
 from abc import ABC, abstractmethod
@@ -13,61 +10,34 @@ import numpy as np
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 
+_LOWEST_TAIL_INDEX = 0.25  # Below this, the draws overflow.
+
 
 class Problem(ABC):
-    """A loss with stochastic gradients. Methods take all the paths at once, as the rows of `points`."""
-
-    start: Array  # where paths begin, unless they are told
-
-    @property
-    def dim(self) -> int:
-        return int(self.start.shape[-1])
+    """A loss with stochastic gradients. Its methods take all the paths at once, as the rows of `points`."""
 
     @abstractmethod
     def loss(self, points: Array) -> Array: ...
 
     @abstractmethod
     def gradient(self, points: Array) -> Array:
-        """Without noise."""
+        """Return the exact gradient at each point."""
 
     @abstractmethod
-    def example_gradients(self, points: Array, rng: np.random.Generator) -> Array:
-        """For each path, the gradient of one random example."""
-
-    def gradients(self, points: Array, batch: int, rng: np.random.Generator) -> Array:
-        """For each path, that of a minibatch drawn with replacement."""
-        return np.divide(sum(self.example_gradients(points, rng) for _ in range(batch)), batch)
-
-
-_HEAVIEST = 0.25  # below this, draws overflow
-
-
-def checked_tail_index(value: object) -> float | None:
-    return None if value is None else check.number("tail_index", value, least=_HEAVIEST, most=2)
-
-
-def is_heavy(tail_index: float | None) -> TypeGuard[float]:
-    """An index of 2 leaves the problem's own noise as it is."""
-    return tail_index is not None and tail_index < 2
-
-
-def positive_stable(index: float, size: int, rng: np.random.Generator) -> Array:
-    """With Laplace transform exp(−s^index), for an index below 1, by Kanter's (1975) formula."""
-    angle = math.pi * (1 - rng.random(size))
-    rest = np.sin((1 - index) * angle) / rng.standard_exponential(size)
-    return np.asarray(np.sin(index * angle) / np.sin(angle) ** (1 / index) * rest ** (1 / index - 1))
+    def minibatch_gradient(self, points: Array, batch_size: int, rng: np.random.Generator) -> Array:
+        """Return at each point the gradient of a minibatch of its own, drawn with replacement."""
 
 
 @dataclass(frozen=True, eq=False)
 class HeavyTailed(Problem):
-    """Another problem, with each minibatch's noise multiplied by the root of a positive stable number.
+    """Another problem, whose gradient noise is made symmetric α-stable for α = `tail_index`.
 
-    Gaussian noise of covariance C then has the characteristic function exp(−(tᵀCt/2)^(α/2)), in any basis.
+    Each minibatch's noise is multiplied by the root of a positive stable number. Gaussian noise of covariance C then
+    has the characteristic function exp(−(tᵀCt/2)^(α/2)), in any basis.
     """
 
     problem: Problem
-    index: float
-    start: Array
+    tail_index: float
 
     def loss(self, points: Array) -> Array:
         return self.problem.loss(points)
@@ -75,12 +45,26 @@ class HeavyTailed(Problem):
     def gradient(self, points: Array) -> Array:
         return self.problem.gradient(points)
 
-    def example_gradients(self, points: Array, rng: np.random.Generator) -> Array:
-        return self.gradients(points, 1, rng)
-
-    def gradients(self, points: Array, batch: int, rng: np.random.Generator) -> Array:
-        """The mean of b stable examples shrinks as b^(1/α − 1), and not as b^(−1/2)."""
+    def minibatch_gradient(self, points: Array, batch_size: int, rng: np.random.Generator) -> Array:
         exact = self.problem.gradient(points)
-        noise = self.problem.gradients(points, batch, rng) - exact
-        factors = batch ** (1 / self.index - 0.5) * np.sqrt(positive_stable(self.index / 2, len(points), rng))
+        noise = self.problem.minibatch_gradient(points, batch_size, rng) - exact
+        # The mean of b stable examples shrinks as b^(1/α − 1), and not as b^(−1/2).
+        batch_factor = batch_size ** (1 / self.tail_index - 0.5)
+        factors = batch_factor * np.sqrt(positive_stable(self.tail_index / 2, len(points), rng))
         return np.asarray(exact + factors[:, None] * noise)
+
+
+def positive_stable(index: float, size: int, rng: np.random.Generator) -> Array:
+    """Draw numbers whose Laplace transform is exp(−s^index), for an index below 1, by Kanter's (1975) formula."""
+    angle = math.pi * (1 - rng.random(size))
+    ratio = np.sin((1 - index) * angle) / rng.standard_exponential(size)
+    return np.asarray(np.sin(index * angle) / np.sin(angle) ** (1 / index) * ratio ** (1 / index - 1))
+
+
+def checked_tail_index(value: object) -> float | None:
+    return None if value is None else check.number("tail_index", value, least=_LOWEST_TAIL_INDEX, most=2)
+
+
+def is_heavy(tail_index: float | None) -> TypeGuard[float]:
+    """Return whether the tails are heavy. An index of 2 leaves the problem's own noise as it is."""
+    return tail_index is not None and tail_index < 2

@@ -1,9 +1,13 @@
-"""The quadratic loss ½ (x − x*)ᵀ H (x − x*) and its gradient noise."""
+"""The quadratic loss ½ (x − x*)ᵀ H (x − x*) and its gradient noise: where the main job starts.
+
+`Quadratic` checks what the user gives, and holds it as a `QuadraticLoss`.
+"""
+
+from __future__ import annotations
 
 import os
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,19 +15,16 @@ from numpy.typing import ArrayLike
 from sde_sim._support import checks as check
 from sde_sim._support.archive import Format
 from sde_sim._support.checks import Array, Seed, frozen
-from sde_sim._support.devices import Device, Precision, require_extra, torch_device
-from sde_sim._support.memory import require_memory
+from sde_sim._support.devices import Device, Precision, require_extra
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError
-from sde_sim.laws.gaussian import Gaussian, dimension, sum_over_modes
-from sde_sim.linalg import Operator, as_operator
-from sde_sim.linalg.decomposition import decomposing_on
+from sde_sim.laws.gaussian import Gaussian, unwrap_gaussian
 from sde_sim.linalg.lanczos import Quadrature
 
-from .curvature import Curvature, CurvaturePolicy, MatrixCurvature, Spectrum, nodes_and_counts, per_node, require_dense
-from .least_squares import Examples, LeastSquares, checked_examples
-from .measurement import Checkpoint, Measurement, WholeMatrix, from_scipy, measure
-from .quadratic_loss import Location, QuadraticLoss
+from .curvature import Curvature, CurvaturePolicy, SpectrumNodes, curvature_from_matrix, require_dense
+from .least_squares import Examples
+from .measurement import Measurement, WholeMatrix, from_scipy, measure
+from .quadratic_loss import QuadraticLoss
 
 if TYPE_CHECKING:
     import torch
@@ -33,28 +34,44 @@ FORMAT = Format("quadratic", 1)
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Quadratic:
-    """A loss near its minimum. Build one with a `from_` method, or with `load_quadratic`.
+    """A loss near its minimum, with Hessian H. Build one with a `from_` method, or with `load_quadratic`.
 
-    Those that are given H take these keywords:
+    The `from_` methods share the keywords below.
 
-    - `noise`: the covariance C of one example's gradient, a matrix or its diagonal. By default C = H.
-    - `minimum`: x*, the unregularised minimum, by default zero. Weight decay pulls the mean from it.
-    - `center`: instead of `minimum`, the mean itself, used as given. Trained weights are a center.
-    - `center_norm`: instead of either, the center's length alone. The KL needs no more.
-    - `negative`: "abs", "clip" or "error", for negative curvature.
-    - `floor`: smaller curvatures are raised to it.
-    - `samples`: n, the number of training examples, for the bounds.
+    Parameters
+    ----------
+    noise : array_like, optional
+        The covariance C of one example's gradient, as a matrix or its diagonal. By default C = H.
+    minimum : array_like, optional
+        x*, the minimum without weight decay, by default zero. Weight decay pulls the mean of the weights from it.
+    center : array_like, optional
+        Instead of `minimum`, that mean itself, which is used as given. Trained weights are a center.
+    center_norm : float, optional
+        Instead of either, the center's length alone. The KL divergence needs no more.
+    negative : {"abs", "clip", "error"}
+        Whether a negative curvature is replaced by its size, set to zero, or refused.
+    floor : float, optional
+        Smaller curvatures are raised to this.
+    samples : int, optional
+        n, the number of training examples, for the bounds.
 
+    Examples
+    --------
     >>> Quadratic.from_matrix([[2, 1], [1, 2]], minimum=[1, 0]).curvatures
     array([1., 3.])
     """
 
     noise: Array | None
-    samples: int | None  # examples in the training set, if known
-    _curvature: Curvature
-    _place: Location
-    _examples: Examples | None = None
-    _checkpoint: Checkpoint | None = None
+    samples: int | None
+    _loss: QuadraticLoss
+
+    def __post_init__(self) -> None:
+        if self.noise is not self._loss.noise or self.samples != self._loss.samples:  # after dataclasses.replace
+            vars(self).update(_loss=replace(self._loss, noise=self.noise, samples=self.samples))
+
+    @classmethod
+    def _from_loss(cls, loss: QuadraticLoss) -> Self:
+        return cls(noise=loss.noise, samples=loss.samples, _loss=loss)
 
     @classmethod
     def from_matrix(
@@ -70,29 +87,27 @@ class Quadratic:
         samples: int | None = None,
         device: Device = None,
     ) -> Self:
-        """From a symmetric matrix, dense or sparse. A sparse diagonal one is never made dense.
+        """Build a quadratic from its Hessian.
 
-        A large matrix is decomposed on `device` if that is a CUDA GPU. The default is a tensor's own device.
+        Parameters
+        ----------
+        hessian : array_like
+            A symmetric matrix, dense or sparse. A sparse diagonal one is never made dense.
+        noise, minimum, center, center_norm, negative, floor, samples
+            See `Quadratic`.
+        device : str or torch.device, optional
+            A CUDA GPU on which to decompose a large matrix. The default is a tensor's own device.
 
+        Examples
+        --------
         >>> Quadratic.from_matrix([[2, 1], [1, 2]]).curvatures
         array([1., 3.])
         """
-        source: Any = hessian
-        place = minimum, center, center_norm
-        if device is None:
-            device = getattr(source, "device", None)
-        elif device != "cpu":  # which needs no torch
-            device = torch_device(device, "float32")
-        shape: tuple[int, ...] = getattr(source, "shape", ())
-        if len(shape) == 2 and shape[0] == shape[1] > 0:
-            if hasattr(source, "tocoo") and np.array_equal(source.tocoo().row, source.tocoo().col):
-                require_memory(64 * shape[0], f"A diagonal Hessian with d = {shape[0]:,}")
-                diagonal = check.vector("hessian", source.diagonal())
-                return cls._build(Curvature.of(diagonal, negative, floor), noise, *place, samples=samples)
-            require_dense(shape[0])
-        matrix = check.symmetric_matrix("hessian", hessian)
-        with decomposing_on(device):
-            return cls._build(MatrixCurvature.of(matrix, negative, floor), noise, *place, samples=samples)
+        curvature = curvature_from_matrix(hessian, negative, floor, device)
+        loss = QuadraticLoss.checked(
+            curvature, noise=noise, minimum=minimum, center=center, center_norm=center_norm, samples=samples
+        )
+        return cls._from_loss(loss)
 
     @classmethod
     def from_diagonal(
@@ -107,13 +122,25 @@ class Quadratic:
         floor: float | None = None,
         samples: int | None = None,
     ) -> Self:
-        """From H = diag(values), in the optimizer's own coordinates.
+        """Build a quadratic whose Hessian is diagonal in the optimizer's own coordinates.
 
+        Parameters
+        ----------
+        values : array_like
+            The Hessian's diagonal.
+        noise, minimum, center, center_norm, negative, floor, samples
+            See `Quadratic`.
+
+        Examples
+        --------
         >>> Quadratic.from_diagonal([0, 4], floor=0.5).curvatures
         array([0.5, 4. ])
         """
-        curvature = Curvature.of(check.vector("values", values), negative, floor)
-        return cls._build(curvature, noise, minimum, center, center_norm, samples=samples)
+        curvature = Curvature.from_given(check.vector("values", values), negative, floor)
+        loss = QuadraticLoss.checked(
+            curvature, noise=noise, minimum=minimum, center=center, center_norm=center_norm, samples=samples
+        )
+        return cls._from_loss(loss)
 
     @classmethod
     def from_spectrum(
@@ -131,43 +158,73 @@ class Quadratic:
         floor: float | None = None,
         samples: int | None = None,
     ) -> Self:
-        """From eigenvalues, with their `multiplicities` (counts), or Lanczos `weights` and `dim`.
+        """Build a quadratic from its Hessian's eigenvalues alone.
 
-        Vectors have one entry for each value, which all its copies share. With multiplicities,
-        `minimum` and `center` may also list every coordinate, in the order of the values.
+        Parameters
+        ----------
+        values : array_like
+            The eigenvalues. With `weights` they are Lanczos nodes, and may have a row for each probe.
+        multiplicities : array_like, optional
+            How often each eigenvalue occurs.
+        weights : array_like, optional
+            Instead of `multiplicities`, the weight of each Lanczos node.
+        dim : int, optional
+            The number of parameters, which `weights` need.
+        noise, minimum, center, center_norm, negative, floor, samples
+            See `Quadratic`. A vector has one entry for each value, which all its copies share. With multiplicities,
+            `minimum` and `center` may also list every coordinate, in the order of the values.
 
+        Examples
+        --------
         >>> Quadratic.from_spectrum([0.01, 5], weights=[0.75, 0.25], dim=1000).multiplicities
         array([750., 250.])
         """
-        nodes, counts, kept, probes = nodes_and_counts(values, multiplicities, weights, dim)
+        nodes = SpectrumNodes.checked(values, multiplicities, weights, dim)
         if noise is not None:
-            noise = check.vector("noise (for a spectrum, one variance for each value)", noise, kept.size)[kept]
-        whole = None if multiplicities is None else counts
-        minimum, rotated_minimum = per_node("minimum", minimum, whole, kept)
-        center, rotated_center = per_node("center", center, whole, kept)
-        curvature = Spectrum.of(nodes, negative, floor, counts, probes)
-        return cls._build(
-            curvature, noise, minimum, center, center_norm, samples=samples, rotated=rotated_minimum or rotated_center
+            noise = nodes.select("noise (for a spectrum, one variance for each value)", noise)
+        minimum, rotated_minimum = nodes.point_per_node("minimum", minimum)
+        center, rotated_center = nodes.point_per_node("center", center)
+        loss = QuadraticLoss.checked(
+            nodes.curvature(negative, floor),
+            noise=noise,
+            minimum=minimum,
+            center=center,
+            center_norm=center_norm,
+            samples=samples,
+            rotated=rotated_minimum or rotated_center,
         )
+        return cls._from_loss(loss)
 
     @classmethod
     def from_least_squares(cls, X: ArrayLike, y: ArrayLike) -> Self:
-        """From F(x) = ‖X x − y‖² / (2n), so H = XᵀX / n. `run_optimizer` draws real minibatches of its rows.
+        """Build the loss F(x) = ‖X x − y‖² / (2n), whose Hessian is XᵀX / n.
 
-        `minimum` is the least-squares solution of least norm, and `noise` the gradient covariance there.
+        Its `minimum` is the least-squares solution of least norm, and its `noise` the gradient covariance there.
+        `run_optimizer` draws real minibatches of the rows.
 
+        Parameters
+        ----------
+        X : array_like
+            The features, with a row for each of the n examples.
+        y : array_like
+            The n targets.
+
+        Examples
+        --------
         >>> Quadratic.from_least_squares([[1.0], [1.0]], [1.0, 3.0]).noise
         array([[1.]])
         """
-        examples = checked_examples(X, y)
+        examples = Examples.checked(X, y)
         features = examples.features
         require_dense(features.shape[1])
         minimum = np.linalg.lstsq(features, examples.targets, rcond=None)[0]
-        problem = cls.from_matrix(features.T @ features / len(features), minimum=minimum, samples=len(features))
-        return replace(problem, noise=frozen(examples.covariance(minimum)), _examples=examples)
+        curvature = curvature_from_matrix(features.T @ features / len(features), "abs", None)
+        loss = QuadraticLoss.checked(curvature, minimum=minimum, samples=len(features))
+        return cls._from_loss(replace(loss, noise=frozen(examples.covariance(minimum)), examples=examples))
 
-    @staticmethod
+    @classmethod
     def from_operator(
+        cls,
         operator: object,
         *,
         method: str = "auto",
@@ -179,23 +236,39 @@ class Quadratic:
         floor: float | None = None,
         progress: bool | None = None,
         rng: Seed = None,
-    ) -> "Quadratic":
-        """From a symmetric SciPy LinearOperator or sparse matrix.
+    ) -> Self:
+        """Build a quadratic from products with its Hessian.
 
-        `method="exact"` builds the matrix, and "lanczos" estimates the spectrum by stochastic Lanczos
-        quadrature, from `probes` × `steps` products. "auto" is exact up to d = 3,000.
+        Parameters
+        ----------
+        operator : scipy.sparse.linalg.LinearOperator or sparse matrix
+            The Hessian, which must be symmetric.
+        method : {"auto", "exact", "lanczos"}
+            "exact" builds the matrix, and "lanczos" estimates the spectrum by stochastic Lanczos quadrature.
+            "auto" is exact up to d = 3,000.
+        probes, steps : int
+            Lanczos starts from this many random vectors, and takes this many products from each.
+        center, center_norm, negative, floor
+            See `Quadratic`.
+        progress : bool, optional
+            Whether to show the progress on standard error. By default it is shown after two seconds.
+        rng : int or numpy.random.Generator, optional
+            The seed or the source of the probes.
 
+        Examples
+        --------
         >>> import scipy.sparse
         >>> Quadratic.from_operator(2 * scipy.sparse.identity(10**6), probes=1, rng=0).curvatures.round(9)
         array([2.])
         """
         quadrature = Quadrature.checked(method, probes, steps, rng)
         found = measure(from_scipy(operator), quadrature, center, center_norm, progress)
-        return Quadratic._measured(found, negative, floor)
+        return cls._measured(found, negative, floor)
 
-    @staticmethod
+    @classmethod
     def from_torch(
-        model: "torch.nn.Module",
+        cls,
+        model: torch.nn.Module,
         loss_fn: object,
         data: object,
         *,
@@ -207,20 +280,38 @@ class Quadratic:
         negative: str = "abs",
         floor: float | None = None,
         device: Device = None,
-        dtype: "Precision | None" = None,
+        dtype: Precision | None = None,
         progress: bool | None = None,
         rng: Seed = None,
-    ) -> "Quadratic":
-        """From the mean of `loss_fn(model(inputs), targets)` over `data`, about the model's trainable weights.
+    ) -> Self:
+        """Expand a PyTorch model's mean loss about its trainable weights. The model is left as it was.
 
-        `data` is (inputs, targets), a Dataset, or batches such as a DataLoader; inputs may be tuples or dicts.
-        `loss_fn=None` calls `model(**batch)` and takes its `.loss`. `curvature` is "hessian" or "gauss-newton",
-        and `method` is as in `from_operator`. The exact matrix comes with the gradient covariance and the weights
-        as its `center`, and is worked out in float64; a Lanczos spectrum comes with their `center_norm`.
+        The exact matrix is worked out in float64, and comes with the gradient covariance and with the weights as its
+        `center`. A Lanczos spectrum comes with their `center_norm`.
 
-        `mode="train"` keeps dropout and batch statistics. The model runs on its own device unless one is named,
-        and is left as it was. It is refused if its derivatives do not match finite differences of its loss.
+        Parameters
+        ----------
+        model : torch.nn.Module
+            It is refused if its derivatives do not match finite differences of its loss.
+        loss_fn : callable or None
+            The loss is `loss_fn(model(inputs), targets)`. With None it is `model(**batch).loss`.
+        data : tuple, Dataset or iterable of batches
+            (inputs, targets), a Dataset, or batches such as a DataLoader gives. Inputs may be tuples or dicts.
+        curvature : {"hessian", "gauss-newton"}
+            The matrix to measure.
+        mode : {"eval", "train"}
+            "train" keeps dropout and batch statistics.
+        method, probes, steps, progress, rng
+            See `from_operator`.
+        negative, floor
+            See `Quadratic`.
+        device : str or torch.device, optional
+            Where to run the model, by default on its own device.
+        dtype : {"float64", "float32"}, optional
+            The precision in which to run it.
 
+        Examples
+        --------
         >>> import torch
         >>> model, data = torch.nn.Linear(1, 1, bias=False), (torch.tensor([[3.0]]), torch.tensor([[1.0]]))
         >>> Quadratic.from_torch(model, torch.nn.MSELoss(), data).hessian
@@ -241,163 +332,129 @@ class Quadratic:
             dtype=dtype,
             progress=progress,
         )
-        return Quadratic._measured(found, negative, floor)
+        return cls._measured(found, negative, floor)
 
     @classmethod
     def _measured(cls, found: Measurement, negative: str, floor: float | None) -> Self:
         build = cls.from_matrix if isinstance(found.curvature, WholeMatrix) else cls.from_spectrum
-        return replace(build(**vars(found.curvature), negative=negative, floor=floor), _checkpoint=found.checkpoint)
-
-    @classmethod
-    def _build(
-        cls,
-        curvature: Curvature,
-        noise: ArrayLike | None = None,
-        minimum: ArrayLike | None = None,
-        center: ArrayLike | None = None,
-        center_norm: float | None = None,
-        *,
-        samples: int | None = None,
-        rotated: bool = False,
-    ) -> Self:
-        size = curvature.values.size
-        place = Location.checked(minimum, center, center_norm, size=size, dim=dimension(size, curvature.multiplicities))
-        covariance = None if noise is None else check.covariance_like("noise", noise, size)
-        samples = None if samples is None else check.count("samples", samples)
-        return cls(noise=covariance, samples=samples, _curvature=curvature, _place=replace(place, rotated=rotated))
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a versioned .npz, which `load_quadratic` reads back whole.
-
-        >>> Quadratic.from_diagonal([1, 4]).save("problem.npz")
-        """
-        known: dict[str, ArrayLike] = {"samples": self.samples} if self.samples else {}
-        FORMAT.write(path, self._stored() | known | (vars(self._checkpoint) if self._checkpoint else {}))
-
-    def _stored(self) -> dict[str, ArrayLike]:
-        """All that defines the laws, from before the curvature policy. A sweep's store knows the problem by these."""
-        parts = {
-            "kind": self.kind,
-            "given": self._curvature.given,
-            "counts": self.multiplicities,
-            "probes": self._curvature.probes,
-            "noise": self.noise,
-            "minimum": self.minimum if self._place.given else None,
-            "center": self.center if self.center_norm is None else None,
-            "center_norm": self.center_norm,
-            "rotated": self._place.rotated or None,
-            "negative": self.policy.negative,
-            "floor": self.policy.floor,
-            **(vars(self._examples) if self._examples else {}),
-        }
-        return {name: part for name, part in parts.items() if part is not None}
+        loss = unwrap_quadratic(build(**vars(found.curvature), negative=negative, floor=floor))
+        return cls._from_loss(replace(loss, checkpoint=found.checkpoint))
 
     @property
     def kind(self) -> str:
-        """How H is known: "matrix", "diagonal" or "spectrum"."""
-        return self._curvature.kind
+        """How H is known: as a "matrix", a "diagonal" or a "spectrum"."""
+        return self._loss.curvature.kind
+
+    @property
+    def hessian(self) -> Array:
+        """H after the `policy`: a matrix, or its diagonal where the problem has no matrix."""
+        return self._loss.hessian.array
 
     @property
     def curvatures(self) -> Array:
-        """The eigenvalues of H, after the policy."""
-        return self._curvature.values
+        """The eigenvalues of H, after the `policy`."""
+        return self._loss.curvatures
 
     @property
     def multiplicities(self) -> Array | None:
-        return self._curvature.multiplicities
+        """How many dimensions each of the curvatures stands for, or None if each stands for one."""
+        return self._loss.multiplicities
 
     @property
     def policy(self) -> CurvaturePolicy:
-        return self._curvature.policy
+        """What `negative` and `floor` did, and to which shares of the dimensions."""
+        return self._loss.curvature.policy
 
     @property
     def minimum(self) -> Array | None:
-        """None if a center was given."""
-        return None if self._place.is_center else self._place.point
+        """x*, or None if a center was given."""
+        return self._loss.minimum
 
     @property
     def center(self) -> Array | None:
-        """If only its norm was given, the point of that length with equal entries."""
-        return self._place.point if self._place.is_center else None
+        """The center, if one was given. If only its norm was, this is the point of that length with equal entries."""
+        return self._loss.center
 
     @property
     def center_norm(self) -> float | None:
-        """If only this was given."""
-        return self._place.norm
+        """The center's length, if only that was given."""
+        return self._loss.center_norm
 
     @property
     def dim(self) -> int:
         """The number of coordinates, multiplicities counted."""
-        return dimension(self.curvatures.size, self.multiplicities)
-
-    @property
-    def hessian(self) -> Array:
-        """H after the curvature policy: a matrix, or its diagonal where the problem has no matrix."""
-        return self._hessian.array
-
-    @property
-    def _hessian(self) -> Operator:
-        return self._curvature.operator
-
-    @property
-    def _location(self) -> Array:
-        """x*, or the center that stands in for it."""
-        return self._place.point
-
-    @cached_property
-    def _loss(self) -> QuadraticLoss:
-        covariance = self._hessian if self.noise is None else as_operator(self.noise)
-        if self._examples is None:
-            return QuadraticLoss(self._location, self._hessian, covariance)
-        return LeastSquares(self._location, self._hessian, covariance, self._examples)
-
-    def _with_noise(self, noise: str) -> Self:
-        if check.choice("noise", noise, ("hessian", "problem")) == "problem" or self.noise is None:
-            return self
-        return replace(self, noise=None, _examples=None)
+        return self._loss.dim
 
     def gradient_covariance(self, x: ArrayLike) -> Array:
-        """C(x), the covariance of one example's gradient: a matrix or its diagonal. Only least squares' varies.
+        """Return C(x), the covariance of one example's gradient, as a matrix or its diagonal.
 
+        Parameters
+        ----------
+        x : array_like
+            The weights. Only for least squares does C depend on them.
+
+        Examples
+        --------
         >>> Quadratic.from_least_squares([[1.0], [3.0]], [0.0, 0.0]).gradient_covariance([1.0])
         array([[16.]])
         """
-        point = check.vector("x", x, self.curvatures.size)
-        return self._loss.noise(point).array
+        return self._loss.noise_at(check.vector("x", x, self.curvatures.size)).array
 
     def excess_loss(self, law: Gaussian) -> float:
-        """E F(x) − F(x*) under the law: ½ tr(H M) + ½ (μ − x*)ᵀ H (μ − x*). A center stands in for x*.
+        """Return E F(x) − F(x*) = ½ tr(H M) + ½ (μ − x*)ᵀ H (μ − x*). A center stands in for x*.
 
+        Parameters
+        ----------
+        law : Gaussian
+            The distribution N(μ, M) of the weights.
+
+        Examples
+        --------
         >>> Quadratic.from_diagonal([4]).excess_loss(Gaussian([1], [0.5]))
         3.0
         """
-        if law.mean.size != self.curvatures.size:
-            raise InputError(f"The law has {law.mean.size} entries and the problem {self.curvatures.size}.")
-        spread = self._hessian.diagonal_of_product(law._covariance)
-        return sum_over_modes(spread, self.multiplicities) / 2 + self._loss_at(law.mean)
+        return self._loss.excess_loss(unwrap_gaussian(law))
 
-    def _loss_at(self, point: Array) -> float:
-        shift = point - self._location
-        return sum_over_modes(shift * self._hessian.apply(shift), self.multiplicities) / 2
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the problem to a versioned file, which `load_quadratic` reads back whole.
+
+        Parameters
+        ----------
+        path : str or path-like
+            The file's name, which must end in .npz.
+
+        Examples
+        --------
+        >>> Quadratic.from_diagonal([1, 4]).save("problem.npz")
+        """
+        arrays = self._loss.defining_arrays()
+        if self.samples:
+            arrays["samples"] = self.samples
+        if self._loss.checkpoint:
+            arrays |= vars(self._loss.checkpoint)
+        FORMAT.write(path, arrays)
 
     def __repr__(self) -> str:
-        return summary(
-            f"Quadratic from a {self.kind}, d = {self.dim:,}",
-            {
-                "curvatures": self.curvatures,
-                "policy": str(self.policy),
-                "Lanczos probes": self._curvature.probe_count,
-                "minimum": self.minimum,
-                "center": self.center if self.center_norm is None else f"of norm {self.center_norm:.6g}",
-                "samples": self.samples,
-                "noise": "C = H" if self.noise is None else self.noise,
-            },
-        )
+        rows = {
+            "curvatures": self.curvatures,
+            "policy": str(self.policy),
+            "Lanczos probes": self._loss.curvature.probe_count,
+            "minimum": self.minimum,
+            "center": self.center if self.center_norm is None else f"of norm {self.center_norm:.6g}",
+            "samples": self.samples,
+            "noise": "C = H" if self.noise is None else self.noise,
+        }
+        return summary(f"Quadratic from a {self.kind}, d = {self.dim:,}", rows)
 
 
-def require_problem(problem: object) -> None:
+def wrap_quadratic(loss: QuadraticLoss) -> Quadratic:
+    return Quadratic(noise=loss.noise, samples=loss.samples, _loss=loss)
+
+
+def unwrap_quadratic(problem: object) -> QuadraticLoss:
     if not isinstance(problem, Quadratic):
         raise InputError(
             f"Expected a Quadratic, got a {type(problem).__name__}. Build one with Quadratic.from_matrix, "
             "from_diagonal or from_spectrum, or with load_quadratic."
         )
+    return problem._loss

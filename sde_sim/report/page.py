@@ -31,6 +31,7 @@ def describe(source: str, problem: Quadratic) -> list[str]:
 
 
 def describe_settings(optimizer: Optimizer, seed: int | None) -> str:
-    settings = f"lr {optimizer.lr:g}, weight decay {optimizer._decay:g}, batch size {optimizer.batch_size}"
-    settings += ", shuffled epochs" * optimizer._shuffles
+    settings = f"lr {optimizer.lr:g}, weight decay {optimizer.weight_decay:g}, batch size {optimizer.batch_size}"
+    if optimizer.sampling == "shuffle":
+        settings += ", shuffled epochs"
     return f"Settings: {settings}" + ("" if seed is None else f", seed {seed}")

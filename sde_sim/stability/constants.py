@@ -10,7 +10,7 @@ from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import require_memory
 from sde_sim.errors import InputError
-from sde_sim.optimizers import Optimizer, Theory, require_optimizer
+from sde_sim.optimizers import Optimizer, Theory, unwrap_optimizer
 from sde_sim.optimizers.schedule import Changes, Schedule
 
 
@@ -56,9 +56,9 @@ class Terms:
     def __init__(self, constants: Constants, optimizer: Optimizer, steps: int, schedule: Changes | None) -> None:
         if not isinstance(constants, Constants):
             raise InputError(f"Expected stability.Constants, such as a twin run's estimates, got {constants!r}.")
-        require_optimizer(optimizer, settling=False)
-        optimizer._require(Theory.STABILITY)
-        assume(not optimizer._grouped, "one learning rate and one weight decay for all the weights")
+        settings = unwrap_optimizer(optimizer, settling=False)
+        settings.require(Theory.STABILITY)
+        assume(not settings.grouped, "one learning rate and one weight decay for all the weights")
         assume(
             getattr(optimizer, "convention", "") == "paper",
             'eps inside the root and no bias correction: convention="paper"',
@@ -67,13 +67,13 @@ class Terms:
         assume(optimizer.decoupled or not optimizer.weight_decay, "that any weight decay is decoupled, as in AdamW")
         self.steps = check.count("steps", steps)
         require_memory(400 * self.steps, f"A bound over {self.steps:,} steps")
-        varying, counts = Schedule(optimizer, schedule, self.steps).stretch(0, self.steps)
-        c = varying._moment_coefficients(counts)
+        varying, counts = Schedule(settings, schedule, self.steps).stretch(0, self.steps)
+        c = varying.moment_coefficients(counts)
         assume(c.beta1 == 0, "no momentum: betas[0] = 0")
         self.counts = np.arange(1, self.steps + 1)
-        self.eta = np.broadcast_to(varying.lr * optimizer._scale, self.steps)
+        self.eta = np.broadcast_to(varying.lr * settings.lr_scale, self.steps)
         self.alpha = np.broadcast_to(c.square_weight, self.steps)
-        self.decay = float(optimizer._decay)
+        self.decay = float(settings.weight_decay)
         assume(self.eta * self.decay <= 1 + 1e-12, "lr x weight_decay <= 1")
         self._floor = constants.least_v + c.eps_inside
         self._mu = constants.lipschitz
@@ -109,11 +109,11 @@ def paper_schedule(optimizer: Optimizer, *, alpha: float | None = None) -> dict[
     >>> paper_schedule(RMSprop(lr=0.5, batch_size=1))["lr"](1)
     0.25
     """
-    require_optimizer(optimizer, settling=False)
+    settings = unwrap_optimizer(optimizer, settling=False)
     schedule: dict[str, Any] = {"lr": lambda step: optimizer.lr / (step + 1)}
     if alpha is None:
         return schedule
     share = check.number("alpha", alpha, above=0, most=1)
-    if "betas" in optimizer._schedulable:
+    if "betas" in settings.builtin_schedulable:
         return schedule | {"betas": lambda step: (vars(optimizer)["betas"][0], 1 - share / (step + 1))}
     return schedule | {"alpha": lambda step: 1 - share / (step + 1)}

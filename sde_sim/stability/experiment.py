@@ -12,7 +12,8 @@ from sde_sim._support.text import summary
 from sde_sim.errors import InputError
 from sde_sim.integrate.driver import Block, Observer, drive
 from sde_sim.integrate.options import core_count, optional_count, seed_and_key
-from sde_sim.optimizers import Optimizer, require_optimizer
+from sde_sim.optimizers import Optimizer, unwrap_optimizer
+from sde_sim.optimizers.base import optimizer_title
 from sde_sim.optimizers.schedule import Changes, Schedule
 from sde_sim.optimizers.spec import OptimizerSpec
 
@@ -50,7 +51,8 @@ class TwinRuns:
             name.replace("_", " "): "{:.4g} +/- {:.2g}".format(*(part[-1] for part in self.band(name)))
             for name in QUANTITIES
         }
-        title = f"{len(self.distance)} twin runs of {self.optimizer._title}: mean and sd after {self.steps[-1]:,} steps"
+        name = optimizer_title(self.optimizer)
+        title = f"{len(self.distance)} twin runs of {name}: mean and sd after {self.steps[-1]:,} steps"
         return summary(title, rows | {"estimates": self.estimates})
 
 
@@ -84,8 +86,8 @@ def twin_runs(
     """
     if not isinstance(task, Task):
         raise InputError(f'twin_runs takes a task, such as paper_task("reg"), not a {type(task).__name__}.')
-    require_optimizer(optimizer, settling=False)
-    optimizer._require_replacement("Twin runs draw independent batches")
+    settings = unwrap_optimizer(optimizer, settling=False)
+    settings.require_replacement("Twin runs draw independent batches")
     steps = check.count("steps", steps)
     trials = check.count("trials", trials)
     every = optional_count("record_every", record_every) or -(-steps // _RECORDS)
@@ -93,7 +95,7 @@ def twin_runs(
     save_steps = [*range(0, steps, every), steps]
     seed, key = seed_and_key(rng)
     workers = (optional_count("threads", threads) or core_count()) if task._threaded else 1
-    training = OptimizerSpec.of(Schedule(optimizer, schedule, steps), steps)
+    training = OptimizerSpec.of(Schedule(settings, schedule, steps), steps)
     require_memory(64 * optimizer.batch_size, f"A batch of {optimizer.batch_size:,} examples")
 
     def launch(block: Block) -> Trial:

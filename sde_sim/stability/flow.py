@@ -11,7 +11,7 @@ from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError
-from sde_sim.problems import Quadratic
+from sde_sim.problems import Quadratic, unwrap_quadratic
 
 Rate = float | Callable[[float], float]
 
@@ -53,12 +53,13 @@ def adaptive_flow(
     if grid.size < 2 or np.diff(grid).min() <= 0:
         raise InputError("times must be at least two increasing numbers.")
     if isinstance(gradient, Quadratic):
-        gradient._curvature.require_basis("The adaptive flow")
+        loss = unwrap_quadratic(gradient)
+        loss.curvature.require_basis("The adaptive flow")
         start = check.vector("x0", x0, gradient.dim)
 
     def slope(x: Array) -> Array:
         if isinstance(gradient, Quadratic):
-            return gradient._loss.gradient(x)
+            return loss.gradient(x)
         return check.vector("The gradient", gradient(x), x.size)
 
     def drift(time: float, state: Array) -> Array:

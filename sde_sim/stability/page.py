@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from sde_sim.optimizers.base import optimizer_title
 from sde_sim.report.figures import DASHES, DATA, axes_or_new, legend, plain, remember, style_of
 from sde_sim.report.page import Page, Panel
 
@@ -30,7 +31,7 @@ def twins(runs: TwinRuns, *, quantity: str = "distance", label: str | None = Non
     mean, spread = runs.band(quantity)
     style = style_of(runs.optimizer.name)
     ax = axes_or_new(ax)
-    label = runs.optimizer._title if label is None else label
+    label = optimizer_title(runs.optimizer) if label is None else label
     earlier = sum(DATA in vars(line) and line.get_color() == style["color"] for line in ax.lines)
     dashes = DASHES[earlier % len(DASHES)]
     every = max(mean.size // 6, 1)

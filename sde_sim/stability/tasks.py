@@ -14,7 +14,7 @@ from sde_sim._support.memory import require_memory
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError
 from sde_sim.optimizers.spec import OptimizerSpec
-from sde_sim.problems.least_squares import checked_examples
+from sde_sim.problems.least_squares import Examples
 
 from .constants import Constants
 from .twins import MakeTwins, Twins
@@ -76,7 +76,7 @@ def least_squares_task(X: ArrayLike, y: ArrayLike, *, test: tuple[ArrayLike, Arr
     >>> least_squares_task([[1.0], [2.0], [3.0]], [1.0, 2.0, 2.0])
     Stability task: least squares
     """
-    train, held = checked_examples(X, y), test and checked_examples(*test)
+    train, held = Examples.checked(X, y), test and Examples.checked(*test)
     if held and held.features.shape[1] != train.features.shape[1]:
         raise InputError(f"X has {train.features.shape[1]} columns, and the test set's has {held.features.shape[1]}.")
     data = (train.features, train.targets), held and (held.features, held.targets)

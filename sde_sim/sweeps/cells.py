@@ -12,14 +12,15 @@ import numpy as np
 
 from sde_sim._support.checks import EPSILON
 from sde_sim.errors import InputError, TooFewSamplesError
-from sde_sim.integrate import Run, run_optimizer, simulate
-from sde_sim.laws.gaussian import Gaussian
-from sde_sim.optimizers import Optimizer
-from sde_sim.optimizers.rule import is_builtin
+from sde_sim.integrate.run import Run, RunRecord, unwrap_run
+from sde_sim.integrate.run_optimizer import run_optimizer
+from sde_sim.integrate.simulate import simulate
+from sde_sim.laws.gaussian import GaussianLaw, wrap_gaussian
+from sde_sim.optimizers import Optimizer, unwrap_optimizer
 from sde_sim.pac_bayes.estimation import KLCurve, kl_curve
-from sde_sim.problems import Quadratic
+from sde_sim.problems import QuadraticLoss, wrap_quadratic
 from sde_sim.theory.derived import derived_law
-from sde_sim.theory.models import MODELS, process_of, with_models_noise
+from sde_sim.theory.models import MODELS, process_of, with_models_noise, wrap_sde
 from sde_sim.theory.prediction.inactive import LivePart, dead_weights
 from sde_sim.theory.prediction.predict import predicted_law, settle
 from sde_sim.theory.prediction.second_order import QUIET, least_correlated_noise
@@ -29,11 +30,11 @@ from sde_sim.verdict.evidence import AGREE, DISAGREE, INCONCLUSIVE
 from .closed_forms import SUMS, law_sums
 
 
-def trace_and_loss(run: Run, problem: Quadratic) -> dict[str, float]:
-    moments = run._moments
-    variances, deviations = moments.variances_along(problem._curvature.axes)
+def trace_and_loss(run: RunRecord, problem: QuadraticLoss) -> dict[str, float]:
+    moments = run.moments
+    variances, deviations = moments.variances_along(problem.curvature.axes)
     counts = np.ones(variances.size) if problem.multiplicities is None else problem.multiplicities
-    slope = counts * problem._loss.gradient(run.estimate.mean)
+    slope = counts * problem.gradient(run.estimate.mean)
     loss_deviations = deviations @ (counts * problem.curvatures) / 2 + moments.mean_errors @ moments.axes.into(slope)
     known = 1.0 if moments.groups > 1 else np.nan
     return {
@@ -49,32 +50,33 @@ MEASURED = ("trace_simulated", "trace_standard_error", "excess_loss_simulated", 
 JUDGED = ("max_relative_error", "sampling_error", "mean_error")
 
 
-def fingerprint(problem: Quadratic) -> str:
+def fingerprint(problem: QuadraticLoss) -> str:
     digest = hashlib.sha256()
-    for name, part in sorted(problem._stored().items()):
+    for name, part in sorted(problem.defining_arrays().items()):
         array = np.ascontiguousarray(part)
         digest.update(f"{name}{array.shape}".encode())
         digest.update(array.view(np.uint8).data)
     return digest.hexdigest()
 
 
-def revision(problem: Quadratic, model: str) -> int:
+def revision(problem: QuadraticLoss, model: str) -> int:
     """1 where cells that were stored without one may be wrong, so that they are computed again and the others kept.
 
     Those cells took stated curvatures for rounding, kept a center's dead weights, and left out the leak into quiet
     directions.
     """
-    curvatures = np.abs(problem._curvature.signed)
-    stated = ~problem._curvature.zeros_among(problem._curvature.signed)
+    curvatures = np.abs(problem.curvature.signed)
+    stated = ~problem.curvature.zeros_among(problem.curvature.signed)
     if (stated & (curvatures <= problem.dim * EPSILON * curvatures.max())).any():
         return 1
     if problem.center is not None and dead_weights(problem).any():
         return 1
-    return int(model in ("predict", "self-consistent") and least_correlated_noise(problem._loss.covariance) < QUIET)
+    return int(model in ("predict", "self-consistent") and least_correlated_noise(problem.noise_covariance) < QUIET)
 
 
 def own_rule(optimizer: Optimizer) -> str:
-    return "" if is_builtin(optimizer.update) else optimizer._rule().digest
+    settings = unwrap_optimizer(optimizer, settling=False)
+    return "" if settings.is_builtin else settings.rule().digest
 
 
 def _digest(*parts: Any) -> str:
@@ -97,7 +99,12 @@ class Cell:
 
     @property
     def _subject(self) -> list[Any]:
-        return [self.problem, self.optimizer.name, self.optimizer._identity(), self.noise]
+        return [
+            self.problem,
+            self.optimizer.name,
+            unwrap_optimizer(self.optimizer, settling=False).identity(),
+            self.noise,
+        ]
 
     @property
     def key(self) -> str:
@@ -138,7 +145,7 @@ def _is_curve(curve: Any) -> bool:
     return True
 
 
-def compute(problems: dict[str, Quadratic], cells: list[Cell]) -> list[Record]:
+def compute(problems: dict[str, QuadraticLoss], cells: list[Cell]) -> list[Record]:
     """The cells share a run. One thread each makes the numbers the same on any pool, and fills it without crowding."""
     from sde_sim._support.blas import single_threaded_blas
 
@@ -154,45 +161,47 @@ def compute(problems: dict[str, Quadratic], cells: list[Cell]) -> list[Record]:
             if first.measure is None:
                 return [_closed_form(problem, first)]
             run = _run(problem, first)
-            measured = _measurements(problem, run)
+            measured = _measurements(problem, unwrap_run(run))
             return [measured | _verdict(problem, cell, run) for cell in cells]
     except (ValueError, ArithmeticError, MemoryError) as error:
         return [{"failure": str(error) or repr(error)}] * len(cells)
 
 
-def cell_law(problem: Quadratic, cell: Cell) -> Gaussian:
+def cell_law(problem: QuadraticLoss, cell: Cell) -> GaussianLaw:
     if cell.model == "predict":
-        return predicted_law(problem._with_noise(cell.noise or "problem"), cell.optimizer)
+        return predicted_law(problem.with_noise(cell.noise or "problem"), unwrap_optimizer(cell.optimizer))
     if not MODELS[cell.model].linear:
         raise ValueError(f'The "{cell.model}" model has no closed form. simulate=True measures it.')
-    law: Gaussian = process_of(problem, cell.optimizer, cell.model, cell.noise).stationary()
+    law: GaussianLaw = process_of(problem, unwrap_optimizer(cell.optimizer), cell.model, cell.noise).stationary()
     return law
 
 
-def reference_law(problem: Quadratic, cell: Cell) -> Gaussian | None:
-    return derived_law(with_models_noise(problem, cell.model, cell.noise), cell.optimizer, cell.model)
+def reference_law(problem: QuadraticLoss, cell: Cell) -> GaussianLaw | None:
+    return derived_law(
+        with_models_noise(problem, cell.model, cell.noise), unwrap_optimizer(cell.optimizer, settling=False), cell.model
+    )
 
 
-def _closed_form(problem: Quadratic, cell: Cell) -> Record:
+def _closed_form(problem: QuadraticLoss, cell: Cell) -> Record:
     law = cell_law(problem, cell)
     if cell.model == "predict":
-        live = LivePart(with_models_noise(problem, cell.model, cell.noise), cell.optimizer)
+        live = LivePart(with_models_noise(problem, cell.model, cell.noise), unwrap_optimizer(cell.optimizer))
         process = settle(live.problem, live.optimizer).frozen_process()
     else:
-        process = process_of(problem, cell.optimizer, cell.model, cell.noise)
+        process = process_of(problem, unwrap_optimizer(cell.optimizer), cell.model, cell.noise)
     return law_sums(problem, law, process.relaxation_times.max())
 
 
-def _run(problem: Quadratic, cell: Cell) -> Run:
+def _run(problem: QuadraticLoss, cell: Cell) -> Run:
     ignored = ("tolerance", "dt", "method") if cell.measure == "optimizer" else ("tolerance",)
     options = {name: value for name, value in cell.options if name not in ignored}
     options |= {"threads": 1, "keep_final": False, "progress": False, "rng": cell.seed}
     if cell.measure == "optimizer":
-        return run_optimizer(problem._with_noise(cell.noise or "problem"), cell.optimizer, **options)
-    return simulate(process_of(problem, cell.optimizer, cell.model, cell.noise), **options)
+        return run_optimizer(wrap_quadratic(problem.with_noise(cell.noise or "problem")), cell.optimizer, **options)
+    return simulate(wrap_sde(process_of(problem, unwrap_optimizer(cell.optimizer), cell.model, cell.noise)), **options)
 
 
-def _measurements(problem: Quadratic, run: Run) -> Record:
+def _measurements(problem: QuadraticLoss, run: RunRecord) -> Record:
     record: Record = trace_and_loss(run, problem)
     try:
         return record | {"kl_curve": asdict(kl_curve(run))}
@@ -200,10 +209,10 @@ def _measurements(problem: Quadratic, run: Run) -> Record:
         return record | {"kl_refusal": str(error)}
 
 
-def _verdict(problem: Quadratic, cell: Cell, run: Run) -> Record:
+def _verdict(problem: QuadraticLoss, cell: Cell, run: Run) -> Record:
     try:
         law = (reference_law(problem, cell) if cell.measure == "sde" else None) or cell_law(problem, cell)
     except ValueError:  # the closed form's own cell says why
         return {}
-    check = compare(run, law, tolerance=dict(cell.options).get("tolerance", 0.05))
+    check = compare(run, wrap_gaussian(law), tolerance=dict(cell.options).get("tolerance", 0.05))
     return {name: getattr(check, name) for name in ("verdict", *JUDGED)}

@@ -4,10 +4,10 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import slices
-from sde_sim.laws.gaussian import Gaussian
-from sde_sim.optimizers import Optimizer, Theory
+from sde_sim.laws.gaussian import GaussianLaw
+from sde_sim.optimizers import OptimizerSettings, Theory
 from sde_sim.pac_bayes.divergence import statistics
-from sde_sim.problems import Quadratic
+from sde_sim.problems import QuadraticLoss
 from sde_sim.theory.derived import is_modal
 from sde_sim.theory.lemma4 import modal_law
 from sde_sim.theory.models import with_models_noise
@@ -21,17 +21,17 @@ def scales(model: str) -> bool:
     return model in ("paper", "diagonal")
 
 
-def has_modal_sums(problem: Quadratic, optimizer: Optimizer, model: str, noise: str | None) -> bool:
-    covered = Theory.SDE in optimizer._theories and not optimizer._shuffles
+def has_modal_sums(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str, noise: str | None) -> bool:
+    covered = Theory.SDE in optimizer.theories and not optimizer.shuffles
     return covered and is_modal(with_models_noise(problem, model, noise), optimizer, model)
 
 
-def modal_sums(problem: Quadratic, optimizer: Optimizer, decays: Array) -> dict[str, Array]:
+def modal_sums(problem: QuadraticLoss, optimizer: OptimizerSettings, decays: Array) -> dict[str, Array]:
     """For each weight decay, at lr / batch_size = 1. It is NaN where nothing confines the paths."""
     sigma = problem.curvatures
-    location = problem._location
+    location = problem.location
     counts = np.ones(sigma.size) if problem.multiplicities is None else problem.multiplicities
-    squares = counts * np.square(problem._curvature.axes.into(location))
+    squares = counts * np.square(problem.curvature.axes.into(location))
     membership = _membership(problem)
     sums = {name: np.full(decays.size, np.nan) for name in SUMS + PROBE_SUMS}
     confined = np.flatnonzero((decays > 0) | (sigma.min() > 0))
@@ -56,9 +56,9 @@ def modal_sums(problem: Quadratic, optimizer: Optimizer, decays: Array) -> dict[
     return sums
 
 
-def _membership(problem: Quadratic) -> Array | None:
+def _membership(problem: QuadraticLoss) -> Array | None:
     """Each node's dimensions, in the column of its probe. None without several probes."""
-    curvature = problem._curvature
+    curvature = problem.curvature
     count = curvature.probe_count or 0
     if curvature.multiplicities is None or count < 2:
         return None
@@ -78,9 +78,9 @@ def _probe_sums(membership: Array | None, variances: Array) -> dict[str, Array]:
     }
 
 
-def law_sums(problem: Quadratic, law: Gaussian, relaxation_time: float) -> dict[str, float]:
+def law_sums(problem: QuadraticLoss, law: GaussianLaw, relaxation_time: float) -> dict[str, float]:
     parts = statistics(law)
-    mean_loss = problem._loss_at(law.mean)
+    mean_loss = problem.excess_loss_at(law.mean)
     losses = (problem.excess_loss(law) - mean_loss, mean_loss)
     found = (parts.log_determinant, parts.trace, parts.squared_distance, *losses, relaxation_time)
     spreads = {name: float(value) for name, value in _probe_sums(_membership(problem), law.eigenvalues).items()}

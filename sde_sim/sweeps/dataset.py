@@ -103,7 +103,7 @@ def labelled(grid: Grid, arrays: dict[str, Array], attributes: dict[str, Any]) -
     if in_play["samples"] == [None]:
         coordinates["samples"] = ("problem", own_samples)
     # What was not swept may still differ between optimizers, so it lies along their axes.
-    shuffled = any(optimizer._shuffles for optimizer in grid.optimizers.values())
+    shuffled = any(optimizer.sampling == "shuffle" for optimizer in grid.optimizers.values())
     for name in ("optimizer", *SCALING, *["sampling"] * shuffled):
         if name not in coordinates:
             table = [

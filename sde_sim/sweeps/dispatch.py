@@ -19,11 +19,11 @@ from sde_sim._support.progress import Progress, watched_by
 from sde_sim._support.text import warn
 from sde_sim.errors import InputError
 from sde_sim.integrate.options import core_count
-from sde_sim.problems import Quadratic
+from sde_sim.problems import QuadraticLoss
 
 from .cells import Cell, Record, compute
 
-Problems = dict[str, Quadratic]
+Problems = dict[str, QuadraticLoss]
 Job = list[Cell]
 Submit = Callable[[Job, bool], Future[Any]]  # the flag asks for the problems to go along
 

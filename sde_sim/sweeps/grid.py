@@ -12,10 +12,10 @@ import numpy as np
 from sde_sim._support import checks as check
 from sde_sim._support.memory import require_memory
 from sde_sim.errors import InputError
-from sde_sim.optimizers import OPTIMIZERS, Optimizer, require_optimizer
+from sde_sim.optimizers import OPTIMIZERS, Optimizer, unwrap_optimizer
 from sde_sim.optimizers.groups import PerCoordinate, checked_setting
 from sde_sim.pac_bayes.bounds import samples_of
-from sde_sim.problems import Quadratic
+from sde_sim.problems import Quadratic, QuadraticLoss, unwrap_quadratic
 from sde_sim.theory.assembly import require_fit
 from sde_sim.theory.models import MODELS
 
@@ -86,7 +86,7 @@ def is_axis(value: Any) -> bool:
 class Grid:
     values: dict[str, list[Any]]  # every setting in play; "problem" and "optimizer" hold labels
     axes: list[str]  # those that were given as lists, in order
-    problems: dict[str, Quadratic]
+    problems: dict[str, QuadraticLoss]
     optimizers: dict[tuple[str, str], Optimizer]  # by the two labels
 
     @property
@@ -138,7 +138,7 @@ def make_grid(subject: Any, optimizer: Any, settings: dict[str, Any]) -> Grid:
         values[name] = distinct(name, [_checked(name, value, optimizers.values()) for value in listed])
     axes = ["problem"] * isinstance(subject, Mapping) + ["optimizer"] * is_axis(optimizer)
     axes += [name for name, given in settings.items() if is_axis(given)]
-    grid = Grid(values, axes, {label: pair[0] for label, pair in pairs.items()}, optimizers)
+    grid = Grid(values, axes, {label: unwrap_quadratic(pair[0]) for label, pair in pairs.items()}, optimizers)
     _require_fitting_groups(grid)
     return grid
 
@@ -149,7 +149,9 @@ def _require_fitting_groups(grid: Grid) -> None:
     for (label, key), optimizer in grid.optimizers.items():
         for name in names:
             given = grid.values.get(name, [getattr(optimizer, name)])
-            if name in optimizer._lengths and not any(isinstance(value, PerCoordinate) for value in given):
+            if isinstance(getattr(optimizer, name), PerCoordinate) and not any(
+                isinstance(value, PerCoordinate) for value in given
+            ):
                 raise InputError(
                     f"The optimizer's {name} has a value for each coordinate, and one number in its place would undo "
                     f"its groups. To scale it, sweep a list of tuples: {name}=[tuple(k * np.array(optimizer.{name})) "
@@ -158,7 +160,10 @@ def _require_fitting_groups(grid: Grid) -> None:
             for value in given:
                 if isinstance(value, PerCoordinate):
                     require_fit(
-                        grid.problems[label], grid.optimizer_at({"problem": label, "optimizer": key, name: value})
+                        grid.problems[label],
+                        unwrap_optimizer(
+                            grid.optimizer_at({"problem": label, "optimizer": key, name: value}), settling=False
+                        ),
                     )
 
 
@@ -169,7 +174,7 @@ def _base(optimizer: Any, settings: dict[str, Any]) -> Optimizer:
         if "batch_size" not in settings:
             raise InputError("Give batch_size: it sets the gradient noise.")
         optimizer = optimizer(batch_size=1)
-    require_optimizer(optimizer, settling=False)
+    unwrap_optimizer(optimizer, settling=False)
     return optimizer  # type: ignore[no-any-return, unused-ignore]
 
 

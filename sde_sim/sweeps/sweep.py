@@ -17,6 +17,8 @@ from sde_sim.errors import InputError
 from sde_sim.forecasting.snapshot import Snapshot
 from sde_sim.forecasting.sweep import sweep_snapshot
 from sde_sim.integrate.options import seed_and_key
+from sde_sim.laws.gaussian import wrap_gaussian
+from sde_sim.optimizers import unwrap_optimizer
 from sde_sim.pac_bayes.bounds import gap_bound, samples_of
 from sde_sim.theory.assembly import UNCONFINED
 from sde_sim.theory.derived import INTEGRATOR_ONLY
@@ -131,11 +133,14 @@ class _Filling:
         factors = np.divide.outer(rates, np.array(batches, float))
         self.found["dim"][index] = problem.dim
         single = all(isinstance(decay, float) for decay in decays)
-        modal = single and has_modal_sums(problem, optimizer, base.model, base.noise)
+        modal = single and has_modal_sums(problem, unwrap_optimizer(optimizer, settling=False), base.model, base.noise)
         if self._simulate or not modal:  # only then are there cells
             base = replace(base, revision=revision(problem, base.model))
         if modal:
-            sums = {name: row[:, None, None] for name, row in modal_sums(problem, optimizer, np.array(decays)).items()}
+            sums = {
+                name: row[:, None, None]
+                for name, row in modal_sums(problem, unwrap_optimizer(optimizer), np.array(decays)).items()
+            }
             for name, values in rescaled(sums, factors, problem.dim).items():
                 self.found[name][index] = values
             self.found["failure"][index][np.isnan(sums["trace"].ravel())] = UNCONFINED
@@ -178,10 +183,10 @@ def _notes(grid: Grid, simulate: bool | str) -> list[str]:
         optimizer = grid.optimizer_at(middle | {"problem": label, "optimizer": name})
         cell = Cell("", optimizer, model, middle.get("noise"))
         with suppress(ValueError, ArithmeticError, MemoryError):  # the cell's own `failure` says why
-            modal = has_modal_sums(problem, optimizer, model, cell.noise)
-            law = modal_gaussian(problem, optimizer) if modal else cell_law(problem, cell)
+            modal = has_modal_sums(problem, unwrap_optimizer(optimizer, settling=False), model, cell.noise)
+            law = modal_gaussian(problem, unwrap_optimizer(optimizer)) if modal else cell_law(problem, cell)
             where = [label, optimizer.label, model * (len(models) > 1), f"weight decay {brief(optimizer.weight_decay)}"]
-            found = gap_bound(law, prior_variance=middle["prior_variance"], samples=1).notes
+            found = gap_bound(wrap_gaussian(law), prior_variance=middle["prior_variance"], samples=1).notes
             if simulate is True and model != "predict" and reference_law(problem, cell) is None:
                 found += (INTEGRATOR_ONLY,)
             notes += [f"{', '.join(filter(None, where))}: {note}" for note in found]

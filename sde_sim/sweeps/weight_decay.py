@@ -10,6 +10,7 @@ from sde_sim._support import checks as check
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError
 from sde_sim.optimizers import Optimizer
+from sde_sim.optimizers.groups import PerCoordinate
 from sde_sim.problems import Quadratic
 
 from .grid import is_axis
@@ -68,7 +69,7 @@ def best_weight_decay(
     ):
         raise InputError("best_weight_decay takes one problem and single settings, and its range as low and high.")
 
-    if isinstance(optimizer, Optimizer) and "weight_decay" in optimizer._lengths:
+    if isinstance(optimizer, Optimizer) and isinstance(optimizer.weight_decay, PerCoordinate):
         raise InputError(
             "best_weight_decay looks for one weight decay for all the coordinates, and this optimizer has one for "
             "each. Sweep a list of such tuples instead."

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from sde_sim._support.checks import ROUNDING_ALLOWANCE, Array, frozen
-from sde_sim._support.workspace import HOST
+from sde_sim._support.chunks import chunks
 from sde_sim.errors import InputError
-from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
+from sde_sim.laws.linear_process import LinearProcess
 from sde_sim.linalg import COORDINATES, Axes, Diagonal, Operator, as_operator
-from sde_sim.optimizers import Optimizer
-from sde_sim.problems import Quadratic
+from sde_sim.optimizers import OptimizerSettings
+from sde_sim.problems import QuadraticLoss
 
 UNCONFINED = (
     "Some curvatures are zero where weight_decay is 0, so nothing holds those modes and there is no stationary law. "
@@ -59,16 +59,16 @@ def inverse_root(values: Array, axes: Axes = COORDINATES) -> Preconditioner:
     return Preconditioner(axes.operator(_inverse_roots(values)), projector)
 
 
-def require_fit(problem: Quadratic, optimizer: Optimizer) -> None:
+def require_fit(problem: QuadraticLoss, optimizer: OptimizerSettings) -> None:
     """Settings for each coordinate need coordinates, and as many as the problem has."""
-    if optimizer._grouped:
-        problem._curvature.require_basis(f"A {next(iter(optimizer._lengths))} with several values")
-        optimizer._require_size(problem.dim)
+    if optimizer.grouped:
+        problem.curvature.require_basis(f"A {next(iter(optimizer.per_coordinate))} with several values")
+        optimizer.require_size(problem.dim)
 
 
-def require_confinement(problem: Quadratic, optimizer: Optimizer) -> None:
+def require_confinement(problem: QuadraticLoss, optimizer: OptimizerSettings) -> None:
     require_fit(problem, optimizer)
-    if problem._curvature.is_flat_within(optimizer._decay == 0):
+    if problem.curvature.is_flat_within(optimizer.weight_decay == 0):
         raise InputError(UNCONFINED)
 
 
@@ -76,26 +76,28 @@ def spread_over(setting: float | Array, size: int) -> Diagonal:
     return Diagonal(np.broadcast_to(setting, size))
 
 
-def assemble(problem: Quadratic, optimizer: Optimizer, adaptive: Callable[[], Preconditioner]) -> OrnsteinUhlenbeck:
+def assemble(
+    problem: QuadraticLoss, optimizer: OptimizerSettings, adaptive: Callable[[], Preconditioner]
+) -> LinearProcess:
     """`adaptive` gives the model's Q, which SGD does not use."""
     size = problem.curvatures.size
     chosen = (
-        adaptive() if optimizer.adaptive else Preconditioner(spread_over(optimizer._moment_coefficients().gain, size))
+        adaptive() if optimizer.adaptive else Preconditioner(spread_over(optimizer.moment_coefficients().gain, size))
     )
     drift, diffusion, forcing = _all_terms(problem, optimizer, chosen.operator)
-    start = problem._location
+    start = problem.location
     if (flat := chosen.flat) is not None:
         if problem.noise is not None:
-            _require_quiet(flat, problem._loss.covariance)
+            _require_quiet(flat, problem.noise_covariance)
         if not optimizer.decoupled:
             drift = _pinned(drift, flat, optimizer)
             forcing = drift.apply(start) if problem.minimum is None else forcing
             start = start if problem.minimum is None else frozen(start - flat.apply(start))
         elif problem.noise is None:
-            diffusion = diffusion + spread_over(optimizer._scale, size) @ flat  # the limit of σ^−½ σ^½
+            diffusion = diffusion + spread_over(optimizer.lr_scale, size) @ flat  # the limit of σ^−½ σ^½
     spread = diffusion.array
     spread *= math.sqrt(optimizer.lr / optimizer.batch_size)
-    return OrnsteinUhlenbeck(
+    return LinearProcess.checked(
         frozen(drift.array),
         frozen(spread),
         frozen(forcing) if forcing.any() else None,
@@ -104,37 +106,39 @@ def assemble(problem: Quadratic, optimizer: Optimizer, adaptive: Callable[[], Pr
     )
 
 
-def _terms(problem: Quadratic, optimizer: Optimizer, q: Operator, modes: slice) -> tuple[Operator, Operator, Array]:
+def _terms(
+    problem: QuadraticLoss, optimizer: OptimizerSettings, q: Operator, modes: slice
+) -> tuple[Operator, Operator, Array]:
     """The drift, the diffusion at η/b = 1, and the forcing."""
-    location = problem._location[modes]
-    scale = spread_over(optimizer._scale, location.size)
+    location = problem.location[modes]
+    scale = spread_over(optimizer.lr_scale, location.size)
     q = q.part(modes)
-    pull = scale @ (q @ problem._hessian.part(modes))
-    drift = pull + (scale if optimizer.decoupled else scale @ q) @ spread_over(optimizer._decay, location.size)
-    diffusion = scale @ (q @ problem._loss.covariance.part(modes).root())
+    pull = scale @ (q @ problem.hessian.part(modes))
+    drift = pull + (scale if optimizer.decoupled else scale @ q) @ spread_over(optimizer.weight_decay, location.size)
+    diffusion = scale @ (q @ problem.noise_covariance.part(modes).root())
     return drift, diffusion, (drift if problem.minimum is None else pull).apply(location)
 
 
-def _all_terms(problem: Quadratic, optimizer: Optimizer, q: Operator) -> tuple[Operator, Operator, Array]:
+def _all_terms(problem: QuadraticLoss, optimizer: OptimizerSettings, q: Operator) -> tuple[Operator, Operator, Array]:
     """Independent modes go in pieces: at large d, fresh memory for the temporaries would be most of the cost."""
-    if optimizer._grouped or not all(part.is_diagonal for part in (q, problem._hessian, problem._loss.covariance)):
+    if optimizer.grouped or not all(part.is_diagonal for part in (q, problem.hessian, problem.noise_covariance)):
         return _terms(problem, optimizer, q, slice(None))
     size = problem.curvatures.size
     rates, spreads, forcing = (np.empty(size) for _ in range(3))
-    for modes in HOST.pieces(size):
+    for modes in chunks(size):
         drift, diffusion, forcing[modes] = _terms(problem, optimizer, q, modes)
         rates[modes] = drift.array
         spreads[modes] = diffusion.array
     return Diagonal(rates), Diagonal(spreads), forcing
 
 
-def _pinned(drift: Operator, flat: Operator, optimizer: Optimizer) -> Operator:
+def _pinned(drift: Operator, flat: Operator, optimizer: OptimizerSettings) -> Operator:
     """An ℓ2 term's rate is infinite where the loss is flat, and the variance zero.
 
     Any finite rate without noise has the same law. One a little off the other modes' average adds no stiffness
     and shares no eigenspace.
     """
-    if optimizer._grouped and not flat.is_diagonal:
+    if optimizer.grouped and not flat.is_diagonal:
         raise InputError(
             f"With settings for each coordinate, this model has no limit for {optimizer.label} along directions of "
             "zero curvature that mix the coordinates. Set a floor (--floor) for the curvature."

@@ -13,43 +13,43 @@ import numpy as np
 from sde_sim._support.checks import Array, frozen
 from sde_sim._support.text import warn
 from sde_sim.errors import AssumptionWarning, InputError
-from sde_sim.laws.gaussian import Gaussian, Provenance, Sensitivity
-from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
+from sde_sim.laws.gaussian import GaussianLaw, Provenance, Sensitivity
+from sde_sim.laws.linear_process import LinearProcess
 from sde_sim.linalg import Diagonal
-from sde_sim.optimizers import Optimizer
-from sde_sim.problems import Quadratic
+from sde_sim.optimizers import OptimizerSettings
+from sde_sim.problems import QuadraticLoss
 from sde_sim.problems.curvature import Curvature
 
-Result = TypeVar("Result", Gaussian, OrnsteinUhlenbeck)
+Result = TypeVar("Result", GaussianLaw, LinearProcess)
 
 
 def with_provenance(
-    model: Callable[[Quadratic, Optimizer], Result], problem: Quadratic, optimizer: Optimizer
+    model: Callable[[QuadraticLoss, OptimizerSettings], Result], problem: QuadraticLoss, optimizer: OptimizerSettings
 ) -> Result:
     """The model's result, and beside it the result for each other curvature that the data allow."""
     result = model(problem, optimizer)
     sensitivities = []
-    for words, values in _alternatives(problem._curvature):
-        moved = replace(problem, _curvature=replace(problem._curvature, values=frozen(values)))
+    for words, values in _alternatives(problem.curvature):
+        moved = replace(problem, curvature=replace(problem.curvature, values=frozen(values)))
         try:
             sensitivities.append(Sensitivity(words, model(moved, optimizer)))
         except InputError:
             sensitivities.append(Sensitivity(words, None))
-    provenance = replace(provenance_of(problem, optimizer), notes=result._provenance.notes)
-    return result._marked(provenance, tuple(sensitivities))
+    provenance = replace(provenance_of(problem, optimizer), notes=result.provenance.notes)
+    return result.with_provenance(provenance, tuple(sensitivities))
 
 
 def emit_warnings(result: Result) -> Result:
-    for note in result._provenance.notes:
+    for note in result.provenance.notes:
         warn(note, AssumptionWarning)
     return result
 
 
-def provenance_of(problem: Quadratic, optimizer: Optimizer) -> Provenance:
-    mean = "norm" if problem._place.only_norm else "known"
-    if not problem._curvature.has_basis and not problem._place.given:
+def provenance_of(problem: QuadraticLoss, optimizer: OptimizerSettings) -> Provenance:
+    mean = "norm" if problem.only_norm_is_known else "known"
+    if not problem.curvature.has_basis and not problem.location_is_given:
         mean = "missing"
-    return Provenance(problem._curvature.probes, mean, optimizer.name, problem.samples)
+    return Provenance(problem.curvature.probes, mean, optimizer.name, problem.samples)
 
 
 def _alternatives(curvature: Curvature) -> Iterator[tuple[str, Array]]:
@@ -90,23 +90,25 @@ _LEVEL = 7  # −ln of the chance that settled weights lie further out
 _MODEL_ERROR = 2  # allowed for, as a factor on the squared distance
 
 
-def checkpoint_notes(problem: Quadratic, resting_gradient: Array | float, law: Gaussian | None) -> tuple[str, ...]:
+def checkpoint_notes(
+    problem: QuadraticLoss, resting_gradient: Array | float, law: GaussianLaw | None
+) -> tuple[str, ...]:
     """The law takes the weights for its mean, where the gradient would be `resting_gradient`.
 
     Settled weights are one draw from the law. So the step from them to where the measured gradient would come to
     rest should be about as long as such a draw: a chi-square bound (Laurent and Massart, 2000) says how long.
     """
-    if problem._checkpoint is None:
+    if problem.checkpoint is None:
         return ()
-    notes = [_NETWORK] * problem._checkpoint.is_network
+    notes = [_NETWORK] * problem.checkpoint.is_network
     if law is None:
         return tuple(notes)
-    weights = problem._location
+    weights = problem.location
     hold = np.divide(-np.asarray(resting_gradient), weights, out=np.zeros(weights.size), where=weights != 0)
-    values, axes = (problem._hessian + Diagonal(np.maximum(hold, 0))).eigen()
-    unbalanced = axes.into(problem._checkpoint.gradient - resting_gradient)
+    values, axes = (problem.hessian + Diagonal(np.maximum(hold, 0))).eigen()
+    unbalanced = axes.into(problem.checkpoint.gradient - resting_gradient)
     step = axes.out_of(np.divide(unbalanced, values, out=np.zeros(values.size), where=values > 0))
-    distances = step @ law._whitener()[0]
+    distances = step @ law.whitening().matrix
     count = distances.size
     if distances @ distances > _MODEL_ERROR * (count + 2 * math.sqrt(count * _LEVEL) + 2 * _LEVEL):
         notes.append(

@@ -5,19 +5,19 @@ from typing import NamedTuple
 import numpy as np
 
 from sde_sim._support.checks import Array, frozen
-from sde_sim._support.workspace import HOST
+from sde_sim._support.chunks import chunks
 from sde_sim.errors import InputError
-from sde_sim.laws.gaussian import Gaussian
-from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
-from sde_sim.optimizers import Optimizer, Theory, require_optimizer
-from sde_sim.problems import Quadratic, require_problem
+from sde_sim.laws.gaussian import Gaussian, GaussianLaw, wrap_gaussian
+from sde_sim.laws.linear_process import LinearProcess
+from sde_sim.optimizers import Optimizer, OptimizerSettings, Theory, unwrap_optimizer
+from sde_sim.problems import Quadratic, QuadraticLoss, unwrap_quadratic
 
 from .assembly import assemble, inverse_root, require_confinement
 from .caveats import with_provenance
 
 
-def paper_sde(problem: Quadratic, optimizer: Optimizer) -> OrnsteinUhlenbeck:
-    return assemble(problem, optimizer, lambda: inverse_root(problem.curvatures, problem._curvature.axes))
+def paper_sde(problem: QuadraticLoss, optimizer: OptimizerSettings) -> LinearProcess:
+    return assemble(problem, optimizer, lambda: inverse_root(problem.curvatures, problem.curvature.axes))
 
 
 def lemma4(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
@@ -34,18 +34,18 @@ def lemma4(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
       mean       [4]
       variances  [0.01]
     """
-    require_problem(problem)
-    require_optimizer(optimizer)
-    optimizer._require(Theory.LEMMA4)
-    if optimizer._grouped and not problem._hessian.is_diagonal:
+    loss = unwrap_quadratic(problem)
+    settings = unwrap_optimizer(optimizer)
+    settings.require(Theory.LEMMA4)
+    if settings.grouped and not loss.hessian.is_diagonal:
         raise InputError(
             "Lemma 4 treats each eigenvector of H alone, and settings for each coordinate couple them. "
             "sde(...).stationary() solves the same SDE."
         )
-    return modal_gaussian(problem, optimizer)
+    return wrap_gaussian(modal_gaussian(loss, settings))
 
 
-def modal_gaussian(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
+def modal_gaussian(problem: QuadraticLoss, optimizer: OptimizerSettings) -> GaussianLaw:
     """Lemma 4's law, or its like for SGD."""
     require_confinement(problem, optimizer)
     return with_provenance(_printed_law, problem, optimizer)
@@ -57,9 +57,9 @@ class ModalLaw(NamedTuple):
     rates: Array
 
 
-def modal_law(sigma: Array, optimizer: Optimizer, decay: float | Array) -> ModalLaw:
+def modal_law(sigma: Array, optimizer: OptimizerSettings, decay: float | Array) -> ModalLaw:
     root = np.sqrt(sigma)
-    scale = optimizer._scale
+    scale = optimizer.lr_scale
     if optimizer.decoupled:
         rates = root + decay
         variances = scale / 2 / rates
@@ -68,24 +68,24 @@ def modal_law(sigma: Array, optimizer: Optimizer, decay: float | Array) -> Modal
         return ModalLaw(variances, shrinkage, rates)
     curvature = sigma + decay
     if not optimizer.adaptive:
-        gain = scale * optimizer._moment_coefficients().gain
+        gain = scale * optimizer.moment_coefficients().gain
         return ModalLaw(gain / 2 * sigma / curvature, sigma / curvature, gain * curvature)
     with np.errstate(divide="ignore"):
         return ModalLaw(scale / 2 * root / curvature, sigma / curvature, scale * curvature / root)
 
 
-def _printed_law(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
-    axes = problem._curvature.axes
+def _printed_law(problem: QuadraticLoss, optimizer: OptimizerSettings) -> GaussianLaw:
+    axes = problem.curvature.axes
     size = problem.curvatures.size
-    shrinks = problem.minimum is not None and problem._location.any()
-    components = axes.into(problem._location) if shrinks else None
+    shrinks = problem.minimum is not None and problem.location.any()
+    components = axes.into(problem.location) if shrinks else None
     variances = np.empty(size)
     shrunk = np.empty(size if shrinks else 0)
     # In pieces, the formulas' temporaries stay in cache.
-    for modes in [slice(None)] if optimizer._grouped else HOST.pieces(size):
-        law = modal_law(problem.curvatures[modes], optimizer, optimizer._decay)
+    for modes in [slice(None)] if optimizer.grouped else chunks(size):
+        law = modal_law(problem.curvatures[modes], optimizer, optimizer.weight_decay)
         variances[modes] = law.variances * (optimizer.lr / optimizer.batch_size)
         if components is not None:
             shrunk[modes] = law.shrinkage * components[modes]
-    mean = axes.out_of(shrunk) if shrinks else problem._location
-    return Gaussian._of(mean, axes.operator(frozen(variances)), problem.multiplicities)
+    mean = axes.out_of(shrunk) if shrinks else problem.location
+    return GaussianLaw(mean, axes.operator(frozen(variances)), problem.multiplicities)

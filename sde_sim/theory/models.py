@@ -10,26 +10,27 @@ from dataclasses import dataclass
 from typing import Any, Literal, overload
 
 from sde_sim._support import checks as check
-from sde_sim.laws.gaussian import Gaussian, Provenance
-from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
-from sde_sim.optimizers import Optimizer, Theory, require_optimizer
-from sde_sim.problems import Quadratic, require_problem
+from sde_sim.laws.gaussian import GaussianLaw, Provenance
+from sde_sim.laws.linear_process import LinearProcess
+from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck, wrap_process
+from sde_sim.optimizers import Optimizer, OptimizerSettings, Theory, unwrap_optimizer
+from sde_sim.problems import Quadratic, QuadraticLoss, unwrap_quadratic, wrap_quadratic
 
 from .assembly import Preconditioner, assemble, inverse_root, require_confinement
 from .caveats import checkpoint_notes, emit_warnings, with_provenance
-from .lemma4 import lemma4, paper_sde
-from .nonlinear import NonlinearSDE, nonlinear_sde
+from .lemma4 import paper_sde
+from .nonlinear import NonlinearModel, NonlinearSDE, nonlinear_sde
 from .prediction.inactive import where_dead_weights_rest
-from .prediction.predict import predict, settle_in_range
+from .prediction.predict import settle_in_range
 
 
-def diagonal_sde(problem: Quadratic, optimizer: Optimizer) -> OrnsteinUhlenbeck:
+def diagonal_sde(problem: QuadraticLoss, optimizer: OptimizerSettings) -> LinearProcess:
     return assemble(problem, optimizer, lambda: _preconditioner(problem))
 
 
-def _preconditioner(problem: Quadratic) -> Preconditioner:
-    problem._curvature.require_basis('The "diagonal" model')
-    return inverse_root(problem._curvature.diagonal())
+def _preconditioner(problem: QuadraticLoss) -> Preconditioner:
+    problem.curvature.require_basis('The "diagonal" model')
+    return inverse_root(problem.curvature.diagonal())
 
 
 _LEAST_SHARE = 0.9  # of predict's variance
@@ -39,26 +40,26 @@ _TOO_NARROW = (
 )
 
 
-def self_consistent_sde(problem: Quadratic, optimizer: Optimizer) -> OrnsteinUhlenbeck:
+def self_consistent_sde(problem: QuadraticLoss, optimizer: OptimizerSettings) -> LinearProcess:
     problem = where_dead_weights_rest(problem, optimizer)
     state = settle_in_range(problem, optimizer)
     process = state.frozen_process()
-    if state.leak is None and problem._checkpoint is None:
+    if state.leak is None and problem.checkpoint is None:
         return process
     law = state.law()
     notes = () if state.leak is None else _narrowness(process, law)
     notes += checkpoint_notes(problem, state.resting_gradient, law)
-    return process._marked(Provenance(notes=notes), ())
+    return process.with_provenance(Provenance(notes=notes), ())
 
 
-def _narrowness(process: OrnsteinUhlenbeck, predicted: Gaussian) -> tuple[str, ...]:
-    share = process.stationary()._covariance.seen_from(predicted._whitener()[0]).eigenvalues().min(initial=1.0)
+def _narrowness(process: LinearProcess, predicted: GaussianLaw) -> tuple[str, ...]:
+    share = process.stationary().covariance.seen_from(predicted.whitening().matrix).eigenvalues().min(initial=1.0)
     return (_TOO_NARROW.format(share=max(share, 0.0)),) if share < _LEAST_SHARE else ()
 
 
 @dataclass(frozen=True)
 class Model:
-    build: Callable[..., OrnsteinUhlenbeck | NonlinearSDE]  # from a problem and an optimizer
+    build: Callable[..., LinearProcess | NonlinearModel]  # from a problem and an optimizer
     noise: str  # the default
     linear: bool = True
 
@@ -69,8 +70,6 @@ MODELS = {
     "self-consistent": Model(self_consistent_sde, "problem"),
     "nonlinear": Model(nonlinear_sde, "problem", linear=False),
 }
-
-__all__ = ["MODELS", "NonlinearSDE", "lemma4", "predict", "sde"]
 
 
 @overload
@@ -98,16 +97,20 @@ def sde(problem: Quadratic, optimizer: Optimizer, *, model: str = "paper", noise
     >>> sde(Quadratic.from_diagonal([4.0, 9.0]), AdamW(weight_decay=0.5, batch_size=1)).rates
     array([2.5, 3.5])
     """
-    require_problem(problem)
-    process = process_of(problem, optimizer, model, noise)
-    return process if isinstance(process, NonlinearSDE) else emit_warnings(process)
+    process = process_of(unwrap_quadratic(problem), unwrap_optimizer(optimizer), model, noise)
+    return wrap_sde(process if isinstance(process, NonlinearModel) else emit_warnings(process))
 
 
-def process_of(problem: Quadratic, optimizer: Optimizer, model: str, noise: str | None) -> Any:
+def wrap_sde(process: LinearProcess | NonlinearModel) -> OrnsteinUhlenbeck | NonlinearSDE:
+    if isinstance(process, NonlinearModel):
+        return NonlinearSDE(wrap_quadratic(process.problem), process.optimizer.given)
+    return wrap_process(process)
+
+
+def process_of(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str, noise: str | None) -> Any:
     """`sde`, with its notes left unspoken."""
-    require_optimizer(optimizer)
     chosen = MODELS[check.choice("model", model, MODELS)]
-    optimizer._require(Theory.SDE)
+    optimizer.require(Theory.SDE)
     problem = with_models_noise(problem, model, noise)
     require_confinement(problem, optimizer)
     if chosen.linear or not optimizer.adaptive:
@@ -116,6 +119,6 @@ def process_of(problem: Quadratic, optimizer: Optimizer, model: str, noise: str 
     return chosen.build(problem, optimizer)
 
 
-def with_models_noise(problem: Quadratic, model: str, noise: str | None) -> Quadratic:
+def with_models_noise(problem: QuadraticLoss, model: str, noise: str | None) -> QuadraticLoss:
     default = MODELS[model].noise if model in MODELS else "problem"
-    return problem._with_noise(default if noise is None else noise)
+    return problem.with_noise(default if noise is None else noise)

@@ -7,11 +7,11 @@ import numpy as np
 from sde_sim._support.checks import Array
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError
-from sde_sim.optimizers import Optimizer, Theory
+from sde_sim.optimizers import Optimizer, OptimizerSettings, Theory, unwrap_optimizer
 from sde_sim.optimizers.adam import FORGOTTEN, decay_switches, decayed_gradient, move
 from sde_sim.optimizers.adaptive import denominator
 from sde_sim.optimizers.rule import Coefficients, Number, Rule, Values
-from sde_sim.problems import Quadratic
+from sde_sim.problems import Quadratic, QuadraticLoss, unwrap_quadratic
 
 from .prediction.fixed_point import RegularisedQuadratic
 
@@ -46,22 +46,37 @@ class NonlinearSDE:
     @property
     def start(self) -> Array:
         """Where x begins; m and u begin at zero."""
-        return self.problem._location
+        return unwrap_quadratic(self.problem).location
 
-    def _rule(self) -> Rule:
-        values = self._coefficients(1.0, 0, 1)
-        return Rule.of("The nonlinear SDE", _update, values, grouped=self.optimizer._grouped, sees_noise=True)
+    def __repr__(self) -> str:
+        return summary(f"Nonlinear Adam SDE in (x, m, u), d = {self.dim:,}", {"optimizer": self.optimizer})
 
-    def _coefficients(self, length: float, first: int, steps: int) -> Values:
+
+def unwrap_nonlinear(process: NonlinearSDE) -> "NonlinearModel":
+    return NonlinearModel(unwrap_quadratic(process.problem), unwrap_optimizer(process.optimizer))
+
+
+@dataclass(frozen=True, eq=False)
+class NonlinearModel:
+    """The nonlinear SDE's discretisation, as an update rule for the optimizers' kernels."""
+
+    problem: QuadraticLoss
+    optimizer: OptimizerSettings
+
+    def rule(self) -> Rule:
+        values = self.coefficients(1.0, 0, 1)
+        return Rule.of("The nonlinear SDE", _update, values, grouped=self.optimizer.grouped, sees_noise=True)
+
+    def coefficients(self, length: float, first: int, steps: int) -> Values:
         """For the solver steps that follow `first` earlier ones, each `length` optimizer steps long.
 
         m and u decay exactly, and x then moves with their new values, so t = 0 is never evaluated.
         """
-        settled = self.optimizer._moment_coefficients()
+        settled = self.optimizer.moment_coefficients()
         rates = settled.grad_weight * length, settled.square_weight * length
         steady = first * min(rates) > FORGOTTEN
         count = first + np.arange(1.0, 2 if steady else steps + 1)
-        corrected = vars(self.optimizer)["convention"] == "torch"
+        corrected = vars(self.optimizer.given)["convention"] == "torch"
         grad_weight, square_weight = (np.where(corrected | (count > 1), -np.expm1(-rate), 1.0) for rate in rates)
         m_built, v_built = (-np.expm1(-rate * count) if corrected else 1.0 for rate in rates)
         form = settled._replace(
@@ -72,21 +87,18 @@ class NonlinearSDE:
             square_weight=square_weight,
             v_scale=1 / v_built,
         )
-        values = self.optimizer._rates() | form._asdict() | decay_switches(self.optimizer.decoupled)
+        values = self.optimizer.rates() | form._asdict() | decay_switches(self.optimizer.decoupled)
         return values | {"lr": length * values["lr"]}
 
-    def __repr__(self) -> str:
-        return summary(f"Nonlinear Adam SDE in (x, m, u), d = {self.dim:,}", {"optimizer": self.optimizer})
 
-
-def nonlinear_sde(problem: Quadratic, optimizer: Optimizer) -> NonlinearSDE:
-    optimizer._require(Theory.NONLINEAR_SDE)
-    problem._curvature.require_basis('The "nonlinear" model')
+def nonlinear_sde(problem: QuadraticLoss, optimizer: OptimizerSettings) -> NonlinearModel:
+    optimizer.require(Theory.NONLINEAR_SDE)
+    problem.curvature.require_basis('The "nonlinear" model')
     landscape = RegularisedQuadratic(problem, optimizer)
-    quiet = (landscape.noise_at(problem._location).diagonal() <= 0) & (landscape.curvature.diagonal() > 0)
+    quiet = (landscape.noise_at(problem.location).diagonal() <= 0) & (landscape.curvature.diagonal() > 0)
     if quiet.any():
         raise InputError(
             f'The "nonlinear" model holds where noise dominates the gradient, and coordinate {quiet.argmax()} has '
             "no noise. Use run_optimizer."
         )
-    return NonlinearSDE(problem, optimizer)
+    return NonlinearModel(problem, optimizer)

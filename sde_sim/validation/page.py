@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from sde_sim.pac_bayes.bounds import Bound
-from sde_sim.problems import Quadratic
+from sde_sim.problems import Quadratic, QuadraticLoss, unwrap_quadratic
 from sde_sim.report.page import Page, Panel, describe, describe_settings
 from sde_sim.report.records import notes
 from sde_sim.verdict.evidence import AGREE, DISAGREE, INCONCLUSIVE, worst
@@ -20,7 +20,8 @@ _ANSWERS = {
 _INTEGRATOR_AGREES = "Only the integrator was tested, and it agrees with its own SDE's stationary law."
 
 
-def findings_page(source: str, problem: Quadratic, findings: Sequence[Finding], seed: int | None) -> Page:
+def findings_page(source: str, quadratic: Quadratic, findings: Sequence[Finding], seed: int | None) -> Page:
+    problem = unwrap_quadratic(quadratic)
     first = findings[0]
     checks = [finding.comparison for finding in findings if finding.comparison is not None]
     reference = "Lemma 4" if first.is_lemma4 else f'the "{first.model}" model'
@@ -39,13 +40,13 @@ def findings_page(source: str, problem: Quadratic, findings: Sequence[Finding], 
         answer = _INTEGRATOR_AGREES if integrator_only and verdict == AGREE else _ANSWERS[verdict].format(reference)
     return Page(
         answer=answer,
-        lines=[*describe(source, problem), describe_settings(first.optimizer, seed)],
+        lines=[*describe(source, quadratic), describe_settings(first.optimizer, seed)],
         header=["", *remarks],
         rows=[[cells[0][0], *(value for _, value in cells)] for cells in zip(*columns, strict=True)],
         notes=[
             *(f"{label}: {remark}" for label, own in remarks.items() for remark in own if remark not in shared),
             *shared,
-            *["No minimum was given, so x* is 0."] * (problem._curvature.has_basis and not problem._place.given),
+            *["No minimum was given, so x* is 0."] * (problem.curvature.has_basis and not problem.location_is_given),
             f"This describes {whose} SDE, not torch.optim. For that, run: sde-sim reality",
         ],
         panels=[
@@ -71,7 +72,7 @@ def _simulation_rows(finding: Finding) -> list[tuple[str, str]]:
     ]
 
 
-def _closed_form_rows(finding: Finding, problem: Quadratic) -> list[tuple[str, str]]:
+def _closed_form_rows(finding: Finding, problem: QuadraticLoss) -> list[tuple[str, str]]:
     bound = finding.bound
     estimate = finding.kl_simulated
     distance = f"{finding.mean_distance:.3g} ({finding.mean_distance_sd:.3g} sd)"
@@ -81,7 +82,7 @@ def _closed_form_rows(finding: Finding, problem: Quadratic) -> list[tuple[str, s
         ("  prior variance", f"{bound.prior_variance:.4g}"),
         ("  KL, closed form", f"{bound.kl:.6g}"),
     ]
-    if problem._curvature.probe_count:
+    if problem.curvature.probe_count:
         rows.append(("    error across probes", f"+/- {error:.2g}" if (error := bound.kl_standard_error) else "none"))
     if finding.run:
         rows += [

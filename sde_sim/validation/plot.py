@@ -11,11 +11,12 @@ import numpy as np
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim.errors import InputError
-from sde_sim.integrate import Run
-from sde_sim.laws.gaussian import Gaussian
+from sde_sim.integrate.run import Run, unwrap_run
+from sde_sim.laws.gaussian import Gaussian, unwrap_gaussian
 from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 from sde_sim.linalg import Dense
-from sde_sim.problems import Quadratic, require_problem
+from sde_sim.optimizers.base import optimizer_title
+from sde_sim.problems import Quadratic, unwrap_quadratic
 from sde_sim.report.figures import (
     axes_or_new,
     label_log_axes,
@@ -27,6 +28,7 @@ from sde_sim.report.figures import (
     style_of,
     text_of,
 )
+from sde_sim.verdict.compare import directions_of
 
 from .reality import Measured
 from .study import Finding
@@ -43,7 +45,7 @@ _INSIDE_95 = np.sqrt(-2 * np.log(0.05))  # the radius that holds 95% of a standa
 def _optimizer_of(subject: Run | Gaussian) -> str | None:
     if not isinstance(subject, Run | Gaussian):
         raise InputError(f"Expected a run or a Gaussian, got a {type(subject).__name__}.")
-    return subject.optimizer if isinstance(subject, Run) else subject._provenance.optimizer
+    return subject.optimizer if isinstance(subject, Run) else unwrap_gaussian(subject).provenance.optimizer
 
 
 def _label(subject: Run | Gaussian, label: str | None) -> str:
@@ -63,10 +65,10 @@ def variances(
     >>> variances(problem, lemma4(problem, AdamW(batch_size=64))).get_xlabel()
     'curvature'
     """
-    require_problem(problem)
+    loss = unwrap_quadratic(problem)
     style = style_of(_optimizer_of(subject))
     label = _label(subject, label)
-    axes = problem._curvature.axes
+    axes = loss.curvature.axes
     law = subject.estimate if isinstance(subject, Run) else subject
     curved = np.flatnonzero(problem.curvatures)
     if law.mean.size != problem.curvatures.size or not curved.size:
@@ -77,13 +79,13 @@ def variances(
     shown = curved[some_by_rank(problem.curvatures[curved], 40 if isinstance(subject, Run) else 400)]
     x = problem.curvatures[shown]
     if isinstance(subject, Run):
-        values, deviations = subject._moments.variances_along(axes)
+        values, deviations = unwrap_run(subject).moments.variances_along(axes)
         y = values[shown]
         reach = 2 * np.linalg.norm(deviations[:, shown], axis=0)
         points = ax.errorbar(x, y, reach, linestyle="none", markersize=4, label=plain(label), **style).lines[0]
         remember(points, label, x=x, y=y, lower=y - reach, upper=y + reach)
     else:
-        y = axes.variances(law._covariance)[shown]
+        y = axes.variances(unwrap_gaussian(law).covariance)[shown]
         markers = {
             "markevery": max(x.size // 8, 1),
             "markerfacecolor": "none",
@@ -180,10 +182,10 @@ def relaxation(
     ax.fill_between(times, mean - spread, mean + spread, color=style["color"], alpha=0.2, linewidth=0)
     remember(line, label, x=times, y=mean, lower=mean - spread, upper=mean + spread)
     if process is not None:
-        if run._start.ndim > 1 or not isinstance(process, OrnsteinUhlenbeck):
+        if unwrap_run(run).start.ndim > 1 or not isinstance(process, OrnsteinUhlenbeck):
             raise InputError("A closed form needs a linear process and one starting point. Leave process out.")
         times = times[some_by_rank(times, 100)]
-        laws = [process.at(time, x0=run._start) for time in times]
+        laws = [process.at(time, x0=unwrap_run(run).start) for time in times]
         mean, spread = np.array([(law.mean[index], np.sqrt(law.variances[index])) for law in laws]).T
         lines = ax.plot(times, np.transpose([mean, mean - spread, mean + spread]), "--", color="0.15", linewidth=0.8)
         remember(lines[0], "closed form", x=times, y=mean, lower=mean - spread, upper=mean + spread)
@@ -208,7 +210,7 @@ def simulated_against_closed_form(findings: Sequence[Finding], as_ratio: bool, a
     for finding in findings:
         check = finding.comparison
         assert check is not None
-        axes = check._directions
+        axes = directions_of(check)
         label = f"{finding.optimizer.label}: {check.verdict}"
         shown = some_by_rank(axes.reference)
         reference = axes.reference[shown]
@@ -243,7 +245,7 @@ def simulated_against_closed_form(findings: Sequence[Finding], as_ratio: bool, a
 def models_against_optimizer(results: Sequence[Measured], ax: "Axes") -> None:
     for index, result in enumerate(results):
         style = style_of(result.optimizer.name)
-        label = result.optimizer._title
+        label = optimizer_title(result.optimizer)
         ax.plot([], [], markersize=4, label=label, **style)
         for row, account in enumerate(result.accounts):
             place = row + 0.28 * (index - (len(results) - 1) / 2)

@@ -10,14 +10,18 @@ from sde_sim._support import checks as check
 from sde_sim._support.checks import Array, Seed
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError, TooFewSamplesError
-from sde_sim.integrate import run_optimizer, simulate
 from sde_sim.integrate.options import seed_and_key
-from sde_sim.laws.gaussian import Gaussian
-from sde_sim.optimizers import Optimizer, require_optimizer
+from sde_sim.integrate.run_optimizer import run_optimizer
+from sde_sim.integrate.simulate import simulate
+from sde_sim.laws.gaussian import Gaussian, GaussianLaw, unwrap_gaussian
+from sde_sim.optimizers import Optimizer, unwrap_optimizer
+from sde_sim.optimizers.base import optimizer_title
 from sde_sim.pac_bayes.divergence import kl
 from sde_sim.pac_bayes.estimation import kl_estimate
-from sde_sim.problems import Quadratic, require_problem
-from sde_sim.theory.models import MODELS, NonlinearSDE, predict, sde
+from sde_sim.problems import Quadratic, unwrap_quadratic
+from sde_sim.theory.models import MODELS, sde
+from sde_sim.theory.nonlinear import NonlinearSDE
+from sde_sim.theory.prediction.predict import predict
 from sde_sim.verdict.compare import compare
 from sde_sim.verdict.directions import frame_of
 
@@ -65,10 +69,10 @@ class Measured:
     def note(self) -> str | None:
         """If some models are shown for other batches than the run's."""
         shown = any(account.model in MODELS and not account.refusal for account in self.accounts)
-        return _INDEPENDENT if shown and self.optimizer._shuffles else None
+        return _INDEPENDENT if shown and self.optimizer.sampling == "shuffle" else None
 
     def __repr__(self) -> str:
-        title = f"{self.optimizer._title}: excess loss {self.excess_loss:.4g}, KL {self.kl:.5g}"
+        title = f"{optimizer_title(self.optimizer)}: excess loss {self.excess_loss:.4g}, KL {self.kl:.5g}"
         rows = {"sampling error": f"{self.sampling_error:.1%}", "warning": self.warning, "note": self.note}
         return summary(title, rows | {account.model: account for account in self.accounts})
 
@@ -116,12 +120,12 @@ def reality(
     >>> {account.model: account for account in sgd.accounts}["predict"].lowest_ratio > 0.98
     True
     """
-    require_problem(problem)
+    unwrap_quadratic(problem)
     chosen: list[Any] = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
     if not chosen:
         raise InputError("optimizers is empty. Give at least one, such as sde_sim.AdamW(batch_size=64).")
     for optimizer in chosen:
-        require_optimizer(optimizer)
+        unwrap_optimizer(optimizer)
     rho = check.number("prior_variance", prior_variance, above=0)
     seed, key = seed_and_key(rng)
     seed = key if seed is None else seed
@@ -149,7 +153,7 @@ def _measure(problem: Quadratic, optimizer: Optimizer, rho: float, seed: int, op
             law = law_of(model)
         except InputError as error:
             return Account(model=model, refusal=str(error))
-        ratios, mean_error = _discrepancy(law, measured)
+        ratios, mean_error = _discrepancy(unwrap_gaussian(law), unwrap_gaussian(measured))
         return Account(
             model=model,
             lowest_ratio=float(ratios.min()),
@@ -175,6 +179,6 @@ def _measure(problem: Quadratic, optimizer: Optimizer, rho: float, seed: int, op
     )
 
 
-def _discrepancy(law: Gaussian, measured: Gaussian) -> tuple[Array, float]:
+def _discrepancy(law: GaussianLaw, measured: GaussianLaw) -> tuple[Array, float]:
     frame = frame_of(measured, law)
-    return frame.whitened(law._covariance).eigenvalues(), float(np.linalg.norm(frame.points(law.mean - measured.mean)))
+    return frame.whitened(law.covariance).eigenvalues(), float(np.linalg.norm(frame.points(law.mean - measured.mean)))

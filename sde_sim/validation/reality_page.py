@@ -3,6 +3,7 @@
 from collections import defaultdict
 from functools import partial
 
+from sde_sim.optimizers.base import optimizer_title
 from sde_sim.problems import Quadratic
 from sde_sim.report.page import Page, Panel, describe, describe_settings
 
@@ -25,7 +26,7 @@ def reality_page(source: str, problem: Quadratic, results: Reality) -> Page:
     notes = [*dict.fromkeys(result.note for result in results if result.note)]
     notes += [note for result in results for note in _notes(result)]
     if all(account.refusal for result in results for account in result.accounts):
-        title = first.optimizer._title
+        title = optimizer_title(first.optimizer)
         return Page(
             answer=f"No model here covers {title}. Measured, its excess loss is {first.excess_loss:.4g}.{unsettled}",
             lines=lines,
@@ -52,7 +53,7 @@ def reality_page(source: str, problem: Quadratic, results: Reality) -> Page:
 
 
 def _measured_row(result: Measured) -> list[str]:
-    return [f"{result.optimizer._title}, measured", "", "", f"{result.excess_loss:.4g}", f"{result.kl:.5g}"]
+    return [f"{optimizer_title(result.optimizer)}, measured", "", "", f"{result.excess_loss:.4g}", f"{result.kl:.5g}"]
 
 
 def _rows(result: Measured) -> list[list[str]]:
@@ -67,7 +68,7 @@ def _rows(result: Measured) -> list[list[str]]:
 
 
 def _notes(result: Measured) -> list[str]:
-    title = result.optimizer._title
+    title = optimizer_title(result.optimizer)
     refusing = defaultdict(list)
     for account in result.accounts:
         if account.refusal:

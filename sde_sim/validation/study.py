@@ -7,15 +7,17 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim.errors import TooFewSamplesError
-from sde_sim.integrate import Run, simulate
-from sde_sim.laws.gaussian import Gaussian, sum_over_modes
-from sde_sim.optimizers import Optimizer, Theory
+from sde_sim.integrate.run import Run
+from sde_sim.integrate.simulate import simulate
+from sde_sim.laws.gaussian import GaussianLaw, sum_over_modes, unwrap_gaussian, wrap_gaussian
+from sde_sim.optimizers import Optimizer, Theory, unwrap_optimizer
 from sde_sim.pac_bayes.bounds import Bound, certificate, gap_bound, printed_bound
 from sde_sim.pac_bayes.divergence import err_term
 from sde_sim.pac_bayes.estimation import KLEstimate, kl_estimate
-from sde_sim.problems import Quadratic
+from sde_sim.problems import Quadratic, unwrap_quadratic
 from sde_sim.theory.derived import derived_law
-from sde_sim.theory.models import lemma4, process_of, with_models_noise
+from sde_sim.theory.lemma4 import lemma4
+from sde_sim.theory.models import process_of, with_models_noise, wrap_sde
 from sde_sim.verdict.compare import Comparison, compare
 
 _RECORDED = ("paths", "steps", "burn_in", "method", "shortcut", "jump", "backend", "device", "dtype", "seconds")
@@ -56,10 +58,16 @@ def study(
     run_options: dict[str, Any] | None = None,
 ) -> Finding:
     """The closed forms and, given `run_options`, a simulation."""
+    loss = unwrap_quadratic(problem)
+    settings = unwrap_optimizer(optimizer)
     is_lemma4 = (
-        model == "paper" and Theory.LEMMA4 in optimizer._theories and (noise == "hessian" or problem.noise is None)
+        model == "paper" and Theory.LEMMA4 in settings.theories and (noise == "hessian" or problem.noise is None)
     )
-    law = lemma4(problem, optimizer) if is_lemma4 else process_of(problem, optimizer, model, noise).stationary()
+    law = (
+        lemma4(problem, optimizer)
+        if is_lemma4
+        else wrap_gaussian(process_of(loss, settings, model, noise).stationary())
+    )
     confidence: dict[str, Any] = {"samples": samples, "failure_probability": failure_probability}
     bound = gap_bound(law, prior_variance=prior_variance, **confidence)
     rho = bound.prior_variance
@@ -68,13 +76,13 @@ def study(
     risk = None
     if empirical_risk is not None:
         risk = certificate(empirical_risk=empirical_risk, kl=bound.kl + bound.union_penalty, **confidence)
-    distance, distance_sd = _distances(law, law.mean - problem._location)
+    distance, distance_sd = _distances(unwrap_gaussian(law), law.mean - loss.location)
     finding = Finding(
         optimizer=optimizer,
         model=model,
         is_lemma4=is_lemma4,
         bound=bound,
-        printed=printed_bound(law, minimum=problem._location, prior_variance=rho, **confidence),
+        printed=printed_bound(law, minimum=loss.location, prior_variance=rho, **confidence),
         certificate=risk,
         err_term=err_term(law, prior_variance=rho),
         excess_loss=problem.excess_loss(law),
@@ -83,8 +91,11 @@ def study(
     )
     if run_options is None:
         return finding
-    run = simulate(process_of(problem, optimizer, model, noise), tolerance=tolerance, keep_final=False, **run_options)
-    reference = law if is_lemma4 else derived_law(with_models_noise(problem, model, noise), optimizer, model)
+    run = simulate(
+        wrap_sde(process_of(loss, settings, model, noise)), tolerance=tolerance, keep_final=False, **run_options
+    )
+    derived = None if is_lemma4 else derived_law(with_models_noise(loss, model, noise), settings, model)
+    reference = law if is_lemma4 else derived and wrap_gaussian(derived)
     finding = replace(
         finding,
         run=run_settings(run),
@@ -101,9 +112,9 @@ def run_settings(run: Run) -> dict[str, Any]:
     return {name: getattr(run, name) for name in _RECORDED} | {"dt_min": np.min(run.dt), "dt_max": np.max(run.dt)}
 
 
-def _distances(law: Gaussian, shift: Array) -> tuple[float, float]:
+def _distances(law: GaussianLaw, shift: Array) -> tuple[float, float]:
     """The shift's length, and its length in the law's standard deviations, pinned directions aside."""
-    values, axes = law._principal
+    values, axes = law.principal_components
     squares = np.square(axes.into(shift))
     length = sum_over_modes(squares, law.multiplicities) ** 0.5
     squares[values == 0] = 0

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from sde_sim._support.checks import EPSILON
-from sde_sim._support.workspace import Workspace, library
-from sde_sim.integrate import Run
-from sde_sim.laws.gaussian import Gaussian
+from sde_sim.integrate.run import RunRecord
+from sde_sim.laws.gaussian import GaussianLaw
 
 from .evidence import AGREE, DISAGREE, INCONCLUSIVE, Evidence
+from .workspace import Workspace, library, workspace_for
 
 _SAFETY = 2  # the size is itself an estimate
 
@@ -50,7 +50,7 @@ class Rounding:
         return f"Rounding may explain the difference: this problem is beyond the run's precision. {self.remedy}"
 
 
-def _modal_reach(law: Gaussian, workspace: Workspace) -> float:
+def _modal_reach(law: GaussianLaw, workspace: Workspace) -> float:
     """The largest mean, in its mode's standard deviations."""
     reach = 0.0
     for modes in workspace.pieces(law.mean.size):
@@ -60,10 +60,10 @@ def _modal_reach(law: Gaussian, workspace: Workspace) -> float:
     return reach
 
 
-def rounding_of(run: Run, law: Gaussian) -> Rounding:
-    stiffness, memory = run._errors.conditioning()
+def rounding_of(run: RunRecord, law: GaussianLaw) -> Rounding:
+    stiffness, memory = run.errors.conditioning()
     if law.is_diagonal and run.estimate.is_diagonal:
-        reach = _modal_reach(law, run._workspace)
+        reach = _modal_reach(law, workspace_for(run))
         in_float64 = in_steps = 0.0
     else:
         variances = law.eigenvalues[law.eigenvalues > 0]

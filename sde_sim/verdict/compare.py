@@ -13,10 +13,10 @@ from sde_sim.errors import InputError
 from sde_sim.forecasting.compare import CurveComparison, compare_curves
 from sde_sim.forecasting.continuation import Continuation
 from sde_sim.forecasting.forecast import Forecast
-from sde_sim.integrate import Run
 from sde_sim.integrate.control_variates import CONTROLLED, MOST_GAIN
 from sde_sim.integrate.moments import FEWEST_GROUPS, POOLED_ABOVE
-from sde_sim.laws.gaussian import Gaussian
+from sde_sim.integrate.run import Run, RunRecord, unwrap_run
+from sde_sim.laws.gaussian import Gaussian, GaussianLaw, unwrap_gaussian
 from sde_sim.linalg.decomposition import decomposing_on
 
 from . import directions as every_direction
@@ -103,6 +103,10 @@ def compare(
             "compare takes a run and a Gaussian, or the results of continue_training and forecast, in that order; "
             f"got {type(run).__name__} and {type(law).__name__}."
         )
+    return _compare_run(unwrap_run(run), unwrap_gaussian(law), tolerance)
+
+
+def _compare_run(run: RunRecord, law: GaussianLaw, tolerance: float) -> Comparison:
     if law.mean.size != run.estimate.mean.size:
         raise InputError(f"The run has {run.estimate.mean.size} coordinates and the law {law.mean.size}.")
     moving = _count_moving(law, pooled.FEWEST_MODES)
@@ -111,7 +115,7 @@ def compare(
     is_pooled = law.mean.size > POOLED_ABOVE and law.is_diagonal and run.estimate.is_diagonal
     is_pooled = is_pooled and moving >= pooled.FEWEST_MODES
     with decomposing_on(run.device):
-        initial_transient = run._initial_transient(mode_by_mode=is_pooled)
+        initial_transient = run.initial_transient(mode_by_mode=is_pooled)
         found = (pooled if is_pooled else every_direction).examine(run, law, tolerance, initial_transient)
     covariance_verdict = DISAGREE if found.strays else found.covariance_verdict
     mean_verdict = found.mean_verdict
@@ -120,7 +124,7 @@ def compare(
         reason = initial_transient.advice(tolerance / 100, run.burn_in)
     else:
         reason = _reason(run, found, covariance_verdict, tolerance, is_pooled)
-    rough_bias = run._errors.rough_step_bias
+    rough_bias = run.errors.rough_step_bias
     standing = despite_step(found, (covariance_verdict, mean_verdict), tolerance, rough_bias)
     if worst(*standing) != worst(covariance_verdict, mean_verdict):
         reason = f"The step size alone may move a variance by {rough_bias:.1%}. Lower dt, and raise steps to match."
@@ -155,7 +159,7 @@ def compare(
     )
 
 
-def _count_moving(law: Gaussian, enough: int) -> int:
+def _count_moving(law: GaussianLaw, enough: int) -> int:
     """The directions that have a variance, counted until there are enough."""
     count = 0
     for modes in slices(law.mean.size):
@@ -170,7 +174,7 @@ def _within(error: float, tolerance: float, rounding: float) -> bool:
     return rounding > _UNSETTLED * tolerance and (rounding > 1 or error < tolerance + 2 * rounding)
 
 
-def _reason(run: Run, found: Evidence, covariance_verdict: str, tolerance: float, is_pooled: bool) -> str:
+def _reason(run: RunRecord, found: Evidence, covariance_verdict: str, tolerance: float, is_pooled: bool) -> str:
     percent = f"{100 * tolerance:g}%"
     if covariance_verdict == found.mean_verdict == AGREE:
         if is_pooled:
@@ -184,7 +188,7 @@ def _reason(run: Run, found: Evidence, covariance_verdict: str, tolerance: float
     faults[f"the mean is more than {tolerance:g} sd off"] = found.mean_verdict
     if sure := [words for words, verdict in faults.items() if verdict == DISAGREE]:
         return f"With 99% confidence{', pooled over the modes' * is_pooled}, {' and '.join(sure)}."
-    if run._moments.groups < FEWEST_GROUPS:
+    if run.moments.groups < FEWEST_GROUPS:
         return f"Error bars need independent paths. Raise paths from {run.paths} to 32 or more."
     if found.step_limited:
         factor = max(2, math.ceil(5 * found.step_bias / tolerance))
@@ -200,3 +204,8 @@ def _reason(run: Run, found: Evidence, covariance_verdict: str, tolerance: float
         )
     times = "1,000 or more" if found.shortfall > 30 else f"about {factor}"
     return f"The intervals cross the tolerance. Raise steps or paths {times} times."
+
+
+def directions_of(comparison: Comparison) -> Directions:
+    """Return the variances along each principal axis, for a plot."""
+    return comparison._directions

@@ -8,10 +8,10 @@ import math
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim.integrate import Run
 from sde_sim.integrate.moments import FEWEST_GROUPS, Moments
+from sde_sim.integrate.run import RunRecord
 from sde_sim.integrate.systematic_errors import Transient
-from sde_sim.laws.gaussian import Gaussian
+from sde_sim.laws.gaussian import GaussianLaw
 from sde_sim.linalg import COORDINATES, Axes, Diagonal, Operator, as_operator
 
 from .evidence import INCONCLUSIVE, STRAY_VARIANCE, Directions, Evidence, targets_chain, verdict
@@ -21,7 +21,7 @@ from .intervals import UNBOUNDED, corrected_length, covariance_limits, length_li
 class ModalFrame:
     """Where the reference and what is set against it share their independent modes."""
 
-    def __init__(self, reference: Gaussian) -> None:
+    def __init__(self, reference: GaussianLaw) -> None:
         self._moving = reference.eigenvalues > 0
         self._variances = reference.eigenvalues[self._moving]
 
@@ -38,8 +38,8 @@ class ModalFrame:
 class MatrixFrame:
     """For any reference, reached from components along `axes`."""
 
-    def __init__(self, reference: Gaussian, axes: Axes) -> None:
-        self.whiten, self._pinned = (axes.into(columns.T).T for columns in reference._whitener())
+    def __init__(self, reference: GaussianLaw, axes: Axes) -> None:
+        self.whiten, self._pinned = (axes.into(columns.T).T for columns in reference.whitening())
 
     def points(self, points: Array) -> Array:
         return points @ self.whiten
@@ -54,7 +54,7 @@ class MatrixFrame:
 Frame = ModalFrame | MatrixFrame
 
 
-def frame_of(reference: Gaussian, other: Gaussian, axes: Axes = COORDINATES) -> Frame:
+def frame_of(reference: GaussianLaw, other: GaussianLaw, axes: Axes = COORDINATES) -> Frame:
     return ModalFrame(reference) if reference.is_diagonal and other.is_diagonal else MatrixFrame(reference, axes)
 
 
@@ -62,21 +62,21 @@ def _sampling_limits(moments: Moments, frame: Frame, estimate: Operator) -> list
     """Between which the whitened covariance lies, in every direction."""
     if moments.groups < FEWEST_GROUPS:
         return [0 * estimate, 0 * estimate + Diagonal(np.full(len(estimate.array), UNBOUNDED))]
-    if isinstance(frame, MatrixFrame) and not moments.spread.is_diagonal:
+    if isinstance(frame, MatrixFrame) and not moments.is_diagonal:
         errors = frame.whiten.T @ (moments.covariance_errors @ frame.whiten)
         return [as_operator(limit) for limit in covariance_limits(estimate.matrix, errors)]
     return [frame.whitened(Diagonal(limit)) for limit in variance_limits(moments.covariance, moments.covariance_errors)]
 
 
-def examine(run: Run, reference: Gaussian, tolerance: float, initial_transient: Transient) -> Evidence:
-    moments = run._moments
+def examine(run: RunRecord, reference: GaussianLaw, tolerance: float, initial_transient: Transient) -> Evidence:
+    moments = run.moments
     frame = frame_of(reference, run.estimate, moments.axes)
     variances = reference.eigenvalues[reference.eigenvalues > 0]
-    estimate = frame.whitened(moments.spread)
+    estimate = frame.whitened(moments.covariance_operator)
     ratios = estimate.eigenvalues()
     shift = frame.points(moments.mean - moments.axes.into(reference.mean))
     mean_noise = frame.whitened(moments.mean_noise).eigenvalues()
-    continuous, chain = (frame.whitened(law._covariance) for law in run._settled_laws())
+    continuous, chain = (frame.whitened(law.covariance) for law in run.stationary_laws())
     step_bias = float(np.abs((chain - continuous).eigenvalues()).max())
     bias = float(not targets_chain(np.abs(chain.eigenvalues() - 1).max(), step_bias)) * (chain - continuous)
 
@@ -116,7 +116,7 @@ def examine(run: Run, reference: Gaussian, tolerance: float, initial_transient: 
         mean_error=corrected_length(shift, mean_noise),
         mean_interval=(nearest, farthest),
         pinned=reference.mean.size - variances.size,
-        strays=frame.pinned_variance(moments.spread) > STRAY_VARIANCE * variances.max(),
+        strays=frame.pinned_variance(moments.covariance_operator) > STRAY_VARIANCE * variances.max(),
         step_limited=covariance_verdict == INCONCLUSIVE
         and (sampling_decides or bias.eigenvalues().max() > tolerance / 2),
         shortfall=shortfall,

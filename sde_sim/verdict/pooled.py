@@ -19,15 +19,15 @@ import numpy as np
 import scipy
 
 from sde_sim._support.checks import Array
-from sde_sim._support.workspace import Piece
-from sde_sim.integrate import Run
-from sde_sim.integrate.moments import FEWEST_GROUPS
+from sde_sim.integrate.moments import FEWEST_GROUPS, Moments
+from sde_sim.integrate.run import RunRecord
 from sde_sim.integrate.systematic_errors import Transient
-from sde_sim.laws.gaussian import Gaussian
+from sde_sim.laws.gaussian import GaussianLaw
 
 from .evidence import AGREE, DISAGREE, INCONCLUSIVE, STRAY_VARIANCE, Directions, Evidence, targets_chain, verdict
 from .intervals import RISK
 from .totals import Arguments, Index, Terms, totals
+from .workspace import Piece, workspace_for
 
 OUTSIDE_SHARE = 0.01
 _Z = -NormalDist().inv_cdf(RISK / 4)  # not SciPy: loading its special functions would slow `--help`
@@ -102,14 +102,14 @@ class Survey:
     stray: float  # the largest variance where the reference has none
 
     @classmethod
-    def of(cls, run: Run, reference: Gaussian, *, about_own_mean: bool) -> Self:
+    def of(cls, run: RunRecord, reference: GaussianLaw, *, about_own_mean: bool) -> Self:
         def arguments(modes: slice) -> Arguments:
             centre = workspace.put(reference.mean[modes])
             variances = workspace.put(reference.variances[modes])
-            settled = run._settled_variances(modes, workspace)
+            settled = map(workspace.put, run.stationary_variances(modes))
             return *_four_groups(run, modes), centre, variances, *settled, float(about_own_mean)
 
-        workspace = run._workspace
+        workspace = workspace_for(run)
         sums, maxima = totals(_terms, arguments, reference.mean.size, workspace)
         count = round(sums[0])
         largest_error, step_bias, chain_gap, stray = maxima[:4].tolist()
@@ -126,13 +126,13 @@ class Survey:
         )
 
 
-def _four_groups(run: Run, modes: slice) -> tuple[Piece, Piece, Piece, Piece, Piece, Piece]:
+def _four_groups(run: RunRecord, modes: slice) -> tuple[Piece, Piece, Piece, Piece, Piece, Piece]:
     """The mean and the variance, the groups' errors in each, their scales, and what no group shows of the mean's noise.
 
     Fewer groups give no verdict, but their errors are still reported. They stand as four that are all the average.
     """
-    workspace = run._workspace
-    part = run._moments.part(modes, workspace)
+    workspace = workspace_for(run)
+    part = Moments(*map(workspace.put, run.moments.part(modes).arrays), run.moments.shares)  # type: ignore
     nothing = workspace.put(np.broadcast_to(0.0, (FEWEST_GROUPS, len(part.mean))))
     if part.groups < FEWEST_GROUPS:
         return part.mean, part.covariance, nothing, nothing, nothing[:, 0], (part.mean_errors**2).sum(0)
@@ -184,7 +184,7 @@ FEWEST_MODES = 1000  # that move; a mean over fewer is too far from normal
 _MODES_SHOWN = 2000
 
 
-def examine(run: Run, reference: Gaussian, tolerance: float, initial_transient: Transient) -> Evidence:
+def examine(run: RunRecord, reference: GaussianLaw, tolerance: float, initial_transient: Transient) -> Evidence:
     # About the law's own mean the groups are exactly independent. That serves unless the mean is wrong.
     survey = Survey.of(run, reference, about_own_mean=False)
     if not survey.means.rms < tolerance:
@@ -192,7 +192,7 @@ def examine(run: Run, reference: Gaussian, tolerance: float, initial_transient: 
     means, raw, unbiased = survey.means, survey.raw, survey.unbiased
     step_bias = survey.step_bias
 
-    enough = run._moments.groups >= FEWEST_GROUPS
+    enough = run.moments.groups >= FEWEST_GROUPS
     mean_verdict = means.judge(tolerance, initial_transient.shift) if enough else INCONCLUSIVE
     slack = max(initial_transient.excess, initial_transient.deficit) + min(means.rms, tolerance) ** 2
     sampled = raw.judge(tolerance, slack) if enough else INCONCLUSIVE
@@ -218,7 +218,7 @@ def examine(run: Run, reference: Gaussian, tolerance: float, initial_transient: 
     )
 
 
-def _some_modes(run: Run, reference: Gaussian, moving: int, noise: float) -> Directions:
+def _some_modes(run: RunRecord, reference: GaussianLaw, moving: int, noise: float) -> Directions:
     stride = -(-moving // _MODES_SHOWN)
     all_move = moving == reference.mean.size
     shown = np.arange(0, moving, stride) if all_move else np.flatnonzero(reference.variances)[::stride]

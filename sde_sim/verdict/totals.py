@@ -12,8 +12,9 @@ from typing import TypeAlias
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim._support.workspace import HOST, Piece, Workspace, library, workspace_of
 from sde_sim.integrate.options import core_count
+
+from .workspace import HOST, Piece, Workspace, library, workspace_of
 
 Index: TypeAlias = int | slice
 Terms: TypeAlias = tuple[Piece, ...]

@@ -98,5 +98,5 @@ def snap():
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.parent.name == "forecast":  # these tests read the notes themselves
+        if item.path.parent.name == "forecasting":  # these tests read the notes themselves
             item.add_marker(pytest.mark.filterwarnings("ignore::sde_sim.AssumptionWarning"))

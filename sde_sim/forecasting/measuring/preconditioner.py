@@ -7,7 +7,7 @@ import torch
 
 from sde_sim.errors import ConventionWarning, InputError, OutOfRangeError
 from sde_sim.forecasting.statistics import Update
-from sde_sim.optimizers import Optimizer, Theory
+from sde_sim.optimizers import Optimizer, OptimizerSettings, Theory, unwrap_optimizer
 from sde_sim.optimizers.theories import MomentCoefficients
 from sde_sim.problems.pytorch.hvp import flat
 from sde_sim.problems.pytorch.problem import TrainingSetup
@@ -30,8 +30,8 @@ class Preconditioner:
         self._rule = rule
         self.sizes = [part.numel() for part in self._weights]
         self.rates = [group.lr if group else 0.0 for group in own]
-        self.decays = [float(group._decay) if group else 0.0 for group in own]
-        form = MomentCoefficients(*map(float, rule._moment_coefficients()))
+        self.decays = [float(group.weight_decay) if group else 0.0 for group in own]
+        form = MomentCoefficients(*map(float, rule.moment_coefficients()))
         if (rule.adaptive or form.beta1) and not any(self._states):
             raise OutOfRangeError(
                 f"This {rule.label} has no state yet, and a forecast starts from it. Train for some hundreds of steps "
@@ -39,10 +39,10 @@ class Preconditioner:
             )
         self.stateless = [name for name, state in zip(setup.weights, self._states, strict=True) if not state]
         self.update = Update(
-            label=rule._title,
+            label=rule.title,
             rates=tuple(group.lr if group else 0.0 for group in groups),
             form=form,
-            corrected=bool(rule._moment_coefficients(1).v_scale != form.v_scale),
+            corrected=bool(rule.moment_coefficients(1).v_scale != form.v_scale),
             decoupled=rule.decoupled,
             count=max(int(state.get("step", 0)) for state in self._states),
         )
@@ -52,7 +52,7 @@ class Preconditioner:
         moment = torch.zeros_like(like)
         for piece, state in zip(moment.split(self.sizes), self._states, strict=True):
             for key in state.keys() & _SECOND_MOMENTS:
-                piece.copy_(state[key].reshape(-1)).mul_(self._rule._moment_coefficients(float(state["step"])).v_scale)
+                piece.copy_(state[key].reshape(-1)).mul_(self._rule.moment_coefficients(float(state["step"])).v_scale)
         return moment
 
     def decay_gradient(self, like: torch.Tensor) -> torch.Tensor:
@@ -66,7 +66,7 @@ class Preconditioner:
         return vector
 
 
-def _modelled_groups(optimizer: torch.optim.Optimizer) -> list[Optimizer | None]:
+def _modelled_groups(optimizer: torch.optim.Optimizer) -> list[OptimizerSettings | None]:
     """None for a group whose rate is zero."""
     try:
         with warnings.catch_warnings():
@@ -85,7 +85,7 @@ def _modelled_groups(optimizer: torch.optim.Optimizer) -> list[Optimizer | None]
         raise OutOfRangeError("The optimizer's lr is 0, and a forecast multiplies it. Take the snapshot earlier.")
     if len(rules) > 1:
         raise OutOfRangeError(f"The parameter groups differ in more than lr and weight_decay. {_MEASURE}")
-    rule = rules.pop()
-    if Theory.PREDICTION not in rule._theories or rule._never_settles:
-        raise OutOfRangeError(f"A forecast does not cover {rule._title}, whose steps keep shrinking. {_MEASURE}")
-    return groups
+    rule = unwrap_optimizer(rules.pop(), settling=False)
+    if Theory.PREDICTION not in rule.theories or rule.never_settles:
+        raise OutOfRangeError(f"A forecast does not cover {rule.title}, whose steps keep shrinking. {_MEASURE}")
+    return [unwrap_optimizer(group) if group else None for group in groups]

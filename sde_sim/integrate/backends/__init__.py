@@ -1,7 +1,6 @@
-"""The back ends, each imported when first used, and the choice between them."""
+"""The back ends, each imported when it is first used, and the choice between them."""
 
 from importlib import import_module
-from typing import Any
 
 from sde_sim._support import checks as check
 from sde_sim._support.devices import Device, installed, require_extra
@@ -9,15 +8,13 @@ from sde_sim.errors import InputError
 
 from .protocol import Backend
 
-# Each name is a subpackage with a `create` function; the values are the optional libraries that it needs.
+# Each name is a module here with a `create` function. The values are the optional libraries that it needs.
 BACKENDS: dict[str, tuple[str, ...]] = {"numba": (), "torchsde": ("torch", "torchsde"), "triton": ("torch", "triton")}
-
-# Below these the Numba kernels finish before a GPU has started, or before sdeint has queued a step.
-_GPU_UPDATES = 1e10
-_SDEINT_STATES = 2**20
+_FEWEST_GPU_UPDATES = 1e10  # With fewer, the Numba kernels finish before a GPU has started.
+_FEWEST_SDEINT_STATES = 2**20  # With fewer, they finish a step before sdeint has queued one.
 
 
-def open_backend(name: str, *, device: Any, dtype: str, threads: int | None) -> Backend:
+def open_backend(name: str, *, device: Device, dtype: str, threads: int | None) -> Backend:
     for module in BACKENDS[check.choice("backend", name, BACKENDS)]:
         require_extra(module, f"The {name} back end")
     backend: Backend = import_module(f".{name}", __name__).create(device, dtype, threads)
@@ -25,21 +22,23 @@ def open_backend(name: str, *, device: Any, dtype: str, threads: int | None) -> 
 
 
 def fastest_backend(device: Device, *, dtype: str, size: int, dense: bool, paths: int, steps: int) -> str:
-    """What `backend="auto"` stands for. A device that was named is always used."""
+    """Return the back end that `backend="auto"` stands for. A device that was named is always used."""
     states = paths * size * (1 + size / 40 if dense else 1)
     if device is None:
-        wants_gpu = states * steps >= _GPU_UPDATES and installed("torch")
+        wants_gpu = states * steps >= _FEWEST_GPU_UPDATES and installed("torch")
         kind = "cuda" if wants_gpu and import_module("torch").cuda.is_available() else "cpu"
     else:
         kind = str(device).partition(":")[0]
     if kind == "cpu":
         return "numba"
-    if kind == "cuda" and not dense and _opens("triton", device, dtype):
+    if kind == "cuda" and not dense and _can_open("triton", device, dtype):
         return "triton"
-    return "torchsde" if device is not None or (states >= _SDEINT_STATES and installed("torchsde")) else "numba"
+    if device is not None or (states >= _FEWEST_SDEINT_STATES and installed("torchsde")):
+        return "torchsde"
+    return "numba"
 
 
-def _opens(name: str, device: Device, dtype: str) -> bool:
+def _can_open(name: str, device: Device, dtype: str) -> bool:
     try:
         open_backend(name, device=device, dtype=dtype, threads=None)
     except InputError:

@@ -1,46 +1,92 @@
-"""What linear dynamics ask of a back end."""
+"""What a run asks of a back end."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Protocol
+from functools import partial
+from typing import Generic, Protocol, TypeVar
+
+import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim._support.workspace import Piece
-from sde_sim.integrate.driver import Block, PathEnsemble
+from sde_sim.integrate.driver import Announce, Block, Ensemble, Observer, PathEnsemble, Session, drive
+from sde_sim.integrate.options import RunOptions
 
-# States are a float64 anchor plus a displacement in the working precision, which is folded into the
-# anchor this often. So float32 resolves the noise however far the mean is from zero. The period is
-# shorter in the burn-in, where displacements are large.
+Ensemble_co = TypeVar("Ensemble_co", bound=Ensemble, covariant=True)
+
+# The fused kernels keep a point as a float64 anchor plus a shift in the working precision, so that float32 resolves
+# the noise however far the mean is from zero. They move the anchor to the point once in this many steps, and more
+# often during the burn-in, when the shifts are large.
 BURN_IN_PERIOD = 16
 SAMPLING_PERIOD = 64
 
 
+@dataclass(frozen=True)
+class Capacity:
+    """How a run should be cut into blocks. A block's size is its paths × its coordinates."""
+
+    workers: int  # the number of blocks that are stepped at once
+    smallest_block: int  # A smaller one is not worth a worker.
+    largest_block: int
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Launcher(Generic[Ensemble_co]):
+    """How to start the ensembles of one run, and where they will run."""
+
+    launch: Callable[[Block, Array, int], Ensemble_co]  # from a block, its paths' starting points and the run's key
+    backend: str
+    coupled: bool  # If so, a block holds all the coordinates, and its moments are a covariance matrix.
+    capacity: Capacity
+    session: Session = nullcontext
+    device: str = "cpu"
+    dtype: str = "float64"
+
+    def run(
+        self,
+        start: Array,
+        blocks: Sequence[Block],
+        observers: Sequence[Observer[Ensemble_co, object]],
+        *,
+        steps: int,
+        options: RunOptions,
+        activity: str,
+    ) -> None:
+        """Step the blocks from `start`, which is one point or one for each path, past the observers."""
+
+        def launch(block: Block) -> Ensemble_co:
+            points = start if start.ndim == 1 else start[block.paths]
+            return self.launch(block, np.broadcast_to(points[..., block.coordinates], block.shape), options.key)
+
+        drive(
+            launch,
+            observers,
+            blocks,
+            steps=steps,
+            progress=options.progress,
+            activity=activity,
+            workers=self.capacity.workers,
+            session=self.session,
+        )
+
+
 @dataclass(frozen=True, eq=False)
 class AffineStep:
-    """x → x + change x + offset + spread z, with z standard normal. Vectors are diagonals.
+    """The map x → x + change x + offset + spread z, for standard normal z. Vectors stand for diagonal matrices."""
 
-    For independent modes, the parts are in the workspace of the back end's device.
-    """
-
-    change: Piece
-    offset: Piece
-    spread: Piece
-    thinning: int  # a back end may observe only every stride-th step
+    change: Array
+    offset: Array
+    spread: Array
+    thinning: int  # A back end need only sum the moments once in this many steps.
 
     def part(self, modes: slice) -> "AffineStep":
-        """Coupled coordinates are never divided, so their `modes` are all of them."""
+        """Return the step of some coordinates. Coupled ones are never divided, so their `modes` are all of them."""
         return AffineStep(self.change[modes], self.offset[modes], self.spread[modes], self.thinning)
 
 
-@dataclass(frozen=True)
-class Capacity:
-    workers: int  # blocks in motion at once
-    least: int  # paths × coordinates below which a block is not worth a worker
-    most: int  # paths × coordinates above which a block is cut
-
-
 class Backend(Protocol):
+    """A kind of machine with fused kernels, which repeat an `AffineStep` and sum the moments as they go."""
+
     name: str
     dtype: str
 
@@ -49,8 +95,23 @@ class Backend(Protocol):
 
     def capacity(self, size: int, dense: bool) -> Capacity: ...
 
-    def session(self, dense: bool, announce: Callable[[str], None]) -> AbstractContextManager[None]:
-        """Held for the length of a run, in the calling thread."""
+    def session(self, dense: bool, announce: Announce) -> AbstractContextManager[None]:
+        """Return a context that the calling thread holds for the length of a run."""
 
     def launch(self, step: AffineStep, start: Array, block: Block, key: int) -> PathEnsemble:
-        """`start` has the block's shape; `key` is the run's 64-bit seed."""
+        """Start an ensemble. `start` has the block's shape, and `key` is the run's 64-bit seed."""
+
+
+def fused_launcher(
+    backend: Backend, step_of: Callable[[slice], AffineStep], size: int, coupled: bool
+) -> Launcher[PathEnsemble]:
+    """Run on a back end's fused kernels. `step_of` gives the step for a block's coordinates."""
+    return Launcher(
+        launch=lambda block, start, key: backend.launch(step_of(block.coordinates), start, block, key),
+        backend=backend.name,
+        coupled=coupled,
+        capacity=backend.capacity(size, coupled),
+        session=partial(backend.session, coupled),
+        device=backend.device,
+        dtype=backend.dtype,
+    )

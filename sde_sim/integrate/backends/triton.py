@@ -12,7 +12,6 @@ import triton
 
 from sde_sim._support.checks import Array
 from sde_sim._support.devices import torch_device
-from sde_sim._support.workspace import Piece, as_piece
 from sde_sim.errors import InputError
 from sde_sim.integrate.driver import Block, PathEnsemble
 from sde_sim.integrate.moments import pool_paths
@@ -82,13 +81,13 @@ class FusedEnsemble:
     def positions(self) -> Array:
         return (self._exact[0] + self._working[0]).cpu().numpy()
 
-    def moments(self, last: bool = True) -> tuple[Piece, Piece]:
+    def moments(self, last: bool = True) -> tuple[Array, Array]:
         anchor, origin, total, squares = self._exact
         unfolded = self._clock % self._period
         gap = anchor - origin
         shift = (total + unfolded * gap + self._working[1]) / self._clock
         second = (squares + gap * (unfolded * gap + 2 * self._working[1]) + self._working[2]) / self._clock
-        return pool_paths(as_piece(origin + shift), as_piece(second - shift**2), self._block.edges)
+        return pool_paths((origin + shift).cpu().numpy(), (second - shift**2).cpu().numpy(), self._block.edges)
 
 
 class TritonBackend(TorchBackend):

@@ -1,1 +1,1 @@
-"""Choosing the step, the lengths and any shortcut of a run."""
+"""Choosing a run's step, its lengths and any shortcut, from how fast a linear chain relaxes."""

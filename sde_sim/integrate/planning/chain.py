@@ -1,6 +1,11 @@
-"""A linear process, cut into steps.
+"""A linear process cut into steps, and the choice of those steps.
 
-Choosing a linear process's step, and the mildest shortcut that brings its work within reach.
+Plain Euler steps must resolve the fastest mode and outlast the slowest, which a stiff problem makes too costly.
+Three shortcuts help, and the mildest one that brings the work within reach is taken:
+
+- *Per-mode steps* give each independent mode a step in proportion to its own relaxation time.
+- *Jumps* compose 2ᵏ short Euler steps into one, by repeated squaring.
+- The *eigenbasis* of a symmetric drift makes the modes independent, if the noise is diagonal there too.
 """
 
 import math
@@ -10,27 +15,35 @@ from functools import cached_property
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim._support.workspace import HOST, Piece, Workspace, farthest, library
+from sde_sim._support.chunks import chunks
 from sde_sim.integrate.moments import POOLED_ABOVE
-from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
-from sde_sim.laws.transition import Transition, euler_step
+from sde_sim.integrate.options import RunOptions
+from sde_sim.laws.linear_process import LinearProcess
+from sde_sim.laws.transition import Transition, euler_transition, squared
 from sde_sim.linalg import COORDINATES, Axes, Diagonal, RotatedAxes
 
-from .lengths import MixingEstimate, Request, RunLength
+from .lengths import MixingEstimate, RunLength
 
-_FASTEST_DECAY = 5.0  # beyond this, successive steps are independent anyway
+_PLAIN_STEP = 0.02  # rate × dt of the fastest mode, which biases its variance by 1%
+_JUMP = 0.5  # rate × time of the slowest mode in one jump; a longer one would only sample a Lyapunov solution
+_STEP_IN_JUMP = 0.002  # Euler steps inside a jump cost nothing, so they are short, with a bias of 0.1%.
+_MOST_PLAIN_WORK = 4e9  # updates
+_MOST_DENSE_WORK = 3e10
+_FASTEST_DECAY = 5.0  # Beyond this, successive steps are independent anyway.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Chain:
-    process: OrnsteinUhlenbeck  # along `axes`
+    """The Markov chain that a method makes of a linear process. Methods that take a `process` accept a part of it."""
+
+    process: LinearProcess  # along `axes`
     start: Array  # one point, or one for each path
-    method: str
-    step_size: float  # dt; with per_mode, rate × dt
+    method: str  # "euler" or "exact"
+    step_size: float  # dt, or with `per_mode` each mode's rate × dt
     per_mode: bool = False
-    squarings: int = 0  # one solver step is 2^squarings Euler steps
+    squarings: int = 0  # One step of the chain is 2^squarings Euler steps.
     axes: Axes = COORDINATES
-    euler_equivalent: float = 0.0  # for exact steps that model biased ones: the Euler step with that bias
+    euler_equivalent: float = 0.0  # Where exact steps stand in for biased ones, this Euler step has the same bias.
 
     @property
     def size(self) -> int:
@@ -42,148 +55,162 @@ class Chain:
 
     @property
     def shortcut(self) -> str | None:
-        taken = {"eigenbasis": self.axes.basis is not None, "per-mode steps": self.per_mode, "jumps": self.squarings}
-        return " + ".join(name for name, used in taken.items() if used) or None
+        is_taken = {"eigenbasis": self.axes.basis is not None, "per-mode steps": self.per_mode, "jumps": self.squarings}
+        return " + ".join(name for name in is_taken if is_taken[name]) or None
 
-    def biasing_dt(self, part: OrnsteinUhlenbeck) -> float | Piece:
-        """The Euler step at whose stationary law the paths settle, for the process or some of its modes."""
+    def biasing_dt(self, process: LinearProcess) -> float | Array:
+        """Return the Euler step at whose stationary law the paths settle. It is zero if they have no bias."""
         if self.method == "exact":
             return self.euler_equivalent
-        return self.step_size / part.drift if self.per_mode else self.step_size
+        return self.step_size / process.drift if self.per_mode else self.step_size
 
-    def settled_variances(self, part: OrnsteinUhlenbeck) -> tuple[Piece, Piece]:
-        """Of some independent modes: in continuous time, and under these steps."""
-        continuous = part._noise.array / (2 * part.drift)
+    def stationary_variances(self, process: LinearProcess) -> tuple[Array, Array]:
+        """Return the variances of independent modes in continuous time, and under this chain's steps."""
+        continuous = process.noise_covariance.array / (2 * process.drift)
         if self.per_mode:
             return continuous, continuous * (1 / (1 - self.step_size / 2))
-        return continuous, continuous / (1 - self.biasing_dt(part) / 2 * part.drift)
+        return continuous, continuous / (1 - self.biasing_dt(process) / 2 * process.drift)
 
-    def transition(self, part: OrnsteinUhlenbeck) -> Transition:
-        """One solver step of the process, or of some of its modes."""
+    def transition(self, process: LinearProcess) -> Transition:
+        """Return one step of the chain."""
         if self.method == "exact":
-            return part.transition(self.step_size)
+            return process.transition(self.step_size)
         if not self.per_mode:
-            step = euler_step(part._drift.operator, part.forcing, part._noise, self.step_size)
-            return step._squared(self.squarings)
-        unit = self.unit_step
-        times = 1 / part.drift
+            step = euler_transition(process.drift_operator, process.forcing, process.noise_covariance, self.step_size)
+            return squared(step, self.squarings)
+        times = 1 / process.drift
         return Transition(
-            library(times).full_like(times, unit.change.item()),
-            unit.offset.item() * times * part.forcing,
-            unit.covariance.item() * times * part._noise.array,
+            change=np.full_like(times, self.unit_step.change.item()),
+            offset=self.unit_step.offset.item() * times * process.forcing,
+            covariance=self.unit_step.covariance.item() * times * process.noise_covariance.array,
         )
 
     @cached_property
     def unit_step(self) -> Transition:
-        """Of a mode whose rate, forcing and noise are 1. With per-mode steps all modes are this one, rescaled."""
+        """The step of a mode whose rate, forcing and noise are 1. With per-mode steps, each is this one rescaled."""
         one = np.ones(1)
-        return euler_step(Diagonal(one), one, Diagonal(one), self.step_size)._squared(self.squarings)
-
-    def _scaled_rates(self) -> Array:
-        """Eigenvalue × dt for each mode; of very many, only the extremes."""
-        values = self.process._drift.eigenvalues
-        if values.size > POOLED_ABOVE and not self.coupled:
-            values = np.array(self.process._rate_range)
-        return np.full(values.size, self.step_size) if self.per_mode else values * self.step_size
+        return squared(euler_transition(Diagonal(one), one, Diagonal(one), self.step_size), self.squarings)
 
     def decays(self) -> Array:
-        """−ln |Φ| for one solver step of each mode."""
-        scaled = self._scaled_rates()
+        """Return −ln |Φ| for one step of each mode. Of very many modes, only the slowest and the fastest count."""
+        scaled = self._scaled_eigenvalues()
         if self.method == "exact":
             return np.minimum(scaled.real, _FASTEST_DECAY)
-        shrinkage = np.maximum(np.abs(scaled) ** 2 - 2 * scaled.real, -0.9999)
-        return np.minimum(np.ldexp(-np.log1p(shrinkage) / 2, self.squarings), _FASTEST_DECAY)
+        squared_modulus_less_one = np.maximum(np.abs(scaled) ** 2 - 2 * scaled.real, -0.9999)
+        return np.minimum(np.ldexp(-np.log1p(squared_modulus_less_one) / 2, self.squarings), _FASTEST_DECAY)
 
-    def pace(self, strictness: float = 1.0) -> MixingEstimate:
-        scaled = self._scaled_rates()
-        share = 1.0 if self.per_mode else self.biasing_dt(self.process) / self.step_size
-        biases = np.divide(np.abs(scaled) ** 2, 2 * scaled.real, out=np.zeros(scaled.size), where=scaled.real > 0)
+    def mixing_estimate(self, relative_tolerance: float = 1.0) -> MixingEstimate:
+        scaled = self._scaled_eigenvalues()
+        euler_biases = np.divide(np.abs(scaled) ** 2, 2 * scaled.real, out=np.zeros(scaled.size), where=scaled.real > 0)
+        biased_share = 1.0 if self.per_mode else self.biasing_dt(self.process) / self.step_size
+        cost = 1.0
+        if self.coupled:
+            cost += self.size / (16 if self.squarings else 40)
         return MixingEstimate(
             decays=self.decays(),
-            biases=share * biases,
+            biases=biased_share * euler_biases,
             size=self.size,
             coupled=self.coupled,
-            cost=1 + self.coupled * self.size / (16 if self.squarings else 40),
-            strictness=strictness,
+            cost=cost,
+            relative_tolerance=relative_tolerance,
         )
 
-    def lengths(self, pace: MixingEstimate, request: Request, delay: int = 0, workspace: Workspace = HOST) -> RunLength:
-        """`delay` counts the steps that pass before the paths follow this chain."""
+    def run_length(self, mixing: MixingEstimate, options: RunOptions, delay: int = 0) -> RunLength:
+        """Fill in the lengths that the options leave open. The paths follow this chain only after `delay` steps."""
 
-        def burn_in() -> int:
-            distance = self._distance(workspace)
-            return delay + math.ceil(math.log(1e3 * (1 + distance) / pace.strictness) / pace.decays.min())
+        def needed_burn_in() -> int:
+            shrinkage = 1e3 * (1 + self._distance_to_mean()) / mixing.relative_tolerance
+            return delay + math.ceil(math.log(shrinkage) / mixing.decays.min())
 
-        return pace.lengths(request, burn_in)
+        return mixing.run_length(options, needed_burn_in)
 
-    def _distance(self, workspace: Workspace) -> float:
-        """A bound on how many noise scales the paths must travel, from the drift where they start."""
+    def _scaled_eigenvalues(self) -> Array:
+        """Return eigenvalue × dt, for the modes that `decays` covers."""
+        values = self.process.eigenvalues
+        if values.size > POOLED_ABOVE and not self.coupled:
+            values = np.array([self.process.slowest_rate, self.process.fastest_rate])
+        return np.full(values.size, self.step_size) if self.per_mode else values * self.step_size
+
+    def _distance_to_mean(self) -> float:
+        """Bound the distance that the paths must travel, in standard deviations, from the drift where they start."""
         process = self.process
         if not self.coupled:
-            return math.sqrt(sum(self._squared_distance(modes, workspace) for modes in workspace.pieces(self.size)))
-        strengths = process._noise.eigen()[0]
-        weakest = strengths[strengths > 0].min(initial=np.inf) / (2 * np.abs(process._drift.eigenvalues).max())
-        pull = np.linalg.norm(process.forcing - process._drift.operator.apply(self.start), axis=-1).max()
-        return float(pull / process.rates.min() / math.sqrt(weakest))
+            return math.sqrt(sum(self._squared_distance_to_mean(modes) for modes in chunks(self.size)))
+        noises = process.noise_covariance.eigen()[0]
+        least_variance = noises[noises > 0].min(initial=np.inf) / (2 * np.abs(process.eigenvalues).max())
+        drift = np.linalg.norm(process.forcing - process.drift_operator.apply(self.start), axis=-1).max()
+        return float(drift / process.slowest_rate / math.sqrt(least_variance))
 
-    def _squared_distance(self, modes: slice, workspace: Workspace) -> float:
-        part = self.process._modes(modes, workspace)
-        pull = farthest(part.forcing - part.drift * workspace.put(self.start[..., modes]))
-        noise = part._noise.array
+    def _squared_distance_to_mean(self, modes: slice) -> float:
+        process = self.process.part(modes)
+        drift = largest_over_paths(process.forcing - process.drift * self.start[..., modes])
+        noise = process.noise_covariance.array
         if not noise.min() > 0:
-            noise = library(noise).where(noise > 0, noise, math.inf)
-        return 2 * float((pull**2 / (part.drift * noise)).sum())
+            noise = np.where(noise > 0, noise, math.inf)
+        return 2 * float((drift**2 / (process.drift * noise)).sum())
 
 
-_PLAIN_STEP = 0.02  # rate × dt of the fastest mode: a variance bias of 1%
-_JUMP = 0.5  # rate × time of the slowest mode in one jump; a longer one would only sample a Lyapunov solution
-_STEP_IN_JUMP = 0.002  # Euler steps inside a jump are free, so they are short: a bias of 0.1%
-_PLAIN_WORK = 4e9
-_DENSE_WORK = 3e10
+def largest_over_paths(values: Array) -> Array:
+    """Return each coordinate's largest size, given one point or a row for each path."""
+    sizes = np.abs(values)
+    return sizes if sizes.ndim == 1 else sizes.max(axis=0)
 
 
-def plan_linear(
-    process: OrnsteinUhlenbeck, start: Array, request: Request, workspace: Workspace = HOST
-) -> tuple[Chain, RunLength]:
-    if process._rate_range[0] < 0 or None in (request.dt, request.steps, request.burn_in):
-        process._require_stationary()
-    strictness = request.strictness
-    if request.method == "exact":
-        dt = request.dt or _JUMP / process._rate_range[0]
+def choose_chain(process: LinearProcess, start: Array, options: RunOptions, method: str) -> tuple[Chain, RunLength]:
+    """Choose whatever the options leave open: the step, any shortcut, and the lengths."""
+    if process.slowest_rate < 0 or None in (options.dt, options.steps, options.burn_in):
+        process.require_stationary()
+    relative_tolerance = options.relative_tolerance
+    if method == "exact":
+        dt = options.dt or _JUMP / process.slowest_rate
     else:
-        dt = process._stable_step(request.dt or strictness * _PLAIN_STEP / 2 * process.max_stable_dt)
-    chain = Chain(process=process, start=start, method=request.method, step_size=float(dt))
-    pace = chain.pace(strictness)
-    if request.shortcuts and request.method == "euler" and pace.work > _PLAIN_WORK:
-        chain = _with_shortcut(chain, strictness)
-        pace = chain.pace(strictness)
-    if request.steps is None:
-        remedies = ["Give steps", *["raise tolerance"] * (strictness < 1)]
-        remedies += ['allow a shortcut (no dt, no record_every, shortcut="auto")'] * (not request.shortcuts)
-        pace.require_affordable(", or ".join(remedies))
-    return chain, chain.lengths(pace, request, workspace=workspace)
+        dt = process.checked_euler_step(options.dt or relative_tolerance * _PLAIN_STEP / 2 * process.max_stable_dt)
+    chain = Chain(process=process, start=start, method=method, step_size=float(dt))
+    mixing = chain.mixing_estimate(relative_tolerance)
+    if options.allows_shortcut and method == "euler" and mixing.work > _MOST_PLAIN_WORK:
+        chain = _with_shortcut(chain, relative_tolerance)
+        mixing = chain.mixing_estimate(relative_tolerance)
+    if options.steps is None:
+        remedies = ["Give steps"]
+        if relative_tolerance < 1:
+            remedies.append("raise tolerance")
+        if not options.allows_shortcut:
+            remedies.append('allow a shortcut (no dt, no record_every, shortcut="auto")')
+        mixing.require_affordable(", or ".join(remedies))
+    return chain, chain.run_length(mixing, options)
 
 
-def _with_shortcut(chain: Chain, strictness: float) -> Chain:
+def _with_shortcut(chain: Chain, relative_tolerance: float) -> Chain:
     process = chain.process
-    in_jump = strictness * _STEP_IN_JUMP
+    step_in_jump = relative_tolerance * _STEP_IN_JUMP
     if not chain.coupled:
-        per_mode = replace(chain, per_mode=True, step_size=strictness * _PLAIN_STEP)
-        return per_mode if per_mode.pace(strictness).work <= _PLAIN_WORK else _with_jumps(per_mode, _JUMP, in_jump)
-    jumps = _with_jumps(chain, _JUMP / process.rates.min(), in_jump / 2 * process.max_stable_dt)
-    if jumps.pace(strictness).work <= _DENSE_WORK or process._drift.symmetric_axes is None:
-        return jumps
-    rates, basis = process._drift.symmetric_axes
-    noise = process._noise.seen_from(basis)
+        per_mode = replace(chain, per_mode=True, step_size=relative_tolerance * _PLAIN_STEP)
+        if per_mode.mixing_estimate(relative_tolerance).work <= _MOST_PLAIN_WORK:
+            return per_mode
+        return _with_jumps(per_mode, _JUMP, step_in_jump)
+    with_jumps = _with_jumps(chain, _JUMP / process.slowest_rate, step_in_jump / 2 * process.max_stable_dt)
+    if with_jumps.mixing_estimate(relative_tolerance).work <= _MOST_DENSE_WORK:
+        return with_jumps
+    in_eigenbasis = _in_eigenbasis(chain)
+    return with_jumps if in_eigenbasis is None else _with_shortcut(in_eigenbasis, relative_tolerance)
+
+
+def _with_jumps(chain: Chain, jump_length: float, longest_step: float) -> Chain:
+    squarings = math.ceil(math.log2(jump_length / longest_step))
+    return replace(chain, squarings=squarings, step_size=math.ldexp(jump_length, -squarings))
+
+
+def _in_eigenbasis(chain: Chain) -> Chain | None:
+    """Return the chain along the drift's eigenvectors, or None if its modes are not independent there."""
+    process = chain.process
+    if process.drift_formulas.symmetric_axes is None:
+        return None
+    rates, basis = process.drift_formulas.symmetric_axes
+    noise = process.noise_covariance.seen_from(basis)
     if not noise.is_uncorrelated(1e-6):
-        return jumps
+        return None
     variances = noise.diagonal()
-    spreads = np.sqrt(np.where(variances > 1e-14 * len(rates) * variances.max(), variances, 0.0))
+    diffusion = np.sqrt(np.where(variances > 1e-14 * len(rates) * variances.max(), variances, 0.0))
     axes = RotatedAxes(basis)
-    modes = OrnsteinUhlenbeck(rates, spreads, axes.into(process.forcing))
-    return _with_shortcut(replace(chain, process=modes, start=axes.into(chain.start), axes=axes), strictness)
-
-
-def _with_jumps(chain: Chain, length: float, longest_step: float) -> Chain:
-    squarings = math.ceil(math.log2(length / longest_step))
-    return replace(chain, squarings=squarings, step_size=math.ldexp(length, -squarings))
+    modes = LinearProcess.checked(rates, diffusion, axes.into(process.forcing))
+    return replace(chain, process=modes, start=axes.into(chain.start), axes=axes)

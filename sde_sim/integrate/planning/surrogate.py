@@ -1,9 +1,7 @@
-"""How fast an optimizer that has a linearisation relaxes, judged from a linear chain with about the same rates.
+"""A linear chain that relaxes about as fast as an optimizer does, for the optimizers that `predict` covers.
 
-That chain sets the default lengths, bounds what is left of the start, and weighs the control variates. It never moves
-a path.
-
-Lengths for shuffled epochs, whose law repeats with each epoch and is narrower than with replacement.
+This surrogate is the optimizer with its preconditioner frozen. It sets the default lengths, bounds the initial
+transient, and weighs the control variates. It never moves a path.
 """
 
 import math
@@ -12,101 +10,103 @@ from dataclasses import replace
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim.integrate.control_variates import Response
-from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
+from sde_sim.integrate.control_variates import Surrogate
+from sde_sim.laws.linear_process import LinearProcess
 from sde_sim.linalg import Dense, Diagonal, Operator
-from sde_sim.problems.batching import Epoch
+from sde_sim.problems.batching import Batching
 from sde_sim.theory.prediction.fixed_point import FixedPoint, RegularisedQuadratic, frozen_process, push_of
 
 from .chain import Chain
-from .lengths import RunLength, thinning_within
+
+_V_TIME_CONSTANTS = 2  # For about this many, a v that has just started is noisier than a settled one.
+_MOST_STEPS = 1e18
 
 
-def stand_in(landscape: RegularisedQuadratic, balance: FixedPoint, *, full_matrix: bool = False) -> Response:
-    noise = balance.noise
-    # Where the mean gradient fills v, moving against it shrinks v as much as m, and little pulls x back.
-    free_share = np.maximum(1 - balance.share(balance.gradient**2), 1e-3)
-    preconditioner: Operator = Diagonal(balance.preconditioner * free_share)
+def optimizer_surrogate(problem: RegularisedQuadratic, fixed_point: FixedPoint, *, full_matrix: bool) -> Surrogate:
+    noise = fixed_point.noise
+    preconditioner: Operator
     if full_matrix:
-        rest = np.maximum(balance.second_moment - noise.diagonal(), 0)
-        values, axes = Dense((noise + Diagonal(rest)).matrix).eigen()
-        preconditioner = axes.operator(1 / landscape.form.denominator(np.maximum(values, 1e-100)))
-    if balance.held:  # at the edge of stability the paths move even without noise
-        noise = noise + Diagonal(balance.second_moment)
-    return response_of(landscape, preconditioner, balance.mean, noise)
+        beyond_noise = np.maximum(fixed_point.second_moment - noise.diagonal(), 0)
+        values, axes = Dense((noise + Diagonal(beyond_noise)).matrix).eigen()
+        preconditioner = axes.operator(1 / problem.form.denominator(np.maximum(values, 1e-100)))
+    else:
+        # Where the mean gradient fills v, a move against it shrinks v as much as m, so little pulls x back.
+        noise_fraction = np.maximum(1 - fixed_point.share(fixed_point.gradient**2), 1e-3)
+        preconditioner = Diagonal(fixed_point.preconditioner * noise_fraction)
+    if fixed_point.held:  # At the edge of stability the paths move even without noise.
+        noise = noise + Diagonal(fixed_point.second_moment)
+    return frozen_surrogate(problem, preconditioner, fixed_point.mean, noise)
 
 
-def response_of(landscape: RegularisedQuadratic, preconditioner: Operator, mean: Array, noise: Operator) -> Response:
-    return Response(frozen_process(landscape, preconditioner, mean, noise), push_of(landscape, preconditioner))
+def frozen_surrogate(
+    problem: RegularisedQuadratic, preconditioner: Operator, mean: Array, noise: Operator
+) -> Surrogate:
+    return Surrogate(frozen_process(problem, preconditioner, mean, noise), push_of(problem, preconditioner))
 
 
-def chain_of(
-    landscape: RegularisedQuadratic,
-    process: OrnsteinUhlenbeck,
+def surrogate_chain(
+    problem: RegularisedQuadratic,
+    process: LinearProcess,
     start: Array,
-    length: float = 1.0,
+    step_length: float = 1.0,
     euler_equivalent: float = 0.0,
 ) -> Chain:
-    """For steps that are `length` optimizer steps long. Nothing relaxes faster than the momentum forgets."""
-    step_size = length * min(landscape.optimizer.lr, (1 - landscape.form.beta1) / 2 / process.rates.min())
+    """Cut the surrogate into steps that are `step_length` optimizer steps long.
+
+    The steps are shortened if need be, so that nothing relaxes faster than the momentum does.
+    """
+    step_size = step_length * min(problem.optimizer.lr, (1 - problem.form.beta1) / 2 / process.slowest_rate)
     return Chain(process=process, start=start, method="exact", step_size=step_size, euler_equivalent=euler_equivalent)
 
 
-def settling_steps(landscape: RegularisedQuadratic, balance: FixedPoint, start: Array) -> int:
-    """How long an adaptive optimizer takes to become the linear process.
+def settling_steps(problem: RegularisedQuadratic, fixed_point: FixedPoint, start: Array) -> int:
+    """Estimate the steps that an adaptive optimizer takes before it behaves as its surrogate.
 
-    It moves at most about lr a step, and its second moment has to forget the gradients of the way.
+    It must first reach the mean, at about lr a step at most. Then v must forget the large gradients of the way there.
     """
-    if not landscape.optimizer.adaptive:
+    if not problem.optimizer.adaptive:
         return 0
-    offsets = np.atleast_2d(start - balance.mean)
-    initial = np.square(landscape.curvature.apply(offsets) + balance.gradient).max(axis=0)
-    moving = np.maximum(balance.second_moment - balance.noise.diagonal(), 0)
-    # Only a bias correction makes v right from the first steps.
-    unbuilt = float(landscape.optimizer._moment_coefficients(1.0).v_scale == 1)
-    mismatch = balance.share(initial + moving).max() + unbuilt
-    # Under decoupled decay the mean follows v, and the mean gradient that it then meets feeds v in turn.
-    pull = balance.share(balance.gradient**2)
-    row_sums = np.abs(landscape.curvature.array).reshape(pull.size, -1).sum(axis=1)
-    stiffness = row_sums * balance.preconditioner
-    hold = stiffness + landscape.decay
-    feedback = np.divide(pull * stiffness, hold, out=np.zeros(hold.size), where=hold > 0).max()
-    lever = np.sqrt(pull / np.maximum(landscape.rates * stiffness, 1e-12) / np.maximum(1 - pull, 1e-6)).max()
-    forgetting = math.log1p(10 * mismatch * (1 + 10 * lever)) / (landscape.form.square_weight * max(1 - feedback, 1e-4))
-    return math.ceil(min(2 * np.abs(offsets / landscape.rates).max() + forgetting, 1e18))
+    offsets = np.atleast_2d(start - fixed_point.mean)
+    travel_steps = 2 * np.abs(offsets / problem.rates).max()
+
+    # How far v starts from its settled value, relative to that value.
+    initial_squares = np.square(problem.curvature.apply(offsets) + fixed_point.gradient).max(axis=0)
+    beyond_noise = np.maximum(fixed_point.second_moment - fixed_point.noise.diagonal(), 0)
+    v_error = fixed_point.share(initial_squares + beyond_noise).max()
+    if problem.optimizer.moment_coefficients(1.0).v_scale == 1:  # Without a bias correction, v also starts too low.
+        v_error += 1
+
+    # Under decoupled decay the mean follows v, and the mean gradient that it then meets feeds back into v.
+    signal_fraction = fixed_point.share(fixed_point.gradient**2)
+    row_sums = np.abs(problem.curvature.array).reshape(signal_fraction.size, -1).sum(axis=1)
+    stiffness = row_sums * fixed_point.preconditioner
+    rates = stiffness + problem.decay
+    feedback = np.divide(signal_fraction * stiffness, rates, out=np.zeros(rates.size), where=rates > 0).max()
+    # A relative error in v moves the mean by this many standard deviations.
+    squared_shift = (
+        signal_fraction / np.maximum(problem.rates * stiffness, 1e-12) / np.maximum(1 - signal_fraction, 1e-6)
+    )
+    mean_sensitivity = np.sqrt(squared_shift).max()
+
+    v_rate = problem.form.square_weight * max(1 - feedback, 1e-4)
+    forgetting_steps = math.log1p(10 * v_error * (1 + 10 * mean_sensitivity)) / v_rate
+    return math.ceil(min(travel_steps + forgetting_steps, _MOST_STEPS))
 
 
-_V_MEMORIES = 2  # a young v jitters more than a settled one, for about this many
+def shuffled_chain(chain: Chain, problem: RegularisedQuadratic, epoch: Batching) -> tuple[Chain, int]:
+    """Return the chain with about the least variance that shuffling leaves, and the steps by which that delays it.
 
-
-def in_whole_epochs(lengths: RunLength, epoch: Epoch | None, *, may_lengthen: bool = False) -> RunLength:
-    """A stride that shares no factor with the epoch meets each of its steps once in a period of stride epochs."""
-    if epoch is None:
-        return lengths
-    longest = thinning_within(lengths.steps // epoch.steps, lengths.thinning)
-    # Odd as well, since a sign may swing with period two.
-    thinning = next(each for each in range(longest, 0, -1) if math.gcd(each, 2 * epoch.steps) == 1)
-    period = thinning * epoch.steps
-    steps = lengths.steps
-    if may_lengthen:
-        steps += -steps % (2 * period)  # so that each half of the run has whole periods too
-    return replace(lengths, steps=steps, thinning=thinning, period=period)
-
-
-def narrowed(chain: Chain, landscape: RegularisedQuadratic, epoch: Epoch) -> tuple[Chain, int]:
-    """The chain with about the least variance that shuffling leaves, and the steps by which that delays it.
-
-    What is left of the start is measured against that variance. The first steps may spread the paths as far as
+    The initial transient is measured against that smaller variance. The first steps may spread the paths as far as
     independent batches would, and that has to be forgotten too.
     """
-    slowest = float(chain.decays().min())
-    form = landscape.form
-    # A slow mode sees only the bridge that an epoch's noise makes, and momentum smooths a short bridge further.
-    share = min(slowest * epoch.steps / 3, 1.0) * min((1 - form.beta1) * epoch.steps / 4, 1.0)
-    shrinkage = -math.log(share) / 2
-    delay = shrinkage / slowest
-    if landscape.optimizer.adaptive:
-        delay += (_V_MEMORIES + shrinkage) / form.square_weight
-    process = chain.process
-    quieter = OrnsteinUhlenbeck(process.drift, math.sqrt(share) * process.diffusion, process.forcing)
-    return replace(chain, process=quieter), math.ceil(min(delay, 1e18))
+    slowest_decay = float(chain.decays().min())
+    # An epoch's noise sums to zero, like a Brownian bridge. A slow mode sees only that bridge, and momentum smooths a
+    # short bridge further.
+    bridge_share = min(slowest_decay * epoch.steps_per_epoch / 3, 1.0)
+    variance_share = bridge_share * min((1 - problem.form.beta1) * epoch.steps_per_epoch / 4, 1.0)
+    log_shrinkage = -math.log(variance_share) / 2
+    delay = log_shrinkage / slowest_decay
+    if problem.optimizer.adaptive:
+        delay += (_V_TIME_CONSTANTS + log_shrinkage) / problem.form.square_weight
+    process = replace(chain.process, diffusion=math.sqrt(variance_share) * chain.process.diffusion)
+    return replace(chain, process=process), math.ceil(min(delay, _MOST_STEPS))

@@ -23,7 +23,8 @@ from sde_sim.errors import CurvatureWarning, InputError
 from sde_sim.linalg.lanczos import Quadrature
 from sde_sim.linalg.operators import MatrixFree
 from sde_sim.problems.curvature import require_dense
-from sde_sim.problems.measurement import Checkpoint, Measurement, SampledSpectrum, WholeMatrix
+from sde_sim.problems.measurement import Measurement, SampledSpectrum, WholeMatrix
+from sde_sim.problems.quadratic_loss import Checkpoint
 
 from .batches import Batch, Data, read_data, tensors_in
 from .derivative_checks import require_constant_weights

@@ -14,11 +14,12 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim.errors import OutOfRangeError
-from sde_sim.laws.gaussian import Gaussian
+from sde_sim.laws.gaussian import GaussianLaw
 from sde_sim.linalg import Dense
+from sde_sim.linalg.lyapunov import lyapunov_by_doubling
 
 from .fixed_point import FixedPoint, RegularisedQuadratic
-from .linearised import Fluctuations, stationary
+from .linearised import Fluctuations
 from .second_order import Leak
 from .shuffled import ShuffledStep, with_motion
 
@@ -43,15 +44,15 @@ def remainders_of(step: ShuffledStep) -> Remainders:
     leaked = _leaked(step)
     covariance = step.settled[:size, :size] + leaked
     lr = step.landscape.optimizer.lr
-    law = Gaussian._of(step.balance.mean, Dense(lr**2 * covariance))
-    whiten = lr * law._whitener()[0]
+    law = GaussianLaw(step.balance.mean, Dense(lr**2 * covariance))
+    whiten = lr * law.whitening().matrix
 
     def share(part: Array) -> float:
         return float(np.abs(Dense(part).seen_from(whiten).eigenvalues()).max(initial=0.0))
 
     without_w = step.steady + _settled_by_gradient_noise(step, _uncancelled(step))
     return Remainders(
-        leak=Leak(law._covariance, share=share(leaked), jitter_share=share(covariance - without_w)),
+        leak=Leak(law.covariance, share=share(leaked), jitter_share=share(covariance - without_w)),
         pairing=sum(share(_settled_by_gradient_noise(step, noise)) for noise in _paired_noises(step)),
         bite=_bite(step),
         influence=_influence(step),
@@ -72,7 +73,7 @@ def _leaked(step: ShuffledStep) -> Array:
     motion = _remembered_motion(step)
     noise = np.zeros(step.change.shape)
     noise[:size, :size] = step.own_noise[last, last] * motion
-    return stationary(step.change, noise)[:size, :size] + step.settled[last, last] * motion
+    return lyapunov_by_doubling(step.change, noise)[:size, :size] + step.settled[last, last] * motion
 
 
 def _remembered_motion(step: ShuffledStep) -> Array:
@@ -88,12 +89,14 @@ def _remembered_motion(step: ShuffledStep) -> Array:
 def _settled_by_gradient_noise(step: ShuffledStep, noise: Array) -> Array:
     """The covariance that this white noise in the gradient gives x, with v fixed."""
     loads = step.steady_loads
-    return stationary(step.steady_change, loads @ noise @ loads.T)[: step.size, : step.size]
+    return lyapunov_by_doubling(step.steady_change, loads @ noise @ loads.T)[: step.size, : step.size]
 
 
 def _uncancelled(step: ShuffledStep) -> Array:
     """The white noise that has the curvature noise's sum over an epoch."""
-    return -step.epoch.between * (step.epoch.steps - 1) * step.curvature_noise(step.scatter)
+    return (
+        -step.epoch.covariance_between_batches * (step.epoch.steps_per_epoch - 1) * step.curvature_noise(step.scatter)
+    )
 
 
 def _paired_noises(step: ShuffledStep) -> list[Array]:
@@ -109,7 +112,7 @@ def _paired_noises(step: ShuffledStep) -> list[Array]:
     if not pushes.any():
         return []
     scale = ((features @ step.scatter) * features).sum(axis=1).mean() / np.square(pushes).mean()
-    scale *= -step.epoch.between * (step.epoch.steps - 1) * step.landscape.optimizer.lr**2
+    scale *= -step.epoch.covariance_between_batches * (step.epoch.steps_per_epoch - 1) * step.landscape.optimizer.lr**2
     with_itself = features.T * np.diagonal(pushes) ** 2 @ features / (len(features) * step.epoch.examples)
     np.fill_diagonal(pushes, 0)
     with_another = features.T @ (pushes * pushes.T) @ features / len(features) ** 2
@@ -120,8 +123,8 @@ def _influence(step: ShuffledStep) -> float:
     """An example's curvature also acts on the motion that its own gradient makes. Outliers do most of that."""
     features = step.examples.features
     lr = step.landscape.optimizer.lr
-    own = np.abs(lr * step.epoch.between * (features @ step.response.T * features).sum(axis=1))
-    whiten = Gaussian._of(step.balance.mean, Dense(step.example_noise))._whitener()[0]
+    own = np.abs(lr * step.epoch.covariance_between_batches * (features @ step.response.T * features).sum(axis=1))
+    whiten = GaussianLaw(step.balance.mean, Dense(step.example_noise)).whitening().matrix
     deviations = step.examples.deviations(step.balance.mean) @ whiten
     return float(Dense(deviations.T * own @ deviations / len(own)).eigenvalues().max(initial=0.0))
 
@@ -136,8 +139,8 @@ def _kurtosis(step: ShuffledStep) -> Array:
 def _bite(step: ShuffledStep) -> float:
     """A batch is divided by a v that holds its own square. The last batch, being the smallest, feels that most."""
     epoch = step.epoch
-    variances = epoch.variance(epoch.last) * np.diagonal(step.example_noise)
-    raised = variances * (3 + (_kurtosis(step) - 3) / epoch.last)
+    variances = epoch.variance(epoch.last_size) * np.diagonal(step.example_noise)
+    raised = variances * (3 + (_kurtosis(step) - 3) / epoch.last_size)
     to_w = np.diagonal(step.loads[2 * step.size :, step.size :])
     return float(2 * (to_w * raised).max())
 

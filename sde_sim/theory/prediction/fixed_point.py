@@ -13,26 +13,26 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim.errors import InputError, OutOfRangeError
-from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
+from sde_sim.laws.linear_process import LinearProcess
 from sde_sim.linalg import Diagonal, Operator, alike
-from sde_sim.optimizers import Optimizer
+from sde_sim.optimizers import OptimizerSettings
 from sde_sim.optimizers.theories import MomentCoefficients
-from sde_sim.problems import Quadratic
-from sde_sim.problems.batching import Epoch, NoiseFactors
+from sde_sim.problems import QuadraticLoss
+from sde_sim.problems.batching import Batching, NoiseFactors
 from sde_sim.theory.assembly import require_fit
 
 
-def epoch_of(problem: Quadratic, optimizer: Optimizer) -> Epoch | None:
+def epoch_of(problem: QuadraticLoss, optimizer: OptimizerSettings) -> Batching | None:
     """None for batches that are drawn with replacement."""
-    if not optimizer._shuffles:
+    if not optimizer.shuffles:
         return None
-    if problem._examples is None:
+    if problem.examples is None:
         raise InputError(
             'sampling="shuffle" needs examples to shuffle, and this problem has only the covariance of their noise. '
             "Build it with Quadratic.from_least_squares(X, y), whose save() keeps them for the commands, and leave "
             'out noise="hessian". Or use sampling="replacement".'
         )
-    return Epoch(len(problem._examples.targets), optimizer.batch_size)
+    return Batching(examples=len(problem.examples.targets), batch_size=optimizer.batch_size, sampling="shuffle")
 
 
 _HELD_EDGE = 0.95  # v is never let fall so far that the step comes closer than this to the stability limit
@@ -53,8 +53,8 @@ class FixedPoint:
         return np.divide(part, self.second_moment, out=np.zeros(part.size), where=self.second_moment > 0)
 
 
-def require_weights(problem: Quadratic, optimizer: Optimizer) -> None:
-    problem._curvature.require_basis("What the real optimizer does")
+def require_weights(problem: QuadraticLoss, optimizer: OptimizerSettings) -> None:
+    problem.curvature.require_basis("What the real optimizer does")
     if problem.center_norm is not None:
         raise InputError("What the real optimizer does depends on each weight. Give center, not center_norm.")
     require_fit(problem, optimizer)
@@ -63,17 +63,21 @@ def require_weights(problem: Quadratic, optimizer: Optimizer) -> None:
 class RegularisedQuadratic:
     """A problem as an optimizer with a linearisation sees it."""
 
-    def __init__(self, problem: Quadratic, optimizer: Optimizer) -> None:
+    def __init__(self, problem: QuadraticLoss, optimizer: OptimizerSettings) -> None:
         require_weights(problem, optimizer)
         self.problem = problem
         self.optimizer = optimizer
         self.epoch = epoch_of(problem, optimizer)
-        self.factors = self.epoch.factors() if self.epoch else NoiseFactors.with_replacement(optimizer.batch_size)
-        self.form = MomentCoefficients(*map(float, optimizer._moment_coefficients()))
-        self.scale = np.broadcast_to(optimizer._scale, problem.dim)
-        self.decay = np.broadcast_to(optimizer._decay * optimizer.decoupled, problem.dim)  # λ where it is decoupled
-        self.l2 = np.broadcast_to(optimizer._decay * (not optimizer.decoupled), problem.dim)
-        self.curvature = alike(problem._hessian + Diagonal(self.l2), problem._loss.covariance)[0]  # G
+        self.factors = (
+            self.epoch.shuffled_noise_factors() if self.epoch else NoiseFactors.with_replacement(optimizer.batch_size)
+        )
+        self.form = MomentCoefficients(*map(float, optimizer.moment_coefficients()))
+        self.scale = np.broadcast_to(optimizer.lr_scale, problem.dim)
+        self.decay = np.broadcast_to(
+            optimizer.weight_decay * optimizer.decoupled, problem.dim
+        )  # λ where it is decoupled
+        self.l2 = np.broadcast_to(optimizer.weight_decay * (not optimizer.decoupled), problem.dim)
+        self.curvature = alike(problem.hessian + Diagonal(self.l2), problem.noise_covariance)[0]  # G
         if problem.center is not None:
             self._require_within_reach(np.abs(problem.center))
 
@@ -118,14 +122,14 @@ class RegularisedQuadratic:
         return np.maximum(root**2 - form.eps_inside, 0.0 if form.eps_inside or form.eps_outside else 1e-100)
 
     def noise_at(self, mean: Array, spread: Operator | None = None) -> Operator:
-        return self.factors.second * self.problem._loss.noise(mean, spread)
+        return self.factors.second * self.problem.noise_at(mean, spread)
 
     def _rest(self, preconditioner: Array, bias: Array | float, tilt: Array | float) -> tuple[Array, Array]:
         """The mean and the mean gradient that solve Q (gradient + bias) + decay · mean = 0.
 
         The batches' gradients exceed the loss's by `tilt` on average.
         """
-        mean = self.problem._location
+        mean = self.problem.location
         drag = self.decay / preconditioner
         pull = (self.l2 + drag) * mean + bias + tilt
         if self.problem.center is None and pull.any():  # without decay the system may be singular
@@ -147,7 +151,7 @@ class RegularisedQuadratic:
 
         Without a swing, one is guessed as if the coordinates were independent. `noise_only` takes v = diag S.
         """
-        noise = self.noise_at(self.problem._location, spread)
+        noise = self.noise_at(self.problem.location, spread)
         least = self._least_second_moment
         moment = np.maximum(noise.diagonal(), least) if start is None else start
         for _ in range(round(-60 * np.log10(tolerance))):
@@ -177,9 +181,9 @@ def push_of(landscape: RegularisedQuadratic, preconditioner: Operator) -> Operat
 
 def frozen_process(
     landscape: RegularisedQuadratic, preconditioner: Operator, mean: Array, noise: Operator
-) -> OrnsteinUhlenbeck:
+) -> LinearProcess:
     """About a given mean. `noise` is a minibatch's."""
     q = push_of(landscape, preconditioner)
     drift = q @ landscape.curvature + Diagonal(landscape.scale * landscape.decay)
     diffusion = math.sqrt(landscape.optimizer.lr) * (q @ noise.root())
-    return OrnsteinUhlenbeck(drift.array, diffusion.array, drift.apply(mean), start=landscape.problem._location)
+    return LinearProcess.checked(drift.array, diffusion.array, drift.apply(mean), start=landscape.problem.location)

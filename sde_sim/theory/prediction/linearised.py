@@ -12,8 +12,8 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import slices
-from sde_sim.laws.transition import Transition
 from sde_sim.linalg import Diagonal, Operator, as_operator
+from sde_sim.linalg.lyapunov import lyapunov_by_doubling
 
 from .fixed_point import FixedPoint, RegularisedQuadratic
 
@@ -38,7 +38,7 @@ class LinearStep:
     def __init__(self, landscape: RegularisedQuadratic, balance: FixedPoint) -> None:
         self._landscape = landscape
         self._balance = balance
-        self.shape = landscape.problem._loss.noise_shape(balance.mean)
+        self.shape = landscape.problem.noise_shape(balance.mean)
         root = np.sqrt(balance.second_moment + landscape.form.eps_inside)
         self.inverse_root = np.divide(1, root, out=np.zeros(root.size), where=root > 0)
 
@@ -117,7 +117,7 @@ def fluctuations(landscape: RegularisedQuadratic, balance: FixedPoint) -> Fluctu
     if landscape.curvature.is_diagonal:
         pieces = [_solve_modes(*step.blocks(modes)) for modes in slices(landscape.problem.dim, 2**13)]
         return step.fluctuations_of(*np.concatenate(pieces, axis=1))
-    return step.fluctuations_of(*parts_of(stationary(*map(assembled, step.blocks(slice(None))))))
+    return step.fluctuations_of(*parts_of(lyapunov_by_doubling(*map(assembled, step.blocks(slice(None))))))
 
 
 def parts_of(settled: Array) -> tuple[Array, Array, Array]:
@@ -129,17 +129,6 @@ def parts_of(settled: Array) -> tuple[Array, Array, Array]:
 
 def assembled(blocks: _Blocks) -> Array:
     return np.block([[block.matrix for block in row] for row in blocks])
-
-
-def stationary(change: Array, noise: Array) -> Array:
-    """By squaring the step until it has forgotten its start. NaN if it never does."""
-    step = Transition(change, np.zeros(len(change)), noise)
-    with np.errstate(over="ignore", invalid="ignore"):
-        for _ in range(64):
-            if not 1e-9 < (memory := np.abs(step.matrix).max()) < 1e50:
-                break
-            step = step._doubled()
-    return step.covariance if memory <= 1e-9 else np.full(change.shape, np.nan)
 
 
 def _solve_modes(change: _Blocks, noise: _Blocks) -> Array:

@@ -7,11 +7,11 @@ import numpy as np
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import require_memory
 from sde_sim.errors import InputError, OutOfRangeError
-from sde_sim.laws.gaussian import Gaussian, Provenance
-from sde_sim.laws.ornstein_uhlenbeck import DENSE_COPIES, OrnsteinUhlenbeck
+from sde_sim.laws.gaussian import Gaussian, GaussianLaw, Provenance, wrap_gaussian
+from sde_sim.laws.linear_process import DENSE_COPIES, LinearProcess
 from sde_sim.linalg import Diagonal
-from sde_sim.optimizers import Optimizer, Theory, require_optimizer
-from sde_sim.problems import Quadratic, require_problem
+from sde_sim.optimizers import Optimizer, OptimizerSettings, Theory, unwrap_optimizer
+from sde_sim.problems import Quadratic, QuadraticLoss, unwrap_quadratic
 from sde_sim.theory.assembly import require_confinement
 from sde_sim.theory.caveats import checkpoint_notes, emit_warnings, with_provenance
 
@@ -38,16 +38,16 @@ class Settled:
         """The loss's own, without any ℓ2 term."""
         return self.balance.gradient - self.landscape.l2 * self.balance.mean
 
-    def law(self) -> Gaussian:
+    def law(self) -> GaussianLaw:
         mean = self.balance.mean
         covariance = (self.leak or self.fluctuations).covariance
         if covariance.is_diagonal or not self.balance.noise.is_singular():
-            return Gaussian._of(mean, covariance)
+            return GaussianLaw(mean, covariance)
         # This process has the same slow directions, so it knows how much of a variance is rounding.
         similar = self.frozen_process()
-        return similar._law(mean, covariance, similar._drift.lyapunov)
+        return similar.law_without_rounding(mean, covariance, similar.drift_formulas.lyapunov)
 
-    def frozen_process(self) -> OrnsteinUhlenbeck:
+    def frozen_process(self) -> LinearProcess:
         balance = self.balance
         return frozen_process(self.landscape, Diagonal(balance.preconditioner), balance.mean, balance.noise)
 
@@ -66,43 +66,41 @@ def predict(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
     >>> (predict(problem, optimizer).variances / lemma4(problem, optimizer).variances).round(1)
     array([8.7])
     """
-    require_problem(problem)
-    return emit_warnings(predicted_law(problem, optimizer))
+    return wrap_gaussian(emit_warnings(predicted_law(unwrap_quadratic(problem), unwrap_optimizer(optimizer))))
 
 
-def predicted_law(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
+def predicted_law(problem: QuadraticLoss, optimizer: OptimizerSettings) -> GaussianLaw:
     """`predict`, with its notes left unspoken."""
-    require_optimizer(optimizer)
-    optimizer._require(Theory.PREDICTION)
+    optimizer.require(Theory.PREDICTION)
     require_weights(problem, optimizer)
     return with_provenance(_predicted_law, problem, optimizer)
 
 
-def _predicted_law(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
+def _predicted_law(problem: QuadraticLoss, optimizer: OptimizerSettings) -> GaussianLaw:
     part = LivePart(problem, optimizer)
     state = settle_in_range(part.problem, part.optimizer)
     law = part.whole_law(state.law())
     notes = checkpoint_notes(problem, part.among_all(state.resting_gradient), law)
-    return law._marked(Provenance(notes=part.notes + notes), ())
+    return law.with_provenance(Provenance(notes=part.notes + notes), ())
 
 
-def gradient_at_location(problem: Quadratic, optimizer: Optimizer) -> Array | float:
+def gradient_at_location(problem: QuadraticLoss, optimizer: OptimizerSettings) -> Array | float:
     """Zero at a minimum. At a center, the gradient that balances the weight decay there."""
-    if problem.center is None or not (optimizer._decay * problem.center).any():
+    if problem.center is None or not (optimizer.weight_decay * problem.center).any():
         return 0.0
-    if not optimizer._theories:
+    if not optimizer.theories:
         raise InputError(
             f"A center is where the gradient balances the weight decay, and that gradient is not known for "
-            f"{optimizer._title}. Set weight_decay to 0, or give a minimum: for a problem p, "
+            f"{optimizer.title}. Set weight_decay to 0, or give a minimum: for a problem p, "
             "Quadratic.from_matrix(p.hessian, noise=p.noise, minimum=p.center) takes the center for one."
         )
     if not optimizer.decoupled:
-        return -optimizer._decay * problem.center
+        return -optimizer.weight_decay * problem.center
     part = LivePart(problem, optimizer)
     return part.among_all(settle(part.problem, part.optimizer).balance.gradient)
 
 
-def settle_in_range(problem: Quadratic, optimizer: Optimizer) -> Settled:
+def settle_in_range(problem: QuadraticLoss, optimizer: OptimizerSettings) -> Settled:
     state = settle(problem, optimizer)
     require_in_range(state.landscape, state.balance, state.fluctuations)
     if (step := _shuffled_step(state.landscape, state.balance)) is not None:
@@ -118,10 +116,10 @@ def settle_in_range(problem: Quadratic, optimizer: Optimizer) -> Settled:
 def _shuffled_step(landscape: RegularisedQuadratic, balance: FixedPoint) -> ShuffledStep | None:
     """None where the batches are independent. An epoch of one batch has no noise, so that holds there too."""
     epoch = landscape.epoch
-    return ShuffledStep(landscape, balance, epoch) if epoch and epoch.steps > 1 else None
+    return ShuffledStep(landscape, balance, epoch) if epoch and epoch.steps_per_epoch > 1 else None
 
 
-def settle(problem: Quadratic, optimizer: Optimizer) -> Settled:
+def settle(problem: QuadraticLoss, optimizer: OptimizerSettings) -> Settled:
     landscape = RegularisedQuadratic(problem, optimizer)
     require_confinement(problem, optimizer)
     if not landscape.curvature.is_diagonal:
@@ -134,7 +132,7 @@ def settle(problem: Quadratic, optimizer: Optimizer) -> Settled:
         edge = landscape.edge(balance.preconditioner)
         if edge.max() >= 1 or landscape.shrink.max() >= 2:
             raise OutOfRangeError(
-                f"lr = {optimizer.lr:g} is past the edge of stability for {optimizer._title} here, so the paths "
+                f"lr = {optimizer.lr:g} is past the edge of stability for {optimizer.title} here, so the paths "
                 "diverge. Lower lr."
             )
         step = _shuffled_step(landscape, balance)

@@ -16,11 +16,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim.laws.gaussian import Gaussian
+from sde_sim.laws.gaussian import GaussianLaw
 from sde_sim.linalg import Dense, Operator
+from sde_sim.linalg.lyapunov import lyapunov_by_doubling
 
 from .fixed_point import FixedPoint, RegularisedQuadratic
-from .linearised import Fluctuations, LinearStep, assembled, stationary
+from .linearised import Fluctuations, LinearStep, assembled
 
 QUIET = 0.1  # an eigenvalue of the noise's correlation matrix
 _NEGLIGIBLE = 0.005  # of the noise in any direction
@@ -62,16 +63,16 @@ def leak_of(landscape: RegularisedQuadratic, balance: FixedPoint, found: Fluctua
     lr = landscape.optimizer.lr
     size = len(change) // 3
 
-    motion = _Motion(landscape, balance, change, stationary(change, noise), from_noise)
+    motion = _Motion(landscape, balance, change, lyapunov_by_doubling(change, noise), from_noise)
     noise += from_squares @ (motion.squares() + motion.heavy_tails()) @ from_squares.T
     change[:, 2 * size :] += from_squares @ motion.feedback()
-    settled = stationary(change, noise)
-    leaked = Dense(lr**2 * stationary(change, _leaked_noise(change, settled, landscape.scale))[:size, :size])
+    settled = lyapunov_by_doubling(change, noise)
+    leaked = Dense(lr**2 * lyapunov_by_doubling(change, _leaked_noise(change, settled, landscape.scale))[:size, :size])
     covariance = Dense(lr**2 * settled[:size, :size]) + leaked
-    whiten = Gaussian._of(balance.mean, covariance)._whitener()[0]
+    whiten = GaussianLaw(balance.mean, covariance).whitening().matrix
     steady = slice(0, 2 * size)  # x and m alone
     direct = from_noise[steady] @ balance.noise.matrix @ from_noise[steady].T
-    without_w = Dense(lr**2 * stationary(change[steady, steady], direct)[:size, :size])
+    without_w = Dense(lr**2 * lyapunov_by_doubling(change[steady, steady], direct)[:size, :size])
     return Leak(
         covariance=covariance,
         share=leaked.seen_from(whiten).eigenvalues().max(initial=0.0),
@@ -117,7 +118,7 @@ class _Motion:
 
     def heavy_tails(self) -> Array | float:
         """An outlying example raises g² once by itself, and again through the motion that it sets off."""
-        examples = self._landscape.problem._examples
+        examples = self._landscape.problem.examples
         if examples is None:
             return 0.0
         batch = self._landscape.optimizer.batch_size

@@ -21,10 +21,11 @@ import numpy as np
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import require_memory
 from sde_sim.linalg import Dense, symmetrised
-from sde_sim.problems.batching import Epoch
+from sde_sim.linalg.lyapunov import lyapunov_by_doubling
+from sde_sim.problems.batching import Batching
 
 from .fixed_point import FixedPoint, RegularisedQuadratic
-from .linearised import Fluctuations, LinearStep, assembled, parts_of, stationary
+from .linearised import Fluctuations, LinearStep, assembled, parts_of
 from .second_order import lags_of_motion
 
 
@@ -69,8 +70,8 @@ class Stretch:
 class ShuffledStep:
     """For an epoch of two steps or more. States are (x, m, w) in the units of `LinearStep`, and sources (ξ, ξ²)."""
 
-    def __init__(self, landscape: RegularisedQuadratic, balance: FixedPoint, epoch: Epoch) -> None:
-        examples = landscape.problem._examples
+    def __init__(self, landscape: RegularisedQuadratic, balance: FixedPoint, epoch: Batching) -> None:
+        examples = landscape.problem.examples
         assert examples is not None
         self.landscape = landscape
         self.balance = balance
@@ -101,30 +102,35 @@ class ShuffledStep:
     @cached_property
     def response(self) -> Array:
         """Of x, to a constant unit ξ since the epoch began, on average over its steps."""
-        return (self._before_last.earlier_responses + self._before_last.response)[self._x, self._x] / self.epoch.steps
+        return (self._before_last.earlier_responses + self._before_last.response)[
+            self._x, self._x
+        ] / self.epoch.steps_per_epoch
 
     @cached_property
     def _before_last(self) -> Stretch:
-        return Stretch.of(self.change, self.loads, self.own_noise).repeated(self.epoch.steps - 1)
+        return Stretch.of(self.change, self.loads, self.own_noise).repeated(self.epoch.steps_per_epoch - 1)
 
     def _between(self, later: int) -> Array:
         """The covariance of a full batch's sources with those of a later batch, of this size."""
         epoch = self.epoch
         shape = self._step.shape
-        skews = epoch.skew(epoch.full), epoch.skew(later)
+        skews = epoch.skew(epoch.largest_size), epoch.skew(later)
         gaussian = 2 * self.example_noise**2
         # The products of two examples' noise are in ξ² too, and an epoch does not cancel those.
-        squares = np.prod(skews) * (shape.fourth.matrix + gaussian) + (1 - np.prod(skews)) * epoch.between * gaussian
+        squares = (
+            np.prod(skews) * (shape.fourth.matrix + gaussian)
+            + (1 - np.prod(skews)) * epoch.covariance_between_batches * gaussian
+        )
         shared = self.example_noise - self.curvature_noise(self.scatter)
         third = shape.third.matrix
-        return epoch.between * np.block([[shared, skews[1] * third], [skews[0] * third.T, squares]])
+        return epoch.covariance_between_batches * np.block([[shared, skews[1] * third], [skews[0] * third.T, squares]])
 
     @cached_property
     def _with_sources(self) -> Array:
         """The covariance of the state with the sources that it is about to meet, on average over the steps."""
-        early = self._before_last.earlier_responses @ self._between(self.epoch.full)
-        late = self._before_last.response @ self._between(self.epoch.last)
-        return (early + late) / self.epoch.steps
+        early = self._before_last.earlier_responses @ self._between(self.epoch.largest_size)
+        late = self._before_last.response @ self._between(self.epoch.last_size)
+        return (early + late) / self.epoch.steps_per_epoch
 
     @cached_property
     def settled(self) -> Array:
@@ -135,8 +141,10 @@ class ShuffledStep:
         """The covariance of any states that ξ alone drives, on average over the steps."""
         epoch = self.epoch
         noise = loads @ self.balance.noise.matrix @ loads.T
-        responses = Stretch.of(change, loads, noise).repeated(epoch.steps).earlier_responses / epoch.steps
-        return _epoch_average(change, noise, epoch.between * responses @ self.example_noise, loads)
+        responses = (
+            Stretch.of(change, loads, noise).repeated(epoch.steps_per_epoch).earlier_responses / epoch.steps_per_epoch
+        )
+        return _epoch_average(change, noise, epoch.covariance_between_batches * responses @ self.example_noise, loads)
 
     @cached_property
     def steady(self) -> Array:
@@ -156,21 +164,23 @@ class ShuffledStep:
         loads = np.vstack([self.steady_loads, np.zeros((size, size))])
 
         def step(batch: int) -> Stretch:
-            independent = (epoch.variance(batch) - epoch.between) * self.example_noise
+            independent = (epoch.variance(batch) - epoch.covariance_between_batches) * self.example_noise
             return Stretch.of(change, loads, loads @ independent @ loads.T)
 
-        whole = step(epoch.full).repeated(epoch.steps - 1).then(step(epoch.last))
-        added = whole.covariance + epoch.between * whole.response @ self.example_noise @ whole.response.T
-        at_start = stationary(whole.change[steady, steady], added[steady, steady])
+        whole = step(epoch.largest_size).repeated(epoch.steps_per_epoch - 1).then(step(epoch.last_size))
+        added = (
+            whole.covariance + epoch.covariance_between_batches * whole.response @ self.example_noise @ whole.response.T
+        )
+        at_start = lyapunov_by_doubling(whole.change[steady, steady], added[steady, steady])
         carried = whole.change[total, steady]
-        of_mean = (added[total, total] + carried @ at_start @ carried.T) / epoch.steps**2
-        return symmetrised(self.steady - of_mean) * epoch.steps / (epoch.steps - 1)
+        of_mean = (added[total, total] + carried @ at_start @ carried.T) / epoch.steps_per_epoch**2
+        return symmetrised(self.steady - of_mean) * epoch.steps_per_epoch / (epoch.steps_per_epoch - 1)
 
     def _own_curvature(self, deviations: Array, response: Array) -> Array:
         """An example that has not come yet has marked x by its absence. This is its curvature, less H, on that mark."""
         features = self.examples.features
-        displacements = self.landscape.optimizer.lr * self.epoch.between * deviations @ response.T
-        return features * (features * displacements).sum(axis=1)[:, None] - self.landscape.problem._hessian.apply(
+        displacements = self.landscape.optimizer.lr * self.epoch.covariance_between_batches * deviations @ response.T
+        return features * (features * displacements).sum(axis=1)[:, None] - self.landscape.problem.hessian.apply(
             displacements
         )
 
@@ -178,8 +188,11 @@ class ShuffledStep:
         epoch = self.epoch
         deviations = self.examples.deviations(self.balance.mean)
         before_last = self._before_last
-        skewed = epoch.skew(epoch.full) * before_last.earlier_responses + epoch.skew(epoch.last) * before_last.response
-        with_curvature = deviations * self._own_curvature(deviations, skewed[self._x, self._x] / epoch.steps)
+        skewed = (
+            epoch.skew(epoch.largest_size) * before_last.earlier_responses
+            + epoch.skew(epoch.last_size) * before_last.response
+        )
+        with_curvature = deviations * self._own_curvature(deviations, skewed[self._x, self._x] / epoch.steps_per_epoch)
         with_motion = (
             self.landscape.optimizer.lr * self.landscape.curvature.matrix @ self._with_sources[self._x, self._x]
         )
@@ -192,7 +205,7 @@ class ShuffledStep:
 
 def _epoch_average(change: Array, noise: Array, with_sources: Array, loads: Array) -> Array:
     overlap = (with_sources + change @ with_sources) @ loads.T
-    return stationary(change, noise + overlap + overlap.T)
+    return lyapunov_by_doubling(change, noise + overlap + overlap.T)
 
 
 def with_motion(step: ShuffledStep) -> ShuffledStep:
@@ -214,7 +227,7 @@ def _lagged_noise(step: ShuffledStep, lag: int) -> Array:
     """The covariance of ξ with the ξ of `lag` steps before. It is zero across the end of an epoch."""
     if lag == 0:
         return step.balance.noise.matrix
-    return step.epoch.between * max(1 - lag / step.epoch.steps, 0) * step.example_noise
+    return step.epoch.covariance_between_batches * max(1 - lag / step.epoch.steps_per_epoch, 0) * step.example_noise
 
 
 def _lagged_gradients(step: ShuffledStep, to_gradient: Array) -> Iterator[tuple[Array, Array]]:
@@ -234,12 +247,14 @@ def _lagged_gradients(step: ShuffledStep, to_gradient: Array) -> Iterator[tuple[
 def _noise_with_state(step: ShuffledStep, lags: int) -> list[Array]:
     """At each lag from 0, while an epoch lasts, the covariance of ξ with the earlier (x, m)."""
     epoch = step.epoch
-    lags = min(lags, epoch.steps)
+    lags = min(lags, epoch.steps_per_epoch)
     require_memory(16 * lags * step.size**2, f"A shuffled prediction with d = {step.size:,}", "Raise batch_size")
     one = Stretch.of(step.steady_change, step.steady_loads, np.zeros(step.steady_change.shape))
-    stretch = one.repeated(epoch.steps - lags + 1)
+    stretch = one.repeated(epoch.steps_per_epoch - lags + 1)
     found = []
     for _ in range(lags):
-        found.append(epoch.between / epoch.steps * step.example_noise @ stretch.earlier_responses.T)
+        found.append(
+            epoch.covariance_between_batches / epoch.steps_per_epoch * step.example_noise @ stretch.earlier_responses.T
+        )
         stretch = stretch.then(one)
     return found[::-1]

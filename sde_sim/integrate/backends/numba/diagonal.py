@@ -8,11 +8,12 @@ number of steps since the last recentring.
 import numpy as np
 
 from sde_sim._support.checks import Array
+from sde_sim._support.jit import Kernel
 from sde_sim.integrate.backends.protocol import BURN_IN_PERIOD, SAMPLING_PERIOD, AffineStep
 from sde_sim.integrate.driver import Block
 from sde_sim.integrate.moments import pool_paths
 
-from .compiler import Kernel, in_place_kernel, inlined, prefer_wide_vectors
+from .compiler import in_place_kernel, inlined, prefer_wide_vectors
 from .layout import PairLayout, aligned_empty
 from .noise import BURST, LANES, WIDTH, draw_burst, draw_tile, locate_lane, scratch
 

@@ -20,8 +20,9 @@ from numpy import uint32 as u32
 from numpy import uint64 as u64
 
 from sde_sim._support.checks import Array
+from sde_sim._support.jit import Kernel
 
-from .compiler import Kernel, in_place_kernel, inlined, kernel, prefer_wide_vectors
+from .compiler import in_place_kernel, inlined, kernel, prefer_wide_vectors
 
 LANES = 128  # streams in a tile
 WIDTH = 2 * LANES  # draws that a tile gives in a step

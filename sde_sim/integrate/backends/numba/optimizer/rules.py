@@ -23,9 +23,9 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim._support.code import converted, rebound
+from sde_sim._support.jit import Kernel
 from sde_sim.errors import InputError
 from sde_sim.integrate.backends.numba.compiler import (
-    Kernel,
     in_place_kernel,
     inlined,
     inlined_user_function,

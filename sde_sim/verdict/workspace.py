@@ -11,9 +11,12 @@ from typing import TYPE_CHECKING, TypeAlias, cast
 
 import numpy as np
 
-from .checks import Array
-from .devices import Device, cuda_if_present, fitting_on
-from .memory import slices
+from sde_sim._support.checks import Array
+from sde_sim._support.chunks import chunks
+from sde_sim._support.devices import Device, cuda_if_present, fitting_on
+from sde_sim._support.memory import slices
+from sde_sim.integrate.moments import POOLED_ABOVE
+from sde_sim.integrate.run import RunRecord
 
 if TYPE_CHECKING:
     import torch
@@ -21,7 +24,6 @@ if TYPE_CHECKING:
 # An array, or a tensor on a GPU. Code that takes one keeps to what NumPy and torch spell alike.
 Piece: TypeAlias = Array
 
-_HOST_WIDTH = 2**15  # an operation outlasts its call, and a piece's temporaries stay in cache
 _GPU_WIDTH = 2**22  # an operation outlasts its launch
 _BYTES_PER_MODE = 1024  # of a piece, with its temporaries
 _FEW_ROWS = 64
@@ -31,14 +33,7 @@ class Workspace:
     """The host."""
 
     def pieces(self, size: int) -> Iterator[slice]:
-        if size <= _HOST_WIDTH:
-            yield slice(0, size)
-            return
-        from .blas import single_threaded_blas  # slow to import
-
-        # BLAS would wake its threads for each short dot product, which on a busy machine takes milliseconds.
-        with single_threaded_blas():
-            yield from slices(size, _HOST_WIDTH)
+        return chunks(size)
 
     def put(self, values: Array) -> Piece:
         """In float64. It may be a view, so it is only read."""
@@ -105,12 +100,6 @@ def to_tensor(values: Piece, device: "torch.device") -> "torch.Tensor":
     return torch.tensor(values, device=device)
 
 
-def as_piece(tensor: "torch.Tensor") -> Piece:
-    """In the workspace of its device. On a CPU, NumPy is the faster."""
-    return cast(Piece, tensor) if tensor.is_cuda else tensor.cpu().numpy()
-
-
-def farthest(gaps: Piece) -> Piece:
-    """For each coordinate, the largest size among one point or a row of points for each path."""
-    sizes = abs(gaps)
-    return sizes if sizes.ndim == 1 else library(sizes).amax(sizes, 0)
+def workspace_for(run: RunRecord) -> Workspace:
+    """Very many modes are analysed where they were simulated."""
+    return workspace_on(run.device) if run.moments.mean.size > POOLED_ABOVE else HOST

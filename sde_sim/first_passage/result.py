@@ -1,0 +1,86 @@
+"""The times that the paths took to leave."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import scipy
+
+from sde_sim._support.checks import Array
+from sde_sim._support.text import summary
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Escape:
+    """The result of `escape`. Times are a process's own, or an optimizer's steps.
+
+    A path that was still inside at `max_time` is *censored*. If there is any, `mean` is only a lower bound.
+
+    Attributes
+    ----------
+    times : numpy.ndarray
+        One for each path. A censored path's is `max_time`.
+    escaped : numpy.ndarray
+        Whether each path left.
+    max_time : float
+        For how long the paths would have been watched.
+    dt : float or None
+        A process's step size. It is None for an optimizer.
+    backend : str
+        "numba" for the fused kernel, or "arrays" for NumPy.
+    seed : int or None
+        As `rng`, it repeats the run.
+    optimizer : str or None
+        The optimizer's name.
+    notes : tuple of str
+        What limits the result, if anything does.
+    """
+
+    times: Array
+    escaped: Array
+    max_time: float
+    dt: float | None
+    backend: str
+    seed: int | None
+    optimizer: str | None
+    notes: tuple[str, ...]
+
+    @property
+    def censored(self) -> int:
+        """The number of paths that were still inside at `max_time`."""
+        return int((~self.escaped).sum())
+
+    @property
+    def mean(self) -> float:
+        """The mean of the times."""
+        return float(self.times.mean())
+
+    @property
+    def standard_error(self) -> float:
+        """The standard error of that mean."""
+        paths = len(self.times)
+        return float(self.times.std(ddof=1) / math.sqrt(paths)) if paths > 1 else math.inf
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """A 95% confidence interval for the mean time. It has no upper end if any path is censored."""
+        half_width = self.standard_error * float(scipy.special.stdtrit(max(len(self.times) - 1, 1), 0.975))
+        return max(self.mean - half_width, 0.0), math.inf if self.censored else self.mean + half_width
+
+    def __repr__(self) -> str:
+        unit = " steps" if self.dt is None else ""
+        mean = f"at least {self.mean:.5g}" if self.censored else f"{self.mean:.5g}"
+        if self.escaped.any():
+            mean += f" +/- {self.standard_error:.2g}"
+        median = float(np.median(np.where(self.escaped, self.times, np.inf)))
+        rows = {
+            "mean time": mean + unit,
+            "median": f"{median:.5g}{unit}" if math.isfinite(median) else f"over {self.max_time:.5g}{unit}",
+            "censored": f"{self.censored:,} at {self.max_time:.6g}{unit}" if self.censored else "none",
+            "dt": self.dt,
+            "back end": self.backend,
+            "seed": None if self.seed is None else str(self.seed),
+        }
+        return "\n  Note: ".join([summary(f"Escape of {len(self.times):,} paths", rows), *self.notes])

@@ -1,0 +1,315 @@
+"""Plans for the fused optimizer kernels, which step an update rule on a quadratic.
+
+The rule is an optimizer's own, or the discretisation of the nonlinear Adam SDE. The default lengths come from a linear
+surrogate where the theory has one, and otherwise from pilot runs.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from sde_sim._support.checks import Array
+from sde_sim._support.memory import require_memory
+from sde_sim.errors import DivergenceError, InputError
+from sde_sim.linalg import Dense, Diagonal, alike
+from sde_sim.optimizers import OptimizerSettings, Theory
+from sde_sim.optimizers.rule import Values
+from sde_sim.optimizers.schedule import Schedule
+from sde_sim.optimizers.spec import OptimizerSpec
+from sde_sim.problems import QuadraticLoss
+from sde_sim.problems.curvature import require_dense
+from sde_sim.theory.caveats import provenance_of
+from sde_sim.theory.nonlinear import NonlinearSDE, unwrap_nonlinear
+from sde_sim.theory.prediction.fixed_point import FixedPoint, RegularisedQuadratic, epoch_of
+from sde_sim.theory.prediction.predict import gradient_at_location
+
+from .backends.protocol import AffineStep, fused_launcher
+from .control_variates import CONTROLLED, ControlVariates, Surrogate
+from .execution import RunPlan
+from .options import RunOptions, core_count
+from .pilot import (
+    length_from_pilots,
+    length_with_control_variates,
+    may_use_control_variates,
+    pilot_times,
+    safe_thinning,
+)
+from .planning.lengths import MAX_THINNING, MixingEstimate, RunLength, default_paths
+from .planning.surrogate import frozen_surrogate, optimizer_surrogate, settling_steps, shuffled_chain, surrogate_chain
+from .systematic_errors import LinearErrors, NoLaw, SystematicErrors
+
+_SDE_STEP_BIAS = 0.01  # of the fastest mode's variance, at the nonlinear SDE's default step
+_SDE_LONGEST_STEP = 0.25  # by default, as a share of the momentum's time constant
+_UNCONFINED = (
+    "Some direction has no curvature and no weight decay to hold it, so there is no stationary law. "
+    "Set a floor or a weight_decay."
+)
+
+
+class QuadraticPlanner:
+    """Plans a run of the real optimizer."""
+
+    def __init__(
+        self, problem: QuadraticLoss, schedule: Schedule, start: Array, full_matrix: bool, options: RunOptions
+    ) -> None:
+        if full_matrix:
+            _require_full_matrix(problem, schedule.optimizer, options.paths)
+        self._problem = problem
+        self._schedule = schedule
+        self._start = start
+        self._full_matrix = full_matrix
+        self._options = options
+        self._default_paths = default_paths(problem.dim, coupled=full_matrix or not problem.is_diagonal)
+        self._epoch = epoch_of(problem, schedule.optimizer)
+        batch_size = self._epoch.largest_size if self._epoch else schedule.optimizer.batch_size
+        self._cost = _update_cost(problem, batch_size, full_matrix=full_matrix)
+        self.gradient_at_location = gradient_at_location(problem, schedule.final)
+
+    def plan(self) -> RunPlan:
+        if self._epoch is not None:
+            paths = self._options.paths or self._default_paths
+            what = f"An order of {self._epoch.examples:,} examples for each of {paths:,} paths"
+            require_memory(4 * paths * self._epoch.examples, what, "Lower paths")
+        optimizer = self._schedule.final
+        if optimizer.never_settles:
+            return self._plan_without_law(optimizer.never_settles)
+        if self._problem.curvature.is_flat_within(optimizer.weight_decay == 0):
+            return self._plan_without_law(_UNCONFINED)
+        if Theory.PREDICTION in optimizer.theories:
+            return self._plan_from_theory()
+        return self._plan_in_whole_epochs(self._length_from_pilots(), errors=None)
+
+    def _plan_without_law(self, reason: str) -> RunPlan:
+        options = self._options.requiring_steps(f"{reason} To run it all the same, give steps.")
+        return self._plan_in_whole_epochs(RunLength.as_given(options, self._default_paths, MAX_THINNING), NoLaw(reason))
+
+    def _plan_from_theory(self) -> RunPlan:
+        regularised = RegularisedQuadratic(self._problem, self._schedule.final)
+        fixed_point = regularised.balance()
+        surrogate = optimizer_surrogate(regularised, fixed_point, full_matrix=self._full_matrix)
+        if surrogate.process.slowest_rate <= 0:
+            return self._plan_without_law(_UNCONFINED)
+        chain = surrogate_chain(regularised, surrogate.process, self._start)
+        delay = self._schedule.last_change + settling_steps(regularised, fixed_point, self._start)
+        if self._epoch is not None:
+            chain, further_delay = shuffled_chain(chain, regularised, self._epoch)
+            delay += further_delay
+        mixing = replace(chain.mixing_estimate(), cost=self._cost)
+        if self._options.steps is None:
+            mixing.require_affordable("Give steps, raise lr or weight_decay, or for least squares lower batch_size")
+        plan_for = partial(self._plan_in_whole_epochs, errors=LinearErrors(chain, delay))
+        length = chain.run_length(mixing, self._options, delay)
+        return _plan_with_control_variates(plan_for, length, surrogate, self._problem, mixing, self._options)
+
+    def _length_from_pilots(self) -> RunLength:
+        optimizer = self._schedule.final
+        options = self._options
+        unshuffled = partial(self._plan_for, with_replacement=True)
+        if options.steps is None or options.burn_in is None:
+            return length_from_pilots(optimizer, self._plan_for, unshuffled, self._epoch, self._cost, options)
+        length = RunLength.as_given(options, self._default_paths, safe_thinning(optimizer, options.steps))
+        if self._epoch is None:
+            return length
+        try:
+            return replace(length, hidden_time=pilot_times(unshuffled(length)).max())
+        except DivergenceError:  # The shuffled run may still be sound, but nothing shows that it has settled.
+            return replace(length, hidden_time=length.steps)
+
+    def _plan_in_whole_epochs(
+        self, length: RunLength, errors: SystematicErrors | None, surrogate: Surrogate | None = None
+    ) -> RunPlan:
+        if self._epoch is not None:
+            length = length.in_whole_epochs(self._epoch.steps_per_epoch, may_lengthen=self._options.steps is None)
+        if length.steps < length.period and not isinstance(errors, NoLaw):
+            errors = NoLaw(f"The law is an average over an epoch, and steps is less than its {length.period:,}.")
+        return replace(self._plan_for(length, surrogate), errors=errors, last_change=self._schedule.last_change)
+
+    def _plan_for(
+        self, length: RunLength, surrogate: Surrogate | None = None, with_replacement: bool = False
+    ) -> RunPlan:
+        optimizer = self._schedule.optimizer
+        if with_replacement:
+            optimizer = optimizer.with_settings(sampling="replacement")
+        at_highest_lr = optimizer.with_settings(lr=self._schedule.highest_lr)
+        spec = OptimizerSpec.of(
+            self._schedule,
+            length.total_steps,
+            runaway=_runaway_distance(self._problem, optimizer, self._start),
+            cause=_divergence_advice(self._problem, at_highest_lr, self._options.dtype),
+        )
+        if self._full_matrix:
+            spec = replace(spec, coefficients=self._full_matrix_coefficients)
+        problem = replace(self._problem, gradient_at_location=self.gradient_at_location)
+        return _fused_plan(
+            problem, optimizer, spec, self._start, length, self._options, surrogate, full_matrix=self._full_matrix
+        )
+
+    def _full_matrix_coefficients(self, first: int, steps: int) -> Values:
+        optimizer, counts = self._schedule.stretch(first, steps)
+        return {"lr": optimizer.lr, "decoupled": optimizer.decoupled, **optimizer.moment_coefficients(counts)._asdict()}
+
+
+def plan_nonlinear_sde(process: NonlinearSDE, start: Array, options: RunOptions) -> RunPlan:
+    """Plan the nonlinear Adam SDE, one of whose steps stands for several steps of the optimizer."""
+    model = unwrap_nonlinear(process)
+    problem = model.problem
+    optimizer = model.optimizer
+    regularised = RegularisedQuadratic(problem, optimizer)
+    fixed_point = regularised.balance(noise_only=True)
+    step_length = options.dt / optimizer.lr if options.dt else _default_step_length(regularised, fixed_point)
+    dt = options.dt or optimizer.lr * step_length
+
+    # The heavy-ball chain is as stable, and as biased, as Euler–Maruyama is with this shorter step.
+    equivalent_dt = dt * math.tanh(regularised.form.grad_weight * step_length / 2)
+    surrogate = frozen_surrogate(regularised, Diagonal(fixed_point.preconditioner), fixed_point.mean, fixed_point.noise)
+    surrogate.process.require_stationary()
+    if equivalent_dt >= (limit := surrogate.process.max_stable_dt):
+        raise InputError(
+            f"dt = {dt:g} is past the stability limit for this process. Any dt below {limit:.6g} is stable."
+        )
+    chain = surrogate_chain(regularised, surrogate.process, start, step_length, equivalent_dt)
+    mixing = replace(chain.mixing_estimate(), cost=_update_cost(problem, optimizer.batch_size, is_sde=True))
+    if options.steps is None:
+        mixing.require_affordable("Give steps, or raise lr or weight_decay")
+    if problem.center is not None:
+        problem = replace(problem, gradient_at_location=fixed_point.gradient - regularised.l2 * problem.center)
+
+    def plan_for(length: RunLength, surrogate: Surrogate | None = None) -> RunPlan:
+        spec = OptimizerSpec(
+            rule=model.rule(),
+            coefficients=partial(model.coefficients, step_length),
+            steps=length.total_steps,
+            scale=optimizer.lr_scale,
+            decay=optimizer.weight_decay,
+            runaway=_runaway_distance(problem, optimizer, start),
+            cause="The step is too long for the noise along the way, or eps is 0. Lower dt, or use run_optimizer.",
+        )
+        plan = _fused_plan(problem, optimizer, spec, start, length, options, surrogate, step_length=step_length)
+        return replace(plan, errors=LinearErrors(chain), method="euler", dt=dt)
+
+    return _plan_with_control_variates(plan_for, chain.run_length(mixing, options), surrogate, problem, mixing, options)
+
+
+def _default_step_length(regularised: RegularisedQuadratic, fixed_point: FixedPoint) -> float:
+    """Return the nonlinear SDE's step, in optimizer steps. Momentum smooths the noise, so its bias is O(dt²)."""
+    momentum_rate = regularised.form.grad_weight
+    fastest_rate = (
+        regularised.stiffness(regularised.rates * fixed_point.preconditioner).max() + regularised.shrink.max()
+    )
+    accurate = math.sqrt(4 * _SDE_STEP_BIAS / (max(fastest_rate, 1e-300) * momentum_rate))
+    return min(accurate, _SDE_LONGEST_STEP / momentum_rate)
+
+
+def _plan_with_control_variates(
+    plan_for: Callable[..., RunPlan],
+    length: RunLength,
+    surrogate: Surrogate,
+    problem: QuadraticLoss,
+    mixing: MixingEstimate,
+    options: RunOptions,
+) -> RunPlan:
+    """Return a shorter plan with control variates if a pilot shows that they pay, and otherwise the plain one."""
+    if may_use_control_variates(problem, mixing, options):
+        shorter = length_with_control_variates(plan_for(length, surrogate=surrogate))
+        if shorter is not None:
+            return plan_for(shorter, surrogate=surrogate)
+    return plan_for(length)
+
+
+def _fused_plan(
+    problem: QuadraticLoss,
+    optimizer: OptimizerSettings,
+    spec: OptimizerSpec,
+    start: Array,
+    length: RunLength,
+    options: RunOptions,
+    surrogate: Surrogate | None,
+    *,
+    full_matrix: bool = False,
+    step_length: float | None = None,
+) -> RunPlan:
+    """Put a rule on the fused kernels. With a `surrogate`, control variates correct the moments.
+
+    With a `step_length`, one step stands for that many of the optimizer's, and its noise is their Gaussian mean.
+    """
+    from .backends.numba.optimizer import GradientNoise, OptimizerBackend  # Numba is slow to import.
+
+    noise = 1 / (optimizer.batch_size * (step_length or 1.0)) * problem.noise_covariance
+    hessian, noise = alike(Dense(problem.hessian.matrix) if full_matrix else problem.hessian, noise)
+    offset = problem.gradient_at_location - hessian.apply(problem.location)
+    gradient = AffineStep(hessian.array, offset, noise.root().array, length.thinning)
+    backend = OptimizerBackend(
+        options.dtype,
+        options.threads or core_count(),
+        training=spec,
+        noise=GradientNoise(
+            problem.examples, optimizer.batch_size, step_length or 0.0, optimizer.shuffles, surrogate is not None
+        ),
+        full_matrix=full_matrix,
+    )
+    dt = optimizer.lr * (step_length or 1.0)
+    return RunPlan(
+        launcher=fused_launcher(backend, gradient.part, problem.dim, coupled=not hessian.is_diagonal),
+        start=start,
+        length=length,
+        options=options,
+        control_variates=surrogate and ControlVariates.from_surrogate(surrogate, noise.matrix, dt, length.thinning),
+        method="optimizer",
+        dt=dt,
+        shortcut=None if surrogate is None else CONTROLLED,
+        provenance=provenance_of(problem, optimizer),
+    )
+
+
+def _update_cost(problem: QuadraticLoss, batch_size: int, *, full_matrix: bool = False, is_sde: bool = False) -> float:
+    """Return the work of one step of one coordinate, in the unit of `WORK_LIMIT`."""
+    size = problem.dim
+    if problem.examples is None:
+        cost = 1.0 if problem.is_diagonal else 1 + size / 40
+    elif is_sde:  # It weighs all the examples, by matrix products.
+        cost = 1 + len(problem.examples.targets) * (0.3 + 4 / size)
+    else:
+        cost = 1 + batch_size * (0.8 + 4 / size)
+    return cost + 9 * size**2 if full_matrix else cost
+
+
+def _require_full_matrix(problem: QuadraticLoss, optimizer: OptimizerSettings, paths: int | None) -> None:
+    optimizer.require(Theory.FULL_MATRIX)
+    if problem.center is not None and optimizer.decoupled and (optimizer.weight_decay * problem.center).any():
+        raise InputError('AdamW with preconditioner="full" has no known resting point. Give a minimum, not a center.')
+    require_dense(problem.dim)
+    paths = paths or default_paths(problem.dim, coupled=True)
+    require_memory(16 * paths * problem.dim**2, f"A full preconditioner for each of {paths:,} paths", "Lower paths")
+
+
+def _runaway_distance(problem: QuadraticLoss, optimizer: OptimizerSettings, start: Array) -> float:
+    """Return the distance at which a path has diverged: a trillion times every length in the problem."""
+    gain = 1.0 if optimizer.adaptive or not optimizer.theories else optimizer.moment_coefficients().gain
+    noise = np.sqrt(problem.noise_covariance.diagonal().max() / optimizer.batch_size)
+    one_step = optimizer.lr * np.max(optimizer.lr_scale) * gain * (1 + noise)
+    return 1e12 * float(np.abs(start).max() + np.abs(problem.location).max() + one_step)
+
+
+def _divergence_advice(problem: QuadraticLoss, optimizer: OptimizerSettings, dtype: str) -> str:
+    """Return the likely cause and the remedy, for use if the run diverges."""
+    shrinkage = optimizer.lr * np.max(optimizer.lr_scale * optimizer.weight_decay)
+    if optimizer.decoupled and shrinkage > 2:
+        return f"lr x weight_decay = {shrinkage:g} is over 2, so the decay overshoots. Lower one of them."
+    if not optimizer.is_builtin:
+        return (
+            f"Lower lr, or check that {optimizer.label}'s update returns the change in x, and not the new x, "
+            "and that its state stays finite."
+        )
+    if not optimizer.adaptive:
+        share_of_limit = RegularisedQuadratic(problem, optimizer).edge(np.ones(problem.dim)).max()
+        if share_of_limit >= 1:
+            limit = optimizer.lr / share_of_limit
+            return f"lr = {optimizer.lr:g} is past the stability limit of {limit:.6g} for this curvature. Lower lr."
+        if problem.examples is not None:
+            return "Minibatch noise grows with the error faster than a step removes it. Lower lr or raise batch_size."
+    elif getattr(optimizer.given, "eps", math.inf) == 0:
+        return "eps is 0, so a zero gradient gives 0 / 0. Raise eps."
+    return f"Its numbers outgrew {dtype}. Lower lr, or rescale the problem."
