@@ -36,7 +36,7 @@ from .verdict.compare import Comparison, compare
 
 if TYPE_CHECKING:
     from . import convergence, export, pac_bayes, plot, stability
-    from .sweeps import sweep
+    from .sweeps.sweep import sweep
     from .sweeps.weight_decay import best_weight_decay
     from .validation.reality import reality
 

@@ -9,8 +9,8 @@ from .output import Output
 @with_groups
 def bound(file: RequiredFile, training: Training, theory: Theory, reading: Reading, output: Output) -> None:
     """PAC-Bayes bounds from the closed forms, without simulating."""
-    from sde_sim.report.records import document, finding_record
-    from sde_sim.validation.page import findings_page
+    from sde_sim.report.records import document
+    from sde_sim.validation.page import finding_record, findings_page
     from sde_sim.validation.study import study
 
     optimizers = training.optimizers()

@@ -43,8 +43,7 @@ def forecast(
     output: Output,
 ) -> None:
     """How much of a training run's loss is noise, and what a cooldown or another batch size would remove."""
-    from sde_sim.forecasting.page import forecast_page
-    from sde_sim.report.records import forecast_document
+    from sde_sim.forecasting.page import forecast_document, forecast_page
 
     found = load_snapshot(snapshot)
     steps = checked_steps(found, steps)

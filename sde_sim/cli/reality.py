@@ -22,9 +22,9 @@ def reality(
     output: Output,
 ) -> None:
     """Run the real optimizer, and show how far each model is from it."""
-    from sde_sim.report.records import document, reality_record
+    from sde_sim.report.records import document
     from sde_sim.validation.reality import reality as measure
-    from sde_sim.validation.reality_page import reality_page
+    from sde_sim.validation.reality_page import reality_page, reality_record
 
     optimizers = training.optimizers()
     seed = output.chosen_seed()

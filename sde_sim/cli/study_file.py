@@ -9,7 +9,7 @@ import numpy as np
 
 from sde_sim._support import checks as check
 from sde_sim.errors import InputError
-from sde_sim.sweeps.grid import require_room, unknown_key
+from sde_sim.grids import require_room, unknown_key
 
 _WORDS = ("optimizer", "model", "noise", "method", "dtype", "convention", "sampling")
 _SWITCHES = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}

@@ -68,9 +68,8 @@ def sweep(
     A LIST is one value, several such as 0.01,0.1, or a range: lin:0:1:11 or log:1e-4:1e-2:5.
     A repeated flag adds to its list.
     """
-    from sde_sim.report.records import sweep_document
     from sde_sim.sweeps.grid import SETTINGS
-    from sde_sim.sweeps.page import sweep_page
+    from sde_sim.sweeps.page import sweep_document, sweep_page
     from sde_sim.sweeps.sweep import sweep as run_sweep
 
     from .study_file import parse_settings, read_study

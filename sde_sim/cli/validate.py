@@ -36,8 +36,8 @@ def validate(
     output: Output,
 ) -> None:
     """Simulate the SDEs and test them against Lemma 4."""
-    from sde_sim.report.records import document, finding_record
-    from sde_sim.validation.page import findings_page
+    from sde_sim.report.records import document
+    from sde_sim.validation.page import finding_record, findings_page
     from sde_sim.validation.study import study
 
     optimizers = training.optimizers()

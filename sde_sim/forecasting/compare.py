@@ -7,6 +7,7 @@ import numpy as np
 
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError
+from sde_sim.verdict.compare import compare_results, mismatch
 from sde_sim.verdict.evidence import AGREE, DISAGREE, verdict
 from sde_sim.verdict.intervals import RISK, ratio_limits, student
 
@@ -44,7 +45,10 @@ class CurveComparison:
         return "\n  Note: ".join([summary(f"{self.verdict}: {self.reason}", rows), *self.notes])
 
 
-def compare_curves(real: Continuation, curve: Forecast, tolerance: float) -> CurveComparison:
+@compare_results.register(Continuation)
+def compare_curves(real: Continuation, curve: object, tolerance: float) -> CurveComparison:
+    if not isinstance(curve, Forecast):
+        raise mismatch(real, curve)
     _require_same_course(real, curve)
     stretches = np.array_split(np.arange(1, len(real.steps)), min(_STRETCHES, len(real.steps) - 1))
     gaps = np.array([real._gaps[records].mean(axis=0) for records in stretches])

@@ -3,13 +3,14 @@
 The page of `forecast`.
 """
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from sde_sim.errors import InputError
 from sde_sim.report.figures import DASHES, DATA, PALETTE, axes_or_new, legend, plain, remember
 from sde_sim.report.page import Page, Panel
+from sde_sim.report.records import plain_document
 
 from .continuation import Continuation
 from .forecast import Forecast
@@ -130,3 +131,25 @@ def _layers(snapshot: Snapshot, ax: "Axes") -> None:
     ax.set_yticks(range(len(names)), [plain(name if len(name) < 30 else f"...{name[-26:]}") for name in names])
     ax.set_xlabel("share of the noise floor, %")
     remember(bars[0], "layers", x=values, y=names)
+
+
+def forecast_document(snapshot: Snapshot, settings: dict[str, Any], curve: Forecast, most: int) -> str:
+    """Of a long forecast, `most` evenly spaced steps after the first."""
+    names: tuple[str, ...] = (
+        "dim",
+        "lr",
+        "batch_size",
+        "sampling",
+        "loss",
+        "stability_limit",
+        "layer_shares",
+        "layer_share_errors",
+    )
+    names += tuple(name + end for name in ("noise_floor", "sharpness", "noise_scale") for end in ("", "_error"))
+    shown = curve._spaced_steps(most + 1)
+    columns = ("steps", "noise_loss", "standard_error", "gain")
+    result = {name: getattr(curve, name)[shown].tolist() for name in columns} | {
+        "notes": curve.notes,
+        "scope": curve._scope,
+    }
+    return plain_document("forecast", settings, [result], snapshot={name: getattr(snapshot, name) for name in names})

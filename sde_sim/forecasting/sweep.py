@@ -10,8 +10,7 @@ from sde_sim._support.checks import SAMPLINGS
 from sde_sim._support.progress import Progress
 from sde_sim._version import __version__
 from sde_sim.errors import InputError, OutOfRangeError
-from sde_sim.sweeps.dataset import FORMAT_VERSION
-from sde_sim.sweeps.grid import distinct, is_axis, require_room, unknown_key
+from sde_sim.grids import FORMAT_VERSION, SweepArguments, distinct, is_axis, require_room, sweep_over, unknown_key
 
 from .diagnostics import STANDARD_STEPS
 from .forecast import NOT_THE_TREND, changed_batching, checked_steps, curve_of
@@ -24,10 +23,16 @@ if TYPE_CHECKING:
 _NUMBERS = ("noise_loss", "noise_loss_standard_error", "epoch_noise_loss", "gain")
 
 
-def sweep_snapshot(snapshot: Snapshot, settings: dict[str, object], progress: bool | None) -> "xarray.Dataset":
+@sweep_over.register(Snapshot)
+def sweep_snapshot(snapshot: Snapshot, arguments: SweepArguments) -> "xarray.Dataset":
     import xarray
 
-    given = {name: value for name, value in settings.items() if value is not None}
+    if (
+        any(value is not None for value in (arguments.optimizer, arguments.store, arguments.executor))
+        or arguments.simulate
+    ):
+        raise InputError("A snapshot's sweep takes no optimizer, simulate, store or executor. Leave them out.")
+    given = {name: value for name, value in arguments.settings.items() if value is not None}
     # A schedule is one value. Any other list is an axis.
     schedule = (
         given.pop("lr_factor")
@@ -40,7 +45,7 @@ def sweep_snapshot(snapshot: Snapshot, settings: dict[str, object], progress: bo
     found = {name: np.full(shape, np.nan) for name in _NUMBERS}
     found |= {name: np.full(shape, "", object) for name in ("note", "failure")}
     scope = NOT_THE_TREND
-    with Progress(progress, "Sweeping") as display:
+    with Progress(arguments.progress, "Sweeping") as display:
         for done, index in enumerate(np.ndindex(*shape), 1):
             point = {name: each[place] for (name, each), place in zip(values.items(), index, strict=True)}
             factors = courses[point["steps"]] * (point["lr"] / snapshot.lr * point["lr_factor"])

@@ -8,14 +8,13 @@ import numpy as np
 from sde_sim._support.checks import Array
 from sde_sim._version import __version__
 from sde_sim.errors import TooFewSamplesError
+from sde_sim.grids import FORMAT_VERSION
 from sde_sim.pac_bayes.bounds import best_prior, gap
 from sde_sim.pac_bayes.divergence import Statistics
 from sde_sim.pac_bayes.estimation import KLCurve
 
 from .cells import JUDGED, MEASURED
 from .grid import BOUND, SCALING, Grid
-
-FORMAT_VERSION = 1
 
 
 def variables(grid: Grid, found: dict[str, Array]) -> dict[str, Array]:

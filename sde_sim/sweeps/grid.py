@@ -1,7 +1,5 @@
 """A sweep's arguments as checked axes."""
 
-import difflib
-import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import partial
@@ -10,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from sde_sim._support import checks as check
-from sde_sim._support.memory import require_memory
 from sde_sim.errors import InputError
+from sde_sim.grids import distinct, is_axis, require_room, unknown_key
 from sde_sim.optimizers import OPTIMIZERS, Optimizer, unwrap_optimizer
 from sde_sim.optimizers.groups import PerCoordinate, checked_setting
 from sde_sim.pac_bayes.bounds import samples_of
@@ -23,20 +21,6 @@ SCALING = ("weight_decay", "lr", "batch_size")  # closed forms are vectorised ov
 BOUND = ("prior_variance", "samples", "failure_probability")  # no law depends on these
 RUN = ("tolerance", "paths", "steps", "burn_in", "dt", "method", "dtype")
 DEFAULTS: dict[str, Any] = {"model": "paper", "prior_variance": 0.1, "samples": None, "failure_probability": 0.05}
-_BYTES_PER_CELL = 400
-_BY_COORDINATE = " A list is an axis; one value for each coordinate is a tuple."
-_HINTS = {
-    "weight_decay": _BY_COORDINATE,
-    "lr_scale": _BY_COORDINATE,
-    "optimizer": " To compare its settings, make them axes, as in amsgrad=[False, True].",
-}
-_OTHER_NAMES = {
-    "wd": "weight_decay",
-    "lambda": "weight_decay",
-    "learning_rate": "lr",
-    "eta": "lr",
-    "rho": "prior_variance",
-}
 
 
 def _prior_variance(name: str, value: Any) -> Any:
@@ -63,23 +47,6 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
 }
 OPTIMIZER_SETTINGS = {field.name for kind in OPTIMIZERS.values() for field in fields(kind)}
 SETTINGS = sorted(OPTIMIZER_SETTINGS | _CHECKS.keys())
-
-
-def unknown_key(key: str, known: Iterable[str]) -> InputError:
-    nearest = difflib.get_close_matches(_OTHER_NAMES.get(key, key), names := list(known), 1, 0.5)
-    advice = f"Did you mean {nearest[0]!r}?" if nearest else f"The keys are {', '.join(names)}."
-    return InputError(f"Unknown key {key!r}. {advice}")
-
-
-def require_room(*lengths: int) -> None:
-    """Of the axes, before any is built or checked."""
-    cells = math.prod(lengths)
-    require_memory(_BYTES_PER_CELL * cells, f"A sweep of {cells:,} cells", "Shorten an axis")
-
-
-def is_axis(value: Any) -> bool:
-    """A list or an array is an axis; a tuple is a value."""
-    return isinstance(value, list | range) or getattr(value, "ndim", 0) > 0
 
 
 @dataclass(frozen=True)
@@ -185,14 +152,3 @@ def _checked(name: str, value: Any, optimizers: Iterable[Optimizer]) -> Any:
         if name in optimizer.__dataclass_fields__:
             return getattr(replace(optimizer, **{name: value}), name)
     raise InputError(f"None of the optimizers in this sweep has {name}. Leave it out.")
-
-
-def distinct(name: str, values: list[Any]) -> list[Any]:
-    if not values:
-        raise InputError(f"{name} is an empty list. Give at least one value.")
-    if len(set(values)) < len(values):
-        repeated = next(value for index, value in enumerate(values) if values.index(value) < index)
-        raise InputError(
-            f"{name} lists {repeated!r} twice. Each value labels a cell, so give it once.{_HINTS.get(name, '')}"
-        )
-    return values

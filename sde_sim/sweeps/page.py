@@ -8,8 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from sde_sim.problems import Quadratic
 from sde_sim.report.figures import legend_below, text_of
 from sde_sim.report.page import Page, Panel
+from sde_sim.report.records import plain_document, problem_record
+from sde_sim.report.tables import tidy
 
 from .plot import curves, heatmap_among
 
@@ -125,3 +128,8 @@ def _panels(dataset: Any, bound: str) -> tuple[list[Panel], str]:
     closed = "Lines are closed forms. " * (bound == "gap_bound")
     measured = "Points are measured, with bands of two standard errors." * ("verdict" in dataset)
     return panels, (closed + measured).strip()
+
+
+def sweep_document(problems: dict[str, Quadratic], settings: dict[str, Any], dataset: Any) -> str:
+    subjects = {label: problem_record(problem) for label, problem in problems.items()}
+    return plain_document("sweep", settings, tidy(dataset).to_dict("records"), problems=subjects)

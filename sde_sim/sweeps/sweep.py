@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
@@ -14,12 +15,12 @@ from sde_sim._support.checks import Seed
 from sde_sim._support.progress import Progress
 from sde_sim._support.text import brief
 from sde_sim.errors import InputError
-from sde_sim.forecasting.snapshot import Snapshot
-from sde_sim.forecasting.sweep import sweep_snapshot
+from sde_sim.grids import SweepArguments, sweep_over
 from sde_sim.integrate.options import seed_and_key
 from sde_sim.laws.gaussian import wrap_gaussian
 from sde_sim.optimizers import unwrap_optimizer
 from sde_sim.pac_bayes.bounds import gap_bound, samples_of
+from sde_sim.problems import Quadratic
 from sde_sim.theory.assembly import UNCONFINED
 from sde_sim.theory.derived import INTEGRATOR_ONLY
 from sde_sim.theory.lemma4 import modal_gaussian
@@ -72,11 +73,25 @@ def sweep(
     >>> grid.trace.values
     array([0.0125, 0.01  ])
     """
-    if isinstance(problem, Snapshot):
-        if any(each is not None for each in (optimizer, store, executor)) or simulate:
-            raise InputError("A snapshot's sweep takes no optimizer, simulate, store or executor. Leave them out.")
-        return sweep_snapshot(problem, settings, progress)
-    grid = make_grid(problem, optimizer, settings)
+    arguments = SweepArguments(
+        optimizer=optimizer,
+        simulate=simulate,
+        store=store,
+        executor=executor,
+        progress=progress,
+        rng=rng,
+        settings=settings,
+    )
+    return sweep_over(problem, arguments)
+
+
+@sweep_over.register(Quadratic)
+@sweep_over.register(Mapping)
+@sweep_over.register(tuple)
+def _sweep_quadratics(problem: object, arguments: SweepArguments) -> "xarray.Dataset":
+    simulate, store, executor = arguments.simulate, arguments.store, arguments.executor
+    progress, rng = arguments.progress, arguments.rng
+    grid = make_grid(problem, arguments.optimizer, arguments.settings)
     check.choice("simulate", simulate, (False, True, "optimizer"))
     if not simulate and (idle := [name for name in RUN if name in grid.values]):
         raise InputError(f"{idle[0]} is a setting of a run. Add simulate=True (--simulate), or leave it out.")

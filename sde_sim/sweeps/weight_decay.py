@@ -9,11 +9,11 @@ import numpy as np
 from sde_sim._support import checks as check
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError
+from sde_sim.grids import is_axis
 from sde_sim.optimizers import Optimizer
 from sde_sim.optimizers.groups import PerCoordinate
 from sde_sim.problems import Quadratic
 
-from .grid import is_axis
 from .sweep import sweep
 
 _POINTS, _ZOOMS = 33, 4  # each zoom narrows the search 16 times

@@ -1,12 +1,14 @@
 """The page of `validate` and `bound`."""
 
 from collections.abc import Sequence
+from dataclasses import fields
 from functools import partial
+from typing import Any
 
 from sde_sim.pac_bayes.bounds import Bound
 from sde_sim.problems import Quadratic, QuadraticLoss, unwrap_quadratic
 from sde_sim.report.page import Page, Panel, describe, describe_settings
-from sde_sim.report.records import notes
+from sde_sim.theory.derived import INTEGRATOR_ONLY
 from sde_sim.verdict.evidence import AGREE, DISAGREE, INCONCLUSIVE, worst
 
 from .plot import simulated_against_closed_form
@@ -118,4 +120,48 @@ def _remarks(finding: Finding) -> list[str]:
         *([check.reason] if check.verdict != AGREE or check.pooled else []),
         *([f"{check.pinned:,} modes are pinned (zero variance) and were left out."] if check.pinned else []),
         *notes(finding),
+    ]
+
+
+def finding_record(finding: Finding) -> dict[str, Any]:
+    bound = finding.bound
+    record = {
+        "optimizer": finding.optimizer.name,
+        "reference": "lemma4" if finding.is_lemma4 else "lyapunov",
+        "kl_closed_form": bound.kl,
+        "kl_probe_error": bound.kl_standard_error,
+        "kl_mean": bound.kl_mean,
+        "kl_covariance": bound.kl_covariance,
+        "samples": bound.samples,
+        "prior_variance": bound.prior_variance,
+        "union_penalty": bound.union_penalty,
+        "gap_bound": bound.value,
+        "vacuous": bound.vacuous,
+        "printed_bound": finding.printed.value,
+        "certificate": finding.certificate and finding.certificate.value,
+        "err_term": finding.err_term,
+        "excess_loss": finding.excess_loss,
+        "mean_distance": finding.mean_distance,
+        "mean_distance_sd": finding.mean_distance_sd,
+        "notes": notes(finding),
+    }
+    if (comparison := finding.comparison) is None:
+        return record
+    estimate = finding.kl_simulated
+    return {
+        **record,
+        **{field.name: getattr(comparison, field.name) for field in fields(comparison) if field.name[0] != "_"},
+        "kl_simulated": estimate and estimate.value,
+        "kl_standard_error": estimate and estimate.standard_error,
+        "kl_step_bias": estimate and estimate.step_bias,
+        "tested": finding.tested,
+        "run": finding.run,
+    }
+
+
+def notes(finding: Finding) -> list[str]:
+    return [
+        note
+        for note in (*finding.bound.notes, finding.kl_refusal, INTEGRATOR_ONLY * (finding.tested == "integrator"))
+        if note
     ]

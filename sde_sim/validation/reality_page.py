@@ -1,7 +1,9 @@
 """The page of `reality`."""
 
 from collections import defaultdict
+from dataclasses import asdict
 from functools import partial
+from typing import Any
 
 from sde_sim.optimizers.base import optimizer_title
 from sde_sim.problems import Quadratic
@@ -86,3 +88,9 @@ def _range(results: Reality, model: str) -> str:
     accounts = [account for result in results for account in result.accounts if account.model == model]
     ends = [end for account in accounts for end in (account.lowest_ratio, account.highest_ratio) if end is not None]
     return f"{min(ends):.2f} to {max(ends):.2f} times" if ends else "no answer"
+
+
+def reality_record(result: Measured) -> dict[str, Any]:
+    names = "run", "sampling_error", "warning", "note", "excess_loss", "kl"
+    numbers = {name: getattr(result, name) for name in names}
+    return {"optimizer": result.optimizer.name, **numbers, "models": [*map(asdict, result.accounts)]}

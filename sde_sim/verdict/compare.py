@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from typing import overload
+from functools import singledispatch
+from typing import Any, overload
 
 import numpy as np
 
@@ -10,9 +11,6 @@ from sde_sim._support import checks as check
 from sde_sim._support.memory import slices
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError
-from sde_sim.forecasting.compare import CurveComparison, compare_curves
-from sde_sim.forecasting.continuation import Continuation
-from sde_sim.forecasting.forecast import Forecast
 from sde_sim.integrate.control_variates import CONTROLLED, MOST_GAIN
 from sde_sim.integrate.moments import FEWEST_GROUPS, POOLED_ABOVE
 from sde_sim.integrate.run import Run, RunRecord, unwrap_run
@@ -76,10 +74,10 @@ class Comparison:
 @overload
 def compare(run: Run, law: Gaussian, *, tolerance: float = ...) -> Comparison: ...
 @overload
-def compare(run: Continuation, law: Forecast, *, tolerance: float = ...) -> CurveComparison: ...
-def compare(
-    run: Run | Continuation, law: Gaussian | Forecast, *, tolerance: float = 0.05
-) -> Comparison | CurveComparison:
+def compare(run: object, law: object, *, tolerance: float = ...) -> Any: ...
+
+
+def compare(run: object, law: object, *, tolerance: float = 0.05) -> Any:
     """Judge a run against a law, in every direction, with 99% confidence over all of them together.
 
     "agree": every variance ratio is within `tolerance` of 1, and the mean within `tolerance`
@@ -95,15 +93,22 @@ def compare(
     >>> compare(run, Gaussian([0], [0.25])).verdict, compare(run, Gaussian([0], [0.3])).verdict
     ('agree', 'disagree')
     """
-    tolerance = check.tolerance(tolerance)
-    if isinstance(run, Continuation) and isinstance(law, Forecast):
-        return compare_curves(run, law, tolerance)
+    return compare_results(run, law, check.tolerance(tolerance))
+
+
+@singledispatch
+def compare_results(run: object, law: object, tolerance: float) -> object:
+    """Dispatch on the type of the run. A feature whose results can be compared registers that type."""
     if not isinstance(run, Run) or not isinstance(law, Gaussian):
-        raise InputError(
-            "compare takes a run and a Gaussian, or the results of continue_training and forecast, in that order; "
-            f"got {type(run).__name__} and {type(law).__name__}."
-        )
+        raise mismatch(run, law)
     return _compare_run(unwrap_run(run), unwrap_gaussian(law), tolerance)
+
+
+def mismatch(run: object, law: object) -> InputError:
+    return InputError(
+        "compare takes a run and a Gaussian, or the results of continue_training and forecast, in that order; "
+        f"got {type(run).__name__} and {type(law).__name__}."
+    )
 
 
 def _compare_run(run: RunRecord, law: GaussianLaw, tolerance: float) -> Comparison:
