@@ -16,7 +16,7 @@ from sde_sim.errors import InputError
 from sde_sim.integrate.options import fresh_seed
 from sde_sim.report.figures import FORMATS, require_free_for_data, save
 from sde_sim.report.page import Page
-from sde_sim.report.rendering import print_page
+from sde_sim.report.rendering import draw_panels, html_report, print_page
 from sde_sim.report.tables import latex_table
 
 
@@ -68,8 +68,6 @@ class Output:
             print("Add --out DIR for the figure and an HTML report.", file=sys.stderr)
 
     def _write(self, folder: Path, name: str, page: Page, record: str, settings: dict[str, Any]) -> None:
-        from sde_sim.report.rendering import figure_of, html_report
-
         seed = ["--seed", str(settings["seed"])] if self.seed is None and settings.get("seed") is not None else []
         texts = {
             "json": record + "\n",
@@ -81,7 +79,7 @@ class Output:
                 draft.write_text(text, encoding="utf-8", errors="backslashreplace")
         if page.panels:
             target = folder / f"{_figure_stem(name)}.{self.figure_format}"
-            save(figure_of(page.panels), target, width=self.figure_width, dpi=150)
+            save(draw_panels(page.panels), target, width=self.figure_width, dpi=150)
 
 
 def _figure_stem(name: str) -> str:

@@ -1,16 +1,17 @@
-"""A page as text. Nothing in it is read as markup.
+"""Showing a page: in a terminal, as a figure, or as one self-contained HTML report.
 
-A page as a figure, and as one self-contained HTML report.
+No text of a page is read as markup. Each library is imported where it is used, so that a command that only prints
+does not wait for Matplotlib or Jinja.
 """
+
+from __future__ import annotations
 
 import base64
 import io
+import math
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any
-
-import jinja2
-from matplotlib.figure import Figure
+from typing import TYPE_CHECKING
 
 from sde_sim._version import __version__
 from sde_sim.verdict.evidence import AGREE, DISAGREE, INCONCLUSIVE
@@ -18,53 +19,73 @@ from sde_sim.verdict.evidence import AGREE, DISAGREE, INCONCLUSIVE
 from .figures import plain
 from .page import Page, Panel
 
-_STYLES = {AGREE: "bold green", DISAGREE: "bold red", INCONCLUSIVE: "bold yellow"}
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_VERDICT_STYLES = {AGREE: "bold green", DISAGREE: "bold red", INCONCLUSIVE: "bold yellow"}
+_LONGEST_UNBROKEN_WORD = 30  # characters, in a terminal's table
+_PANEL_WIDTH, _PANEL_HEIGHT = 4.8, 3.5  # inches
 
 
 def print_page(page: Page) -> None:
+    """Print the page's answer, lines, table and notes on standard output."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
     table = Table(box=None, pad_edge=False)
-    for index, title in enumerate(page.header):
-        longest = max((len(word) for row in (page.header, *page.rows) for word in row[index].split()), default=0)
-        table.add_column(Text(title), justify="right" if index else "left", overflow="fold", min_width=min(longest, 30))
+    for column, title in enumerate(page.header):
+        words = [word for row in (page.header, *page.rows) for word in row[column].split()]
+        width = min(max(map(len, words), default=0), _LONGEST_UNBROKEN_WORD)
+        table.add_column(Text(title), justify="right" if column else "left", overflow="fold", min_width=width)
     for row in page.rows:
-        table.add_row(*(Text(cell, style=_STYLES.get(cell, "")) for cell in row))
+        table.add_row(*(Text(cell, style=_VERDICT_STYLES.get(cell, "")) for cell in row))
+
     console = Console(highlight=False)
-    for part in (
-        Text(page.answer, "bold"),
-        *map(Text, page.lines),
-        "",
-        table,
-        *[""] * bool(page.notes),
-        *map(Text, page.notes),
-    ):
-        console.print(part, soft_wrap=part is not table, crop=False)
+    console.print(Text(page.answer, "bold"), soft_wrap=True)
+    for line in (*page.lines, ""):
+        console.print(Text(line), soft_wrap=True)
+    console.print(table, crop=False)
+    if page.notes:
+        for note in ("", *page.notes):
+            console.print(Text(note), soft_wrap=True)
 
 
-_PANEL_INCHES = 4.8, 3.5
+def draw_panels(panels: Sequence[Panel]) -> Figure:
+    """Return a figure of the panels, two to a row. It is made without pyplot, so no global state is touched."""
+    from matplotlib.figure import Figure
 
-
-def figure_of(panels: Sequence[Panel]) -> Figure:
-    """Two to a row, and without pyplot, so that no global state is touched."""
-    rows = -(-len(panels) // 2)
+    rows = math.ceil(len(panels) / 2)
     columns = min(len(panels), 2)
-    figure = Figure(figsize=(columns * _PANEL_INCHES[0], rows * _PANEL_INCHES[1]), layout="constrained")
-    for index, panel in enumerate(panels):
-        panel.draw(ax := figure.add_subplot(rows, columns, index + 1))
+    figure = Figure(figsize=(columns * _PANEL_WIDTH, rows * _PANEL_HEIGHT), layout="constrained")
+    for number, panel in enumerate(panels, 1):
+        ax = figure.add_subplot(rows, columns, number)
+        panel.draw(ax)
         ax.set_title(plain(textwrap.fill(panel.title, 50)), fontsize="medium")
     return figure
 
 
-def html_report(page: Page, settings: Mapping[str, Any], command: str) -> str:
-    """Each panel is an image of its own, so that they stack on a phone."""
-    images = []
-    for panel in page.panels:
-        (figure := figure_of([panel])).savefig(stream := io.BytesIO(), format="png", dpi=180)
-        words = f"{figure.axes[0].get_ylabel() or 'each row'} against {figure.axes[0].get_xlabel()}"
-        images.append((base64.b64encode(stream.getvalue()).decode(), words))
-    template = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True).get_template("report.html")
-    shown = {name: value for name, value in settings.items() if value is not None}
-    return template.render(page=page, images=images, settings=shown, command=command, version=__version__)
+def html_report(page: Page, settings: Mapping[str, object], command: str) -> str:
+    """Return the page as HTML, with the settings and the command that reproduces it.
+
+    Each panel is an image of its own, so that they stack on a phone.
+    """
+    import jinja2
+
+    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True)
+    return environment.get_template("report.html").render(
+        page=page,
+        images=[_embedded_image(panel) for panel in page.panels],
+        settings={name: value for name, value in settings.items() if value is not None},
+        command=command,
+        version=__version__,
+    )
+
+
+def _embedded_image(panel: Panel) -> tuple[str, str]:
+    """Return the panel as a PNG in base 64, and its alternative text."""
+    figure = draw_panels([panel])
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=180)
+    ax = figure.axes[0]
+    return base64.b64encode(png.getvalue()).decode(), f"{ax.get_ylabel() or 'each row'} against {ax.get_xlabel()}"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import sde_sim as ss
-from sde_sim.report.rendering import figure_of
+from sde_sim.report.rendering import draw_panels
 from sde_sim.sweeps.page import sweep_page
 from sde_sim.validation.reality_page import reality_page
 
@@ -17,7 +17,7 @@ def test_a_sweeps_maps_share_their_colours_and_its_table_points_to_the_rest():
     axes = {"weight_decay": np.geomspace(0.01, 10, 5), "lr": [1e-4, 1e-3, 1e-2], "batch_size": 64, "samples": 1000}
     grid = ss.sweep(PROBLEM, [ss.AdamW, ss.AdamL2], **axes)
     page = sweep_page([], grid)
-    limits = [figure_of([panel]).axes[0].collections[0].get_clim() for panel in page.panels[-2:]]
+    limits = [draw_panels([panel]).axes[0].collections[0].get_clim() for panel in page.panels[-2:]]
     assert limits == [(grid.gap_bound.min().item(), grid.gap_bound.max().item())] * 2
     assert len(page.rows) < grid.gap_bound.size and "sweep.csv" in page.notes[0]
 
@@ -27,7 +27,7 @@ def test_reality_explains_each_model_and_keeps_its_legend_off_the_data():
     page = reality_page("", PROBLEM, results)
     explained = [note.partition(":")[0] for note in page.notes]
     assert {account.model for account in results[0].accounts} <= set(explained)
-    (figure := figure_of(page.panels)).draw_without_rendering()
+    (figure := draw_panels(page.panels)).draw_without_rendering()
     ax = figure.axes[0]
     assert not ax.get_legend().get_window_extent().overlaps(ax.get_window_extent())
 
