@@ -100,7 +100,7 @@ def test_each_path_keeps_its_own_state_as_others_leave():
 @pytest.mark.parametrize("max_time", [None, 1e300])
 @pytest.mark.parametrize("subject", [(OU,), (BOWL, ss.SGD(batch_size=1))], ids=["fused", "arrays"])
 def test_an_escape_that_would_take_years_is_censored(monkeypatch, subject, max_time):
-    monkeypatch.setattr("sde_sim.first_passage.escape._DEFAULT_WORK", 1e7)
+    monkeypatch.setattr("sde_sim.first_passage.passage._DEFAULT_WORK", 1e7)
     with pytest.warns(ss.AssumptionWarning, match="is run as given"):
         out = ss.escape(*subject, upper=100, paths=10, max_time=max_time, rng=0)
     assert out.censored == 10 and out.mean == pytest.approx(out.max_time) and out.max_time < 1e4

@@ -1,14 +1,15 @@
 """Control variates must narrow the error bars, keep them honest, and owe nothing to the chain that weighs them."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import scipy
 
 import sde_sim as ss
-from sde_sim.integrate import control_trial
-from sde_sim.integrate import run_optimizer as optimizer_run
+from sde_sim.integrate import optimizer_plans, pilot
+from sde_sim.integrate.run import unwrap_run
 
 HESSIAN = np.array([[2.0, 0.8, 0.0], [0.8, 1.0, -0.3], [0.0, -0.3, 0.6]])
 NOISE = np.array([[1.0, -0.5, 0.2], [-0.5, 2.0, 0.0], [0.2, 0.0, 0.5]])
@@ -21,12 +22,12 @@ EXACT = ss.Gaussian(
 
 @pytest.fixture(autouse=True)
 def short_runs_are_controlled_too(monkeypatch):
-    monkeypatch.setattr(control_trial, "_PLAIN_WORK", 0)
+    monkeypatch.setattr(pilot, "_LEAST_PLAIN_WORK", 0)
 
 
 def scores(run):
     """Each entry's error, in its own standard errors."""
-    moments = run._moments
+    moments = unwrap_run(run).moments
     errors = np.r_[moments.mean - EXACT.mean, (moments.covariance - EXACT.covariance)[np.triu_indices(3)]]
     deviations = np.c_[moments.mean_errors, moments.covariance_errors[:, *np.triu_indices(3)]]
     return errors / np.linalg.norm(deviations, axis=0)
@@ -40,18 +41,18 @@ def test_the_error_bars_are_honest():
     assert 0.85 < found.std() < 1.15
 
 
-@pytest.mark.parametrize("wrong", ["drift", "push"])
+@pytest.mark.parametrize("wrong", ["drift", "noise gain"])
 def test_a_wrong_chain_does_not_move_the_estimate(monkeypatch, wrong):
-    right = optimizer_run.stand_in
+    right = optimizer_plans.optimizer_surrogate
 
     def mistaken(*arguments, **options):
         response = right(*arguments, **options)
-        if wrong == "push":
-            return response._replace(push=1.3 * response.push)
+        if wrong == "noise gain":
+            return response._replace(noise_gain=1.3 * response.noise_gain)
         process = response.process
-        return response._replace(process=ss.OrnsteinUhlenbeck(0.75 * process.drift, process.diffusion, process.forcing))
+        return response._replace(process=replace(process, drift=0.75 * process.drift))
 
-    monkeypatch.setattr(optimizer_run, "stand_in", mistaken)
+    monkeypatch.setattr(optimizer_plans, "optimizer_surrogate", mistaken)
     run = ss.run_optimizer(PROBLEM, SGD, rng=0)
     assert run.shortcut == "control variates"
     assert np.abs(scores(run)).max() < 4
@@ -59,8 +60,12 @@ def test_a_wrong_chain_does_not_move_the_estimate(monkeypatch, wrong):
 
 
 def test_a_useless_chain_is_found_out(monkeypatch):
-    right = optimizer_run.stand_in
-    monkeypatch.setattr(optimizer_run, "stand_in", lambda *a, **k: (it := right(*a, **k))._replace(push=-1 * it.push))
+    right = optimizer_plans.optimizer_surrogate
+    monkeypatch.setattr(
+        optimizer_plans,
+        "optimizer_surrogate",
+        lambda *a, **k: (it := right(*a, **k))._replace(noise_gain=-1 * it.noise_gain),
+    )
     assert ss.run_optimizer(PROBLEM, SGD, rng=0).shortcut is None
 
 

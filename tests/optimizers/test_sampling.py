@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import sde_sim as ss
-from sde_sim.optimizers import OPTIMIZERS
-from sde_sim.problems.batching import Epoch
+from sde_sim.optimizers import OPTIMIZERS, unwrap_optimizer
+from sde_sim.problems.batching import Batching
 
 SHUFFLED = ss.AdamW(lr=0.01, weight_decay=0.1, batch_size=16, sampling="shuffle")
 
@@ -21,8 +21,8 @@ def problem():
 
 @pytest.mark.parametrize("kind", OPTIMIZERS.values())
 def test_every_optimizer_has_it_and_old_stores_do_not_see_its_default(kind):
-    assert "sampling" not in kind(batch_size=4)._identity()
-    assert kind(batch_size=4, sampling="shuffle")._identity()["sampling"] == "shuffle"
+    assert "sampling" not in unwrap_optimizer(kind(batch_size=4), settling=False).identity()
+    assert unwrap_optimizer(kind(batch_size=4, sampling="shuffle"), settling=False).identity()["sampling"] == "shuffle"
     with pytest.raises(ss.InputError, match=r"sampling.*shuffle"):
         kind(batch_size=4, sampling="shuffled")
 
@@ -47,7 +47,7 @@ def test_a_users_rule_need_not_read_it():
 def test_an_epochs_moments_are_those_of_all_the_orders():
     values = np.array([-2.0, -1, -1, 0, 0.5, 3.5])
     orders = np.array(list(permutations(values)))
-    epoch = Epoch(6, 4)
+    epoch = Batching(examples=6, batch_size=4, sampling="shuffle")
     means = np.array([orders[:, :4].mean(axis=1), orders[:, 4:].mean(axis=1)])
     expected = [[epoch.variance(4), epoch.between], [epoch.between, epoch.variance(2)]]
     assert np.cov(means, bias=True) == pytest.approx(values.var() * np.array(expected))
@@ -76,7 +76,7 @@ def test_what_assumes_independent_batches_refuses(problem):
         *(lambda model=model: ss.sde(problem, SHUFFLED, model=model) for model in ss.models.MODELS),
         lambda: ss.stability.twin_runs(task, SHUFFLED, steps=5),
         lambda: ss.convergence.run(objective, prescription, x0=x0),
-        lambda: SHUFFLED._require(ss.optimizers.Theory.STABILITY),
+        lambda: unwrap_optimizer(SHUFFLED).require(ss.optimizers.Theory.STABILITY),
     ]
     for use in uses:
         with pytest.raises(ss.OutOfRangeError, match=r"independent batches.*predict or run_optimizer"):
