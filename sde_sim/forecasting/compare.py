@@ -9,7 +9,7 @@ from sde_sim._support.text import summary
 from sde_sim.errors import InputError
 from sde_sim.verdict.compare import compare_results, mismatch
 from sde_sim.verdict.evidence import AGREE, DISAGREE, verdict
-from sde_sim.verdict.intervals import RISK, ratio_limits, student
+from sde_sim.verdict.intervals import ALPHA, ratio_limits, t_quantile
 
 from .continuation import Continuation, error_among_copies
 from .forecast import Forecast
@@ -58,12 +58,12 @@ def compare_curves(real: Continuation, curve: object, tolerance: float) -> Curve
     measured = gaps.mean(axis=1)
     scale = np.maximum(expected, curve._least_scale)
 
-    quantile = student(max(real.paths - 1, 2), RISK / len(stretches))
+    quantile = t_quantile(max(real.paths - 1, 2), ALPHA / len(stretches))
     reach = quantile * np.hypot(error_among_copies(gaps), data_errors)
     lower, upper = ratio_limits(np.divide(reach, np.abs(measured), out=np.zeros(reach.shape), where=measured != 0))
     low, high = (np.sort([lower * measured, upper * measured], axis=0) - expected) / scale
     # The forecast's own sampling error must not refute it.
-    allowed = tolerance + student(10**6, RISK / len(stretches)) * expected_errors / scale
+    allowed = tolerance + t_quantile(10**6, ALPHA / len(stretches)) * expected_errors / scale
     found = verdict(inside=max(-low.min(), high.max()) <= tolerance, outside=(np.maximum(low, -high) > allowed).any())
     error = float((np.abs(measured - expected) / scale).max())
     sampling_error = float((reach / scale).max())

@@ -18,7 +18,7 @@ import numpy as np
 import scipy
 
 from sde_sim._support.checks import Array
-from sde_sim._support.chunks import chunks
+from sde_sim._support.memory import chunks
 from sde_sim.errors import InputError
 from sde_sim.laws.gaussian import GaussianLaw
 from sde_sim.laws.linear_process import LinearProcess

@@ -16,7 +16,7 @@ from sde_sim._support.checks import Array
 from sde_sim._support.text import summary
 from sde_sim.laws.gaussian import Gaussian, GaussianLaw, sum_over_modes
 
-from .divergence import PINNED_NOTE, Statistics, checked_law, statistics
+from .divergence import PINNED_NOTE, KLStatistics, checked_law, kl_statistics
 
 ASSUMED_SAMPLES = 50_000
 _GRID_STEP = 0.01  # in ln ρ
@@ -85,8 +85,8 @@ def gap_bound(
     0.0681
     """
     posterior = checked_law(law)
-    parts = statistics(posterior, prior_mean)
-    samples, assumed = samples_of(posterior.provenance.samples, samples)
+    parts = kl_statistics(posterior, prior_mean)
+    samples, assumed = sample_count(posterior.provenance.samples, samples)
     samples, failure = _confidence(samples, failure_probability)
     penalty = 0.0
     if isinstance(prior_variance, str):
@@ -121,8 +121,8 @@ def printed_bound(
     0.0687
     """
     posterior = checked_law(law)
-    parts = statistics(posterior)
-    samples, assumed = samples_of(posterior.provenance.samples, samples)
+    parts = kl_statistics(posterior)
+    samples, assumed = sample_count(posterior.provenance.samples, samples)
     samples, failure = _confidence(samples, failure_probability)
     rho = check.number("prior_variance", prior_variance, above=0)
     mean_part = sum_over_modes(check.vector("minimum", minimum, law.mean.size) ** 2, law.multiplicities) / (4 * rho)
@@ -155,7 +155,7 @@ def kl_inverse(risk: float, budget: float) -> float:
     return float(scipy.optimize.brentq(overspent, risk, top, xtol=1e-16))
 
 
-def samples_of(known: int | None, given: int | None) -> tuple[int, tuple[str, ...]]:
+def sample_count(known: int | None, given: int | None) -> tuple[int, tuple[str, ...]]:
     """n, and a note if it had to be assumed."""
     if given is not None:
         return given, ()
@@ -171,7 +171,7 @@ def _confidence(samples: int, failure_probability: float) -> tuple[int, float]:
     return check.count("samples", samples), check.number("failure_probability", failure_probability, above=0, below=1)
 
 
-def best_prior(parts: Statistics) -> tuple[float, float]:
+def best_prior(parts: KLStatistics) -> tuple[float, float]:
     index = np.arange(-_GRID_REACH, _GRID_REACH + 1)
     grid = np.exp(_GRID_STEP * index)
     penalties = np.log(1.5 * (np.abs(index) + 1.0) * (np.abs(index) + 2))
@@ -228,7 +228,7 @@ def caveats(law: GaussianLaw, value: float, prior_variance: float, prior_mean: A
         other = (
             math.inf
             if sensitivity.alternative is None
-            else statistics(sensitivity.alternative, prior_mean).kl(prior_variance)
+            else kl_statistics(sensitivity.alternative, prior_mean).kl(prior_variance)
         )
         change = other - value
         if abs(change) > _WORTH_SAYING * value:

@@ -19,7 +19,7 @@ PINNED_NOTE = (
 
 
 @dataclass(frozen=True)
-class Statistics:
+class KLStatistics:
     """All that the KL needs of a law, so that trying another ρ is free."""
 
     dim: Any  # each is a float, or in a sweep an array of them
@@ -40,7 +40,7 @@ class Statistics:
         return self.mean_part(prior_variance) + self.covariance_part(prior_variance)
 
 
-def statistics(law: GaussianLaw, prior_mean: ArrayLike | None = None, workspace: Workspace = HOST) -> Statistics:
+def kl_statistics(law: GaussianLaw, prior_mean: ArrayLike | None = None, workspace: Workspace = HOST) -> KLStatistics:
     centre = prior_centre(prior_mean, law)
     sums = np.zeros(3)
     for modes in workspace.pieces(law.mean.size):
@@ -50,7 +50,7 @@ def statistics(law: GaussianLaw, prior_mean: ArrayLike | None = None, workspace:
         logarithms = sum_over_modes(library(values).log(values), counts) if values.min() > 0 else -np.inf
         sums += logarithms, sum_over_modes(values, counts), sum_over_modes(distance * distance, counts)
     dim = law.mean.size if law.multiplicities is None else float(law.multiplicities.sum())
-    return Statistics(dim, *sums.tolist())
+    return KLStatistics(dim, *sums.tolist())
 
 
 def checked_law(law: Gaussian) -> GaussianLaw:
@@ -79,7 +79,9 @@ def kl(law: Gaussian, *, prior_variance: float = 0.1, prior_mean: ArrayLike | No
     >>> kl(Gaussian([1.0, 0.0], [0.5, 0.5]), prior_variance=0.5)
     1.0
     """
-    return float(statistics(checked_law(law), prior_mean).kl(check.number("prior_variance", prior_variance, above=0)))
+    return float(
+        kl_statistics(checked_law(law), prior_mean).kl(check.number("prior_variance", prior_variance, above=0))
+    )
 
 
 def err_term(law: Gaussian, *, prior_variance: float = 0.1) -> float:
@@ -88,4 +90,4 @@ def err_term(law: Gaussian, *, prior_variance: float = 0.1) -> float:
     >>> err_term(Gaussian([0.0, 0.0], [0.1, 0.1]), prior_variance=0.1)
     2.0
     """
-    return float(statistics(checked_law(law)).err_term(check.number("prior_variance", prior_variance, above=0)))
+    return float(kl_statistics(checked_law(law)).err_term(check.number("prior_variance", prior_variance, above=0)))

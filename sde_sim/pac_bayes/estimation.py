@@ -15,11 +15,11 @@ from sde_sim.errors import InputError, TooFewSamplesError
 from sde_sim.integrate.moments import FEWEST_GROUPS, POOLED_ABOVE, Moments
 from sde_sim.integrate.run import Run, RunRecord, unwrap_run
 from sde_sim.laws.gaussian import sum_over_modes
-from sde_sim.verdict.intervals import student
+from sde_sim.verdict.intervals import t_quantile
 from sde_sim.verdict.totals import Arguments, Index, Terms, totals
 from sde_sim.verdict.workspace import Piece, library, workspace_for
 
-from .divergence import PINNED_NOTE, counts_of, prior_centre, statistics
+from .divergence import PINNED_NOTE, counts_of, kl_statistics, prior_centre
 
 _LARGEST_TRANSIENT = 0.01
 _LARGEST_NOISE = 0.1  # the squared relative error of the covariance, beyond which its expansion fails
@@ -66,7 +66,7 @@ class KLCurve:
         if self.remainder > error / 2:
             raise TooFewSamplesError(self.shortage)
         # Welch: independent modes each bring their own degrees of freedom.
-        reach = error * student(1 + max(round(variance**2 / max(freedom, 1e-300)), FEWEST_GROUPS - 1), 0.025)
+        reach = error * t_quantile(1 + max(round(variance**2 / max(freedom, 1e-300)), FEWEST_GROUPS - 1), 0.025)
         return KLEstimate(
             value=value, standard_error=error, interval=(value - reach, value + reach), step_bias=step_bias
         )
@@ -106,7 +106,7 @@ def kl_curve(run: RunRecord, prior_mean: ArrayLike | None = None) -> KLCurve:
         f"Too few samples for a KL in d = {run.estimate.dim:,}: {run.paths:,} paths of {run.steps:,} steps leave "
         "the covariance too uncertain. Raise steps or paths."
     )
-    raw = statistics(run.estimate, prior_mean, workspace_for(run))
+    raw = kl_statistics(run.estimate, prior_mean, workspace_for(run))
     if raw.log_determinant == -math.inf:
         raise TooFewSamplesError(shortage)
     centre = moments.axes.into(centre)
@@ -131,7 +131,7 @@ def kl_curve(run: RunRecord, prior_mean: ArrayLike | None = None) -> KLCurve:
 def _step_bias(run: RunRecord) -> Array | None:
     """The chain's KL less the SDE's, as a polynomial in 1/ρ. None if a mode is pinned."""
     if not run.moments.is_diagonal:
-        exact, stepped = map(statistics, run.stationary_laws())
+        exact, stepped = map(kl_statistics, run.stationary_laws())
         if math.isinf(exact.log_determinant):
             return None
         return np.array([exact.log_determinant - stepped.log_determinant, stepped.trace - exact.trace]) / 2

@@ -6,7 +6,7 @@ from sde_sim._support.checks import Array
 from sde_sim._support.memory import slices
 from sde_sim.laws.gaussian import GaussianLaw
 from sde_sim.optimizers import OptimizerSettings, Theory
-from sde_sim.pac_bayes.divergence import statistics
+from sde_sim.pac_bayes.divergence import kl_statistics
 from sde_sim.problems import QuadraticLoss
 from sde_sim.theory.derived import is_modal
 from sde_sim.theory.lemma4 import modal_law
@@ -79,7 +79,7 @@ def _probe_sums(membership: Array | None, variances: Array) -> dict[str, Array]:
 
 
 def law_sums(problem: QuadraticLoss, law: GaussianLaw, relaxation_time: float) -> dict[str, float]:
-    parts = statistics(law)
+    parts = kl_statistics(law)
     mean_loss = problem.excess_loss_at(law.mean)
     losses = (problem.excess_loss(law) - mean_loss, mean_loss)
     found = (parts.log_determinant, parts.trace, parts.squared_distance, *losses, relaxation_time)

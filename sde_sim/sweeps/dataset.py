@@ -10,7 +10,7 @@ from sde_sim._version import __version__
 from sde_sim.errors import TooFewSamplesError
 from sde_sim.grids import FORMAT_VERSION
 from sde_sim.pac_bayes.bounds import best_prior, gap
-from sde_sim.pac_bayes.divergence import Statistics
+from sde_sim.pac_bayes.divergence import KLStatistics
 from sde_sim.pac_bayes.estimation import KLCurve
 
 from .cells import JUDGED, MEASURED
@@ -20,7 +20,7 @@ from .grid import BOUND, SCALING, Grid
 def variables(grid: Grid, found: dict[str, Array]) -> dict[str, Array]:
     """The arrays in `found` lack the three axes of the bound, which are added here."""
     cells = {name: values[..., None, None, None] for name, values in found.items()}
-    parts = Statistics(cells["dim"], cells["log_determinant"], cells["trace"], cells["squared_mean"])
+    parts = KLStatistics(cells["dim"], cells["log_determinant"], cells["trace"], cells["squared_mean"])
     rho, penalty = _priors(grid.values["prior_variance"], found)
     # The problems are the first axis, and the samples the last but one.
     samples = np.array(grid.samples, float).reshape(len(grid.problems), *[1] * found["dim"].ndim, -1, 1)
@@ -61,7 +61,7 @@ def _priors(asked: list[Any], found: dict[str, Array]) -> tuple[Array, Array]:
     rho = np.tile(rho, (*shape, 1, 1, 1))
     penalty = np.zeros((*shape, len(asked), 1, 1))
     for index in zip(*np.nonzero(~np.isnan(found["trace"])), strict=True):
-        parts = Statistics(*(found[name][index] for name in ("dim", "log_determinant", "trace", "squared_mean")))
+        parts = KLStatistics(*(found[name][index] for name in ("dim", "log_determinant", "trace", "squared_mean")))
         rho[(*index, place)], penalty[(*index, place)] = best_prior(parts)
     return rho, penalty
 

@@ -12,7 +12,7 @@ from sde_sim.errors import InputError
 from sde_sim.grids import distinct, is_axis, require_room, unknown_key
 from sde_sim.optimizers import OPTIMIZERS, Optimizer, unwrap_optimizer
 from sde_sim.optimizers.groups import PerCoordinate, checked_setting
-from sde_sim.pac_bayes.bounds import samples_of
+from sde_sim.pac_bayes.bounds import sample_count
 from sde_sim.problems import Quadratic, QuadraticLoss, unwrap_quadratic
 from sde_sim.theory.assembly import require_fit
 from sde_sim.theory.models import MODELS
@@ -64,7 +64,7 @@ class Grid:
     def samples(self) -> list[list[int]]:
         """For each problem, n along the axis of `samples`."""
         given = self.values["samples"]
-        return [[samples_of(problem.samples, value)[0] for value in given] for problem in self.problems.values()]
+        return [[sample_count(problem.samples, value)[0] for value in given] for problem in self.problems.values()]
 
     def optimizer_at(self, point: dict[str, Any]) -> Optimizer:
         base = self.optimizers[point["problem"], point["optimizer"]]

@@ -19,7 +19,7 @@ from sde_sim.grids import SweepArguments, sweep_over
 from sde_sim.integrate.options import seed_and_key
 from sde_sim.laws.gaussian import wrap_gaussian
 from sde_sim.optimizers import unwrap_optimizer
-from sde_sim.pac_bayes.bounds import gap_bound, samples_of
+from sde_sim.pac_bayes.bounds import gap_bound, sample_count
 from sde_sim.problems import Quadratic
 from sde_sim.theory.assembly import UNCONFINED
 from sde_sim.theory.derived import INTEGRATOR_ONLY
@@ -206,7 +206,7 @@ def _notes(grid: Grid, simulate: bool | str) -> list[str]:
                 found += (INTEGRATOR_ONLY,)
             notes += [f"{', '.join(filter(None, where))}: {note}" for note in found]
     for label, problem in grid.problems.items():
-        found = samples_of(problem.samples, middle["samples"])[1]
+        found = sample_count(problem.samples, middle["samples"])[1]
         if problem.center is not None and len(grid.values.get("weight_decay", ())) > 1:
             found += (_FIXED_MEAN,)
         notes += [": ".join(filter(None, [label, note])) for note in found]

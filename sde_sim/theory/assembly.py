@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sde_sim._support.checks import ROUNDING_ALLOWANCE, Array, frozen
-from sde_sim._support.chunks import chunks
+from sde_sim._support.memory import chunks
 from sde_sim.errors import InputError
 from sde_sim.laws.linear_process import LinearProcess
 from sde_sim.linalg import COORDINATES, Axes, Diagonal, Operator, as_operator

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sde_sim._support.checks import Array, frozen
-from sde_sim._support.chunks import chunks
+from sde_sim._support.memory import chunks
 from sde_sim.errors import InputError
 from sde_sim.laws.gaussian import Gaussian, GaussianLaw, wrap_gaussian
 from sde_sim.laws.linear_process import LinearProcess

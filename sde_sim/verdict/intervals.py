@@ -9,11 +9,11 @@ from sde_sim._support.checks import Array
 from sde_sim.linalg import symmetrised
 from sde_sim.linalg.decomposition import eigh, eigvalsh
 
-RISK = 0.005
+ALPHA = 0.005
 UNBOUNDED = 1e12  # stands for an infinite limit inside matrix algebra
 
 
-def student(groups: int, tail: float) -> float:
+def t_quantile(groups: int, tail: float) -> float:
     return float(-scipy.special.stdtrit(groups - 1, tail))
 
 
@@ -24,7 +24,7 @@ def ratio_limits(relative_errors: Array) -> tuple[Array, Array]:
 
 def variance_limits(variances: Array, errors: Array) -> tuple[Array, Array]:
     """Bonferroni t intervals for independent modes."""
-    reach = student(len(errors), RISK / (2 * variances.size)) * np.linalg.norm(errors, axis=0)
+    reach = t_quantile(len(errors), ALPHA / (2 * variances.size)) * np.linalg.norm(errors, axis=0)
     lower, upper = ratio_limits(np.divide(reach, variances, out=np.zeros(variances.size), where=variances > 0))
     return lower * variances, upper * variances
 
@@ -47,7 +47,7 @@ def covariance_limits(covariance: Array, errors: Array) -> tuple[Array, Array]:
     signs = np.random.default_rng(0).choice([-1.0, 1.0], (63 if len(values) <= 128 else 7, len(errors)))
     median = np.median([np.abs(eigvalsh(np.tensordot(flip, scaled, 1))).max() for flip in signs])
     deviation = np.linalg.norm(np.diagonal(scaled, axis1=1, axis2=2), axis=0).max()
-    reach = (median + student(len(errors), RISK) * deviation) * shape
+    reach = (median + t_quantile(len(errors), ALPHA) * deviation) * shape
     # With so few samples that some direction is unknown, one never visited would look certain.
     if reach.max() >= 1:
         return 0 * covariance, UNBOUNDED * np.eye(len(values))
@@ -71,8 +71,8 @@ def length_limits(shift: Array, noise: Array, groups: int) -> tuple[float, float
     The squared length, less its noise, is a shifted non-central chi-square; Birgé's bounds on that are inverted.
     """
     squared = float(shift @ shift - noise.sum())
-    spectrum = noise * (student(groups, RISK / 2) / scipy.special.ndtri(RISK / 2)) ** 2
-    level = math.log(2 / RISK)
+    spectrum = noise * (t_quantile(groups, ALPHA / 2) / scipy.special.ndtri(ALPHA / 2)) ** 2
+    level = math.log(2 / ALPHA)
     largest = float(spectrum.max())
     total = float(spectrum @ spectrum)
     step = 4 * level * largest

@@ -25,12 +25,12 @@ from sde_sim.integrate.systematic_errors import Transient
 from sde_sim.laws.gaussian import GaussianLaw
 
 from .evidence import AGREE, DISAGREE, INCONCLUSIVE, STRAY_VARIANCE, Directions, Evidence, targets_chain, verdict
-from .intervals import RISK
+from .intervals import ALPHA
 from .totals import Arguments, Index, Terms, totals
 from .workspace import Piece, workspace_for
 
 OUTSIDE_SHARE = 0.01
-_Z = -NormalDist().inv_cdf(RISK / 4)  # not SciPy: loading its special functions would slow `--help`
+_Z = -NormalDist().inv_cdf(ALPHA / 4)  # not SciPy: loading its special functions would slow `--help`
 _NOISIEST = 0.25  # a typical standard error beyond which estimates are too skewed to refute anything
 
 
@@ -86,7 +86,7 @@ class Pool:
         limit = tolerance + slack
         excess, excess_reach = self.mean_of(0, -(limit**2), 1)
         # Twice the normal quantile, since a variance's upper tail is longer than a normal's.
-        lone = self.largest > limit - 2 * scipy.special.ndtri(RISK / self.count) * math.sqrt(self.noisiest)
+        lone = self.largest > limit - 2 * scipy.special.ndtri(ALPHA / self.count) * math.sqrt(self.noisiest)
         outside = lone or (excess > excess_reach and self.typical_noise < _NOISIEST)
         return verdict(max(spread, 0) + reach < allowed, outside)
 
@@ -223,5 +223,5 @@ def _some_modes(run: RunRecord, reference: GaussianLaw, moving: int, noise: floa
     all_move = moving == reference.mean.size
     shown = np.arange(0, moving, stride) if all_move else np.flatnonzero(reference.variances)[::stride]
     simulated = run.estimate.variances[shown]
-    reach = math.exp(-scipy.special.ndtri(RISK) * min(noise, 1))
+    reach = math.exp(-scipy.special.ndtri(ALPHA) * min(noise, 1))
     return Directions(reference.variances[shown], simulated, simulated / reach, simulated * reach)

@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, TypeAlias, cast
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim._support.chunks import chunks
 from sde_sim._support.devices import Device, cuda_if_present, fitting_on
-from sde_sim._support.memory import slices
+from sde_sim._support.memory import chunks, slices
 from sde_sim.integrate.moments import POOLED_ABOVE
 from sde_sim.integrate.run import RunRecord
 

@@ -15,7 +15,7 @@ from functools import cached_property
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim._support.chunks import chunks
+from sde_sim._support.memory import chunks
 from sde_sim.integrate.moments import POOLED_ABOVE
 from sde_sim.integrate.options import RunOptions
 from sde_sim.laws.linear_process import LinearProcess
