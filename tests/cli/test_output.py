@@ -6,8 +6,10 @@ import sys
 import numpy as np
 
 # One process runs them all. The sweep comes last, as it alone needs pandas and xarray.
+# Dask, an optional extra, is hidden: where it is installed, xarray imports it for any array, and it imports Jinja.
 PRINTING = """
 import sys
+sys.modules["dask"] = None
 from sde_sim.cli import app
 
 def loaded_by(command):
