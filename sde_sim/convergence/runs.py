@@ -18,8 +18,7 @@ from sde_sim.integrate.driver import Block, Observer, drive
 from sde_sim.integrate.ensemble import NumpyEnsemble
 from sde_sim.integrate.optimizer_stepper import OptimizerStepper
 from sde_sim.optimizers import OptimizerSettings, unwrap_optimizer
-from sde_sim.optimizers.schedule import Schedule
-from sde_sim.optimizers.spec import OptimizerSpec
+from sde_sim.optimizers.schedule import OptimizerSpec, Schedule
 from sde_sim.problems import Objective, Problem, Quadratic, unwrap_quadratic
 from sde_sim.problems.objective import ObjectiveLoss
 
@@ -155,7 +154,7 @@ def run(
     optimizer = unwrap_optimizer(prescription.optimizer)
     optimizer.require_replacement("The convergence theorems assume independent batches")
     generator = check.generator(rng)
-    training = OptimizerSpec.of(Schedule(optimizer, prescription.schedule, length), length, cause=CAUSE)
+    training = OptimizerSpec.from_schedule(Schedule(optimizer, prescription.schedule, length), length, cause=CAUSE)
     stepper = OptimizerStepper(loss, training, optimizer.batch_size)
     observer = RunningAverages(loss, optimizer, stepper, length, generator)
     block = Block(slice(0, start.shape[1]), np.array([0, len(start)]))

@@ -24,8 +24,7 @@ from sde_sim.integrate.planning.lengths import WORK_LIMIT
 from sde_sim.integrate.sde import CallConvention
 from sde_sim.integrate.solvers import Solver
 from sde_sim.optimizers import OptimizerSettings
-from sde_sim.optimizers.schedule import Schedule
-from sde_sim.optimizers.spec import OptimizerSpec
+from sde_sim.optimizers.schedule import OptimizerSpec, Schedule
 from sde_sim.problems import Problem, QuadraticLoss
 from sde_sim.problems.objective import ObjectiveLoss
 from sde_sim.problems.problem import HeavyTailed
@@ -73,7 +72,9 @@ class PassagePlan:
         cls, problem: Problem, optimizer: OptimizerSettings, event: Event, shape: tuple[int, int]
     ) -> Self:
         paths, size = shape
-        spec = OptimizerSpec.of(Schedule(optimizer), _NO_END, cause="Lower lr, or check that the gradients are finite.")
+        spec = OptimizerSpec.from_schedule(
+            Schedule(optimizer), _NO_END, cause="Lower lr, or check that the gradients are finite."
+        )
         launcher = numpy_launcher(
             OptimizerStepper(problem, spec, optimizer.batch_size), Stopping(event, np.ones(paths))
         )

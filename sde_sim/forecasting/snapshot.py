@@ -17,7 +17,7 @@ from sde_sim._support.checks import Array, Seed
 from sde_sim._support.devices import require_extra
 from sde_sim._support.text import summary, warn
 from sde_sim.errors import AssumptionWarning, InputError
-from sde_sim.optimizers.theories import MomentCoefficients
+from sde_sim.optimizers.rule import MomentCoefficients
 from sde_sim.problems.batching import Batching
 
 from . import diagnostics as limits

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sde_sim._support.checks import Array
-from sde_sim.optimizers.theories import MomentCoefficients
+from sde_sim.optimizers.rule import MomentCoefficients
 
 
 class Estimate(NamedTuple):

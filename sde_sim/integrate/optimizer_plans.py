@@ -17,13 +17,12 @@ from sde_sim.errors import DivergenceError, InputError
 from sde_sim.linalg import Dense, Diagonal, alike
 from sde_sim.optimizers import OptimizerSettings, Theory
 from sde_sim.optimizers.rule import Values
-from sde_sim.optimizers.schedule import Schedule
-from sde_sim.optimizers.spec import OptimizerSpec
+from sde_sim.optimizers.schedule import OptimizerSpec, Schedule
 from sde_sim.problems import QuadraticLoss
 from sde_sim.problems.curvature import require_dense
-from sde_sim.theory.caveats import provenance_of
+from sde_sim.theory.assumptions import problem_provenance
 from sde_sim.theory.nonlinear import NonlinearSDE, unwrap_nonlinear
-from sde_sim.theory.prediction.fixed_point import FixedPoint, RegularisedQuadratic, epoch_of
+from sde_sim.theory.prediction.fixed_point import FixedPoint, RegularisedQuadratic, shuffled_batching
 from sde_sim.theory.prediction.predict import gradient_at_location
 
 from .backends.protocol import AffineStep, fused_launcher
@@ -63,7 +62,7 @@ class QuadraticPlanner:
         self._full_matrix = full_matrix
         self._options = options
         self._default_paths = default_paths(problem.dim, coupled=full_matrix or not problem.is_diagonal)
-        self._epoch = epoch_of(problem, schedule.optimizer)
+        self._epoch = shuffled_batching(problem, schedule.optimizer)
         batch_size = self._epoch.largest_size if self._epoch else schedule.optimizer.batch_size
         self._cost = _update_cost(problem, batch_size, full_matrix=full_matrix)
         self.gradient_at_location = gradient_at_location(problem, schedule.final)
@@ -88,7 +87,7 @@ class QuadraticPlanner:
 
     def _plan_from_theory(self) -> RunPlan:
         regularised = RegularisedQuadratic(self._problem, self._schedule.final)
-        fixed_point = regularised.balance()
+        fixed_point = regularised.solve_fixed_point()
         surrogate = optimizer_surrogate(regularised, fixed_point, full_matrix=self._full_matrix)
         if surrogate.process.slowest_rate <= 0:
             return self._plan_without_law(_UNCONFINED)
@@ -134,7 +133,7 @@ class QuadraticPlanner:
         if with_replacement:
             optimizer = optimizer.with_settings(sampling="replacement")
         at_highest_lr = optimizer.with_settings(lr=self._schedule.highest_lr)
-        spec = OptimizerSpec.of(
+        spec = OptimizerSpec.from_schedule(
             self._schedule,
             length.total_steps,
             runaway=_runaway_distance(self._problem, optimizer, self._start),
@@ -148,7 +147,7 @@ class QuadraticPlanner:
         )
 
     def _full_matrix_coefficients(self, first: int, steps: int) -> Values:
-        optimizer, counts = self._schedule.stretch(first, steps)
+        optimizer, counts = self._schedule.settings_over(first, steps)
         return {"lr": optimizer.lr, "decoupled": optimizer.decoupled, **optimizer.moment_coefficients(counts)._asdict()}
 
 
@@ -158,12 +157,12 @@ def plan_nonlinear_sde(process: NonlinearSDE, start: Array, options: RunOptions)
     problem = model.problem
     optimizer = model.optimizer
     regularised = RegularisedQuadratic(problem, optimizer)
-    fixed_point = regularised.balance(noise_only=True)
+    fixed_point = regularised.solve_fixed_point(noise_only=True)
     step_length = options.dt / optimizer.lr if options.dt else _default_step_length(regularised, fixed_point)
     dt = options.dt or optimizer.lr * step_length
 
     # The heavy-ball chain is as stable, and as biased, as Euler–Maruyama is with this shorter step.
-    equivalent_dt = dt * math.tanh(regularised.form.grad_weight * step_length / 2)
+    equivalent_dt = dt * math.tanh(regularised.coefficients.grad_weight * step_length / 2)
     surrogate = frozen_surrogate(regularised, Diagonal(fixed_point.preconditioner), fixed_point.mean, fixed_point.noise)
     surrogate.process.require_stationary()
     if equivalent_dt >= (limit := surrogate.process.max_stable_dt):
@@ -195,7 +194,7 @@ def plan_nonlinear_sde(process: NonlinearSDE, start: Array, options: RunOptions)
 
 def _default_step_length(regularised: RegularisedQuadratic, fixed_point: FixedPoint) -> float:
     """Return the nonlinear SDE's step, in optimizer steps. Momentum smooths the noise, so its bias is O(dt²)."""
-    momentum_rate = regularised.form.grad_weight
+    momentum_rate = regularised.coefficients.grad_weight
     fastest_rate = (
         regularised.stiffness(regularised.rates * fixed_point.preconditioner).max() + regularised.shrink.max()
     )
@@ -260,7 +259,7 @@ def _fused_plan(
         method="optimizer",
         dt=dt,
         shortcut=None if surrogate is None else CONTROLLED,
-        provenance=provenance_of(problem, optimizer),
+        provenance=problem_provenance(problem, optimizer),
     )
 
 

@@ -9,7 +9,7 @@ from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim.errors import InputError
 from sde_sim.optimizers import OptimizerSettings
-from sde_sim.optimizers.spec import CoefficientTable, OptimizerSpec
+from sde_sim.optimizers.schedule import CoefficientTable, OptimizerSpec
 from sde_sim.problems import Objective, Problem, Quadratic, unwrap_quadratic
 from sde_sim.problems.objective import ObjectiveLoss
 from sde_sim.problems.problem import HeavyTailed, is_heavy

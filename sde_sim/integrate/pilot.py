@@ -13,8 +13,7 @@ from sde_sim._support.checks import Array
 from sde_sim.errors import InputError
 from sde_sim.optimizers import OptimizerSettings
 from sde_sim.optimizers.rule import as_table
-from sde_sim.optimizers.schedule import Schedule
-from sde_sim.optimizers.spec import OptimizerSpec
+from sde_sim.optimizers.schedule import OptimizerSpec, Schedule
 from sde_sim.problems import QuadraticLoss
 from sde_sim.problems.batching import Batching
 
@@ -126,7 +125,7 @@ def _is_steady_from(optimizer: OptimizerSettings, first_step: int) -> bool:
         return True
     from .backends.numba.optimizer.rules import OptimizerState  # Numba is slow to import.
 
-    spec = OptimizerSpec.of(Schedule(optimizer), 0)
+    spec = OptimizerSpec.from_schedule(Schedule(optimizer), 0)
     gradients = np.random.default_rng(0).normal(size=(_PROBED_STEPS, 1))
 
     def distance_moved(count: int) -> float:

@@ -12,13 +12,12 @@ from sde_sim._support.devices import Precision
 from sde_sim.errors import InputError
 from sde_sim.laws.gaussian import GaussianLaw, Provenance, wrap_gaussian
 from sde_sim.optimizers import Optimizer, unwrap_optimizer
-from sde_sim.optimizers.schedule import Changes, Schedule
-from sde_sim.optimizers.spec import OptimizerSpec
+from sde_sim.optimizers.schedule import Changes, OptimizerSpec, Schedule
 from sde_sim.problems import Objective, Quadratic, QuadraticLoss, unwrap_quadratic
 from sde_sim.problems.problem import checked_tail_index, is_heavy
-from sde_sim.theory.caveats import checkpoint_notes, emit_warnings
+from sde_sim.theory.assumptions import checkpoint_notes, emit_warnings
 from sde_sim.theory.prediction.fixed_point import require_weights
-from sde_sim.theory.prediction.inactive import where_dead_weights_rest
+from sde_sim.theory.prediction.predict import with_inactive_weights_at_rest
 
 from .ensemble import numpy_launcher
 from .execution import RunPlan, execute
@@ -129,7 +128,7 @@ def _run_fused(
 ) -> Run:
     """Run on a quadratic, in the fused kernels."""
     require_weights(problem, schedule.optimizer)
-    problem = where_dead_weights_rest(problem, schedule.optimizer)
+    problem = with_inactive_weights_at_rest(problem, schedule.optimizer)
     start, options = options.with_start(x0, problem.location)
     planner = QuadraticPlanner(problem, schedule, start, full_matrix, options)
     run = execute(planner.plan())
@@ -171,7 +170,7 @@ def _plan_in_numpy(
         options = options.requiring_steps("Nothing says how fast a run with a tail_index relaxes. Give steps.")
         advice = "Lower lr."
     length = RunLength.as_given(options, _NUMPY_PATHS)
-    spec = OptimizerSpec.of(schedule, length.total_steps, cause=advice)
+    spec = OptimizerSpec.from_schedule(schedule, length.total_steps, cause=advice)
 
     why_no_law = optimizer.never_settles
     notes: tuple[str, ...] = ()

@@ -5,9 +5,9 @@ from .adam import AdamL2, AdamW
 from .base import OPTIMIZERS, Optimizer, OptimizerSettings, unwrap_optimizer
 from .lion import Lion
 from .rmsprop import RMSprop
+from .rule import Theory
 from .sgd import SGD
 from .sign_sgd import SignSGD
-from .theories import Theory
 
 __all__ = [
     "OPTIMIZERS",

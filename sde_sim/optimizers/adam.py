@@ -10,11 +10,9 @@ from sde_sim._support import checks as check
 from sde_sim._support.text import warn
 from sde_sim.errors import ConventionWarning
 
-from .adaptive import Adaptive, denominator
-from .base import checked_betas
-from .groups import Setting
-from .rule import Coefficients, Number, Values
-from .theories import MomentCoefficients, Theory
+from .base import Adaptive, checked_betas, denominator
+from .rule import Coefficients, MomentCoefficients, Number, Theory, Values
+from .settings import Setting
 
 FORGOTTEN = 40  # after this many time constants a bias correction is 1 to rounding
 

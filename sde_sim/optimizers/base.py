@@ -10,16 +10,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+import numpy as np
+
 from sde_sim._support import checks as check
 from sde_sim._support.checks import SAMPLINGS, Array
 from sde_sim._support.code import names_read
 from sde_sim._support.text import warn
 from sde_sim.errors import AssumptionWarning, InputError, OutOfRangeError
 
-from .conversion import settings_of
-from .groups import PerCoordinate, Setting, checked_setting, numbers_of, require_size
-from .rule import Number, Rule, Values, is_builtin
-from .theories import FOR_INDEPENDENT_BATCHES, MomentCoefficients, Theory
+from .rule import FOR_INDEPENDENT_BATCHES, Coefficients, MomentCoefficients, Number, Rule, Theory, Values, is_builtin
+from .settings import PerCoordinate, Setting, checked_setting, numbers_of, require_size, settings_of
 
 if TYPE_CHECKING:
     import torch
@@ -243,7 +243,7 @@ class OptimizerSettings:
         return tuple(name for name in self.coefficients(1.0) if name not in ("weight_decay", "batch_size", "count"))
 
     def rule(self) -> Rule:
-        return Rule.of(self.title, self.update, self.coefficients(1.0), grouped=self.grouped)
+        return Rule.from_update(self.title, self.update, self.coefficients(1.0), grouped=self.grouped)
 
     def with_settings(self, **changes: Any) -> "OptimizerSettings":
         """Return the same optimizer with other values for these fields, which are checked."""
@@ -346,3 +346,29 @@ def check_subclass(optimizer: Any) -> None:
 def optimizer_title(optimizer: Optimizer) -> str:
     """Return the optimizer's label, with any option that changes its rule."""
     return unwrap_optimizer(optimizer, settling=False).title
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adaptive(Optimizer):
+    eps: float = 1e-8
+    convention: str = "torch"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(eps=check.number("eps", self.eps, least=0))
+        check.choice("convention", self.convention, ("torch", "paper"))
+
+    @property
+    def _eps_inside(self) -> float:
+        return self.eps if self.convention == "paper" else 0.0
+
+    @property
+    def _eps_outside(self) -> float:
+        return self.eps - self._eps_inside
+
+    def _coefficients(self, count: Number) -> Values:
+        return self._rates() | self._moment_coefficients(count)._asdict()
+
+
+def denominator(c: Coefficients, v: Number) -> Number:
+    return np.sqrt(c.v_scale * v + c.eps_inside) + c.eps_outside

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from sde_sim._support import checks as check
 
-from .adaptive import Adaptive, denominator
-from .rule import Coefficients, Number
-from .theories import MomentCoefficients, Theory
+from .base import Adaptive, denominator
+from .rule import Coefficients, MomentCoefficients, Number, Theory
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from sde_sim._support import checks as check
 
 from .base import Optimizer
-from .rule import Coefficients, Number
-from .theories import MomentCoefficients, Theory
+from .rule import Coefficients, MomentCoefficients, Number, Theory
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -67,7 +67,7 @@ class Terms:
         assume(optimizer.decoupled or not optimizer.weight_decay, "that any weight decay is decoupled, as in AdamW")
         self.steps = check.count("steps", steps)
         require_memory(400 * self.steps, f"A bound over {self.steps:,} steps")
-        varying, counts = Schedule(settings, schedule, self.steps).stretch(0, self.steps)
+        varying, counts = Schedule(settings, schedule, self.steps).settings_over(0, self.steps)
         c = varying.moment_coefficients(counts)
         assume(c.beta1 == 0, "no momentum: betas[0] = 0")
         self.counts = np.arange(1, self.steps + 1)

@@ -14,8 +14,7 @@ from sde_sim.integrate.driver import Block, Observer, drive
 from sde_sim.integrate.options import core_count, optional_count, seed_and_key
 from sde_sim.optimizers import Optimizer, unwrap_optimizer
 from sde_sim.optimizers.base import optimizer_title
-from sde_sim.optimizers.schedule import Changes, Schedule
-from sde_sim.optimizers.spec import OptimizerSpec
+from sde_sim.optimizers.schedule import Changes, OptimizerSpec, Schedule
 
 from .constants import Constants
 from .tasks import Task
@@ -95,7 +94,7 @@ def twin_runs(
     save_steps = [*range(0, steps, every), steps]
     seed, key = seed_and_key(rng)
     workers = (optional_count("threads", threads) or core_count()) if task._threaded else 1
-    training = OptimizerSpec.of(Schedule(settings, schedule, steps), steps)
+    training = OptimizerSpec.from_schedule(Schedule(settings, schedule, steps), steps)
     require_memory(64 * optimizer.batch_size, f"A batch of {optimizer.batch_size:,} examples")
 
     def launch(block: Block) -> Trial:

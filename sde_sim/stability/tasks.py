@@ -13,7 +13,7 @@ from sde_sim._support.devices import Device, require_extra, torch_device
 from sde_sim._support.memory import require_memory
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError
-from sde_sim.optimizers.spec import OptimizerSpec
+from sde_sim.optimizers.schedule import OptimizerSpec
 from sde_sim.problems.least_squares import Examples
 
 from .constants import Constants

@@ -22,7 +22,7 @@ from sde_sim._support.text import warn
 from sde_sim.errors import CurvatureWarning, InputError
 from sde_sim.integrate.backends.numba.optimizer.rules import OptimizerState
 from sde_sim.optimizers.rule import Rule
-from sde_sim.optimizers.spec import OptimizerSpec
+from sde_sim.optimizers.schedule import OptimizerSpec
 from sde_sim.problems.pytorch.batches import read_data
 from sde_sim.problems.pytorch.examples import ExamplePool
 from sde_sim.problems.pytorch.loss_inspection import NOT_A_MEAN, Coupling

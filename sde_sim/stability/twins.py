@@ -15,7 +15,7 @@ import numpy as np
 from sde_sim._support.checks import Array
 from sde_sim.errors import DivergenceError, InputError
 from sde_sim.integrate.driver import Block, Observer
-from sde_sim.optimizers.spec import CoefficientTable, OptimizerSpec
+from sde_sim.optimizers.schedule import CoefficientTable, OptimizerSpec
 
 SECOND_MOMENT = "v"  # the state that the stability paper follows; for a rule without it, it counts as zero
 

@@ -19,11 +19,9 @@ from sde_sim.laws.gaussian import GaussianLaw, wrap_gaussian
 from sde_sim.optimizers import Optimizer, unwrap_optimizer
 from sde_sim.pac_bayes.estimation import KLCurve, kl_curve
 from sde_sim.problems import QuadraticLoss, wrap_quadratic
-from sde_sim.theory.derived import derived_law
-from sde_sim.theory.models import MODELS, process_of, with_models_noise, wrap_sde
-from sde_sim.theory.prediction.inactive import LivePart, dead_weights
-from sde_sim.theory.prediction.predict import predicted_law, settle
-from sde_sim.theory.prediction.second_order import QUIET, least_correlated_noise
+from sde_sim.theory.models import MODELS, build_sde, derived_law, with_models_noise, wrap_sde
+from sde_sim.theory.prediction.predict import ActiveProblem, inactive_weights, predicted_law, solve_stationary_state
+from sde_sim.theory.prediction.second_order import COLLINEAR_BELOW, smallest_correlation_eigenvalue
 from sde_sim.verdict.compare import compare
 from sde_sim.verdict.evidence import AGREE, DISAGREE, INCONCLUSIVE
 
@@ -69,9 +67,12 @@ def revision(problem: QuadraticLoss, model: str) -> int:
     stated = ~problem.curvature.zeros_among(problem.curvature.signed)
     if (stated & (curvatures <= problem.dim * EPSILON * curvatures.max())).any():
         return 1
-    if problem.center is not None and dead_weights(problem).any():
+    if problem.center is not None and inactive_weights(problem).any():
         return 1
-    return int(model in ("predict", "self-consistent") and least_correlated_noise(problem.noise_covariance) < QUIET)
+    return int(
+        model in ("predict", "self-consistent")
+        and smallest_correlation_eigenvalue(problem.noise_covariance) < COLLINEAR_BELOW
+    )
 
 
 def own_rule(optimizer: Optimizer) -> str:
@@ -172,7 +173,7 @@ def cell_law(problem: QuadraticLoss, cell: Cell) -> GaussianLaw:
         return predicted_law(problem.with_noise(cell.noise or "problem"), unwrap_optimizer(cell.optimizer))
     if not MODELS[cell.model].linear:
         raise ValueError(f'The "{cell.model}" model has no closed form. simulate=True measures it.')
-    law: GaussianLaw = process_of(problem, unwrap_optimizer(cell.optimizer), cell.model, cell.noise).stationary()
+    law: GaussianLaw = build_sde(problem, unwrap_optimizer(cell.optimizer), cell.model, cell.noise).stationary()
     return law
 
 
@@ -185,10 +186,10 @@ def reference_law(problem: QuadraticLoss, cell: Cell) -> GaussianLaw | None:
 def _closed_form(problem: QuadraticLoss, cell: Cell) -> Record:
     law = cell_law(problem, cell)
     if cell.model == "predict":
-        live = LivePart(with_models_noise(problem, cell.model, cell.noise), unwrap_optimizer(cell.optimizer))
-        process = settle(live.problem, live.optimizer).frozen_process()
+        live = ActiveProblem(with_models_noise(problem, cell.model, cell.noise), unwrap_optimizer(cell.optimizer))
+        process = solve_stationary_state(live.problem, live.optimizer).frozen_process()
     else:
-        process = process_of(problem, unwrap_optimizer(cell.optimizer), cell.model, cell.noise)
+        process = build_sde(problem, unwrap_optimizer(cell.optimizer), cell.model, cell.noise)
     return law_sums(problem, law, process.relaxation_times.max())
 
 
@@ -198,7 +199,7 @@ def _run(problem: QuadraticLoss, cell: Cell) -> Run:
     options |= {"threads": 1, "keep_final": False, "progress": False, "rng": cell.seed}
     if cell.measure == "optimizer":
         return run_optimizer(wrap_quadratic(problem.with_noise(cell.noise or "problem")), cell.optimizer, **options)
-    return simulate(wrap_sde(process_of(problem, unwrap_optimizer(cell.optimizer), cell.model, cell.noise)), **options)
+    return simulate(wrap_sde(build_sde(problem, unwrap_optimizer(cell.optimizer), cell.model, cell.noise)), **options)
 
 
 def _measurements(problem: QuadraticLoss, run: RunRecord) -> Record:

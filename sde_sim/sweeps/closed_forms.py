@@ -8,9 +8,8 @@ from sde_sim.laws.gaussian import GaussianLaw
 from sde_sim.optimizers import OptimizerSettings, Theory
 from sde_sim.pac_bayes.divergence import kl_statistics
 from sde_sim.problems import QuadraticLoss
-from sde_sim.theory.derived import is_modal
 from sde_sim.theory.lemma4 import modal_law
-from sde_sim.theory.models import with_models_noise
+from sde_sim.theory.models import is_modal, with_models_noise
 
 SUMS = ("log_determinant", "trace", "squared_mean", "spread_loss", "mean_loss", "relaxation_time")
 PROBE_SUMS = ("probe_log_variance", "probe_covariance", "probe_trace_variance")  # of the estimates of ln det and trace

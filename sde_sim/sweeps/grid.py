@@ -11,10 +11,10 @@ from sde_sim._support import checks as check
 from sde_sim.errors import InputError
 from sde_sim.grids import distinct, is_axis, require_room, unknown_key
 from sde_sim.optimizers import OPTIMIZERS, Optimizer, unwrap_optimizer
-from sde_sim.optimizers.groups import PerCoordinate, checked_setting
+from sde_sim.optimizers.settings import PerCoordinate, checked_setting
 from sde_sim.pac_bayes.bounds import sample_count
 from sde_sim.problems import Quadratic, QuadraticLoss, unwrap_quadratic
-from sde_sim.theory.assembly import require_fit
+from sde_sim.theory.assumptions import require_fit
 from sde_sim.theory.models import MODELS
 
 SCALING = ("weight_decay", "lr", "batch_size")  # closed forms are vectorised over these

@@ -21,9 +21,9 @@ from sde_sim.laws.gaussian import wrap_gaussian
 from sde_sim.optimizers import unwrap_optimizer
 from sde_sim.pac_bayes.bounds import gap_bound, sample_count
 from sde_sim.problems import Quadratic
-from sde_sim.theory.assembly import UNCONFINED
-from sde_sim.theory.derived import INTEGRATOR_ONLY
+from sde_sim.theory.assumptions import UNCONFINED
 from sde_sim.theory.lemma4 import modal_gaussian
+from sde_sim.theory.models import INTEGRATOR_ONLY
 
 from .cells import JUDGED, MEASURED, Cell, Record, cell_law, fingerprint, own_rule, reference_law, revision
 from .closed_forms import PROBE_SUMS, SUMS, has_modal_sums, modal_sums, rescaled, scales

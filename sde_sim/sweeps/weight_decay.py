@@ -11,7 +11,7 @@ from sde_sim._support.text import summary
 from sde_sim.errors import InputError
 from sde_sim.grids import is_axis
 from sde_sim.optimizers import Optimizer
-from sde_sim.optimizers.groups import PerCoordinate
+from sde_sim.optimizers.settings import PerCoordinate
 from sde_sim.problems import Quadratic
 
 from .sweep import sweep

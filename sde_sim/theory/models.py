@@ -9,19 +9,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, overload
 
+import numpy as np
+
 from sde_sim._support import checks as check
 from sde_sim.laws.gaussian import GaussianLaw, Provenance
 from sde_sim.laws.linear_process import LinearProcess
 from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck, wrap_process
+from sde_sim.linalg import Dense, Diagonal, Operator, symmetrised
 from sde_sim.optimizers import Optimizer, OptimizerSettings, Theory, unwrap_optimizer
 from sde_sim.problems import Quadratic, QuadraticLoss, unwrap_quadratic, wrap_quadratic
 
-from .assembly import Preconditioner, assemble, inverse_root, require_confinement
-from .caveats import checkpoint_notes, emit_warnings, with_provenance
-from .lemma4 import paper_sde
+from .assumptions import checkpoint_notes, emit_warnings, require_confinement, with_provenance
+from .lemma4 import Preconditioner, assemble, inverse_root, modal_gaussian, paper_sde
 from .nonlinear import NonlinearModel, NonlinearSDE, nonlinear_sde
-from .prediction.inactive import where_dead_weights_rest
-from .prediction.predict import settle_in_range
+from .prediction.predict import settle_in_range, with_inactive_weights_at_rest
 
 
 def diagonal_sde(problem: QuadraticLoss, optimizer: OptimizerSettings) -> LinearProcess:
@@ -41,7 +42,7 @@ _TOO_NARROW = (
 
 
 def self_consistent_sde(problem: QuadraticLoss, optimizer: OptimizerSettings) -> LinearProcess:
-    problem = where_dead_weights_rest(problem, optimizer)
+    problem = with_inactive_weights_at_rest(problem, optimizer)
     state = settle_in_range(problem, optimizer)
     process = state.frozen_process()
     if state.leak is None and problem.checkpoint is None:
@@ -97,7 +98,7 @@ def sde(problem: Quadratic, optimizer: Optimizer, *, model: str = "paper", noise
     >>> sde(Quadratic.from_diagonal([4.0, 9.0]), AdamW(weight_decay=0.5, batch_size=1)).rates
     array([2.5, 3.5])
     """
-    process = process_of(unwrap_quadratic(problem), unwrap_optimizer(optimizer), model, noise)
+    process = build_sde(unwrap_quadratic(problem), unwrap_optimizer(optimizer), model, noise)
     return wrap_sde(process if isinstance(process, NonlinearModel) else emit_warnings(process))
 
 
@@ -107,7 +108,7 @@ def wrap_sde(process: LinearProcess | NonlinearModel) -> OrnsteinUhlenbeck | Non
     return wrap_process(process)
 
 
-def process_of(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str, noise: str | None) -> Any:
+def build_sde(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str, noise: str | None) -> Any:
     """`sde`, with its notes left unspoken."""
     chosen = MODELS[check.choice("model", model, MODELS)]
     optimizer.require(Theory.SDE)
@@ -122,3 +123,53 @@ def process_of(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str,
 def with_models_noise(problem: QuadraticLoss, model: str, noise: str | None) -> QuadraticLoss:
     default = MODELS[model].noise if model in MODELS else "problem"
     return problem.with_noise(default if noise is None else noise)
+
+
+INTEGRATOR_ONLY = (
+    "Only the integrator was tested: no independent formula exists for this model here, so the run was compared "
+    "with its own SDE's stationary law."
+)
+
+
+def is_modal(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str) -> bool:
+    """Whether the Hessian's own decomposition gives the law. The problem has the noise that the model is to use."""
+    if model not in ("paper", "diagonal") or optimizer.grouped or problem.noise is not None:
+        return False
+    return model == "paper" or problem.curvature.kind == "diagonal" or not optimizer.adaptive
+
+
+def derived_law(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str) -> GaussianLaw | None:
+    """With T = Q^½, the drift is T K T⁻¹ for a symmetric K, whose eigenbasis solves the Lyapunov equation."""
+    if is_modal(problem, optimizer, model):
+        return modal_gaussian(problem, optimizer)
+    noise = problem.noise_covariance
+    has_limits = problem.curvatures.min() == 0 or noise.is_singular()
+    if model not in ("paper", "diagonal") or optimizer.grouped or has_limits:
+        return None
+    one = np.ones(problem.curvatures.size)
+    half = _root_of_preconditioner(problem, optimizer, model)
+    decay = Diagonal(optimizer.weight_decay * one)
+    symmetric = half @ problem.hessian @ half + (decay if optimizer.decoupled else half @ decay @ half)
+    rates, axes = symmetric.eigen()
+    if rates.min() == 0:
+        return None
+    source = optimizer.lr * float(optimizer.lr_scale) / optimizer.batch_size * (half @ noise @ half)
+    covariance: Operator
+    if source.is_diagonal and symmetric.is_diagonal:
+        covariance = half @ Diagonal(source.array / (2 * rates)) @ half
+    else:
+        basis = axes.columns(one.size)
+        frame = half.matrix @ basis
+        covariance = Dense(symmetrised(frame @ (source.seen_from(basis).matrix / np.add.outer(rates, rates)) @ frame.T))
+    mean = problem.location
+    if problem.minimum is not None:
+        mean = half.apply(symmetric.solve(half.apply(problem.hessian.apply(mean))))
+    return GaussianLaw(mean, covariance, problem.multiplicities)
+
+
+def _root_of_preconditioner(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str) -> Operator:
+    if not optimizer.adaptive:
+        return Diagonal(np.full(problem.curvatures.size, (1 - vars(optimizer.given)["momentum"]) ** -0.5))
+    if model == "paper":
+        return problem.curvature.axes.operator(problem.curvatures**-0.25)
+    return Diagonal(problem.hessian.diagonal() ** -0.25)

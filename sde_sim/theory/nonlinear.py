@@ -9,7 +9,7 @@ from sde_sim._support.text import summary
 from sde_sim.errors import InputError
 from sde_sim.optimizers import Optimizer, OptimizerSettings, Theory, unwrap_optimizer
 from sde_sim.optimizers.adam import FORGOTTEN, decay_switches, decayed_gradient, move
-from sde_sim.optimizers.adaptive import denominator
+from sde_sim.optimizers.base import denominator
 from sde_sim.optimizers.rule import Coefficients, Number, Rule, Values
 from sde_sim.problems import Quadratic, QuadraticLoss, unwrap_quadratic
 
@@ -65,7 +65,7 @@ class NonlinearModel:
 
     def rule(self) -> Rule:
         values = self.coefficients(1.0, 0, 1)
-        return Rule.of("The nonlinear SDE", _update, values, grouped=self.optimizer.grouped, sees_noise=True)
+        return Rule.from_update("The nonlinear SDE", _update, values, grouped=self.optimizer.grouped, sees_noise=True)
 
     def coefficients(self, length: float, first: int, steps: int) -> Values:
         """For the solver steps that follow `first` earlier ones, each `length` optimizer steps long.

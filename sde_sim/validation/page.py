@@ -8,7 +8,7 @@ from typing import Any
 from sde_sim.pac_bayes.bounds import Bound
 from sde_sim.problems import Quadratic, QuadraticLoss, unwrap_quadratic
 from sde_sim.report.page import Page, Panel, describe, describe_settings
-from sde_sim.theory.derived import INTEGRATOR_ONLY
+from sde_sim.theory.models import INTEGRATOR_ONLY
 from sde_sim.verdict.evidence import AGREE, DISAGREE, INCONCLUSIVE, worst
 
 from .plot import simulated_against_closed_form

@@ -15,9 +15,8 @@ from sde_sim.pac_bayes.bounds import Bound, certificate, gap_bound, printed_boun
 from sde_sim.pac_bayes.divergence import err_term
 from sde_sim.pac_bayes.estimation import KLEstimate, kl_estimate
 from sde_sim.problems import Quadratic, unwrap_quadratic
-from sde_sim.theory.derived import derived_law
 from sde_sim.theory.lemma4 import lemma4
-from sde_sim.theory.models import process_of, with_models_noise, wrap_sde
+from sde_sim.theory.models import build_sde, derived_law, with_models_noise, wrap_sde
 from sde_sim.verdict.compare import Comparison, compare
 
 _RECORDED = ("paths", "steps", "burn_in", "method", "shortcut", "jump", "backend", "device", "dtype", "seconds")
@@ -64,9 +63,7 @@ def study(
         model == "paper" and Theory.LEMMA4 in settings.theories and (noise == "hessian" or problem.noise is None)
     )
     law = (
-        lemma4(problem, optimizer)
-        if is_lemma4
-        else wrap_gaussian(process_of(loss, settings, model, noise).stationary())
+        lemma4(problem, optimizer) if is_lemma4 else wrap_gaussian(build_sde(loss, settings, model, noise).stationary())
     )
     confidence: dict[str, Any] = {"samples": samples, "failure_probability": failure_probability}
     bound = gap_bound(law, prior_variance=prior_variance, **confidence)
@@ -92,7 +89,7 @@ def study(
     if run_options is None:
         return finding
     run = simulate(
-        wrap_sde(process_of(loss, settings, model, noise)), tolerance=tolerance, keep_final=False, **run_options
+        wrap_sde(build_sde(loss, settings, model, noise)), tolerance=tolerance, keep_final=False, **run_options
     )
     derived = None if is_lemma4 else derived_law(with_models_noise(loss, model, noise), settings, model)
     reference = law if is_lemma4 else derived and wrap_gaussian(derived)

@@ -3,7 +3,7 @@ import pytest
 import scipy.linalg
 
 import sde_sim as ss
-from sde_sim.theory.prediction.predict import settle
+from sde_sim.theory.prediction.predict import solve_stationary_state
 
 VALUES = [0.05, 0.3, 1, 4]
 
@@ -68,7 +68,9 @@ def test_the_self_consistent_sde_has_adams_preconditioner():
 
 def test_the_second_moment_varies_as_a_running_mean_of_squared_normals():
     beta = 0.99
-    state = settle(ss.Quadratic.from_diagonal([1.0], noise=3.0), ss.AdamW(lr=1e-7, betas=(0.9, beta), batch_size=4))
+    state = solve_stationary_state(
+        ss.Quadratic.from_diagonal([1.0], noise=3.0), ss.AdamW(lr=1e-7, betas=(0.9, beta), batch_size=4)
+    )
     # v is an AR(1) process driven by χ²₁, whose variance is 2. Its root varies half as much.
     relative_variance = 2 * (1 - beta) / (1 + beta)
     np.testing.assert_allclose(state.fluctuations.jitter, relative_variance / 4, rtol=1e-4)

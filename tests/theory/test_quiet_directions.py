@@ -6,7 +6,7 @@ import scipy.linalg
 
 import sde_sim as ss
 from sde_sim.theory.prediction import linearised
-from sde_sim.theory.prediction.predict import settle
+from sde_sim.theory.prediction.predict import solve_stationary_state
 from sde_sim.theory.prediction.second_order import _Motion
 
 RNG = np.random.default_rng(0)
@@ -44,7 +44,7 @@ def test_what_the_motion_does_to_v_is_that_of_an_autoregression():
     # With one constant feature and no momentum, x is AR(1): each step takes the share a off it.
     residuals, batch, keep = np.array([-3.0, 0, 0, 0, 0, 0, 0, 3]), 4, 0.99
     problem = ss.Quadratic.from_least_squares(np.ones((8, 1)), residuals)
-    state = settle(problem, ss.RMSprop(lr=0.2, alpha=keep, batch_size=batch))
+    state = solve_stationary_state(problem, ss.RMSprop(lr=0.2, alpha=keep, batch_size=batch))
     step = linearised.LinearStep(state.landscape, state.balance)
     change, forcing = map(linearised.assembled, step.blocks(slice(None)))
     from_noise = np.array([loads[0] for loads in step.loads(slice(None))])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import sde_sim as ss
-from sde_sim.theory import assembly
+from sde_sim.theory import lemma4 as assembly
 
 ADAMW = ss.AdamW(weight_decay=0.1, batch_size=64)
 

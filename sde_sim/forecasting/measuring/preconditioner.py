@@ -8,7 +8,7 @@ import torch
 from sde_sim.errors import ConventionWarning, InputError, OutOfRangeError
 from sde_sim.forecasting.statistics import Update
 from sde_sim.optimizers import Optimizer, OptimizerSettings, Theory, unwrap_optimizer
-from sde_sim.optimizers.theories import MomentCoefficients
+from sde_sim.optimizers.rule import MomentCoefficients
 from sde_sim.problems.pytorch.hvp import flat
 from sde_sim.problems.pytorch.problem import TrainingSetup
 

@@ -14,7 +14,12 @@ from sde_sim.integrate.control_variates import Surrogate
 from sde_sim.laws.linear_process import LinearProcess
 from sde_sim.linalg import Dense, Diagonal, Operator
 from sde_sim.problems.batching import Batching
-from sde_sim.theory.prediction.fixed_point import FixedPoint, RegularisedQuadratic, frozen_process, push_of
+from sde_sim.theory.prediction.fixed_point import (
+    FixedPoint,
+    RegularisedQuadratic,
+    effective_preconditioner,
+    frozen_process,
+)
 
 from .chain import Chain
 
@@ -28,12 +33,12 @@ def optimizer_surrogate(problem: RegularisedQuadratic, fixed_point: FixedPoint, 
     if full_matrix:
         beyond_noise = np.maximum(fixed_point.second_moment - noise.diagonal(), 0)
         values, axes = Dense((noise + Diagonal(beyond_noise)).matrix).eigen()
-        preconditioner = axes.operator(1 / problem.form.denominator(np.maximum(values, 1e-100)))
+        preconditioner = axes.operator(1 / problem.coefficients.denominator(np.maximum(values, 1e-100)))
     else:
         # Where the mean gradient fills v, a move against it shrinks v as much as m, so little pulls x back.
-        noise_fraction = np.maximum(1 - fixed_point.share(fixed_point.gradient**2), 1e-3)
+        noise_fraction = np.maximum(1 - fixed_point.fraction_of_v(fixed_point.gradient**2), 1e-3)
         preconditioner = Diagonal(fixed_point.preconditioner * noise_fraction)
-    if fixed_point.held:  # At the edge of stability the paths move even without noise.
+    if fixed_point.at_stability_limit:  # At the edge of stability the paths move even without noise.
         noise = noise + Diagonal(fixed_point.second_moment)
     return frozen_surrogate(problem, preconditioner, fixed_point.mean, noise)
 
@@ -41,7 +46,9 @@ def optimizer_surrogate(problem: RegularisedQuadratic, fixed_point: FixedPoint, 
 def frozen_surrogate(
     problem: RegularisedQuadratic, preconditioner: Operator, mean: Array, noise: Operator
 ) -> Surrogate:
-    return Surrogate(frozen_process(problem, preconditioner, mean, noise), push_of(problem, preconditioner))
+    return Surrogate(
+        frozen_process(problem, preconditioner, mean, noise), effective_preconditioner(problem, preconditioner)
+    )
 
 
 def surrogate_chain(
@@ -55,7 +62,7 @@ def surrogate_chain(
 
     The steps are shortened if need be, so that nothing relaxes faster than the momentum does.
     """
-    step_size = step_length * min(problem.optimizer.lr, (1 - problem.form.beta1) / 2 / process.slowest_rate)
+    step_size = step_length * min(problem.optimizer.lr, (1 - problem.coefficients.beta1) / 2 / process.slowest_rate)
     return Chain(process=process, start=start, method="exact", step_size=step_size, euler_equivalent=euler_equivalent)
 
 
@@ -72,12 +79,12 @@ def settling_steps(problem: RegularisedQuadratic, fixed_point: FixedPoint, start
     # How far v starts from its settled value, relative to that value.
     initial_squares = np.square(problem.curvature.apply(offsets) + fixed_point.gradient).max(axis=0)
     beyond_noise = np.maximum(fixed_point.second_moment - fixed_point.noise.diagonal(), 0)
-    v_error = fixed_point.share(initial_squares + beyond_noise).max()
+    v_error = fixed_point.fraction_of_v(initial_squares + beyond_noise).max()
     if problem.optimizer.moment_coefficients(1.0).v_scale == 1:  # Without a bias correction, v also starts too low.
         v_error += 1
 
     # Under decoupled decay the mean follows v, and the mean gradient that it then meets feeds back into v.
-    signal_fraction = fixed_point.share(fixed_point.gradient**2)
+    signal_fraction = fixed_point.fraction_of_v(fixed_point.gradient**2)
     row_sums = np.abs(problem.curvature.array).reshape(signal_fraction.size, -1).sum(axis=1)
     stiffness = row_sums * fixed_point.preconditioner
     rates = stiffness + problem.decay
@@ -88,7 +95,7 @@ def settling_steps(problem: RegularisedQuadratic, fixed_point: FixedPoint, start
     )
     mean_sensitivity = np.sqrt(squared_shift).max()
 
-    v_rate = problem.form.square_weight * max(1 - feedback, 1e-4)
+    v_rate = problem.coefficients.square_weight * max(1 - feedback, 1e-4)
     forgetting_steps = math.log1p(10 * v_error * (1 + 10 * mean_sensitivity)) / v_rate
     return math.ceil(min(travel_steps + forgetting_steps, _MOST_STEPS))
 
@@ -103,10 +110,10 @@ def shuffled_chain(chain: Chain, problem: RegularisedQuadratic, epoch: Batching)
     # An epoch's noise sums to zero, like a Brownian bridge. A slow mode sees only that bridge, and momentum smooths a
     # short bridge further.
     bridge_share = min(slowest_decay * epoch.steps_per_epoch / 3, 1.0)
-    variance_share = bridge_share * min((1 - problem.form.beta1) * epoch.steps_per_epoch / 4, 1.0)
+    variance_share = bridge_share * min((1 - problem.coefficients.beta1) * epoch.steps_per_epoch / 4, 1.0)
     log_shrinkage = -math.log(variance_share) / 2
     delay = log_shrinkage / slowest_decay
     if problem.optimizer.adaptive:
-        delay += (_V_TIME_CONSTANTS + log_shrinkage) / problem.form.square_weight
+        delay += (_V_TIME_CONSTANTS + log_shrinkage) / problem.coefficients.square_weight
     process = replace(chain.process, diffusion=math.sqrt(variance_share) * chain.process.diffusion)
     return replace(chain, process=process), math.ceil(min(delay, _MOST_STEPS))

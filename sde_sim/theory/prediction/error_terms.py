@@ -80,7 +80,7 @@ def _remembered_motion(step: ShuffledStep) -> Array:
     """The covariance of a running sum of x's steps, decay aside, that forgets as fast as v does."""
     size = step.size
     moves = step.steady_change[:size] + np.eye(size, 2 * size) * step.landscape.shrink[:, None]
-    forgetting = (step.landscape.form.beta2 - 1) * np.eye(size)
+    forgetting = (step.landscape.coefficients.beta2 - 1) * np.eye(size)
     change = np.block([[step.steady_change, np.zeros((2 * size, size))], [moves, forgetting]])
     loads = np.vstack([step.steady_loads, step.steady_loads[:size]])
     return step.driven_by_gradients(change, loads)[2 * size :, 2 * size :]
@@ -164,13 +164,13 @@ def require_in_range(landscape: RegularisedQuadratic, balance: FixedPoint, found
     """SGD's update is linear, so with independent batches its prediction is exact wherever it settles."""
     if not landscape.optimizer.adaptive:
         return
-    c = landscape.form
+    c = landscape.coefficients
     # Where eps outweighs √v, what v is made of does not matter.
     sensitivity = balance.preconditioner * np.sqrt(balance.second_moment + c.eps_inside)
-    pull = (sensitivity * balance.share(balance.gradient**2)).max()
-    swing = 1.0 if balance.held else balance.share(found.swing).max()
+    pull = (sensitivity * balance.fraction_of_v(balance.gradient**2)).max()
+    swing = 1.0 if balance.at_stability_limit else balance.fraction_of_v(found.swing).max()
     jitter = 2 * np.sqrt(np.abs(found.jitter).max())  # v's standard deviation over its mean
-    spread_noise = balance.share((balance.noise - landscape.noise_at(balance.mean)).diagonal()).max()
+    spread_noise = balance.fraction_of_v((balance.noise - landscape.noise_at(balance.mean)).diagonal()).max()
     limits = (
         (_PULL, "the mean gradient's share of v", pull, 0.95, _STALL),
         (_EDGE, "its share", swing, 0.6, "Lower lr or batch_size"),
@@ -191,7 +191,7 @@ def require_in_range(landscape: RegularisedQuadratic, balance: FixedPoint, found
 
 def require_small_leak(balance: FixedPoint, found: Fluctuations, leak: Leak) -> None:
     """The leak's own errors are of the order of v's jitter, and of the motion's share of v."""
-    swing = balance.share(found.swing).max()
+    swing = balance.fraction_of_v(found.swing).max()
     jitter = 2 * np.sqrt(found.jitter.max())
     motion = "the motion's share of v"
     _require(
@@ -225,7 +225,7 @@ def require_small_remainders(
     )
     if not landscape.optimizer.adaptive:
         return
-    swing = balance.share(found.swing).max()
+    swing = balance.fraction_of_v(found.swing).max()
     share = left.leak.jitter_share
     whole = "the jitter's whole share of a variance"
     _require(

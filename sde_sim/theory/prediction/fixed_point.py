@@ -16,13 +16,13 @@ from sde_sim.errors import InputError, OutOfRangeError
 from sde_sim.laws.linear_process import LinearProcess
 from sde_sim.linalg import Diagonal, Operator, alike
 from sde_sim.optimizers import OptimizerSettings
-from sde_sim.optimizers.theories import MomentCoefficients
+from sde_sim.optimizers.rule import MomentCoefficients
 from sde_sim.problems import QuadraticLoss
 from sde_sim.problems.batching import Batching, NoiseFactors
-from sde_sim.theory.assembly import require_fit
+from sde_sim.theory.assumptions import require_fit
 
 
-def epoch_of(problem: QuadraticLoss, optimizer: OptimizerSettings) -> Batching | None:
+def shuffled_batching(problem: QuadraticLoss, optimizer: OptimizerSettings) -> Batching | None:
     """None for batches that are drawn with replacement."""
     if not optimizer.shuffles:
         return None
@@ -45,10 +45,10 @@ class FixedPoint:
     noise: Operator  # S, a minibatch's covariance
     second_moment: Array  # v
     preconditioner: Array  # Q
-    held: bool  # v is up only because the step would otherwise be unstable
+    at_stability_limit: bool  # v is up only because the step would otherwise be unstable
     converged: bool
 
-    def share(self, part: Array) -> Array:
+    def fraction_of_v(self, part: Array) -> Array:
         """Of v, in each coordinate."""
         return np.divide(part, self.second_moment, out=np.zeros(part.size), where=self.second_moment > 0)
 
@@ -67,11 +67,11 @@ class RegularisedQuadratic:
         require_weights(problem, optimizer)
         self.problem = problem
         self.optimizer = optimizer
-        self.epoch = epoch_of(problem, optimizer)
+        self.epoch = shuffled_batching(problem, optimizer)
         self.factors = (
             self.epoch.shuffled_noise_factors() if self.epoch else NoiseFactors.with_replacement(optimizer.batch_size)
         )
-        self.form = MomentCoefficients(*map(float, optimizer.moment_coefficients()))
+        self.coefficients = MomentCoefficients(*map(float, optimizer.moment_coefficients()))
         self.scale = np.broadcast_to(optimizer.lr_scale, problem.dim)
         self.decay = np.broadcast_to(
             optimizer.weight_decay * optimizer.decoupled, problem.dim
@@ -102,7 +102,7 @@ class RegularisedQuadratic:
     @cached_property
     def _load(self) -> Array:
         """Each coordinate's rate over its stability limit."""
-        return self.rates / self.form.stability_limit(self.shrink)
+        return self.rates / self.coefficients.stability_limit(self.shrink)
 
     def stiffness(self, preconditioner: Array) -> Array:
         """For each coordinate, the largest eigenvalue of Q G that it takes part in."""
@@ -115,7 +115,7 @@ class RegularisedQuadratic:
 
     @cached_property
     def _least_second_moment(self) -> Array:
-        form = self.form
+        form = self.coefficients
         diagonal = self.curvature.diagonal()
         reach = self.stiffness(np.divide(1, diagonal, out=np.zeros(diagonal.size), where=diagonal > 0))
         root = np.maximum(diagonal * reach * self._load / _HELD_EDGE - form.eps_outside, 0)
@@ -136,7 +136,7 @@ class RegularisedQuadratic:
             mean = mean - (self.curvature + Diagonal(drag)).solve(pull)
         return mean, -drag * mean - bias
 
-    def balance(
+    def solve_fixed_point(
         self,
         *,
         swing: Array | None = None,
@@ -155,7 +155,7 @@ class RegularisedQuadratic:
         least = self._least_second_moment
         moment = np.maximum(noise.diagonal(), least) if start is None else start
         for _ in range(round(-60 * np.log10(tolerance))):
-            preconditioner = 1 / self.form.denominator(moment)
+            preconditioner = 1 / self.coefficients.denominator(moment)
             mean, gradient = self._rest(preconditioner, bias, tilt)
             noise = self.noise_at(mean, spread)
             wanted = np.maximum(noise.diagonal(), 0)
@@ -174,16 +174,16 @@ class RegularisedQuadratic:
         return FixedPoint(mean, gradient, noise, moment, preconditioner, held, converged)
 
 
-def push_of(landscape: RegularisedQuadratic, preconditioner: Operator) -> Operator:
+def effective_preconditioner(landscape: RegularisedQuadratic, preconditioner: Operator) -> Operator:
     """How fast a steady gradient moves x."""
-    return Diagonal(landscape.form.gain * landscape.scale) @ preconditioner
+    return Diagonal(landscape.coefficients.gain * landscape.scale) @ preconditioner
 
 
 def frozen_process(
     landscape: RegularisedQuadratic, preconditioner: Operator, mean: Array, noise: Operator
 ) -> LinearProcess:
     """About a given mean. `noise` is a minibatch's."""
-    q = push_of(landscape, preconditioner)
+    q = effective_preconditioner(landscape, preconditioner)
     drift = q @ landscape.curvature + Diagonal(landscape.scale * landscape.decay)
     diffusion = math.sqrt(landscape.optimizer.lr) * (q @ noise.root())
     return LinearProcess.checked(drift.array, diffusion.array, drift.apply(mean), start=landscape.problem.location)

@@ -39,12 +39,12 @@ class LinearStep:
         self._landscape = landscape
         self._balance = balance
         self.shape = landscape.problem.noise_shape(balance.mean)
-        root = np.sqrt(balance.second_moment + landscape.form.eps_inside)
+        root = np.sqrt(balance.second_moment + landscape.coefficients.eps_inside)
         self.inverse_root = np.divide(1, root, out=np.zeros(root.size), where=root > 0)
 
     def loads(self, modes: slice) -> list[list[Array]]:
         """For each state, how the gradient noise ξ enters it, and how ξ² less its mean does."""
-        form = self._landscape.form
+        form = self._landscape.coefficients
         scale = self._landscape.scale[modes]
         q = self._balance.preconditioner[modes]
         gradient = self._balance.gradient[modes]
@@ -61,7 +61,7 @@ class LinearStep:
         return [np.vstack([*map(np.diag, loads)]) for loads in zip(*self.loads(slice(None)), strict=True)]
 
     def blocks(self, modes: slice) -> tuple[_Blocks, _Blocks]:
-        form = self._landscape.form
+        form = self._landscape.coefficients
         lr = self._landscape.optimizer.lr
         factors = self._landscape.factors
         scale = self._landscape.scale[modes]

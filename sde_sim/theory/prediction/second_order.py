@@ -23,7 +23,7 @@ from sde_sim.linalg.lyapunov import lyapunov_by_doubling
 from .fixed_point import FixedPoint, RegularisedQuadratic
 from .linearised import Fluctuations, LinearStep, assembled
 
-QUIET = 0.1  # an eigenvalue of the noise's correlation matrix
+COLLINEAR_BELOW = 0.1  # an eigenvalue of the noise's correlation matrix
 _NEGLIGIBLE = 0.005  # of the noise in any direction
 _BLOCKS_PER_OCTAVE = 4
 _OCTAVES = 40
@@ -38,7 +38,7 @@ class Leak:
     jitter_share: float  # likewise, of all that w does
 
 
-def least_correlated_noise(noise: Operator) -> float:
+def smallest_correlation_eigenvalue(noise: Operator) -> float:
     """The smallest eigenvalue of the noise's correlation matrix, over the coordinates that have any."""
     if noise.is_diagonal:
         return 1.0
@@ -54,8 +54,8 @@ def leak_of(landscape: RegularisedQuadratic, balance: FixedPoint, found: Fluctua
     The products are then no larger than others of their order, which are left out and partly cancel them.
     """
     jitter = found.jitter.max()
-    quietest = least_correlated_noise(balance.noise) if jitter > 0 else 1.0
-    if quietest >= QUIET or jitter < _NEGLIGIBLE * quietest:
+    quietest = smallest_correlation_eigenvalue(balance.noise) if jitter > 0 else 1.0
+    if quietest >= COLLINEAR_BELOW or jitter < _NEGLIGIBLE * quietest:
         return None
     step = LinearStep(landscape, balance)
     change, noise = map(assembled, step.blocks(slice(None)))
@@ -81,7 +81,7 @@ def leak_of(landscape: RegularisedQuadratic, balance: FixedPoint, found: Fluctua
 
 
 def lags_of_motion(landscape: RegularisedQuadratic) -> int:
-    return max(_FEWEST_LAGS, math.ceil(6 / (1 - landscape.form.beta1)))
+    return max(_FEWEST_LAGS, math.ceil(6 / (1 - landscape.coefficients.beta1)))
 
 
 class _Motion:
@@ -112,7 +112,7 @@ class _Motion:
         after_step = with_gradient + self._change @ with_gradient + self._from_noise @ self._noise
         total = 2 * ((self._noise + self._covariance) ** 2 - self._noise**2)
         for lag, lagged in enumerate(self._in_gradients(after_step), 1):
-            squared = self._landscape.form.beta2**lag * lagged**2
+            squared = self._landscape.coefficients.beta2**lag * lagged**2
             total += 2 * (squared + squared.T)
         return total
 

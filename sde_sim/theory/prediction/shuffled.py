@@ -216,7 +216,7 @@ def with_motion(step: ShuffledStep) -> ShuffledStep:
     feedback = np.zeros((size, size))
     for lag, (with_state, with_noise) in enumerate(_lagged_gradients(step, to_gradient)):
         with_gradient = with_state[:, :size] @ to_gradient.T + with_noise
-        added = step.landscape.form.beta2**lag * (with_gradient**2 - _lagged_noise(step, lag) ** 2)
+        added = step.landscape.coefficients.beta2**lag * (with_gradient**2 - _lagged_noise(step, lag) ** 2)
         squares += (2 if lag else 1) * (added + added.T)
         feedback += 2 * (to_gradient @ pushed[:size]) * with_state[:, size:]
         pushed = pushed + step.steady_change @ pushed

@@ -8,7 +8,7 @@ from sde_sim._support.checks import Array
 from sde_sim.integrate.backends.numba import NumbaBackend, smallest_launch
 from sde_sim.integrate.backends.protocol import AffineStep
 from sde_sim.integrate.driver import Block
-from sde_sim.optimizers.spec import OptimizerSpec
+from sde_sim.optimizers.schedule import OptimizerSpec
 from sde_sim.problems.least_squares import Examples
 
 from .dense import DenseOptimizerEnsemble

@@ -17,7 +17,7 @@ from sde_sim.integrate.backends.numba.layout import aligned_zeros
 from sde_sim.integrate.backends.numba.noise import draw_all_tiles
 from sde_sim.integrate.backends.protocol import AffineStep
 from sde_sim.integrate.driver import Block
-from sde_sim.optimizers.spec import CoefficientTable, OptimizerSpec
+from sde_sim.optimizers.schedule import CoefficientTable, OptimizerSpec
 
 from . import full_matrix
 from .least_squares import GradientNoise, Minibatches, gradient_kernel, prepare_minibatches

@@ -26,7 +26,7 @@ from sde_sim.integrate.backends.numba.diagonal import (
 from sde_sim.integrate.backends.numba.noise import WIDTH, draw_tile
 from sde_sim.integrate.backends.protocol import AffineStep
 from sde_sim.integrate.driver import Block
-from sde_sim.optimizers.spec import CoefficientTable, OptimizerSpec
+from sde_sim.optimizers.schedule import CoefficientTable, OptimizerSpec
 
 from .least_squares import GradientNoise
 from .rules import specialised

@@ -35,7 +35,7 @@ def with_provenance(
             sensitivities.append(Sensitivity(words, model(moved, optimizer)))
         except InputError:
             sensitivities.append(Sensitivity(words, None))
-    provenance = replace(provenance_of(problem, optimizer), notes=result.provenance.notes)
+    provenance = replace(problem_provenance(problem, optimizer), notes=result.provenance.notes)
     return result.with_provenance(provenance, tuple(sensitivities))
 
 
@@ -45,7 +45,7 @@ def emit_warnings(result: Result) -> Result:
     return result
 
 
-def provenance_of(problem: QuadraticLoss, optimizer: OptimizerSettings) -> Provenance:
+def problem_provenance(problem: QuadraticLoss, optimizer: OptimizerSettings) -> Provenance:
     mean = "norm" if problem.only_norm_is_known else "known"
     if not problem.curvature.has_basis and not problem.location_is_given:
         mean = "missing"
@@ -117,3 +117,22 @@ def checkpoint_notes(
             f"about {math.sqrt(count):.2g} is usual. Train on with these settings, then measure again."
         )
     return tuple(notes)
+
+
+UNCONFINED = (
+    "Some curvatures are zero where weight_decay is 0, so nothing holds those modes and there is no stationary law. "
+    "Set a floor (--floor) for the curvature, or a positive weight_decay (--weight-decay)."
+)
+
+
+def require_fit(problem: QuadraticLoss, optimizer: OptimizerSettings) -> None:
+    """Settings for each coordinate need coordinates, and as many as the problem has."""
+    if optimizer.grouped:
+        problem.curvature.require_basis(f"A {next(iter(optimizer.per_coordinate))} with several values")
+        optimizer.require_size(problem.dim)
+
+
+def require_confinement(problem: QuadraticLoss, optimizer: OptimizerSettings) -> None:
+    require_fit(problem, optimizer)
+    if problem.curvature.is_flat_within(optimizer.weight_decay == 0):
+        raise InputError(UNCONFINED)
