@@ -1,7 +1,6 @@
-"""From a file to a quadratic.
+"""Loading a quadratic from a file: one that `Quadratic.save` wrote, or any that `readers` can make sense of."""
 
-Reading back what `Quadratic.save` wrote.
-"""
+from __future__ import annotations
 
 import csv
 import os
@@ -20,7 +19,7 @@ from numpy.typing import ArrayLike
 from sde_sim._support import checks as check
 from sde_sim._support.archive import FORMAT_KEY
 from sde_sim._support.checks import real_array
-from sde_sim._support.devices import torch_device
+from sde_sim._support.devices import Device, torch_device
 from sde_sim.errors import InputError
 
 from .curvature import KINDS
@@ -29,10 +28,11 @@ from .quadratic import FORMAT, Quadratic, wrap_quadratic
 from .quadratic_loss import Checkpoint, QuadraticLoss
 from .readers import READERS
 from .readers.contents import Contents
-from .readers.interpretation import interpret, require_whole_spectrum
+from .readers.interpretation import Layout, interpret, require_whole_spectrum
 
 EXAMPLE = Path(__file__).parent.parent / "data" / "diabetes_least_squares.npz"
 EXAMPLE_WITH_ROWS = EXAMPLE.with_name("diabetes_examples.npz")  # the same quadratic, for shuffling
+# What the readers and their libraries raise for a file that is damaged.
 _DAMAGE = (
     OSError,
     ValueError,
@@ -59,15 +59,32 @@ def load_quadratic(
     center_norm: float | None = None,
     negative: str | None = None,
     floor: float | None = None,
-    device: Any = None,
+    device: Device = None,
 ) -> Quadratic:
-    """Read a Hessian, eigenvalues, or nodes and weights from a file.
+    """Read a Hessian, its eigenvalues, Lanczos nodes and weights, or what `Quadratic.save` wrote.
 
-    The types are .npy, .npz, .csv, .tsv, .txt, .json, .mtx, .mtx.gz, .mat, .pt, .pth and .safetensors.
-    A square array is a matrix, and a list is a spectrum unless `diagonal` says that it is the Hessian's diagonal.
-    `values` and `weights` name keys or columns that are not known; unnamed columns count from 0. Weights need `dim`.
-    The other arguments are `Quadratic`'s, and take the place of what the file holds.
+    Parameters
+    ----------
+    path : str or path-like
+        A file of type .npy, .npz, .csv, .tsv, .txt, .json, .mtx, .mtx.gz, .mat, .pt, .pth or .safetensors.
+        A square array is taken as a matrix, and a list as a spectrum.
+    values, weights : str or int, optional
+        The key or column that holds them, if its name is not a usual one. Unnamed columns count from 0.
+    dim : int, optional
+        The number of parameters, which weights need.
+    diagonal : bool
+        Whether a list is the Hessian's diagonal, and not only its spectrum.
+    minimum, center, center_norm, negative, floor
+        See `Quadratic`. They take the place of what the file holds.
+    device : str or torch.device, optional
+        A CUDA GPU on which to decompose a large matrix.
 
+    Returns
+    -------
+    Quadratic
+
+    Examples
+    --------
     >>> load_quadratic(EXAMPLE, center_norm=2.0).dim
     10
     """
@@ -79,19 +96,17 @@ def load_quadratic(
         raise InputError(f"{file}: unknown file type {file.suffix!r}; the types read are {', '.join(READERS)}.")
     if device not in (None, "cpu"):
         torch_device(device, "float32")  # before a long read, and so that the file is not blamed
-    asked = dict(zip(_LOCATIONS, (minimum, center, center_norm), strict=True), dim=dim, negative=negative, floor=floor)
-    asked = {key: value for key, value in asked.items() if value is not None}
-    with _reading(file, suffix):
+    arguments = {"minimum": minimum, "center": center, "center_norm": center_norm, "negative": negative, "floor": floor}
+    overrides = {name: value for name, value in arguments.items() if value is not None}
+
+    with _naming_the_file(file, suffix):
         contents = READERS[suffix](file)
-        if is_stored(contents):
-            problem = restored(contents, **{key: value for key, value in asked.items() if key != "dim"})
-            return _of_dim(wrap_quadratic(problem), dim)
+        if FORMAT_KEY in contents:
+            return _require_dim(wrap_quadratic(_restore(contents, overrides)), dim)
         layout = interpret(contents, values, weights)
-        replaced = _LOCATIONS if asked.keys() & set(_LOCATIONS) else ()
-        options = {
-            key: np.squeeze(part) if key in ("minimum", "center") else part for key, part in layout.extras.items()
-        }
-        options = {key: part for key, part in options.items() if key not in replaced} | asked
+        options = _keywords(layout, overrides)
+        if dim is not None:
+            options["dim"] = dim
         if layout.kind == "spectrum" and not diagonal:
             if "weights" not in options:
                 require_whole_spectrum(contents, layout.name, layout.values, options.get("multiplicities"), dim)
@@ -100,21 +115,15 @@ def load_quadratic(
             raise InputError("it has weights or multiplicities, so it is a spectrum. Leave diagonal (--diagonal) out.")
         dim = options.pop("dim", None)
         if layout.kind == "matrix":
-            return _of_dim(Quadratic.from_matrix(layout.values, device=device, **options), dim)
-        return _of_dim(Quadratic.from_diagonal(layout.values, **options), dim)
-
-
-def _of_dim(problem: Quadratic, dim: Any) -> Quadratic:
-    if dim is not None and dim != problem.dim:
-        raise InputError(
-            f"dim = {dim}, but it holds a {problem.kind} with d = {problem.dim}. Leave dim out, of the file too."
-        )
-    return problem
+            return _require_dim(Quadratic.from_matrix(layout.values, device=device, **options), dim)
+        return _require_dim(Quadratic.from_diagonal(layout.values, **options), dim)
 
 
 def example_quadratic() -> Quadratic:
-    """Least squares on the standardised diabetes data of Efron, Hastie, Johnstone and Tibshirani (2004).
+    """Return least squares on the standardised diabetes data of Efron, Hastie, Johnstone and Tibshirani (2004).
 
+    Examples
+    --------
     >>> example_quadratic().dim
     10
     """
@@ -122,7 +131,8 @@ def example_quadratic() -> Quadratic:
 
 
 @contextmanager
-def _reading(file: Path, suffix: str) -> Iterator[None]:
+def _naming_the_file(file: Path, suffix: str) -> Iterator[None]:
+    """Turn any failure to read the file into an `InputError` that names it."""
     try:
         yield
     except InputError as error:
@@ -131,38 +141,58 @@ def _reading(file: Path, suffix: str) -> Iterator[None]:
         raise InputError(f"{file}: cannot be read as {suffix}; is it damaged or cut short? ({error})") from error
 
 
-def is_stored(contents: Contents) -> bool:
-    return FORMAT_KEY in contents
+def _moves_the_loss(overrides: dict[str, Any]) -> bool:
+    return any(name in overrides for name in _LOCATIONS)
 
 
-def restored(contents: Contents, **overrides: Any) -> QuadraticLoss:
+def _keywords(layout: Layout, overrides: dict[str, Any]) -> dict[str, Any]:
+    """Return the keywords for `Quadratic` that the file holds, with the caller's in their place."""
+    keywords = dict(layout.extras)
+    for name in ("minimum", "center"):
+        if name in keywords:
+            keywords[name] = np.squeeze(keywords[name])
+    if _moves_the_loss(overrides):
+        keywords = {name: value for name, value in keywords.items() if name not in _LOCATIONS}
+    return keywords | overrides
+
+
+def _require_dim(problem: Quadratic, dim: int | None) -> Quadratic:
+    if dim is not None and dim != problem.dim:
+        raise InputError(
+            f"dim = {dim}, but it holds a {problem.kind} with d = {problem.dim}. Leave dim out, of the file too."
+        )
+    return problem
+
+
+def _restore(contents: Contents, overrides: dict[str, Any]) -> QuadraticLoss:
+    """Rebuild the loss that `Quadratic.save` wrote."""
     FORMAT.version_of(contents[FORMAT_KEY].load())
-    parts = {name: entry.load()[()] for name, entry in contents.items() if name != FORMAT_KEY}
-    if missing := {"kind", "given", "negative"} - parts.keys():
+    stored = {name: entry.load()[()] for name, entry in contents.items() if name != FORMAT_KEY}
+    if missing := {"kind", "given", "negative"} - stored.keys():
         raise InputError(f"it is a saved quadratic that lacks {sorted(missing)}.")
-    moved = bool(overrides.keys() & set(_LOCATIONS))
+    moved = _moves_the_loss(overrides)
     if moved:
-        parts = {name: part for name, part in parts.items() if name not in (*_LOCATIONS, "rotated")}
-    parts |= overrides
-    kind = KINDS[check.choice("its kind", str(parts["kind"]), KINDS)]
-    counts = real_array("counts", parts["counts"]) if "counts" in parts else None
-    given = real_array("given", parts["given"])
-    curvature = kind.from_given(given, str(parts["negative"]), parts.get("floor"), counts, parts.get("probes"))
-    samples = parts.get("samples", len(parts["targets"]) if "targets" in parts else None)
-    problem = QuadraticLoss.checked(
+        stored = {name: value for name, value in stored.items() if name not in (*_LOCATIONS, "rotated")}
+    stored |= overrides
+
+    kind = KINDS[check.choice("its kind", str(stored["kind"]), KINDS)]
+    counts = real_array("counts", stored["counts"]) if "counts" in stored else None
+    given = real_array("given", stored["given"])
+    curvature = kind.from_given(given, str(stored["negative"]), stored.get("floor"), counts, stored.get("probes"))
+    loss = QuadraticLoss.checked(
         curvature,
-        noise=parts.get("noise"),
-        minimum=parts.get("minimum"),
-        center=parts.get("center"),
-        center_norm=parts.get("center_norm"),
-        samples=samples,
-        rotated="rotated" in parts,
+        noise=stored.get("noise"),
+        minimum=stored.get("minimum"),
+        center=stored.get("center"),
+        center_norm=stored.get("center_norm"),
+        samples=stored.get("samples", len(stored["targets"]) if "targets" in stored else None),
+        rotated="rotated" in stored,
     )
-    if "gradient" in parts and not moved:
-        gradient = check.vector("gradient", parts["gradient"], problem.dim)
-        problem = replace(problem, checkpoint=Checkpoint(gradient, bool(parts.get("is_network"))))
+    if "gradient" in stored and not moved:
+        gradient = check.vector("gradient", stored["gradient"], loss.dim)
+        loss = replace(loss, checkpoint=Checkpoint(gradient, bool(stored.get("is_network"))))
     # The examples define the loss, so they no longer describe one that was moved or floored.
-    if "features" not in parts or moved or curvature.policy.floored_share:
-        return problem
-    examples = Examples(real_array("features", parts["features"]), real_array("targets", parts["targets"]))
-    return replace(problem, examples=examples)
+    if "features" not in stored or moved or curvature.policy.floored_share:
+        return loss
+    examples = Examples(real_array("features", stored["features"]), real_array("targets", stored["targets"]))
+    return replace(loss, examples=examples)

@@ -1,54 +1,53 @@
-"""Measuring a Hessian that can only be multiplied by: whole if it is small, and otherwise its spectrum."""
+"""Measuring a Hessian from products with it: the whole matrix if it is small, and otherwise its spectrum."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
-from sde_sim._support.checks import Array
 from sde_sim._support.memory import require_memory
 from sde_sim._support.progress import Progress
 from sde_sim.errors import InputError
 from sde_sim.linalg.lanczos import Quadrature
 from sde_sim.linalg.operators import MatrixFree
 
-from .curvature import require_dense
-from .quadratic_loss import Checkpoint
+from .curvature import SpectrumNodes, curvature_from_matrix, require_dense
+from .quadratic_loss import QuadraticLoss
 
-_VECTORS = 8  # of length d, alive at the peak of a Lanczos step
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class WholeMatrix:
-    """Arguments for `Quadratic.from_matrix`."""
-
-    hessian: Array
-    center: ArrayLike | None
-    center_norm: float | None = None
-    noise: Array | None = None
-    device: str | None = None
-    samples: int | None = None
+_LANCZOS_VECTORS = 8  # of length d, alive at the peak of a step
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class SampledSpectrum:
-    """Arguments for `Quadratic.from_spectrum`."""
+def measure_operator(
+    operator: object,
+    *,
+    quadrature: Quadrature,
+    center: ArrayLike | None,
+    center_norm: float | None,
+    negative: str,
+    floor: float | None,
+    progress: bool | None,
+) -> QuadraticLoss:
+    """Return the loss whose Hessian is this SciPy operator. `Quadratic.from_operator` describes the arguments."""
+    hessian = _matrix_free(operator)
+    dim = hessian.size
+    if quadrature.is_exact(dim):
+        require_dense(dim)
+        curvature = curvature_from_matrix(hessian.matrix, negative, floor)
+        return QuadraticLoss.checked(curvature, center=center, center_norm=center_norm)
 
-    values: Array
-    weights: Array
-    dim: int
-    center_norm: float | None
-    samples: int | None = None
+    require_memory(8 * _LANCZOS_VECTORS * dim, f"Lanczos with d = {dim:,}")
+    if center is not None:  # A spectrum has no coordinates, so only the center's length is kept.
+        if center_norm is not None:
+            raise InputError("Give center or center_norm, not both.")
+        center_norm = float(np.linalg.norm(check.vector("center", center, dim)))
+    with Progress(progress, "Lanczos") as display:
+        nodes, weights = quadrature.nodes_and_weights(hessian, display)
+    spectrum = SpectrumNodes.checked(nodes, None, weights, dim).curvature(negative, floor)
+    return QuadraticLoss.checked(spectrum, center_norm=center_norm)
 
 
-class Measurement(NamedTuple):
-    curvature: WholeMatrix | SampledSpectrum
-    checkpoint: Checkpoint | None = None  # with a model's whole matrix
-
-
-def from_scipy(operator: Any) -> MatrixFree:
+def _matrix_free(operator: Any) -> MatrixFree:
     from scipy.sparse.linalg import aslinearoperator
 
     shape = getattr(operator, "shape", None)
@@ -62,20 +61,3 @@ def from_scipy(operator: Any) -> MatrixFree:
         to_array=np.asarray,
         assemble=lambda: linear @ np.eye(shape[0]),
     )
-
-
-def measure(
-    operator: MatrixFree, quadrature: Quadrature, center: ArrayLike | None, norm: float | None, progress: bool | None
-) -> Measurement:
-    dim = operator.size
-    if quadrature.is_exact(dim):
-        require_dense(dim)
-        return Measurement(WholeMatrix(hessian=operator.matrix, center=center, center_norm=norm))
-    require_memory(8 * _VECTORS * dim, f"Lanczos with d = {dim:,}")
-    if center is not None:
-        if norm is not None:
-            raise InputError("Give center or center_norm, not both.")
-        norm = float(np.linalg.norm(check.vector("center", center, dim)))
-    with Progress(progress, "Lanczos") as display:
-        nodes, weights = quadrature.nodes_and_weights(operator, display)
-    return Measurement(SampledSpectrum(values=nodes, weights=weights, dim=dim, center_norm=norm))

@@ -23,7 +23,7 @@ from sde_sim.linalg.lanczos import Quadrature
 
 from .curvature import Curvature, CurvaturePolicy, SpectrumNodes, curvature_from_matrix, require_dense
 from .least_squares import Examples
-from .measurement import Measurement, WholeMatrix, from_scipy, measure
+from .measurement import measure_operator
 from .quadratic_loss import QuadraticLoss
 
 if TYPE_CHECKING:
@@ -261,9 +261,16 @@ class Quadratic:
         >>> Quadratic.from_operator(2 * scipy.sparse.identity(10**6), probes=1, rng=0).curvatures.round(9)
         array([2.])
         """
-        quadrature = Quadrature.checked(method, probes, steps, rng)
-        found = measure(from_scipy(operator), quadrature, center, center_norm, progress)
-        return cls._measured(found, negative, floor)
+        loss = measure_operator(
+            operator,
+            quadrature=Quadrature.checked(method, probes, steps, rng),
+            center=center,
+            center_norm=center_norm,
+            negative=negative,
+            floor=floor,
+            progress=progress,
+        )
+        return cls._from_loss(loss)
 
     @classmethod
     def from_torch(
@@ -321,24 +328,20 @@ class Quadratic:
         require_extra("torch", "from_torch")
         from .pytorch.measurement import measure_model
 
-        found = measure_model(
+        loss = measure_model(
             model,
             loss_fn,
             data,
             curvature=curvature,
             mode=mode,
             quadrature=quadrature,
+            negative=negative,
+            floor=floor,
             device=device,
             dtype=dtype,
             progress=progress,
         )
-        return cls._measured(found, negative, floor)
-
-    @classmethod
-    def _measured(cls, found: Measurement, negative: str, floor: float | None) -> Self:
-        build = cls.from_matrix if isinstance(found.curvature, WholeMatrix) else cls.from_spectrum
-        loss = unwrap_quadratic(build(**vars(found.curvature), negative=negative, floor=floor))
-        return cls._from_loss(replace(loss, checkpoint=found.checkpoint))
+        return cls._from_loss(loss)
 
     @property
     def kind(self) -> str:

@@ -22,9 +22,8 @@ from sde_sim._support.text import warn
 from sde_sim.errors import CurvatureWarning, InputError
 from sde_sim.linalg.lanczos import Quadrature
 from sde_sim.linalg.operators import MatrixFree
-from sde_sim.problems.curvature import require_dense
-from sde_sim.problems.measurement import Measurement, SampledSpectrum, WholeMatrix
-from sde_sim.problems.quadratic_loss import Checkpoint
+from sde_sim.problems.curvature import SpectrumNodes, curvature_from_matrix, require_dense
+from sde_sim.problems.quadratic_loss import Checkpoint, QuadraticLoss
 
 from .batches import Batch, Data, read_data, tensors_in
 from .derivative_checks import require_constant_weights
@@ -53,6 +52,8 @@ class _Request:
     curvature: type[BatchCurvature]
     train: bool
     exact: bool  # the dense matrix is wanted
+    negative: str
+    floor: float | None
     device: torch.device
     dtype: torch.dtype
 
@@ -81,10 +82,12 @@ def measure_model(
     curvature: str,
     mode: str,
     quadrature: Quadrature,
+    negative: str,
+    floor: float | None,
     device: Device,
     dtype: "Precision | None",
     progress: bool | None,
-) -> Measurement:
+) -> QuadraticLoss:
     """Check the arguments of `Quadratic.from_torch`, and measure the model at its present weights."""
     kind = _CURVATURES[check.choice("curvature", curvature, tuple(_CURVATURES))]
     train = check.choice("mode", mode, ("eval", "train")) == "train"
@@ -106,6 +109,8 @@ def measure_model(
         curvature=kind,
         train=train,
         exact=exact,
+        negative=negative,
+        floor=floor,
         device=torch_device(target, precision),
         dtype=getattr(torch, precision),
     )
@@ -118,7 +123,7 @@ def measure_model(
             raise
 
 
-def _measure(request: _Request, quadrature: Quadrature, display: Progress) -> Measurement:
+def _measure(request: _Request, quadrature: Quadrature, display: Progress) -> QuadraticLoss:
     inspection = request.inspect()
     _warn_of_mode(request, inspection)
     seed = draw_seed(quadrature.rng) if inspection.random else 0
@@ -132,22 +137,19 @@ def _measure(request: _Request, quadrature: Quadrature, display: Progress) -> Me
         if request.exact:
             hessian = matrix_free.matrix
             gradient = operator.gradient()
-            dense = WholeMatrix(
-                hessian=hessian,
-                noise=_measure_noise(problem, batches, inspection, gradient, quadrature.rng),
-                center=as_array(flat(problem.weights)),
-                device=str(request.device),
-                samples=samples,
-            )
-            result = Measurement(dense, Checkpoint(gradient, inspection.nonlinear))
+            noise = _measure_noise(problem, batches, inspection, gradient, quadrature.rng)
+            curvature = curvature_from_matrix(hessian, request.negative, request.floor, str(request.device))
+            center = as_array(flat(problem.weights))
+            loss = QuadraticLoss.checked(curvature, noise=noise, center=center, samples=samples)
+            loss = replace(loss, checkpoint=Checkpoint(gradient, inspection.nonlinear))
         else:
             nodes, weights = _lanczos(request, quadrature, matrix_free, display)
+            spectrum = SpectrumNodes.checked(nodes, None, weights, operator.size)
+            curvature = spectrum.curvature(request.negative, request.floor)
             norm = math.hypot(*(float(weight.detach().cpu().norm(dtype=torch.float64)) for weight in problem.weights))
-            result = Measurement(
-                SampledSpectrum(values=nodes, weights=weights, dim=operator.size, center_norm=norm, samples=samples)
-            )
+            loss = QuadraticLoss.checked(curvature, center_norm=norm, samples=samples)
     _warn_of_batches(request, inspection, operator, batches)
-    return result
+    return loss
 
 
 def _can_run(request: _Request) -> bool:
