@@ -1,5 +1,5 @@
 """A sweep's results as CSV, netCDF or LaTeX."""
 
-from .report.tables import to_csv, to_latex, to_netcdf
+from .sweeps.tables import to_csv, to_latex, to_netcdf
 
 __all__ = ["to_csv", "to_latex", "to_netcdf"]

@@ -1,73 +1,77 @@
-"""Output to a reader that may stop reading, as `head` does.
+"""The `sde-sim` program: its list of commands, its handling of errors, and `info`, which describes the installation.
 
-The `sde-sim` command. Each command imports its page and its study when it runs, so that --help is quick.
+Each command imports its study and its page only when it runs, so that --help is quick.
+A command's docstring is its help text, and Typer reads its annotations at run time.
 """
 
 import io
+import json
 import os
+import platform
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from typing import Any, TextIO
+from importlib import metadata
+from typing import Annotated, Any
 
-import typer
+from typer import Option, Typer
 
+from sde_sim._support.devices import available_devices, installed
+from sde_sim._support.memory import memory_limit
+from sde_sim._support.text import summary
+from sde_sim._version import __version__
 from sde_sim.errors import InputError
+from sde_sim.integrate.backends import BACKENDS, open_backend
 
-from .bound import bound
 from .forecast import forecast
-from .info import info
-from .reality import reality
-from .spectrum import spectrum
+from .output import ignoring_closed_pipes
 from .stability import stability
 from .sweep import sweep
-from .validate import validate
+from .validation import bound, reality, spectrum, validate
 
-
-class _Forgiving:
-    """Once its pipe is closed, the stream writes to nowhere."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-    def write(self, text: str) -> int:
-        try:
-            self._stream.write(text)
-        except BrokenPipeError:
-            self._discard()
-        return len(text)
-
-    def flush(self) -> None:
-        try:
-            self._stream.flush()
-        except BrokenPipeError:
-            self._discard()
-
-    def _discard(self) -> None:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), self._stream.fileno())
-
-
-@contextmanager
-def forgiving_closed_pipes() -> Iterator[None]:
-    """Typer and Rich would exit with 1, which here means "disagree". Instead the command ends with its own status."""
-    streams: list[Any] = [_Forgiving(sys.stdout), _Forgiving(sys.stderr)]
-    with redirect_stdout(streams[0]), redirect_stderr(streams[1]):
-        try:
-            yield
-        finally:
-            for stream in streams:
-                stream.flush()
-
-
+# Exit statuses. Those of the verdicts are in `options.STATUS`.
 BAD_INPUT = 2
 OUR_FAULT = 4
 
-app = typer.Typer(
+
+def info(as_json: Annotated[bool, Option("--json", help="Print JSON alone.")] = False) -> None:
+    """Versions, cores, devices and back ends."""
+    libraries = ("numpy", "scipy", "numba", "torch", "torchsde", "triton")
+    facts: dict[str, Any] = {
+        "python": f"{platform.python_installed_version()} on {platform.system()} {platform.machine()}",
+        **{name: _installed_version(name) for name in libraries},
+        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        "memory limit": f"{memory_limit() / 1e9:g} GB",
+        "devices": ", ".join(map(_describe_device, available_devices())) if installed("torch") else "cpu",
+        **{f"back end {name}": _backend_status(name) for name in BACKENDS},
+    }
+    record = {"schema": 1, "version": __version__, **facts}
+    print(json.dumps(record, indent=2) if as_json else summary(f"sde-sim {__version__}", facts))
+
+
+def _installed_version(library: str) -> str:
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _describe_device(device: str) -> str:
+    if not device.startswith("cuda"):
+        return device
+    import torch
+
+    card = torch.cuda.get_device_properties(device)
+    return f"{device} ({card.name}, {card.total_memory / 1e9:.0f} GB)"
+
+
+def _backend_status(backend: str) -> str:
+    try:
+        return f"ready, on {open_backend(backend, device=None, dtype='float32', threads=None).device}"
+    except InputError as error:
+        return str(error)
+
+
+app = Typer(
     help="Where AdamW and Adam+L2 settle near a minimum, and what that means for generalization.",
     epilog="Exit status: 0 agree or done, 1 disagree, 2 bad input, 3 inconclusive, 4 a fault of ours.",
     add_completion=False,
@@ -80,13 +84,15 @@ for command in (validate, bound, reality, forecast, spectrum, sweep, stability, 
 
 
 def main() -> None:
+    """Run the command in `sys.argv`, and exit with its status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    with forgiving_closed_pipes():
+    with ignoring_closed_pipes():
         _run()
 
 
 def _run() -> None:
+    """Run the command, and show its warnings and errors as single lines."""
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -101,5 +107,5 @@ def _run() -> None:
         sys.exit(OUR_FAULT)
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     print(f"Warning: {message}", file=sys.stderr)

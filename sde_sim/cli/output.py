@@ -1,12 +1,15 @@
-"""Printing a result, and writing it into a folder."""
+"""Where a command's result goes: the terminal, a pipe, and the folder that --out names."""
 
+import os
 import shlex
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 from typer import Option
 
@@ -15,73 +18,128 @@ from sde_sim._support.archive import replacing
 from sde_sim.errors import InputError
 from sde_sim.integrate.options import fresh_seed
 from sde_sim.report.figures import FORMATS, require_free_for_data, save
-from sde_sim.report.page import Page
-from sde_sim.report.rendering import draw_panels, html_report, print_page
+from sde_sim.report.page import Page, draw_panels, html_report, print_page
 from sde_sim.report.tables import latex_table
 
 
 @dataclass
 class Output:
+    """The options that every command takes for its result. A command calls `prepare`, works, and calls `deliver`."""
+
     seed: Annotated[int | None, Option(help="Repeats a run. By default a fresh one, which is reported.")] = None
     json: Annotated[bool, Option("--json", help="Print JSON alone.")] = False
     out: Annotated[Path | None, Option(metavar="DIR", help="Write the JSON, figure and HTML report here.")] = None
     figure_format: Annotated[str, Option(metavar="|".join(FORMATS), help="Of the figure in --out.")] = "png"
     figure_width: Annotated[float | None, Option(help="Of that figure, in inches.")] = None
 
-    def prepare(self, name: str, *inputs: Path | None) -> None:
-        """Check first, so that a bad option does not cost a run, nor the output an input."""
+    def prepare(self, command: str, *inputs: Path | None) -> None:
+        """Check these options and make the folder, so that a mistake is found before the run and not after it."""
         check.choice("--figure-format", self.figure_format, FORMATS)
         if self.figure_width is not None:
             check.number("--figure-width", self.figure_width, least=3, most=50)
         if self.out is not None:
-            try:
-                self.out.mkdir(parents=True, exist_ok=True)
-                tempfile.TemporaryFile(dir=self.out).close()
-            except OSError as error:
-                raise InputError(f"--out {self.out} cannot be used as a folder: {error.strerror}.") from error
-            stem = _figure_stem(name)
-            outputs = [
-                *(f"{name}.{end}" for end in ("json", "tex", "html", "csv", "nc")),
-                f"{stem}.{self.figure_format}",
-            ]
-            for output in outputs:
-                if (self.out / output).is_dir():
-                    raise InputError(f"--out {self.out} has a folder where {output} is to go. Name another folder.")
-            for file, suffix in product(filter(None, inputs), ("json", "csv")):
-                if (target := self.out / f"{name}.{suffix}").exists() and target.samefile(file):
-                    raise InputError(f"--out {self.out} would overwrite the input {file}. Name another folder.")
-            require_free_for_data(self.out / f"{stem}.csv")
+            _make_writable_folder(self.out)
+            self._require_free_names(self.out, command, [file for file in inputs if file is not None])
 
     def chosen_seed(self) -> int:
+        """Return --seed, or a fresh seed if it was not given."""
         return fresh_seed() if self.seed is None else check.count("--seed", self.seed, least=0)
 
-    def deliver(self, name: str, page: Page, record: str, settings: dict[str, Any]) -> None:
-        """`record` is the JSON document."""
+    def deliver(self, command: str, page: Page, document: str, settings: dict[str, Any]) -> None:
+        """Print the page or the JSON document, and with --out write both into the folder."""
         try:
             if self.out is not None:
-                self._write(self.out, name, page, record, settings)
-        finally:  # the result is shown even if it cannot be written, and written even if the pipe is closed
-            print(record) if self.json else print_page(page)
+                self._write(self.out, command, page, document, settings)
+        finally:  # The result is shown even if it cannot be written.
+            if self.json:
+                print(document)
+            else:
+                print_page(page)
         if self.out is not None:
-            print(f"Wrote {self.out / name}.html, and its data and figure beside it.", file=sys.stderr)
+            print(f"Wrote {self.out / command}.html, and its data and figure beside it.", file=sys.stderr)
         elif page.panels and not self.json:
             print("Add --out DIR for the figure and an HTML report.", file=sys.stderr)
 
-    def _write(self, folder: Path, name: str, page: Page, record: str, settings: dict[str, Any]) -> None:
-        seed = ["--seed", str(settings["seed"])] if self.seed is None and settings.get("seed") is not None else []
+    def _require_free_names(self, folder: Path, command: str, inputs: list[Path]) -> None:
+        stem = _figure_stem(command)
+        names = [f"{command}.{suffix}" for suffix in ("json", "tex", "html", "csv", "nc")]
+        for name in (*names, f"{stem}.{self.figure_format}"):
+            if (folder / name).is_dir():
+                raise InputError(f"--out {folder} has a folder where {name} is to go. Name another folder.")
+        for file, suffix in product(inputs, ("json", "csv")):
+            target = folder / f"{command}.{suffix}"
+            if target.exists() and target.samefile(file):
+                raise InputError(f"--out {folder} would overwrite the input {file}. Name another folder.")
+        require_free_for_data(folder / f"{stem}.csv")
+
+    def _write(self, folder: Path, command: str, page: Page, document: str, settings: dict[str, Any]) -> None:
+        command_line = ["sde-sim", *sys.argv[1:]]
+        if self.seed is None and settings.get("seed") is not None:
+            command_line += ["--seed", str(settings["seed"])]
         texts = {
-            "json": record + "\n",
+            "json": document + "\n",
             "tex": latex_table(page.header, page.rows),
-            "html": html_report(page, settings, shlex.join(["sde-sim", *sys.argv[1:], *seed])),
+            "html": html_report(page, settings, shlex.join(command_line)),
         }
         for suffix, text in texts.items():
-            with replacing(folder / f"{name}.{suffix}") as draft:
+            with replacing(folder / f"{command}.{suffix}") as draft:
                 draft.write_text(text, encoding="utf-8", errors="backslashreplace")
         if page.panels:
-            target = folder / f"{_figure_stem(name)}.{self.figure_format}"
+            target = folder / f"{_figure_stem(command)}.{self.figure_format}"
             save(draw_panels(page.panels), target, width=self.figure_width, dpi=150)
 
 
-def _figure_stem(name: str) -> str:
-    """A sweep's own CSV has the command's name, and a figure's data go beside the figure."""
-    return f"{name}-figure" if name == "sweep" else name
+def _make_writable_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"--out {folder} cannot be used as a folder: {error.strerror}.") from error
+
+
+def _figure_stem(command: str) -> str:
+    """Return the name of the figure and of its CSV. sweep.csv is taken, by the table of a sweep's cells."""
+    return "sweep-figure" if command == "sweep" else command
+
+
+class _PipeSafeStream:
+    """A stream that discards its output, rather than raise, once the reader has closed the pipe."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+        except BrokenPipeError:
+            self._discard()
+        return len(text)
+
+    def flush(self) -> None:
+        try:
+            self._stream.flush()
+        except BrokenPipeError:
+            self._discard()
+
+    def _discard(self) -> None:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+@contextmanager
+def ignoring_closed_pipes() -> Iterator[None]:
+    """Let a command end with its own status even if its reader stops reading, as `head` does.
+
+    Typer and Rich would exit with 1, which here means "disagree".
+    """
+    stdout: Any = _PipeSafeStream(sys.stdout)
+    stderr: Any = _PipeSafeStream(sys.stderr)
+    with redirect_stdout(stdout), redirect_stderr(stderr):
+        try:
+            yield
+        finally:
+            stdout.flush()
+            stderr.flush()

@@ -1,4 +1,4 @@
-"""`sde-sim stability`."""
+"""`sde-sim stability`: the paper's experiment on how far two runs drift apart when one example is replaced."""
 
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any
@@ -7,10 +7,12 @@ from typer import Option
 
 from sde_sim._support import checks as check
 from sde_sim.optimizers import Adagrad, AdamL2, AdamW
+from sde_sim.report.page import plain_document
 
 from .options import with_groups
 from .output import Output
 
+# The paper's settings for each task.
 _PRESETS = {
     "reg": {"steps": 10_000, "lr": 1e-3, "weight_decay": 1.0, "batch_size": 5},
     "cls": {"steps": 5_000, "lr": 1e-4, "weight_decay": 5.0, "batch_size": 3},
@@ -19,6 +21,8 @@ _PRESETS = {
 
 @dataclass
 class Experiment:
+    """The options of `stability`. One that is None takes the paper's value for the task."""
+
     task: Annotated[str, Option(metavar="reg|cls", help="The paper's regression or classification network.")] = "reg"
     trials: Annotated[int, Option(help="Each has new data and weights.")] = 20
     steps: Annotated[int | None, Option(help="By default 10,000 for reg and 5,000 for cls.")] = None
@@ -33,7 +37,6 @@ class Experiment:
 @with_groups
 def stability(experiment: Experiment, output: Output) -> None:
     """Train twins on data sets that differ in one example."""
-    from sde_sim.report.records import plain_document
     from sde_sim.stability.experiment import twin_runs
     from sde_sim.stability.page import final_values, stability_page
     from sde_sim.stability.tasks import paper_task
@@ -51,13 +54,12 @@ def stability(experiment: Experiment, output: Output) -> None:
     trials = check.count("--trials", experiment.trials, least=2)
     output.prepare("stability")
     results = {
-        label: twin_runs(task, each, steps=settings["steps"], trials=trials, rng=settings["seed"])
-        for label, each in optimizers.items()
+        label: twin_runs(task, optimizer, steps=settings["steps"], trials=trials, rng=settings["seed"])
+        for label, optimizer in optimizers.items()
     }
     records = [
         {"optimizer": runs.optimizer.name, **final_values(runs), "estimates": runs.estimates and asdict(runs.estimates)}
         for runs in results.values()
     ]
-    output.deliver(
-        "stability", stability_page(task.name, results), plain_document("stability", settings, records), settings
-    )
+    document = plain_document("stability", settings, records)
+    output.deliver("stability", stability_page(task.name, results), document, settings)

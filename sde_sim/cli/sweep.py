@@ -12,7 +12,7 @@ from sde_sim._support.devices import require_extra
 from sde_sim.errors import InputError
 from sde_sim.optimizers import OPTIMIZERS
 from sde_sim.report.page import describe
-from sde_sim.report.tables import to_csv, to_netcdf
+from sde_sim.sweeps.tables import to_csv, to_netcdf
 from sde_sim.verdict.evidence import AGREE, worst
 
 from .options import STATUS, Reading, Training, with_groups

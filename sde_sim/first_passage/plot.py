@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sde_sim.errors import InputError
-from sde_sim.report.figures import DASHES, DATA, PALETTE, axes_or_new, legend, plain, remember, style_of, text_of
+from sde_sim.report.figures import (
+    DASHES,
+    DATA,
+    PALETTE,
+    axes_or_new,
+    legend,
+    optimizer_style,
+    plain,
+    remember,
+    setting_label,
+)
 
 from .result import Escape
 
@@ -49,9 +59,9 @@ def survival(out: Escape, *, label: str | None = None, ax: Axes | None = None) -
     shares = 1 - np.searchsorted(np.sort(out.times[out.escaped]), times, side="left") / paths
     half_width = 2 * np.sqrt(shares * (1 - shares) / paths)
     drawn = [line for line in ax.lines if DATA in vars(line)]
-    colour = style_of(out.optimizer)["color"] if out.optimizer else PALETTE[len(drawn) % len(PALETTE)][0]
+    colour = optimizer_style(out.optimizer)["color"] if out.optimizer else PALETTE[len(drawn) % len(PALETTE)][0]
     earlier = sum(line.get_color() == colour for line in drawn) if out.optimizer else len(drawn)
-    name = text_of("optimizer", out.optimizer) if label is None else label
+    name = setting_label("optimizer", out.optimizer) if label is None else label
     if out.censored:
         name += f" ({out.censored:,} censored)"
     (line,) = ax.plot(times, shares, color=colour, linestyle=DASHES[earlier % len(DASHES)], label=plain(name.strip()))

@@ -9,8 +9,7 @@ import numpy as np
 
 from sde_sim.errors import InputError
 from sde_sim.report.figures import DASHES, DATA, PALETTE, axes_or_new, legend, plain, remember
-from sde_sim.report.page import Page, Panel
-from sde_sim.report.records import plain_document
+from sde_sim.report.page import Page, Panel, plain_document
 
 from .continuation import Continuation
 from .forecast import Forecast

@@ -1,113 +1,143 @@
-"""What all plots share: the optimizers' colours, plain text, log axes, and the data behind each artist.
+"""What all plots share: the optimizers' colours, labels, legends and log axes, and saving a figure with its data."""
 
-Writing a figure at a chosen width, with its data beside it.
-"""
+from __future__ import annotations
 
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
 from sde_sim._support.archive import replacing
+from sde_sim._support.checks import Array
 from sde_sim.errors import InputError
 from sde_sim.optimizers import OPTIMIZERS
 
 from .tables import write_csv
 
 if TYPE_CHECKING:
+    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 # Okabe and Ito's colour-blind-safe colours. Markers tell them apart in greyscale.
-_STYLES = {"adamw": ("#0072B2", "o"), "adam-l2": ("#D55E00", "s"), "sgd": ("#009E73", "^")}
-_STYLES |= {"rmsprop": ("#CC79A7", "D"), "adagrad": ("#E69F00", "v")}
-_STYLES |= {"lion": ("#56B4E9", "X"), "sign-sgd": ("#000000", "<")}
+_STYLES = {
+    "adamw": ("#0072B2", "o"),
+    "adam-l2": ("#D55E00", "s"),
+    "sgd": ("#009E73", "^"),
+    "rmsprop": ("#CC79A7", "D"),
+    "adagrad": ("#E69F00", "v"),
+    "lion": ("#56B4E9", "X"),
+    "sign-sgd": ("#000000", "<"),
+}
+_OTHER_STYLE = ("#333333", "P")
 PALETTE = list(_STYLES.values())
 DASHES = ("-", "--", ":", "-.", (0, (6, 1.5, 1, 1.5, 1, 1.5)), (0, (9, 2)))
-DATA = "_sde_sim_data"
+FORMATS = ("png", "pdf", "svg")
+DATA = "_sde_sim_data"  # the attribute of an artist that holds the numbers that it shows
+_FIRST_COLUMNS = b"panel,x_label,y_label,"  # The CSV of a figure's data starts like this.
 
 
-def style_of(optimizer: str | None) -> dict[str, Any]:
-    return dict(zip(("color", "marker"), _STYLES.get(optimizer or "", ("#333333", "P")), strict=True))
+def optimizer_style(optimizer: str | None) -> dict[str, Any]:
+    """Return the colour and the marker of the optimizer with this name, as keywords for Matplotlib."""
+    colour, marker = _STYLES.get(optimizer or "", _OTHER_STYLE)
+    return {"color": colour, "marker": marker}
 
 
-def text_of(name: str, value: Any) -> str:
-    """A setting and its value, as a label shows them."""
+def setting_label(name: str, value: Any) -> str:
+    """Return a setting and its value as a label shows them, such as "batch size 64" or "AdamW"."""
     if name == "optimizer":
         return OPTIMIZERS[value].label if value in OPTIMIZERS else value or ""
     if name in ("problem", "model"):
         return str(value)
-    return f"{name.replace('_', ' ')} {value:.3g}" if isinstance(value, float) else f"{name.replace('_', ' ')} {value}"
+    words = name.replace("_", " ")
+    return f"{words} {value:.3g}" if isinstance(value, float) else f"{words} {value}"
 
 
 def plain(text: str) -> str:
-    """Matplotlib reads $...$ as mathematics, and hides a label that starts with an underscore."""
-    return " " * text.startswith("_") + text.replace("$", r"\$")
+    """Escape text for Matplotlib, which reads $...$ as mathematics and hides a label that starts with an underscore."""
+    escaped = text.replace("$", r"\$")
+    return f" {escaped}" if text.startswith("_") else escaped
 
 
-def axes_or_new(ax: "Axes | None") -> "Axes":
+def axes_or_new(ax: Axes | None) -> Axes:
+    """Return the caller's axes, or those of a new pyplot figure if there are none."""
     if ax is None:
         from matplotlib import pyplot
 
-        ax = pyplot.subplots(figsize=(5, 3.5), layout="constrained")[1]
+        _, ax = pyplot.subplots(figsize=(5, 3.5), layout="constrained")
     return ax
 
 
-def remember(artist: Any, series: str, **columns: Any) -> None:
-    """Keep the numbers that an artist shows, for the CSV beside a saved figure."""
+def remember(artist: Artist, series: str, **columns: ArrayLike) -> None:
+    """Attach to an artist the numbers that it shows, for the CSV that `save` writes beside the figure."""
     arrays = np.broadcast_arrays(*columns.values())
-    vars(artist)[DATA] = {"series": series} | {name: part.ravel() for name, part in zip(columns, arrays, strict=True)}
+    vars(artist)[DATA] = {"series": series} | {name: array.ravel() for name, array in zip(columns, arrays, strict=True)}
 
 
-def legend(ax: "Axes", **options: Any) -> None:
-    if ax.get_legend_handles_labels()[0]:
+def legend(ax: Axes, **options: Any) -> None:
+    """Add a legend, unless nothing has a label."""
+    handles, _ = ax.get_legend_handles_labels()
+    if handles:
         ax.legend(edgecolor="none", fontsize="small", **options)
 
 
-def legend_below(ax: "Axes") -> None:
-    """Off the data. It needs a constrained layout, as a report's figures have."""
+def legend_below(ax: Axes) -> None:
+    """Put the legend under the axes, off the data. That needs a constrained layout, as a report's figures have."""
     legend(ax, loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2, handlelength=3.5)
 
 
-def label_log_axes(ax: "Axes") -> None:
-    """Matplotlib's own labels overlap on an axis of about one decade."""
+def label_log_axes(ax: Axes) -> None:
+    """Choose the ticks of logarithmic axes. Matplotlib's own labels overlap on an axis of about one decade."""
     from matplotlib import ticker
 
     for axis in (ax.xaxis, ax.yaxis):
         low, high = axis.get_view_interval()
-        if axis.get_scale() == "log":
-            axis.set_minor_formatter(ticker.NullFormatter())
-        if axis.get_scale() == "log" and high / low < 100:
+        if axis.get_scale() != "log":
+            continue
+        axis.set_minor_formatter(ticker.NullFormatter())
+        if high / low < 100:
             axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)) if high / low > 5 else ticker.MaxNLocator(4))
             axis.set_major_formatter(ticker.StrMethodFormatter("{x:.3g}"))
-        elif axis.get_scale() == "log":
+        else:
             axis.set_major_locator(ticker.LogLocator())
             axis.set_major_formatter(ticker.LogFormatterSciNotation())
 
 
-def some_by_rank(values: Any, most: int = 60) -> Any:
-    return np.argsort(values)[np.unique(np.linspace(0, values.size - 1, most).astype(int))]
-
-
-FORMATS = ("png", "pdf", "svg")
-_FIRST_COLUMNS = b"panel,x_label,y_label,"
+def some_by_rank(values: Array, most: int = 60) -> Array:
+    """Return the indices of at most `most` values, evenly spaced in rank from the least to the greatest."""
+    ranks = np.unique(np.linspace(0, values.size - 1, most).astype(int))
+    return np.argsort(values)[ranks]
 
 
 def require_free_for_data(path: Path) -> None:
-    """Nobody named this file, so it may replace only an earlier figure's data."""
+    """Refuse to write a figure's data over anything but an earlier figure's, because the user never named this file."""
     if path.exists():
         with path.open("rb") as stream:
             if stream.read(len(_FIRST_COLUMNS)) != _FIRST_COLUMNS:
                 raise InputError(f"The figure's data would overwrite {path}. Move that file, or write elsewhere.")
 
 
-def save(figure: Any, path: str | os.PathLike[str], *, width: float | None = None, dpi: int = 200) -> None:
-    """Write a figure, or the figure of some axes, as PDF, SVG or PNG, and its data as a CSV of the same name.
+def save(figure: Figure | Axes, path: str | os.PathLike[str], *, width: float | None = None, dpi: int = 200) -> None:
+    """Write a figure, and the numbers that it shows as a CSV of the same name.
 
-    `width` is in inches. Text keeps its size, so the figure can go into a paper unscaled.
     A CSV of that name that holds something else is refused, not overwritten.
 
+    Parameters
+    ----------
+    figure : matplotlib Figure or Axes
+        The figure, or any axes in it.
+    path : str or path
+        The file to write. It ends in .pdf, .svg or .png.
+    width : float, optional
+        The width in inches. Text keeps its size, so the figure can go into a paper unscaled.
+    dpi : int
+        The dots per inch of a PNG.
+
+    Examples
+    --------
     >>> import tempfile
     >>> from sde_sim import Quadratic, plot
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -116,26 +146,33 @@ def save(figure: Any, path: str | os.PathLike[str], *, width: float | None = Non
     ['spectrum.csv', 'spectrum.pdf']
     """
     import matplotlib
-    import pandas
 
-    figure = figure.figure.figure
+    whole: Any = figure.figure.figure  # Axes may lie in a subfigure, and a figure's figure is itself.
     target = Path(path)
-    kind = check.choice("A figure's file type", target.suffix.lower().removeprefix("."), FORMATS)
+    file_type = check.choice("A figure's file type", target.suffix.lower().removeprefix("."), FORMATS)
     require_free_for_data(target.with_suffix(".csv"))
-    size = figure.get_size_inches()
+    size = whole.get_size_inches()
     scale = 1 if width is None else check.number("width", width, least=1, most=50) / size[0]
     # Journals refuse the Type 3 fonts that Matplotlib embeds by default.
     with replacing(target) as draft, matplotlib.rc_context({"pdf.fonttype": 42}):
         try:
-            figure.set_size_inches(scale * size, forward=False)
-            figure.savefig(draft, format=kind, dpi=check.count("dpi", dpi))
+            whole.set_size_inches(scale * size, forward=False)
+            whole.savefig(draft, format=file_type, dpi=check.count("dpi", dpi))
         finally:
-            figure.set_size_inches(size, forward=False)
+            whole.set_size_inches(size, forward=False)
+    _write_data(whole, target.with_suffix(".csv"))
+
+
+def _write_data(figure: Figure, path: Path) -> None:
+    """Write the numbers that `remember` attached to the figure's artists, if there are any."""
+    import pandas
+
+    panels = [ax for ax in figure.axes if ax.get_label() != "<colorbar>"]
     frames = [
         pandas.DataFrame({"panel": index, "x_label": ax.get_xlabel(), "y_label": ax.get_ylabel(), **vars(artist)[DATA]})
-        for index, ax in enumerate(ax for ax in figure.axes if ax.get_label() != "<colorbar>")
+        for index, ax in enumerate(panels)
         for artist in ax.get_children()
         if DATA in vars(artist)
     ]
     if frames:
-        write_csv(pandas.concat(frames), target.with_suffix(".csv"))
+        write_csv(pandas.concat(frames), path)

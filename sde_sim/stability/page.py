@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sde_sim.optimizers.base import optimizer_title
-from sde_sim.report.figures import DASHES, DATA, axes_or_new, legend, plain, remember, style_of
+from sde_sim.report.figures import DASHES, DATA, axes_or_new, legend, optimizer_style, plain, remember
 from sde_sim.report.page import Page, Panel
 
 from .experiment import QUANTITIES, TwinRuns
@@ -29,7 +29,7 @@ def twins(runs: TwinRuns, *, quantity: str = "distance", label: str | None = Non
     'step'
     """
     mean, spread = runs.band(quantity)
-    style = style_of(runs.optimizer.name)
+    style = optimizer_style(runs.optimizer.name)
     ax = axes_or_new(ax)
     label = optimizer_title(runs.optimizer) if label is None else label
     earlier = sum(DATA in vars(line) and line.get_color() == style["color"] for line in ax.lines)

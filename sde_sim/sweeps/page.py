@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from sde_sim.problems import Quadratic
-from sde_sim.report.figures import legend_below, text_of
-from sde_sim.report.page import Page, Panel
-from sde_sim.report.records import plain_document, problem_record
-from sde_sim.report.tables import tidy
+from sde_sim.report.figures import legend_below, setting_label
+from sde_sim.report.page import Page, Panel, plain_document, problem_record
+from sde_sim.sweeps.tables import tidy
 
 from .plot import curves, heatmap_among
 
@@ -44,7 +43,7 @@ def sweep_page(lines: Sequence[str], dataset: Any) -> Page:
         return dataset.isel(dict(zip(axes, np.unravel_index(flat, dataset.gap_bound.shape), strict=True)))
 
     def place(one: Any) -> str:
-        return ", ".join(text_of(name, one[name].item()) for name in axes) or "the one cell"
+        return ", ".join(setting_label(name, one[name].item()) for name in axes) or "the one cell"
 
     ranked = np.argsort(bounds, kind="stable")
     titles = _MEASURED_COLUMNS if measured_only else _COLUMNS
@@ -64,7 +63,9 @@ def sweep_page(lines: Sequence[str], dataset: Any) -> Page:
         notes.append(
             'Each bound holds for a prior fixed beforehand. To choose the prior, use "best", which pays for it.'
         )
-    fixed = [text_of(name, dataset[name].item()) for name in _SETTINGS if name in dataset and dataset[name].ndim == 0]
+    fixed = [
+        setting_label(name, dataset[name].item()) for name in _SETTINGS if name in dataset and dataset[name].ndim == 0
+    ]
     if "verdict" in dataset and (verdicts := Counter(filter(None, dataset.verdict.values.ravel()))):
         answer += " Verdicts: " + ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common()) + "."
     failures = Counter(filter(None, dataset.failure.values.ravel()))
@@ -91,7 +92,7 @@ def sweep_page(lines: Sequence[str], dataset: Any) -> Page:
 
 
 def _setting(name: str, value: Any) -> str:
-    return text_of(name, value).removeprefix(f"{name.replace('_', ' ')} " * (name != "problem"))
+    return setting_label(name, value).removeprefix(f"{name.replace('_', ' ')} " * (name != "problem"))
 
 
 def _shown(value: Any) -> str:
@@ -107,7 +108,7 @@ def _panels(dataset: Any, bound: str) -> tuple[list[Panel], str]:
 
     def held(names: list[str]) -> tuple[Any, str]:
         part = dataset.isel({name: dataset.sizes[name] // 2 for name in names})
-        return part, ", ".join(text_of(name, part[name].item()) for name in names)
+        return part, ", ".join(setting_label(name, part[name].item()) for name in names)
 
     drawn = list(others)
     while math.prod(dataset.sizes[name] for name in drawn) > _MOST_CURVES:
@@ -119,7 +120,7 @@ def _panels(dataset: Any, bound: str) -> tuple[list[Panel], str]:
         plane, where = held([name for name in others[1:] if name != "optimizer"])
         maps = {"": plane}
         if "optimizer" in axes[2:]:
-            maps = {text_of("optimizer", name): plane.sel(optimizer=name) for name in plane.optimizer.values}
+            maps = {setting_label("optimizer", name): plane.sel(optimizer=name) for name in plane.optimizer.values}
         for label, grid in maps.items():
             draw = partial(
                 lambda grid, ax: heatmap_among(grid, plane[bound].values, x=x, y=y, value=bound, ax=ax), grid

@@ -8,7 +8,16 @@ import numpy as np
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim.errors import InputError
-from sde_sim.report.figures import DASHES, axes_or_new, label_log_axes, legend, plain, remember, style_of, text_of
+from sde_sim.report.figures import (
+    DASHES,
+    axes_or_new,
+    label_log_axes,
+    legend,
+    optimizer_style,
+    plain,
+    remember,
+    setting_label,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -70,8 +79,10 @@ def curves(dataset: Any, *, x: str, y: str = "kl", ax: "Axes | None" = None) -> 
     for index in np.ndindex(*(dataset.sizes[name] for name in others)):
         row = dataset.isel(dict(zip(others, index, strict=True)))
         optimizer = row.optimizer.item() if "optimizer" in row.coords and row.optimizer.ndim == 0 else None
-        label = ", ".join(text_of(name, row[name].item()) for name in others) or text_of("optimizer", optimizer)
-        style = style_of(optimizer)
+        label = ", ".join(setting_label(name, row[name].item()) for name in others) or setting_label(
+            "optimizer", optimizer
+        )
+        style = optimizer_style(optimizer)
         values = row[y].values
         if np.isnan(values).all() and f"{y}_simulated" in row:  # no theory covers it, so the line joins the points
             values = row[f"{y}_simulated"].values
@@ -108,7 +119,7 @@ def curves(dataset: Any, *, x: str, y: str = "kl", ax: "Axes | None" = None) -> 
     ax.set_yscale("log" if _scale(heights)["value"] == "log" else "linear")
     if not numeric:
         ax.set_xticks(
-            places, [plain(text_of(x, value)) for value in dataset[x].values.tolist()], rotation=20, ha="right"
+            places, [plain(setting_label(x, value)) for value in dataset[x].values.tolist()], rotation=20, ha="right"
         )
     legend(ax, handlelength=3.5)
     label_log_axes(ax)

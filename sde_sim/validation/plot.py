@@ -22,11 +22,11 @@ from sde_sim.report.figures import (
     label_log_axes,
     legend,
     legend_below,
+    optimizer_style,
     plain,
     remember,
+    setting_label,
     some_by_rank,
-    style_of,
-    text_of,
 )
 from sde_sim.verdict.compare import directions_of
 
@@ -50,7 +50,9 @@ def _optimizer_of(subject: Run | Gaussian) -> str | None:
 
 def _label(subject: Run | Gaussian, label: str | None) -> str:
     kind = "measured" if isinstance(subject, Run) else "closed form"
-    return ", ".join(filter(None, [text_of("optimizer", _optimizer_of(subject)), kind])) if label is None else label
+    return (
+        ", ".join(filter(None, [setting_label("optimizer", _optimizer_of(subject)), kind])) if label is None else label
+    )
 
 
 def variances(
@@ -66,7 +68,7 @@ def variances(
     'curvature'
     """
     loss = unwrap_quadratic(problem)
-    style = style_of(_optimizer_of(subject))
+    style = optimizer_style(_optimizer_of(subject))
     label = _label(subject, label)
     axes = loss.curvature.axes
     law = subject.estimate if isinstance(subject, Run) else subject
@@ -122,7 +124,7 @@ def paths(
     >>> paths(simulate(process, steps=100, rng=0), law=process.stationary()).get_ylabel()
     'x[1]'
     """
-    style = style_of(_optimizer_of(run))
+    style = optimizer_style(_optimizer_of(run))
     label = _label(run, label)
     pair = [_coordinate(i, run) for i in coordinates]
     if len(pair) != 2 or (run.final is None and run.trajectories is None):
@@ -168,7 +170,7 @@ def relaxation(
     >>> relaxation(simulate(process, burn_in=0, steps=200, record_every=5, rng=0), process=process).get_ylabel()
     'x[0]'
     """
-    style = style_of(_optimizer_of(run))
+    style = optimizer_style(_optimizer_of(run))
     label = _label(run, label)
     index = _coordinate(coordinate, run)
     if run.trajectories is None or run.times is None:
@@ -219,7 +221,7 @@ def simulated_against_closed_form(findings: Sequence[Finding], as_ratio: bool, a
         )
         top = np.minimum(upper, 3 * np.maximum(simulated, reference ** (not as_ratio)))  # it may be infinite
         bars = np.maximum([simulated - lower, top - simulated], 0)
-        style: dict[str, Any] = style_of(finding.optimizer.name) | {
+        style: dict[str, Any] = optimizer_style(finding.optimizer.name) | {
             "linestyle": "none",
             "markersize": 4,
             "elinewidth": 1,
@@ -244,7 +246,7 @@ def simulated_against_closed_form(findings: Sequence[Finding], as_ratio: bool, a
 
 def models_against_optimizer(results: Sequence[Measured], ax: "Axes") -> None:
     for index, result in enumerate(results):
-        style = style_of(result.optimizer.name)
+        style = optimizer_style(result.optimizer.name)
         label = optimizer_title(result.optimizer)
         ax.plot([], [], markersize=4, label=label, **style)
         for row, account in enumerate(result.accounts):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import sde_sim as ss
-from sde_sim.report.rendering import draw_panels
+from sde_sim.report.page import draw_panels
 from sde_sim.sweeps.page import sweep_page
 from sde_sim.validation.reality_page import reality_page
 

@@ -1,0 +1,120 @@
+"""A sweep's results as CSV, netCDF or LaTeX. The public names are in `sde_sim.export`."""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import TYPE_CHECKING
+
+from sde_sim._support.archive import replacing
+from sde_sim.errors import InputError
+from sde_sim.report.tables import latex_table, write_csv
+
+if TYPE_CHECKING:
+    import pandas
+    import xarray
+
+# The attributes of a sweep that a CSV repeats in every row, and their columns. "seed" is taken by each cell's own.
+_ATTRIBUTE_COLUMNS = {
+    "seed": "sweep_seed",
+    "simulate": "simulate",
+    "sde_sim_version": "sde_sim_version",
+    "format_version": "format_version",
+}
+
+
+def tidy(table: xarray.Dataset | xarray.DataArray | pandas.DataFrame) -> pandas.DataFrame:
+    """Return a frame with one row for each cell, whose first columns are the cell's settings."""
+    if hasattr(table, "coords"):
+        dataset = table if hasattr(table, "data_vars") else table.to_dataset(name=table.name or "value")
+        frame = dataset.to_dataframe().reset_index() if dataset.dims else dataset.expand_dims("cell").to_dataframe()
+        settings = dict.fromkeys([*dataset.dims, *dataset.coords])
+        return frame[[*settings, *dataset.data_vars]]
+    if hasattr(table, "to_csv"):
+        return table.reset_index(drop=table.index.names == [None])
+    raise InputError(f"Expected a sweep's Dataset or a pandas DataFrame, got a {type(table).__name__}.")
+
+
+def to_csv(table: xarray.Dataset | xarray.DataArray | pandas.DataFrame, path: str | os.PathLike[str]) -> None:
+    """Write a CSV with a row for each cell, and columns for the settings, the seed and the versions.
+
+    Text that a spreadsheet would run as a formula gets a leading apostrophe.
+
+    Parameters
+    ----------
+    table : xarray.Dataset, xarray.DataArray or pandas.DataFrame
+        A sweep, one of its variables, or any other table.
+    path : str or path
+        The file to write.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile, pandas
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     to_csv(pandas.DataFrame({"label": ["=1+1"], "kl": [-2.5]}), path := pathlib.Path(folder, "table.csv"))
+    ...     path.read_text().split()
+    ['label,kl', "'=1+1,-2.5"]
+    """
+    frame = tidy(table)
+    constants = {_ATTRIBUTE_COLUMNS[key]: value for key, value in table.attrs.items() if key in _ATTRIBUTE_COLUMNS}
+    write_csv(frame.assign(**constants), path)
+
+
+def to_netcdf(dataset: xarray.Dataset, path: str | os.PathLike[str]) -> None:
+    """Write a sweep as classic netCDF, which `xarray.load_dataset` reads with no further library.
+
+    Parameters
+    ----------
+    dataset : xarray.Dataset
+        A sweep. The format's integers have 32 bits, so a setting with larger ones is written as floats.
+    path : str or path
+        The file to write.
+
+    Examples
+    --------
+    >>> import tempfile, xarray
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     to_netcdf(xarray.Dataset({"kl": ("lr", [1.5])}), path := f"{folder}/sweep.nc")
+    ...     xarray.load_dataset(path).kl.item()
+    1.5
+    """
+    as_floats = {
+        name: setting.astype(float)
+        for name, setting in dataset.coords.items()
+        if setting.dtype.kind == "i" and setting.values.max() >= 2**31
+    }
+    with replacing(path) as draft:
+        dataset.assign_coords(as_floats).to_netcdf(draft, engine="scipy")
+
+
+def to_latex(table: xarray.Dataset | xarray.DataArray | pandas.DataFrame, *, digits: int = 4) -> str:
+    r"""Return a LaTeX table with a row for each cell. Settings that never change are left out.
+
+    Parameters
+    ----------
+    table : xarray.Dataset, xarray.DataArray or pandas.DataFrame
+        A sweep, one of its variables, or any other table.
+    digits : int
+        The significant digits of each number.
+
+    Returns
+    -------
+    str
+        A `tabular` environment, which needs the booktabs package.
+
+    Examples
+    --------
+    >>> import pandas
+    >>> print(to_latex(pandas.DataFrame({"run_1": [2 / 3]})).splitlines()[2::2])
+    ['run\\_1 \\\\', '0.6667 \\\\', '\\end{tabular}']
+    """
+    fixed = [name for name, setting in getattr(table, "coords", {}).items() if setting.ndim == 0]
+    frame = tidy(table).drop(columns=fixed)
+    rows = [[_formatted(value, digits) for value in row] for row in frame.itertuples(index=False)]
+    return latex_table([str(name) for name in frame], rows)
+
+
+def _formatted(value: object, digits: int) -> str:
+    if not isinstance(value, float):
+        return str(value)
+    return "--" if math.isnan(value) else f"{value:.{digits}g}"
