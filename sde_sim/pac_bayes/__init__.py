@@ -1,4 +1,8 @@
-"""PAC-Bayes numbers for a Gaussian posterior, against the prior N(prior_mean, prior_variance · I)."""
+"""PAC-Bayes bounds for a Gaussian posterior, against the prior N(prior_mean, prior_variance · I).
+
+`divergence.py` has the KL divergence of a law, `bounds.py` the bounds that follow from it, and `estimation.py` the KL
+divergence of a simulation.
+"""
 
 from .bounds import Bound, certificate, gap_bound, printed_bound
 from .divergence import err_term, kl

@@ -1,5 +1,8 @@
-"""The KL divergence from a Gaussian posterior to the prior N(prior_mean, ρ I)."""
+"""The KL divergence from a Gaussian posterior N(μ, M) to the prior N(prior_mean, ρ I), and how far to trust it."""
 
+from __future__ import annotations
+
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,22 +11,85 @@ from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
+from sde_sim._support.memory import chunks
 from sde_sim.errors import InputError
 from sde_sim.laws.gaussian import Gaussian, GaussianLaw, sum_over_modes, unwrap_gaussian
-from sde_sim.verdict.workspace import HOST, Piece, Workspace, library
 
-PINNED_NOTE = (
+INFINITE_KL_NOTE = (
     "The KL is infinite because the law has zero variance in some directions, which no gradient noise reaches. "
     "Where the noise is the Hessian's, set a floor (--floor) for the curvature; a problem's own must have full rank."
 )
+_NOTABLE_CHANGE = 0.003  # A note is given if an undetermined curvature moves the KL by more than this share.
+
+
+def kl(law: Gaussian, *, prior_variance: float = 0.1, prior_mean: ArrayLike | None = None) -> float:
+    """Return the KL divergence from a Gaussian law N(μ, M) to the prior N(prior_mean, ρ I).
+
+    It is ½ [d ln ρ − ln det M + tr M / ρ + ‖μ − prior_mean‖² / ρ − d].
+
+    Parameters
+    ----------
+    law : Gaussian
+        The posterior. For a run, use `kl_estimate`.
+    prior_variance : float, default 0.1
+        ρ.
+    prior_mean : array_like, optional
+        By default it is zero.
+
+    Returns
+    -------
+    float
+        The divergence in nats. It is infinite if the law has no variance in some direction.
+
+    Examples
+    --------
+    >>> kl(Gaussian([1.0, 0.0], [0.5, 0.5]), prior_variance=0.5)
+    1.0
+    """
+    statistics = kl_statistics(unwrap_posterior(law), prior_mean)
+    return float(statistics.kl(check.number("prior_variance", prior_variance, above=0)))
+
+
+def err_term(law: Gaussian, *, prior_variance: float = 0.1) -> float:
+    """Return the paper's err term, which is all that its bounds take from the covariance.
+
+    It is Σ h(ρ / Mᵢ) over the eigenvalues Mᵢ of the covariance, with h(u) = ln u + 1/u.
+
+    Parameters
+    ----------
+    law : Gaussian
+        The posterior.
+    prior_variance : float, default 0.1
+        ρ.
+
+    Returns
+    -------
+    float
+
+    Examples
+    --------
+    >>> err_term(Gaussian([0.0, 0.0], [0.1, 0.1]), prior_variance=0.1)
+    2.0
+    """
+    statistics = kl_statistics(unwrap_posterior(law))
+    return float(statistics.err_term(check.number("prior_variance", prior_variance, above=0)))
+
+
+def unwrap_posterior(law: Gaussian) -> GaussianLaw:
+    if not isinstance(law, Gaussian):
+        raise InputError(f"Expected a Gaussian, got a {type(law).__name__}. For a run, use kl_estimate.")
+    return unwrap_gaussian(law)
 
 
 @dataclass(frozen=True)
 class KLStatistics:
-    """All that the KL needs of a law, so that trying another ρ is free."""
+    """The four numbers through which the KL depends on a law, so that trying another ρ costs nothing.
 
-    dim: Any  # each is a float, or in a sweep an array of them
-    log_determinant: Any
+    Each is a float, or in a sweep an array with an entry for each law. They broadcast against ρ.
+    """
+
+    dim: Any
+    log_determinant: Any  # of the covariance
     trace: Any
     squared_distance: Any  # of the mean from the prior's
 
@@ -40,30 +106,22 @@ class KLStatistics:
         return self.mean_part(prior_variance) + self.covariance_part(prior_variance)
 
 
-def kl_statistics(law: GaussianLaw, prior_mean: ArrayLike | None = None, workspace: Workspace = HOST) -> KLStatistics:
-    centre = prior_centre(prior_mean, law)
-    sums = np.zeros(3)
-    for modes in workspace.pieces(law.mean.size):
-        values = workspace.put(law.eigenvalues[modes])
-        counts = counts_of(law, modes, workspace)
-        distance = workspace.put(law.mean[modes]) - workspace.put(centre[modes])
-        logarithms = sum_over_modes(library(values).log(values), counts) if values.min() > 0 else -np.inf
-        sums += logarithms, sum_over_modes(values, counts), sum_over_modes(distance * distance, counts)
+def kl_statistics(law: GaussianLaw, prior_mean: ArrayLike | None = None) -> KLStatistics:
+    """Sum what the KL needs over the law's modes."""
+    centre = checked_prior_mean(prior_mean, law)
+    log_determinant = trace = squared_distance = 0.0
+    for modes in chunks(law.mean.size):
+        variances = np.asarray(law.eigenvalues[modes], np.float64)
+        counts = None if law.multiplicities is None else law.multiplicities[modes]
+        log_determinant += sum_over_modes(np.log(variances), counts) if variances.min() > 0 else -math.inf
+        trace += sum_over_modes(variances, counts)
+        squared_distance += sum_over_modes((law.mean[modes] - centre[modes]) ** 2, counts)
     dim = law.mean.size if law.multiplicities is None else float(law.multiplicities.sum())
-    return KLStatistics(dim, *sums.tolist())
+    return KLStatistics(dim, log_determinant, trace, squared_distance)
 
 
-def checked_law(law: Gaussian) -> GaussianLaw:
-    if not isinstance(law, Gaussian):
-        raise InputError(f"Expected a Gaussian, got a {type(law).__name__}. For a run, use kl_estimate.")
-    return unwrap_gaussian(law)
-
-
-def counts_of(law: GaussianLaw, modes: slice, workspace: Workspace) -> Piece | None:
-    return None if law.multiplicities is None else workspace.put(law.multiplicities[modes])
-
-
-def prior_centre(prior_mean: ArrayLike | None, law: GaussianLaw) -> Array:
+def checked_prior_mean(prior_mean: ArrayLike | None, law: GaussianLaw) -> Array:
+    """Return the prior's mean as a vector, if the law has a distance from it."""
     centre = check.vector("prior_mean", 0.0 if prior_mean is None else prior_mean, law.mean.size)
     if law.provenance.mean == "norm" and centre.any():
         raise InputError(
@@ -73,21 +131,41 @@ def prior_centre(prior_mean: ArrayLike | None, law: GaussianLaw) -> Array:
     return centre
 
 
-def kl(law: Gaussian, *, prior_variance: float = 0.1, prior_mean: ArrayLike | None = None) -> float:
-    """KL(N(μ, M) ‖ N(prior_mean, ρ I)) = ½ [d ln ρ − ln det M + tr M / ρ + ‖μ − prior_mean‖² / ρ − d].
+def probe_error(law: GaussianLaw, prior_variance: float) -> float | None:
+    """Return the standard error of the KL across Lanczos probes, or None without two probes and a finite KL.
 
-    >>> kl(Gaussian([1.0, 0.0], [0.5, 0.5]), prior_variance=0.5)
-    1.0
+    Stochastic Lanczos quadrature estimates a large Hessian's spectrum from random probe vectors. Each probe's modes
+    give an independent estimate of the whole KL.
     """
-    return float(
-        kl_statistics(checked_law(law), prior_mean).kl(check.number("prior_variance", prior_variance, above=0))
-    )
+    probes = law.provenance.probes
+    if probes is None or law.multiplicities is None or probes.max() == 0 or law.eigenvalues.min() == 0:
+        return None
+    ratios = law.eigenvalues / prior_variance
+    contributions = np.bincount(probes, (ratios - np.log(ratios) - 1) / 2 * law.multiplicities)
+    return float(contributions.std(ddof=1) * math.sqrt(contributions.size))
 
 
-def err_term(law: Gaussian, *, prior_variance: float = 0.1) -> float:
-    """The paper's err term, Σ h(ρ / Mᵢ) with h(u) = ln u + 1/u, over the eigenvalues Mᵢ of the covariance.
-
-    >>> err_term(Gaussian([0.0, 0.0], [0.1, 0.1]), prior_variance=0.1)
-    2.0
-    """
-    return float(kl_statistics(checked_law(law)).err_term(check.number("prior_variance", prior_variance, above=0)))
+def kl_notes(
+    law: GaussianLaw, divergence: float, prior_variance: float, prior_mean: ArrayLike | None
+) -> tuple[str, ...]:
+    """Say what the law's KL, `divergence`, lacks or hangs on, given where its mean and curvatures came from."""
+    provenance = law.provenance
+    notes = list(provenance.notes)
+    if provenance.mean == "missing":
+        notes.append(
+            "The KL has no mean term, because a spectrum does not say where the weights are. "
+            "Give the norm of the trained weights as center_norm (--center-norm)."
+        )
+    if math.isinf(divergence):
+        return (INFINITE_KL_NOTE, *notes)
+    if provenance.probes is not None and provenance.probes.max() == 0:
+        notes.append("One Lanczos probe gives no error bar.")
+    for sensitivity in law.sensitivities:
+        if sensitivity.alternative is None:
+            change = math.inf
+        else:
+            change = kl_statistics(sensitivity.alternative, prior_mean).kl(prior_variance) - divergence
+        if abs(change) > _NOTABLE_CHANGE * divergence:
+            relative_change = change / max(divergence, 1e-300)
+            notes.append(sensitivity.message.format(change=f"{change:+.4g} ({relative_change:+.1%})"))
+    return tuple(notes)

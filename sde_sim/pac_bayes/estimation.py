@@ -1,4 +1,13 @@
-"""The KL of a simulation, with an error bar."""
+"""The KL divergence of a simulation, with an error bar.
+
+Putting a run's moments into the KL's formula overestimates it, because sampling noise lowers a log-determinant and
+raises a squared mean. The delta method gives that bias and the estimate's variance: the KL is expanded to second order
+in the moments' errors, which the spread between independent groups of paths measures.
+
+Everything is kept as a polynomial in 1/ρ, so that a sweep can store it and choose the prior variance ρ later.
+"""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Sequence
@@ -10,28 +19,38 @@ from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
+from sde_sim._support.memory import chunks
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError, TooFewSamplesError
 from sde_sim.integrate.moments import FEWEST_GROUPS, POOLED_ABOVE, Moments
 from sde_sim.integrate.run import Run, RunRecord, unwrap_run
 from sde_sim.laws.gaussian import sum_over_modes
 from sde_sim.verdict.intervals import t_quantile
-from sde_sim.verdict.totals import Arguments, Index, Terms, totals
-from sde_sim.verdict.workspace import Piece, library, workspace_for
 
-from .divergence import PINNED_NOTE, counts_of, kl_statistics, prior_centre
+from .divergence import INFINITE_KL_NOTE, checked_prior_mean, kl_statistics
 
 _LARGEST_TRANSIENT = 0.01
-_LARGEST_NOISE = 0.1  # the squared relative error of the covariance, beyond which its expansion fails
+_LARGEST_NOISE = 0.1  # The expansion fails if the covariance's squared relative error is larger.
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class KLEstimate:
-    """An estimate of the simulated chain's KL. `value − step_bias` estimates the SDE's."""
+    """An estimate of the KL divergence from the simulated chain's stationary law to the prior.
+
+    Attributes
+    ----------
+    value, standard_error : float
+    interval : tuple of float
+        The 95% confidence interval.
+    step_bias : float
+        What the step size adds, so that `value − step_bias` estimates the SDE's KL.
+    note : str or None
+        If the value is infinite, the reason.
+    """
 
     value: float
     standard_error: float
-    interval: tuple[float, float]  # 95%
+    interval: tuple[float, float]
     step_bias: float
     note: str | None = None
 
@@ -40,44 +59,32 @@ class KLEstimate:
         return summary(f"KL = {self.value:.6g} +/- {self.standard_error:.2g}", rows)
 
 
-@dataclass(frozen=True, kw_only=True)
-class KLCurve:
-    """A run's KL as a function of the prior variance ρ. Sequences are polynomials in 1/ρ, lowest power first."""
-
-    dim: float
-    value: Sequence[float]  # of the KL less d ln ρ / 2, without its sampling bias; infinite if a mode is pinned
-    step_bias: Sequence[float] = (0.0,)
-    variance: Sequence[float] = (0.0,)  # to first order in the run's errors
-    freedom: Sequence[float] = (0.0,)  # the square of that variance over its degrees of freedom
-    second_order: float = 0.0  # the rest of the variance
-    remainder: float = 0.0  # about the size of the terms left out
-    shortage: str = ""  # what to say if that is too large
-
-    def at(self, rho: float) -> KLEstimate:
-        if math.isinf(self.value[0]):
-            return KLEstimate(
-                value=math.inf, standard_error=0.0, interval=(math.inf,) * 2, step_bias=0.0, note=PINNED_NOTE
-            )
-        value, step_bias, variance, freedom = (
-            float(polyval(1 / rho, terms)) for terms in (self.value, self.step_bias, self.variance, self.freedom)
-        )
-        value = value + self.dim * math.log(rho) / 2
-        error = math.sqrt(max(variance, 0.0) + self.second_order)
-        if self.remainder > error / 2:
-            raise TooFewSamplesError(self.shortage)
-        # Welch: independent modes each bring their own degrees of freedom.
-        reach = error * t_quantile(1 + max(round(variance**2 / max(freedom, 1e-300)), FEWEST_GROUPS - 1), 0.025)
-        return KLEstimate(
-            value=value, standard_error=error, interval=(value - reach, value + reach), step_bias=step_bias
-        )
-
-
 def kl_estimate(run: Run, *, prior_variance: float = 0.1, prior_mean: ArrayLike | None = None) -> KLEstimate:
-    """The KL of a run's law to the prior N(prior_mean, ρ I).
+    """Estimate the KL divergence from a run's stationary law to the prior N(prior_mean, ρ I).
 
-    A sample's ln det is too small and its ‖μ‖² too large, each by a term that the spread between
-    independent paths measures; both are removed. A run too short for that raises `TooFewSamplesError`.
+    A sample's ln det is too small and its ‖μ‖² too large. The spread between independent paths measures both biases,
+    and they are removed.
 
+    Parameters
+    ----------
+    run : Run
+        The result of `simulate` or `run_optimizer`. For a Gaussian, use `kl`.
+    prior_variance : float, default 0.1
+        ρ.
+    prior_mean : array_like, optional
+        By default it is zero.
+
+    Returns
+    -------
+    KLEstimate
+
+    Raises
+    ------
+    TooFewSamplesError
+        If the run is too short for the biases to be measured, or has not forgotten its start.
+
+    Examples
+    --------
     >>> from sde_sim import OrnsteinUhlenbeck, simulate
     >>> run = simulate(OrnsteinUhlenbeck([1.0], [1.0], forcing=[1.0]), rng=0)
     >>> round(kl_estimate(run, prior_variance=0.5).value, 1)
@@ -88,9 +95,52 @@ def kl_estimate(run: Run, *, prior_variance: float = 0.1, prior_mean: ArrayLike 
     return kl_curve(unwrap_run(run), prior_mean).at(check.number("prior_variance", prior_variance, above=0))
 
 
+@dataclass(frozen=True, kw_only=True)
+class KLCurve:
+    """A run's KL as a function of ρ. A sequence holds the coefficients of a polynomial in 1/ρ, lowest power first.
+
+    Sweeps store these fields by name.
+    """
+
+    dim: float
+    value: Sequence[float]  # the KL less d ln ρ / 2, without its sampling bias; infinite if a mode has no variance
+    step_bias: Sequence[float] = (0.0,)
+    variance: Sequence[float] = (0.0,)  # of the estimate, to first order in the moments' errors
+    freedom: Sequence[float] = (0.0,)  # the square of that variance over its degrees of freedom
+    second_order: float = 0.0  # the rest of the variance
+    remainder: float = 0.0  # about the size of the terms that the expansion leaves out
+    shortage: str = ""  # the error message if those are too large
+
+    def at(self, rho: float) -> KLEstimate:
+        """Return the estimate for the prior variance ρ."""
+        if math.isinf(self.value[0]):
+            return KLEstimate(
+                value=math.inf, standard_error=0.0, interval=(math.inf, math.inf), step_bias=0.0, note=INFINITE_KL_NOTE
+            )
+
+        def evaluate(coefficients: Sequence[float]) -> float:
+            return float(polyval(1 / rho, coefficients))
+
+        value = evaluate(self.value) + self.dim * math.log(rho) / 2
+        variance = evaluate(self.variance)
+        standard_error = math.sqrt(max(variance, 0.0) + self.second_order)
+        if self.remainder > standard_error / 2:
+            raise TooFewSamplesError(self.shortage)
+        # By the Welch–Satterthwaite equation, independent modes each bring their own degrees of freedom.
+        degrees_of_freedom = max(round(variance**2 / max(evaluate(self.freedom), 1e-300)), FEWEST_GROUPS - 1)
+        half_width = standard_error * t_quantile(degrees_of_freedom + 1, 0.025)
+        return KLEstimate(
+            value=value,
+            standard_error=standard_error,
+            interval=(value - half_width, value + half_width),
+            step_bias=evaluate(self.step_bias),
+        )
+
+
 def kl_curve(run: RunRecord, prior_mean: ArrayLike | None = None) -> KLCurve:
+    """Estimate a run's KL for every prior variance at once."""
     moments = run.moments
-    centre = prior_centre(prior_mean, run.estimate)
+    centre = checked_prior_mean(prior_mean, run.estimate)
     step_bias = _step_bias(run)
     if step_bias is None:
         return KLCurve(dim=run.estimate.dim, value=(math.inf,))
@@ -98,110 +148,130 @@ def kl_curve(run: RunRecord, prior_mean: ArrayLike | None = None) -> KLCurve:
         raise TooFewSamplesError(
             f"Too few samples: an error bar needs independent paths. Raise paths from {run.paths}."
         )
-    if (
-        initial_transient := run.initial_transient(mode_by_mode=moments.mean.size > POOLED_ABOVE)
-    ).size > _LARGEST_TRANSIENT:
-        raise TooFewSamplesError(initial_transient.advice(_LARGEST_TRANSIENT / 20, run.burn_in))
-    shortage = (
+    transient = run.initial_transient(mode_by_mode=moments.mean.size > POOLED_ABOVE)
+    if transient.size > _LARGEST_TRANSIENT:
+        raise TooFewSamplesError(transient.advice(_LARGEST_TRANSIENT / 20, run.burn_in))
+
+    too_uncertain = (
         f"Too few samples for a KL in d = {run.estimate.dim:,}: {run.paths:,} paths of {run.steps:,} steps leave "
         "the covariance too uncertain. Raise steps or paths."
     )
-    raw = kl_statistics(run.estimate, prior_mean, workspace_for(run))
-    if raw.log_determinant == -math.inf:
-        raise TooFewSamplesError(shortage)
+    sample = kl_statistics(run.estimate, prior_mean)
+    if sample.log_determinant == -math.inf:
+        raise TooFewSamplesError(too_uncertain)
     centre = moments.axes.into(centre)
-    diagonal = moments.is_diagonal
-    noise, sums = _expand_modes(run, centre) if diagonal else _expand_matrix(moments, moments.mean - centre)
-    if noise > _LARGEST_NOISE:
-        raise TooFewSamplesError(shortage)
-    bias, (second_order, remainder), variance, freedom = np.split(sums, [2, 4, 7])
-    value = np.array([-raw.log_determinant - raw.dim, raw.trace + raw.squared_distance]) / 2 - bias
+    if moments.is_diagonal:
+        expansion = _expand_diagonal(moments, centre, run.estimate.multiplicities)
+    else:
+        expansion = _expand_matrix(moments, centre)
+    if expansion.largest_noise > _LARGEST_NOISE:
+        raise TooFewSamplesError(too_uncertain)
+
+    biased_value = np.array([-sample.log_determinant - sample.dim, sample.trace + sample.squared_distance]) / 2
     return KLCurve(
-        dim=raw.dim,
-        value=value.tolist(),
+        dim=sample.dim,
+        value=(biased_value - expansion.bias).tolist(),
         step_bias=step_bias.tolist(),
-        variance=variance.tolist(),
-        freedom=(freedom / (moments.groups - 1)).tolist(),
-        second_order=float(second_order),
-        remainder=float(remainder),
-        shortage=shortage,
+        variance=expansion.variance.tolist(),
+        freedom=(expansion.squared_variance / (moments.groups - 1)).tolist(),
+        second_order=expansion.second_order,
+        remainder=expansion.remainder,
+        shortage=too_uncertain,
     )
 
 
 def _step_bias(run: RunRecord) -> Array | None:
-    """The chain's KL less the SDE's, as a polynomial in 1/ρ. None if a mode is pinned."""
+    """Return the chain's KL less the SDE's, as a polynomial in 1/ρ, or None if both are infinite."""
     if not run.moments.is_diagonal:
         exact, stepped = map(kl_statistics, run.stationary_laws())
         if math.isinf(exact.log_determinant):
             return None
         return np.array([exact.log_determinant - stepped.log_determinant, stepped.trace - exact.trace]) / 2
-    workspace = workspace_for(run)
+    multiplicities = run.estimate.multiplicities
     bias = np.zeros(2)
-    for modes in workspace.pieces(run.estimate.mean.size):
-        continuous, chain = map(workspace.put, run.stationary_variances(modes))
+    for modes in chunks(run.estimate.mean.size):
+        continuous, chain = (np.asarray(variances, np.float64) for variances in run.stationary_variances(modes))
         if not continuous.min() > 0:
             return None
-        counts = counts_of(run.estimate, modes, workspace)
-        logarithms = library(chain).log(continuous / chain)
-        bias += sum_over_modes(logarithms, counts), sum_over_modes(chain - continuous, counts)
+        counts = None if multiplicities is None else multiplicities[modes]
+        bias += sum_over_modes(np.log(continuous / chain), counts), sum_over_modes(chain - continuous, counts)
     return bias / 2
 
 
-def _expand_modes(run: RunRecord, centre: Array) -> tuple[float, Array]:
-    """The covariance's largest squared relative error, and the KL's terms to second order in the run's errors.
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Expansion:
+    """The KL's sampling error, to second order in the errors of the moments. Arrays are polynomials in 1/ρ."""
 
-    Those are the bias's two coefficients, `second_order`, `remainder`, and then `_first_order`'s.
-    """
-    workspace = workspace_for(run)
-    counts = np.broadcast_to(1.0, centre.size) if run.estimate.multiplicities is None else run.estimate.multiplicities
-
-    def arguments(modes: slice) -> Arguments:
-        return (
-            *map(workspace.put, run.moments.part(modes).arrays),
-            workspace.put(centre[modes]),
-            workspace.put(counts[modes]),
-        )
-
-    sums, (noise,) = totals(_modal_terms, arguments, centre.size, workspace)
-    return noise, sums
+    bias: Array
+    variance: Array  # to first order
+    squared_variance: Array  # the sum over independent modes of the square of their shares of that variance
+    second_order: float  # the rest of the variance
+    remainder: float  # about the size of the terms left out
+    largest_noise: float  # the covariance's largest squared relative error
 
 
-def _modal_terms(
-    i: Index, mean: Piece, variance: Piece, mean_errors: Piece, variance_errors: Piece, centre: Piece, counts: Piece
-) -> tuple[Terms, Terms]:
-    """Each group moves a mode's KL by (inverse / ρ − relative) / 2."""
-    slope = 2 * (mean[i] - centre[i])
-    noise = mean_noise = crossed = inverses = 0 * slope
-    for group in range(len(mean_errors)):
-        relative = variance_errors[group, i] / variance[i]
-        inverse = variance_errors[group, i] + slope * mean_errors[group, i]
-        noise = noise + relative * relative
-        mean_noise = mean_noise + mean_errors[group, i] * mean_errors[group, i]
-        crossed = crossed + relative * inverse
-        inverses = inverses + inverse * inverse
-    count = counts[i]
-    weight = count * count / 4
-    second_order = count * noise / 4, count * mean_noise / 2, weight * noise * noise / 2, count * noise * noise / 4
-    return second_order + _first_order(weight * noise, -2 * weight * crossed, weight * inverses), (noise,)
+def _expand_diagonal(moments: Moments, centre: Array, multiplicities: Array | None) -> _Expansion:
+    """Expand the KL of independent modes, a chunk at a time. Their terms add up."""
+    expansions = []
+    for modes in chunks(centre.size):
+        counts = np.ones(centre[modes].size) if multiplicities is None else multiplicities[modes]
+        expansions.append(_expand_chunk(moments.part(modes), centre[modes], counts))
+    return _Expansion(
+        bias=np.sum([chunk.bias for chunk in expansions], axis=0),
+        variance=np.sum([chunk.variance for chunk in expansions], axis=0),
+        squared_variance=np.sum([chunk.squared_variance for chunk in expansions], axis=0),
+        second_order=sum(chunk.second_order for chunk in expansions),
+        remainder=sum(chunk.remainder for chunk in expansions),
+        largest_noise=float(np.max([chunk.largest_noise for chunk in expansions])),
+    )
 
 
-def _first_order(a: Piece, b: Piece, c: Piece) -> Terms:
-    """An independent part's KL has the variance a + b / ρ + c / ρ². Those, and the coefficients of its square."""
-    return a, b, c, a * a, 2 * a * b, b * b + 2 * a * c, 2 * b * c, c * c
+def _expand_chunk(moments: Moments, centre: Array, counts: Array) -> _Expansion:
+    # A mode's KL is (E (x − centre)² / ρ − ln variance) / 2 plus a constant. These are each group's errors in the two.
+    square_errors = moments.covariance_errors + 2 * (moments.mean - centre) * moments.mean_errors
+    log_errors = moments.covariance_errors / moments.covariance
+    noise = _sum_over_groups(log_errors, log_errors)
+    mean_noise = _sum_over_groups(moments.mean_errors, moments.mean_errors)
+
+    # Each mode's term has the variance a + b/ρ + c/ρ².
+    weights = counts * counts / 4
+    a = weights * noise
+    b = -2 * weights * _sum_over_groups(log_errors, square_errors)
+    c = weights * _sum_over_groups(square_errors, square_errors)
+    return _Expansion(
+        bias=np.array([counts @ noise / 4, counts @ mean_noise / 2]),
+        variance=np.array([a.sum(), b.sum(), c.sum()]),
+        squared_variance=np.array([a @ a, 2 * (a @ b), b @ b + 2 * (a @ c), 2 * (b @ c), c @ c]),
+        second_order=float(a @ noise / 2),
+        remainder=float(counts @ noise**2 / 4),
+        largest_noise=float(noise.max()),
+    )
 
 
-def _expand_matrix(moments: Moments, distance: Array) -> tuple[float, Array]:
-    """As `_expand_modes`."""
-    values, basis = np.linalg.eigh(moments.covariance)
-    whiten = basis / np.sqrt(values)
-    relative = whiten.T @ moments.covariance_errors @ whiten
-    stacked = relative.reshape(-1, values.size)
-    diagonals = np.diagonal(relative, axis1=1, axis2=2)
+def _sum_over_groups(first: Array, second: Array) -> Array:
+    """Return, for each mode, the covariance of two estimates with these errors in the groups."""
+    return np.einsum("gi,gi->i", first, second)
+
+
+def _expand_matrix(moments: Moments, centre: Array) -> _Expansion:
+    """Expand the KL of a run that has a full covariance matrix."""
+    variances, axes = np.linalg.eigh(moments.covariance)
+    whiten = axes / np.sqrt(variances)
+    relative_errors = whiten.T @ moments.covariance_errors @ whiten
+    stacked = relative_errors.reshape(-1, variances.size)
     noise = np.linalg.eigvalsh(stacked.T @ stacked)
-    # Each group moves the KL by constant + inverse / ρ.
+
+    # To first order, each group's error moves the KL by constant + slope / ρ.
+    diagonals = np.diagonal(relative_errors, axis1=1, axis2=2)
     constant = -diagonals.sum(axis=1) / 2
-    inverse = diagonals @ values / 2 + moments.mean_errors @ distance
-    bias = noise.sum() / 4, np.square(moments.mean_errors).sum() / 2
-    remainder = noise @ noise / 4
-    first_order = _first_order(constant @ constant, 2 * constant @ inverse, inverse @ inverse)
-    return float(noise.max()), np.array([*bias, remainder / values.size, remainder, *first_order])
+    slope = diagonals @ variances / 2 + moments.mean_errors @ (moments.mean - centre)
+    variance = np.array([constant @ constant, 2 * constant @ slope, slope @ slope])
+    remainder = float(noise @ noise / 4)
+    return _Expansion(
+        bias=np.array([noise.sum() / 4, np.square(moments.mean_errors).sum() / 2]),
+        variance=variance,
+        squared_variance=np.convolve(variance, variance),
+        second_order=remainder / variances.size,
+        remainder=remainder,
+        largest_noise=float(noise.max()),
+    )

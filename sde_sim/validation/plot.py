@@ -28,7 +28,7 @@ from sde_sim.report.figures import (
     setting_label,
     some_by_rank,
 )
-from sde_sim.verdict.compare import directions_of
+from sde_sim.verdict.compare import unwrap_axis_variances
 
 from .reality import Measured
 from .study import Finding
@@ -212,7 +212,7 @@ def simulated_against_closed_form(findings: Sequence[Finding], as_ratio: bool, a
     for finding in findings:
         check = finding.comparison
         assert check is not None
-        axes = directions_of(check)
+        axes = unwrap_axis_variances(check)
         label = f"{finding.optimizer.label}: {check.verdict}"
         shown = some_by_rank(axes.reference)
         reference = axes.reference[shown]

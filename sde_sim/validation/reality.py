@@ -23,7 +23,7 @@ from sde_sim.theory.models import MODELS, sde
 from sde_sim.theory.nonlinear import NonlinearSDE
 from sde_sim.theory.prediction.predict import predict
 from sde_sim.verdict.compare import compare
-from sde_sim.verdict.directions import frame_of
+from sde_sim.verdict.directions import choose_whitener
 
 from .study import run_settings
 
@@ -180,5 +180,5 @@ def _measure(problem: Quadratic, optimizer: Optimizer, rho: float, seed: int, op
 
 
 def _discrepancy(law: GaussianLaw, measured: GaussianLaw) -> tuple[Array, float]:
-    frame = frame_of(measured, law)
-    return frame.whitened(law.covariance).eigenvalues(), float(np.linalg.norm(frame.points(law.mean - measured.mean)))
+    frame = choose_whitener(measured, law)
+    return frame.covariance(law.covariance).eigenvalues(), float(np.linalg.norm(frame.vector(law.mean - measured.mean)))

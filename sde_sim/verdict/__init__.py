@@ -1,1 +1,1 @@
-"""Whether a run matches a law."""
+"""Whether a run matches a law. Start at `compare.py`."""

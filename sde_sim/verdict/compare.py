@@ -1,74 +1,116 @@
-"""The verdict on a run."""
+"""`compare`: does a simulation match a Gaussian law, or is the difference more than chance?
+
+Along any direction, the variance ratio is the run's variance over the law's. A run agrees with the law if every
+ratio is within a tolerance of 1, and its mean is within as many standard deviations of the law's. There are three steps:
+
+1. A statistical test puts confidence intervals about both, and holds them against the tolerance. It looks in every
+   direction (`directions.py`), or pools the modes if they are independent and very many (`pooled.py`).
+2. The verdict is withdrawn if an error that more paths would not shrink could account for it: an unfinished
+   burn-in, the step size or rounding (`bias.py`).
+3. One sentence gives the reason, and for an inconclusive verdict the setting to change.
+"""
+
+from __future__ import annotations
 
 import math
 from dataclasses import dataclass
 from functools import singledispatch
 from typing import Any, overload
 
-import numpy as np
-
 from sde_sim._support import checks as check
-from sde_sim._support.memory import slices
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError
 from sde_sim.integrate.control_variates import CONTROLLED, MOST_GAIN
-from sde_sim.integrate.moments import FEWEST_GROUPS, POOLED_ABOVE
+from sde_sim.integrate.moments import FEWEST_GROUPS
 from sde_sim.integrate.run import Run, RunRecord, unwrap_run
 from sde_sim.laws.gaussian import Gaussian, GaussianLaw, unwrap_gaussian
-from sde_sim.linalg.decomposition import decomposing_on
 
-from . import directions as every_direction
-from . import pooled
-from .bias import despite_step, rounding_of
-from .evidence import AGREE, DISAGREE, INCONCLUSIVE, Directions, Evidence, worst
-
-_UNSETTLED = 0.2  # of the tolerance; a larger remainder of the start rules out a firm verdict
+from .bias import NEGLIGIBLE_SHARE, allow_for_rounding, allow_for_step_bias
+from .directions import examine_every_direction
+from .evidence import AGREE, DISAGREE, INCONCLUSIVE, AxisVariances, Evidence, Judgement
+from .pooled import examine_pooled, should_pool
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Comparison:
-    """Whether a run matches a law. Variance ratios are the run's over the reference's."""
+    """Whether a run matches a law. A variance ratio is the run's variance along a direction over the law's.
 
-    verdict: str  # "agree", "disagree" or "inconclusive"
+    Only "agree" is true, so `assert compare(run, law)` tests the law.
+
+    Attributes
+    ----------
+    verdict : str
+        "agree", "disagree" or "inconclusive". It is the worse of the next two.
+    covariance_verdict, mean_verdict : str
+    reason : str
+        One sentence. For an inconclusive verdict it says which setting to change.
+    tolerance : float
+    pooled : bool
+        Whether the modes were judged as a population, as happens above 10,000 independent ones. There are then no
+        intervals, `mean_error` is a root mean square, and `sampling_error` is one mode's standard error.
+    max_relative_error, rms_relative_error : float
+        The largest |variance ratio − 1| in any direction, and its root mean square.
+    ratio_interval : tuple of float, or None
+        It holds every direction's true variance ratio.
+    sampling_error : float
+        The half-width of a ratio's interval, in the direction where that is largest.
+    step_bias : float
+        The most that the step size adds to a variance ratio.
+    burn_in_error : float
+        The most that the starting point still adds to a variance ratio or to the mean's error.
+    mean_error : float
+        The mean's error in the worst direction, in the law's standard deviations.
+    mean_interval : tuple of float, or None
+        It holds the true value of that error.
+    pinned : int
+        The number of directions in which the law has no variance. They are left out of the numbers above.
+    """
+
+    verdict: str
     covariance_verdict: str
     mean_verdict: str
-    reason: str  # one sentence; for an inconclusive verdict, what to raise
+    reason: str
     tolerance: float
-    pooled: bool  # over 10,000 modes: errors are pooled, `mean_error` is an RMS and `sampling_error` one mode's
-    max_relative_error: float  # the largest |variance ratio − 1| in any direction
+    pooled: bool
+    max_relative_error: float
     rms_relative_error: float
-    ratio_interval: tuple[float, float] | None  # holds every direction's true ratio
-    sampling_error: float  # the widest direction's half-interval
-    step_bias: float  # the most that the step size adds to a variance ratio
-    burn_in_error: float  # the most that the start still adds to a ratio or to the mean
-    mean_error: float  # in the worst direction, in the reference's standard deviations
+    ratio_interval: tuple[float, float] | None
+    sampling_error: float
+    step_bias: float
+    burn_in_error: float
+    mean_error: float
     mean_interval: tuple[float, float] | None
-    pinned: int  # directions of zero reference variance, left out
-    _directions: Directions
+    pinned: int
+    _axis_variances: AxisVariances
 
     def __bool__(self) -> bool:
-        """Only "agree" is true, so that `assert compare(run, law)` tests the law."""
         return self.verdict == AGREE
 
     def __repr__(self) -> str:
-        def within(interval: tuple[float, float] | None, words: str) -> str:
-            return "" if interval is None else f", {words} {interval[0]:.3f} to {interval[1]:.3f}"
+        if self.pooled:
+            title = f"{self.verdict} (pooled)"
+            covariance = f"RMS error {self.rms_relative_error:.2%}"
+        else:
+            title = self.verdict
+            covariance = f"largest error {self.max_relative_error:.2%}"
+        if self.ratio_interval is not None:
+            covariance += ", all ratios in {:.3f} to {:.3f}".format(*self.ratio_interval)
+        mean = f"off by {self.mean_error:.3g} sd"
+        if self.mean_interval is not None:
+            mean += ", truly {:.3f} to {:.3f}".format(*self.mean_interval)
+        rows = {
+            "covariance": f"{self.covariance_verdict}: {covariance}",
+            "mean": f"{self.mean_verdict}: {mean}",
+            "sampling error": f"{self.sampling_error:.2%}",
+            "step-size bias": f"{self.step_bias:.2%}",
+            "pinned modes": self.pinned or None,
+        }
+        return summary(f"{title}: {self.reason}", rows)
 
-        error = (
-            f"RMS error {self.rms_relative_error:.2%}"
-            if self.pooled
-            else f"largest error {self.max_relative_error:.2%}"
-        )
-        return summary(
-            f"{self.verdict}{' (pooled)' * self.pooled}: {self.reason}",
-            {
-                "covariance": f"{self.covariance_verdict}: {error}" + within(self.ratio_interval, "all ratios in"),
-                "mean": f"{self.mean_verdict}: off by {self.mean_error:.3g} sd" + within(self.mean_interval, "truly"),
-                "sampling error": f"{self.sampling_error:.2%}",
-                "step-size bias": f"{self.step_bias:.2%}",
-                "pinned modes": self.pinned or None,
-            },
-        )
+
+def unwrap_axis_variances(comparison: Comparison) -> AxisVariances:
+    """Return the variances along the law's principal axes, for a plot."""
+    return comparison._axis_variances
 
 
 @overload
@@ -80,14 +122,31 @@ def compare(run: object, law: object, *, tolerance: float = ...) -> Any: ...
 def compare(run: object, law: object, *, tolerance: float = 0.05) -> Any:
     """Judge a run against a law, in every direction, with 99% confidence over all of them together.
 
-    "agree": every variance ratio is within `tolerance` of 1, and the mean within `tolerance`
-    standard deviations. "disagree": one of them is surely not. Otherwise "inconclusive", and
-    `reason` says what to raise. Step-size bias, an unfinished burn-in and rounding never refute a law.
-    The result is true only if it is "agree".
-    Above 10,000 modes the verdict is `pooled`: "agree" then says that at least 99% of the modes are within.
+    The verdict is "agree" if every variance is within `tolerance` of the law's, relatively, and the mean is within
+    `tolerance` standard deviations. It is "disagree" if one of them surely is not. Otherwise it is "inconclusive",
+    and the reason says what to change. Step-size bias, an unfinished burn-in and rounding never refute a law.
 
-    It also judges the result of `continue_training` against a `forecast`, by the noise loss over each third of the run.
+    Above 10,000 independent modes the verdict is pooled: "agree" then says that at least 99% of the modes are within
+    the tolerance.
 
+    Parameters
+    ----------
+    run : Run
+        The result of `simulate` or `run_optimizer`. It may also be that of `continue_training`.
+    law : Gaussian
+        The law to test, such as that of `lemma4`. With the result of `continue_training`, it is a `forecast`, which
+        is judged by the noise loss over each third of the run.
+    tolerance : float, default 0.05
+        The largest error that counts as agreement.
+
+    Returns
+    -------
+    Comparison
+        The verdict, with the errors behind it. It is true only if the verdict is "agree". A forecast's comparison
+        has its own class, with a `verdict` too.
+
+    Examples
+    --------
     >>> from sde_sim import OrnsteinUhlenbeck, simulate
     >>> run = simulate(OrnsteinUhlenbeck([2.0], [1.0]), rng=0)
     >>> compare(run, Gaussian([0], [0.25])).verdict, compare(run, Gaussian([0], [0.3])).verdict
@@ -105,6 +164,7 @@ def compare_results(run: object, law: object, tolerance: float) -> object:
 
 
 def mismatch(run: object, law: object) -> InputError:
+    """Return the error for two arguments that cannot be compared."""
     return InputError(
         "compare takes a run and a Gaussian, or the results of continue_training and forecast, in that order; "
         f"got {type(run).__name__} and {type(law).__name__}."
@@ -114,103 +174,94 @@ def mismatch(run: object, law: object) -> InputError:
 def _compare_run(run: RunRecord, law: GaussianLaw, tolerance: float) -> Comparison:
     if law.mean.size != run.estimate.mean.size:
         raise InputError(f"The run has {run.estimate.mean.size} coordinates and the law {law.mean.size}.")
-    moving = _count_moving(law, pooled.FEWEST_MODES)
-    if not moving:
+    if law.eigenvalues.max() == 0:
         raise InputError("The law has zero variance in every direction, so there is nothing to compare. Set a floor.")
-    is_pooled = law.mean.size > POOLED_ABOVE and law.is_diagonal and run.estimate.is_diagonal
-    is_pooled = is_pooled and moving >= pooled.FEWEST_MODES
-    with decomposing_on(run.device):
-        initial_transient = run.initial_transient(mode_by_mode=is_pooled)
-        found = (pooled if is_pooled else every_direction).examine(run, law, tolerance, initial_transient)
-    covariance_verdict = DISAGREE if found.strays else found.covariance_verdict
-    mean_verdict = found.mean_verdict
-    if initial_transient.size > _UNSETTLED * tolerance:
-        covariance_verdict = mean_verdict = INCONCLUSIVE
-        reason = initial_transient.advice(tolerance / 100, run.burn_in)
+
+    pooled = should_pool(run, law)
+    transient = run.initial_transient(mode_by_mode=pooled)
+    examine = examine_pooled if pooled else examine_every_direction
+    evidence = examine(run, law, tolerance, transient)
+
+    if transient.size > NEGLIGIBLE_SHARE * tolerance:
+        judgement = Judgement(INCONCLUSIVE, INCONCLUSIVE, transient.advice(tolerance / 100, run.burn_in))
     else:
-        reason = _reason(run, found, covariance_verdict, tolerance, is_pooled)
-    rough_bias = run.errors.rough_step_bias
-    standing = despite_step(found, (covariance_verdict, mean_verdict), tolerance, rough_bias)
-    if worst(*standing) != worst(covariance_verdict, mean_verdict):
-        reason = f"The step size alone may move a variance by {rough_bias:.1%}. Lower dt, and raise steps to match."
-    covariance_verdict, mean_verdict = standing
-    if worst(covariance_verdict, mean_verdict) != AGREE:
-        rounding = rounding_of(run, law)
-        blurred = (
-            covariance_verdict != AGREE and _within(found.max_relative_error, tolerance, rounding.variance),
-            mean_verdict != AGREE and _within(found.mean_error, tolerance, rounding.mean),
-        )
-        covariance_verdict = INCONCLUSIVE if blurred[0] else covariance_verdict
-        mean_verdict = INCONCLUSIVE if blurred[1] else mean_verdict
-        if any(blurred) and DISAGREE not in (covariance_verdict, mean_verdict):
-            reason = rounding.reason
+        judgement = _judge(run, evidence, tolerance, pooled)
+    judgement = allow_for_step_bias(judgement, evidence, run.errors.rough_step_bias, tolerance)
+    judgement = allow_for_rounding(judgement, evidence, run, law, tolerance)
+
     return Comparison(
-        verdict=worst(covariance_verdict, mean_verdict),
-        covariance_verdict=covariance_verdict,
-        mean_verdict=mean_verdict,
-        reason=reason,
+        verdict=judgement.overall,
+        covariance_verdict=judgement.covariance,
+        mean_verdict=judgement.mean,
+        reason=judgement.reason,
         tolerance=tolerance,
-        pooled=is_pooled,
-        max_relative_error=found.max_relative_error,
-        rms_relative_error=found.rms_relative_error,
-        ratio_interval=found.ratio_interval,
-        sampling_error=found.sampling_error,
-        step_bias=found.step_bias + rough_bias,
-        burn_in_error=float(initial_transient.size),
-        mean_error=found.mean_error,
-        mean_interval=found.mean_interval,
-        pinned=found.pinned,
-        _directions=found.directions,
+        pooled=pooled,
+        max_relative_error=evidence.max_relative_error,
+        rms_relative_error=evidence.rms_relative_error,
+        ratio_interval=evidence.ratio_interval,
+        sampling_error=evidence.sampling_error,
+        step_bias=evidence.step_bias + run.errors.rough_step_bias,
+        burn_in_error=float(transient.size),
+        mean_error=evidence.mean_error,
+        mean_interval=evidence.mean_interval,
+        pinned=evidence.degenerate,
+        _axis_variances=evidence.axis_variances,
     )
 
 
-def _count_moving(law: GaussianLaw, enough: int) -> int:
-    """The directions that have a variance, counted until there are enough."""
-    count = 0
-    for modes in slices(law.mean.size):
-        count += int(np.count_nonzero(law.eigenvalues[modes]))
-        if count >= enough:
-            break
-    return count
+def _judge(run: RunRecord, evidence: Evidence, tolerance: float, pooled: bool) -> Judgement:
+    """Return the test's verdicts with their reason."""
+    covariance, mean = evidence.covariance_verdict, evidence.mean_verdict
+    if evidence.leaves_support:
+        return Judgement(DISAGREE, mean, "The paths move in a direction where the law has no variance.")
+    if covariance == mean == AGREE:
+        reason = _explain_agreement(run, evidence, tolerance, pooled)
+    elif DISAGREE in (covariance, mean):
+        reason = _explain_disagreement(evidence, tolerance, pooled)
+    else:
+        reason = _advise(run, evidence, tolerance)
+    return Judgement(covariance, mean, reason)
 
 
-def _within(error: float, tolerance: float, rounding: float) -> bool:
-    """Whether rounding matters at all, and could account for this error. Past 100% its bound is no bound."""
-    return rounding > _UNSETTLED * tolerance and (rounding > 1 or error < tolerance + 2 * rounding)
-
-
-def _reason(run: RunRecord, found: Evidence, covariance_verdict: str, tolerance: float, is_pooled: bool) -> str:
+def _explain_agreement(run: RunRecord, evidence: Evidence, tolerance: float, pooled: bool) -> str:
     percent = f"{100 * tolerance:g}%"
-    if covariance_verdict == found.mean_verdict == AGREE:
-        if is_pooled:
-            return f"Pooled over the modes, at least 99% are within {percent} in variance and {tolerance:g} sd in mean."
-        scope = " in the directions that move" * bool(found.pinned)
-        scope += ", for one coordinate of each node" * (run.estimate.multiplicities is not None)
-        return f"Every variance is within {percent} of the law's, and the mean within {tolerance:g} sd{scope}."
-    if found.strays:
-        return "The paths move in a direction where the law has no variance."
-    faults = {f"a variance is more than {percent} off": covariance_verdict}
-    faults[f"the mean is more than {tolerance:g} sd off"] = found.mean_verdict
-    if sure := [words for words, verdict in faults.items() if verdict == DISAGREE]:
-        return f"With 99% confidence{', pooled over the modes' * is_pooled}, {' and '.join(sure)}."
+    if pooled:
+        return f"Pooled over the modes, at least 99% are within {percent} in variance and {tolerance:g} sd in mean."
+    scope = ""
+    if evidence.degenerate:
+        scope += " in the directions that move"
+    if run.estimate.multiplicities is not None:
+        scope += ", for one coordinate of each node"
+    return f"Every variance is within {percent} of the law's, and the mean within {tolerance:g} sd{scope}."
+
+
+def _explain_disagreement(evidence: Evidence, tolerance: float, pooled: bool) -> str:
+    faults = []
+    if evidence.covariance_verdict == DISAGREE:
+        faults.append(f"a variance is more than {100 * tolerance:g}% off")
+    if evidence.mean_verdict == DISAGREE:
+        faults.append(f"the mean is more than {tolerance:g} sd off")
+    scope = ", pooled over the modes" if pooled else ""
+    return f"With 99% confidence{scope}, {' and '.join(faults)}."
+
+
+def _advise(run: RunRecord, evidence: Evidence, tolerance: float) -> str:
+    """Say which setting would make an inconclusive verdict firm, and by about how much to change it."""
     if run.moments.groups < FEWEST_GROUPS:
         return f"Error bars need independent paths. Raise paths from {run.paths} to 32 or more."
-    if found.step_limited:
-        factor = max(2, math.ceil(5 * found.step_bias / tolerance))
+    if evidence.step_limited:
+        # Euler's bias is proportional to dt. Aim at a fifth of the tolerance.
+        factor = max(2, math.ceil(5 * evidence.step_bias / tolerance))
         return (
-            f"The step size alone moves a variance by up to {found.step_bias:.2%}. "
+            f"The step size alone moves a variance by up to {evidence.step_bias:.2%}. "
             f'Lower dt about {factor} times and raise steps to match, or use method="exact".'
         )
-    factor = math.ceil(max(min(found.shortfall, 100) ** 2, 2))
+    # An interval's width falls as the square root of the number of samples.
+    factor = math.ceil(max(min(evidence.excess_width, 100) ** 2, 2))
     if run.shortcut == CONTROLLED:
         return (
             "The intervals cross the tolerance. A length of your own runs without control variates, so give "
             f"paths={run.paths} and steps={MOST_GAIN * factor * run.steps}."
         )
-    times = "1,000 or more" if found.shortfall > 30 else f"about {factor}"
+    times = "1,000 or more" if evidence.excess_width > 30 else f"about {factor}"
     return f"The intervals cross the tolerance. Raise steps or paths {times} times."
-
-
-def directions_of(comparison: Comparison) -> Directions:
-    """Return the variances along each principal axis, for a plot."""
-    return comparison._directions

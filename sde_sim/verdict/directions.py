@@ -1,6 +1,8 @@
-"""Coordinates in which a reference law is N(0, I). Its pinned directions are left out.
+"""The test of a run against a law in every direction.
 
-The test of a run against a law in every direction.
+It works in whitened coordinates, in which the law is N(0, I). There the eigenvalues of the run's covariance span the
+ratios of its variance to the law's over all directions, and the length of its mean is the largest error in any
+direction, in standard deviations. Degenerate directions, in which the law has no variance, are left out.
 """
 
 import math
@@ -14,115 +16,149 @@ from sde_sim.integrate.systematic_errors import Transient
 from sde_sim.laws.gaussian import GaussianLaw
 from sde_sim.linalg import COORDINATES, Axes, Diagonal, Operator, as_operator
 
-from .evidence import INCONCLUSIVE, STRAY_VARIANCE, Directions, Evidence, targets_chain, verdict
-from .intervals import UNBOUNDED, corrected_length, covariance_limits, length_limits, variance_limits
+from .evidence import INCONCLUSIVE, NEGLIGIBLE_VARIANCE, AxisVariances, Evidence, is_chain_law, verdict
+from .intervals import UNBOUNDED, covariance_limits, debiased_length, length_limits, variance_limits
 
 
-class ModalFrame:
-    """Where the reference and what is set against it share their independent modes."""
+class DiagonalWhitener:
+    """Whitens by rescaling each coordinate. The law and all that is whitened must be diagonal."""
 
-    def __init__(self, reference: GaussianLaw) -> None:
-        self._moving = reference.eigenvalues > 0
-        self._variances = reference.eigenvalues[self._moving]
+    def __init__(self, law: GaussianLaw) -> None:
+        self._support = law.eigenvalues > 0
+        self._variances = law.eigenvalues[self._support]
 
-    def points(self, points: Array) -> Array:
-        return points[..., self._moving] / np.sqrt(self._variances)
+    def vector(self, vector: Array) -> Array:
+        return vector[..., self._support] / np.sqrt(self._variances)
 
-    def whitened(self, covariance: Operator) -> Operator:
-        return Diagonal(covariance.array[self._moving] / self._variances)
+    def covariance(self, covariance: Operator) -> Operator:
+        return Diagonal(covariance.array[self._support] / self._variances)
 
-    def pinned_variance(self, covariance: Operator) -> float:
-        return float(covariance.array[~self._moving].max(initial=0))
-
-
-class MatrixFrame:
-    """For any reference, reached from components along `axes`."""
-
-    def __init__(self, reference: GaussianLaw, axes: Axes) -> None:
-        self.whiten, self._pinned = (axes.into(columns.T).T for columns in reference.whitening())
-
-    def points(self, points: Array) -> Array:
-        return points @ self.whiten
-
-    def whitened(self, covariance: Operator) -> Operator:
-        return covariance.seen_from(self.whiten)
-
-    def pinned_variance(self, covariance: Operator) -> float:
-        return float(covariance.seen_from(self._pinned).diagonal().max(initial=0))
+    def variance_outside_support(self, covariance: Operator) -> float:
+        return float(covariance.array[~self._support].max(initial=0))
 
 
-Frame = ModalFrame | MatrixFrame
+class MatrixWhitener:
+    """Whitens for any law. Vectors and covariances are given by their components along `axes`."""
+
+    def __init__(self, law: GaussianLaw, axes: Axes) -> None:
+        whitening = law.whitening()
+        self.matrix = axes.into(whitening.matrix.T).T
+        self._degenerate = axes.into(whitening.degenerate.T).T
+
+    def vector(self, vector: Array) -> Array:
+        return vector @ self.matrix
+
+    def covariance(self, covariance: Operator) -> Operator:
+        return covariance.seen_from(self.matrix)
+
+    def variance_outside_support(self, covariance: Operator) -> float:
+        return float(covariance.seen_from(self._degenerate).diagonal().max(initial=0))
 
 
-def frame_of(reference: GaussianLaw, other: GaussianLaw, axes: Axes = COORDINATES) -> Frame:
-    return ModalFrame(reference) if reference.is_diagonal and other.is_diagonal else MatrixFrame(reference, axes)
+Whitener = DiagonalWhitener | MatrixWhitener
 
 
-def _sampling_limits(moments: Moments, frame: Frame, estimate: Operator) -> list[Operator]:
-    """Between which the whitened covariance lies, in every direction."""
-    if moments.groups < FEWEST_GROUPS:
-        return [0 * estimate, 0 * estimate + Diagonal(np.full(len(estimate.array), UNBOUNDED))]
-    if isinstance(frame, MatrixFrame) and not moments.is_diagonal:
-        errors = frame.whiten.T @ (moments.covariance_errors @ frame.whiten)
-        return [as_operator(limit) for limit in covariance_limits(estimate.matrix, errors)]
-    return [frame.whitened(Diagonal(limit)) for limit in variance_limits(moments.covariance, moments.covariance_errors)]
+def choose_whitener(law: GaussianLaw, other: GaussianLaw, axes: Axes = COORDINATES) -> Whitener:
+    """Return the cheapest map that makes `law` standard normal and can be applied to `other`."""
+    if law.is_diagonal and other.is_diagonal:
+        return DiagonalWhitener(law)
+    return MatrixWhitener(law, axes)
 
 
-def examine(run: RunRecord, reference: GaussianLaw, tolerance: float, initial_transient: Transient) -> Evidence:
+def examine_every_direction(run: RunRecord, law: GaussianLaw, tolerance: float, transient: Transient) -> Evidence:
+    """Put 99% intervals about the run's covariance and mean, and hold them against the tolerance."""
     moments = run.moments
-    frame = frame_of(reference, run.estimate, moments.axes)
-    variances = reference.eigenvalues[reference.eigenvalues > 0]
-    estimate = frame.whitened(moments.covariance_operator)
+    whiten = choose_whitener(law, run.estimate, moments.axes)
+    continuous, chain = (whiten.covariance(stationary.covariance) for stationary in run.stationary_laws())
+
+    # The covariance's interval is the sampling error, widened by the initial transient and then by the step's bias.
+    estimate = whiten.covariance(moments.covariance_operator)
     ratios = estimate.eigenvalues()
-    shift = frame.points(moments.mean - moments.axes.into(reference.mean))
-    mean_noise = frame.whitened(moments.mean_noise).eigenvalues()
-    continuous, chain = (frame.whitened(law.covariance) for law in run.stationary_laws())
-    step_bias = float(np.abs((chain - continuous).eigenvalues()).max())
-    bias = float(not targets_chain(np.abs(chain.eigenvalues() - 1).max(), step_bias)) * (chain - continuous)
-
-    lower, upper = _sampling_limits(moments, frame, estimate)
-    enough = moments.groups >= FEWEST_GROUPS
-    nearest, farthest = length_limits(shift, mean_noise, moments.groups) if enough else (0.0, math.inf)
+    lower, upper = _sampling_limits(moments, whiten, estimate)
     sampling_error = float(max((upper - estimate).eigenvalues().max(), (estimate - lower).eigenvalues().max()))
+    bias = chain - continuous
+    step_bias = float(np.abs(bias.eigenvalues()).max())
+    if is_chain_law(np.abs(chain.eigenvalues() - 1).max(), step_bias):
+        bias = 0.0 * bias
+    lower_before_bias = lower - transient.excess * chain
+    lower_ratios = (lower_before_bias - bias).eigenvalues()
+    upper_ratios = (upper + transient.deficit * chain).eigenvalues()
+    covariance_verdict = _judge_ratios(lower_ratios, upper_ratios, tolerance)
 
-    def judge(lows: Array, highs: Array) -> str:
-        inside = lows.min() > 1 - tolerance and highs.max() < 1 + tolerance
-        return verdict(inside, lows.max() > 1 + tolerance or highs.min() < 1 - tolerance)
+    # The mean's interval is the sampling error, widened by the initial transient.
+    shift = whiten.vector(moments.mean - moments.axes.into(law.mean))
+    mean_noise = whiten.covariance(moments.mean_noise).eigenvalues()
+    nearest, farthest = 0.0, math.inf
+    if moments.groups >= FEWEST_GROUPS:
+        nearest, farthest = length_limits(shift, mean_noise, moments.groups)
+    transient_shift = transient.shift * math.sqrt(max(chain.eigenvalues().max(), 0.0))
+    nearest = max(nearest - transient_shift, 0.0)
+    farthest += transient_shift
+    mean_verdict = verdict(inside=farthest < tolerance, outside=nearest > tolerance)
 
-    widened_lower = lower - initial_transient.excess * chain
-    highs = (upper + initial_transient.deficit * chain).eigenvalues()
-    lows = (widened_lower - bias).eigenvalues()
-    travel = initial_transient.shift * math.sqrt(max(chain.eigenvalues().max(), 0.0))
-    nearest = max(nearest - travel, 0.0)
-    farthest += travel
-    covariance_verdict = judge(lows, highs)
-    mean_verdict = verdict(farthest < tolerance, nearest > tolerance)
-
+    # If a verdict is inconclusive, find what stands in its way.
     largest_error = float(np.abs(ratios - 1).max())
-    margin = tolerance / 2 if largest_error < sampling_error else max(abs(tolerance - largest_error), tolerance / 10)
-    shortfall = max(
-        sampling_error / margin if covariance_verdict == INCONCLUSIVE else 0.0,
-        (farthest - nearest) / tolerance if mean_verdict == INCONCLUSIVE else 0.0,
-    )
-    sampling_decides = judge(widened_lower.eigenvalues(), highs) != INCONCLUSIVE
+    step_limited = False
+    excess_width = 0.0
+    if covariance_verdict == INCONCLUSIVE:
+        firm_without_bias = _judge_ratios(lower_before_bias.eigenvalues(), upper_ratios, tolerance) != INCONCLUSIVE
+        step_limited = firm_without_bias or bias.eigenvalues().max() > tolerance / 2
+        excess_width = sampling_error / _decisive_half_width(largest_error, sampling_error, tolerance)
+    if mean_verdict == INCONCLUSIVE:
+        excess_width = max(excess_width, (farthest - nearest) / tolerance)
+
+    variances = law.eigenvalues[law.eigenvalues > 0]
+    outside_support = whiten.variance_outside_support(moments.covariance_operator)
     return Evidence(
         covariance_verdict=covariance_verdict,
         mean_verdict=mean_verdict,
         max_relative_error=largest_error,
         rms_relative_error=float(np.sqrt(np.mean((ratios - 1) ** 2))),
-        ratio_interval=(max(float(lows.min()), 0.0), _finite_or_inf(highs.max())),
-        sampling_error=_finite_or_inf(sampling_error),
+        ratio_interval=(max(float(lower_ratios.min()), 0.0), _inf_if_unbounded(upper_ratios.max())),
+        sampling_error=_inf_if_unbounded(sampling_error),
         step_bias=step_bias,
-        mean_error=corrected_length(shift, mean_noise),
+        mean_error=debiased_length(shift, mean_noise),
         mean_interval=(nearest, farthest),
-        pinned=reference.mean.size - variances.size,
-        strays=frame.pinned_variance(moments.covariance_operator) > STRAY_VARIANCE * variances.max(),
-        step_limited=covariance_verdict == INCONCLUSIVE
-        and (sampling_decides or bias.eigenvalues().max() > tolerance / 2),
-        shortfall=shortfall,
-        directions=Directions(variances, *(variances * part.diagonal() for part in (estimate, lower, upper))),
+        degenerate=law.mean.size - variances.size,
+        leaves_support=outside_support > NEGLIGIBLE_VARIANCE * variances.max(),
+        step_limited=step_limited,
+        excess_width=excess_width,
+        axis_variances=AxisVariances(
+            reference=variances,
+            simulated=variances * estimate.diagonal(),
+            lower=variances * lower.diagonal(),
+            upper=variances * upper.diagonal(),
+        ),
     )
 
 
-def _finite_or_inf(value: float) -> float:
+def _sampling_limits(moments: Moments, whiten: Whitener, estimate: Operator) -> tuple[Operator, Operator]:
+    """Return the limits between which the whitened covariance lies, in every direction."""
+    if moments.groups < FEWEST_GROUPS:
+        zero = 0 * estimate
+        return zero, zero + Diagonal(np.full(len(estimate.array), UNBOUNDED))
+    if isinstance(whiten, MatrixWhitener) and not moments.is_diagonal:
+        errors = whiten.matrix.T @ (moments.covariance_errors @ whiten.matrix)
+        lower, upper = covariance_limits(estimate.matrix, errors)
+        return as_operator(lower), as_operator(upper)
+    lower, upper = variance_limits(moments.covariance, moments.covariance_errors)
+    return whiten.covariance(Diagonal(lower)), whiten.covariance(Diagonal(upper))
+
+
+def _judge_ratios(lower: Array, upper: Array, tolerance: float) -> str:
+    """Return the verdict on the variance ratios, given the eigenvalues of their lower and upper limits."""
+    return verdict(
+        inside=lower.min() > 1 - tolerance and upper.max() < 1 + tolerance,
+        outside=lower.max() > 1 + tolerance or upper.min() < 1 - tolerance,
+    )
+
+
+def _decisive_half_width(largest_error: float, sampling_error: float, tolerance: float) -> float:
+    """Guess the sampling error at which a longer run would give a firm verdict."""
+    if largest_error < sampling_error:  # The error may be all noise.
+        return tolerance / 2
+    return max(abs(tolerance - largest_error), tolerance / 10)
+
+
+def _inf_if_unbounded(value: float) -> float:
     return float(value) if value < math.sqrt(UNBOUNDED) else math.inf

@@ -1,4 +1,4 @@
-"""What either kind of test finds, before it is put into words."""
+"""The three verdicts, and the records that pass between the tests and `compare`."""
 
 from dataclasses import dataclass
 
@@ -7,12 +7,38 @@ from sde_sim._support.checks import Array
 AGREE = "agree"
 DISAGREE = "disagree"
 INCONCLUSIVE = "inconclusive"
-STRAY_VARIANCE = 1e-6  # of the reference's largest; more than this in a pinned direction is not rounding
+# Where the law has no variance, a run's variance is more than rounding if it exceeds this share of the law's largest.
+NEGLIGIBLE_VARIANCE = 1e-6
+
+
+def verdict(inside: bool, outside: bool) -> str:
+    """Return the verdict on an interval that lies wholly inside the tolerance, wholly outside it, or neither."""
+    if outside:
+        return DISAGREE
+    return AGREE if inside else INCONCLUSIVE
+
+
+def worst(*verdicts: str) -> str:
+    """Return "disagree" if any verdict is, "agree" if all are, and otherwise "inconclusive"."""
+    return min(verdicts, key=(DISAGREE, INCONCLUSIVE, AGREE).index)
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """The verdicts on a run's covariance and on its mean, and one sentence that explains them."""
+
+    covariance: str
+    mean: str
+    reason: str
+
+    @property
+    def overall(self) -> str:
+        return worst(self.covariance, self.mean)
 
 
 @dataclass(frozen=True, eq=False)
-class Directions:
-    """Variances along the reference's principal axes, with the 99% limits of sampling error."""
+class AxisVariances:
+    """The law's and the run's variances along the law's principal axes, with the run's 99% limits. Plots use them."""
 
     reference: Array
     simulated: Array
@@ -22,6 +48,8 @@ class Directions:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Evidence:
+    """What a statistical test of a run against a law finds. `Comparison` explains the fields that it shares."""
+
     covariance_verdict: str
     mean_verdict: str
     max_relative_error: float
@@ -31,21 +59,16 @@ class Evidence:
     step_bias: float
     mean_error: float
     mean_interval: tuple[float, float] | None
-    pinned: int
-    strays: bool  # the run moves where the reference is pinned
-    step_limited: bool  # sampling error alone would allow a firm verdict
-    shortfall: float  # by what factor the intervals are too wide
-    directions: Directions
+    degenerate: int  # the number of directions in which the law has no variance
+    leaves_support: bool  # The run moves in one of those directions.
+    step_limited: bool  # It is the step size, and not the sampling error, that prevents a firm verdict.
+    excess_width: float  # the factor by which the intervals are too wide for a firm verdict
+    axis_variances: AxisVariances
 
 
-def verdict(inside: bool, outside: bool) -> str:
-    return DISAGREE if outside else AGREE if inside else INCONCLUSIVE
+def is_chain_law(distance_from_chain: float, step_bias: float) -> bool:
+    """Return whether the law under test is that of the Euler chain, against which a run has no step bias.
 
-
-def worst(*verdicts: str) -> str:
-    return min(verdicts, key=(DISAGREE, INCONCLUSIVE, AGREE).index)
-
-
-def targets_chain(reference_gap: float, bias: float) -> bool:
-    """Whether the reference is the Euler chain's own law, against which a run has no step bias."""
-    return reference_gap < bias / 10
+    The arguments are the largest relative differences of the chain's variances from the law's, and from the SDE's.
+    """
+    return distance_from_chain < step_bias / 10

@@ -1,227 +1,263 @@
-"""The errors e of many modes, pooled, and the verdict that they support.
+"""The test for very many independent modes, each of which is known only roughly.
 
-The pooled test's pass over the modes. It runs in the run's workspace, and only sums come back.
+Let e be a mode's true error: that of its variance, relative to the law's, or that of its mean, in standard deviations.
+Four groups of paths give four independent, unbiased estimates of e. The square of one would be too large by its noise,
+but products over distinct groups estimate e² and e⁴ without bias. These are U-statistics (Hoeffding, 1948), and their
+averages over the modes are precise. With the tolerance t, the verdict is
 
-The test for very many independent modes, each known only roughly. It pools their errors e.
+- "agree" if, by Chebyshev's inequality, at most 1% of the modes can have |e| > t;
+- "disagree" if the mean of e²(e² − t²) is positive, which needs modes with |e| > t, or if one mode is further out
+  than the largest noise can explain.
 
-The groups of paths give independent, unbiased estimates of each e, so products over distinct groups
-estimate its powers free of noise. "agree": by Chebyshev's inequality at most 1% of the modes lie
-outside the tolerance t. "disagree": the mean of e²(e² − t²) is positive, which needs modes outside it,
-or one mode is outside by more than the largest noise can explain.
+The modes are taken a chunk at a time, so that no temporary array is as long as the problem.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import Self
+from typing import NamedTuple
 
 import numpy as np
 import scipy
 
 from sde_sim._support.checks import Array
-from sde_sim.integrate.moments import FEWEST_GROUPS, Moments
+from sde_sim._support.memory import chunks
+from sde_sim.integrate.moments import FEWEST_GROUPS, POOLED_ABOVE
 from sde_sim.integrate.run import RunRecord
 from sde_sim.integrate.systematic_errors import Transient
 from sde_sim.laws.gaussian import GaussianLaw
 
-from .evidence import AGREE, DISAGREE, INCONCLUSIVE, STRAY_VARIANCE, Directions, Evidence, targets_chain, verdict
+from .evidence import INCONCLUSIVE, NEGLIGIBLE_VARIANCE, AxisVariances, Evidence, is_chain_law, verdict
 from .intervals import ALPHA
-from .totals import Arguments, Index, Terms, totals
-from .workspace import Piece, workspace_for
 
-OUTSIDE_SHARE = 0.01
-_Z = -NormalDist().inv_cdf(ALPHA / 4)  # not SciPy: loading its special functions would slow `--help`
-_NOISIEST = 0.25  # a typical standard error beyond which estimates are too skewed to refute anything
-
-
-def pool_terms(a: Piece, b: Piece, c: Piece, d: Piece) -> tuple[Terms, Terms]:
-    """What a `Pool` sums and what it keeps the largest of, from four groups' estimates of e."""
-    first = (a + b + c + d) * (1 / 4)
-    second = (a * b + c * d + (a + b) * (c + d)) * (1 / 6)
-    fourth = (a * b) * (c * d)
-    noise = first * first - second
-    products = first * first, first * second, first * fourth, second * second, second * fourth, fourth * fourth
-    return (noise, first, second, fourth) + products, (noise, abs(first))  # noqa: RUF005  (Numba has no unpacking here)
+_FEWEST_MODES = 1000  # An average over fewer is too far from normal.
+_SHARE_OUTSIDE = 0.01  # of the modes, which "agree" allows outside the tolerance
+_Z = -NormalDist().inv_cdf(ALPHA / 4)  # Loading SciPy's special functions here would slow `--help`.
+_NOISIEST = 0.25  # With a larger typical standard error, the estimates are too skewed to refute anything.
+_MODES_PLOTTED = 2000
 
 
-@dataclass(frozen=True)
-class Pool:
-    """Sums over the modes of the estimates of e, e² and e⁴, and of their products."""
+def should_pool(run: RunRecord, law: GaussianLaw) -> bool:
+    """Return whether the modes are independent, and so many that they are judged as a population."""
+    if law.mean.size <= POOLED_ABOVE or not (law.is_diagonal and run.estimate.is_diagonal):
+        return False
+    return np.count_nonzero(law.variances > 0) >= _FEWEST_MODES
 
-    count: int
-    totals: Array
-    products: Array
-    noise: float  # the sum of squared standard errors
-    noisiest: float
-    largest: float  # of the estimates of |e|
 
-    @classmethod
-    def of(cls, count: int, sums: Array, maxima: Array) -> Self:
-        """From the totals of `pool_terms`."""
-        products = sums[4:][np.array([[0, 1, 2], [1, 3, 4], [2, 4, 5]])]
-        return cls(count, sums[1:4], products, float(sums[0]), *maxima.tolist())
+class Average(NamedTuple):
+    """An average over the modes, and the half-width of its confidence interval."""
 
-    def mean_of(self, *weights: float) -> tuple[float, float]:
-        """The mean of a combination of e, e² and e⁴, and the reach of its interval."""
-        w = np.array(weights)
-        mean = float(w @ self.totals) / self.count
-        return mean, _Z * math.sqrt(max(w @ self.products @ w / self.count - mean**2, 0.0) / self.count)
+    value: float
+    half_width: float
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class UStatistics:
+    """Sums over some modes of the unbiased estimates of e, e² and e⁴."""
+
+    count: int  # of the modes
+    sums: Array  # of the three estimates
+    products: Array  # the 3 × 3 sums of their products, which give the error of an average
+    total_noise: float  # the sum of the modes' squared standard errors
+    largest_noise: float  # the largest of those
+    largest_error: float  # the largest estimate of |e|
 
     @property
     def rms(self) -> float:
-        return math.sqrt(max(self.totals[1] / self.count, 0.0))
+        """The root mean square of e, without the noise."""
+        return math.sqrt(max(self.average(square=1).value, 0.0))
 
     @property
-    def typical_noise(self) -> float:
-        return math.sqrt(max(self.noise / self.count, 0.0))
+    def standard_error(self) -> float:
+        """The typical standard error of one mode's e."""
+        return math.sqrt(max(self.total_noise / self.count, 0.0))
 
-    def allowed_and_spread(self, tolerance: float) -> tuple[float, float, float]:
-        """The most variance of e that Chebyshev allows, the variance found, and the reach of its interval."""
-        centre, centre_reach = self.mean_of(1, 0, 0)
-        spread, reach = self.mean_of(-2 * centre, 1, 0)
-        return OUTSIDE_SHARE * max(tolerance - abs(centre) - centre_reach, 0) ** 2, spread + centre**2, reach
+    def average(self, *, linear: float = 0.0, square: float = 0.0, quartic: float = 0.0) -> Average:
+        """Return the average over the modes of the polynomial in e that has these coefficients."""
+        weights = np.array([linear, square, quartic])
+        mean = float(weights @ self.sums) / self.count
+        variance = weights @ self.products @ weights / self.count - mean**2
+        return Average(mean, _Z * math.sqrt(max(variance, 0.0) / self.count))
+
+    def variance(self) -> Average:
+        """Return the variance of e across the modes."""
+        mean = self.average(linear=1).value
+        value, half_width = self.average(linear=-2 * mean, square=1)
+        return Average(value + mean**2, half_width)
 
     def judge(self, tolerance: float, slack: float) -> str:
-        allowed, spread, reach = self.allowed_and_spread(tolerance - slack)
+        """Return the verdict that holds even if a systematic error has moved each e by up to `slack`."""
+        mean = self.average(linear=1)
+        variance = self.variance()
+        margin = max(tolerance - slack - abs(mean.value) - mean.half_width, 0)
+        few_are_outside = max(variance.value, 0) + variance.half_width < _SHARE_OUTSIDE * margin**2
+
         limit = tolerance + slack
-        excess, excess_reach = self.mean_of(0, -(limit**2), 1)
-        # Twice the normal quantile, since a variance's upper tail is longer than a normal's.
-        lone = self.largest > limit - 2 * scipy.special.ndtri(ALPHA / self.count) * math.sqrt(self.noisiest)
-        outside = lone or (excess > excess_reach and self.typical_noise < _NOISIEST)
-        return verdict(max(spread, 0) + reach < allowed, outside)
+        excess = self.average(square=-(limit**2), quartic=1)
+        many_are_outside = excess.value > excess.half_width and self.standard_error < _NOISIEST
+        # The normal quantile is doubled, since a variance's upper tail is longer than a normal's.
+        largest_by_chance = -2 * scipy.special.ndtri(ALPHA / self.count) * math.sqrt(self.largest_noise)
+        one_is_outside = self.largest_error > limit + largest_by_chance
+        return verdict(inside=few_are_outside, outside=many_are_outside or one_is_outside)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Survey:
-    means: Pool  # errors of the mean, in standard deviations
-    raw: Pool  # relative errors of the variances
-    unbiased: Pool  # the same, less the step size's bias
-    largest_error: float  # of a variance about the run's own mean
-    step_bias: float
-    chain_gap: float  # between the reference's variances and the chain's
-    stray: float  # the largest variance where the reference has none
-
-    @classmethod
-    def of(cls, run: RunRecord, reference: GaussianLaw, *, about_own_mean: bool) -> Self:
-        def arguments(modes: slice) -> Arguments:
-            centre = workspace.put(reference.mean[modes])
-            variances = workspace.put(reference.variances[modes])
-            settled = map(workspace.put, run.stationary_variances(modes))
-            return *_four_groups(run, modes), centre, variances, *settled, float(about_own_mean)
-
-        workspace = workspace_for(run)
-        sums, maxima = totals(_terms, arguments, reference.mean.size, workspace)
-        count = round(sums[0])
-        largest_error, step_bias, chain_gap, stray = maxima[:4].tolist()
-        parts = zip(np.split(sums[1:], 3), np.split(maxima[4:], 3), strict=True)
-        means, raw, unbiased = (Pool.of(count, *part) for part in parts)
-        return cls(
-            means=means,
-            raw=raw,
-            unbiased=unbiased,
-            largest_error=largest_error,
-            step_bias=step_bias,
-            chain_gap=chain_gap,
-            stray=stray,
-        )
-
-
-def _four_groups(run: RunRecord, modes: slice) -> tuple[Piece, Piece, Piece, Piece, Piece, Piece]:
-    """The mean and the variance, the groups' errors in each, their scales, and what no group shows of the mean's noise.
-
-    Fewer groups give no verdict, but their errors are still reported. They stand as four that are all the average.
-    """
-    workspace = workspace_for(run)
-    part = Moments(*map(workspace.put, run.moments.part(modes).arrays), run.moments.shares)  # type: ignore
-    nothing = workspace.put(np.broadcast_to(0.0, (FEWEST_GROUPS, len(part.mean))))
-    if part.groups < FEWEST_GROUPS:
-        return part.mean, part.covariance, nothing, nothing, nothing[:, 0], (part.mean_errors**2).sum(0)
-    scales = workspace.put(np.sqrt((part.groups - 1) / part.shares))
-    return (*part.arrays, scales, nothing[0])
-
-
-def _terms(
-    i: Index,
-    mean: Piece,
-    variance: Piece,
-    mean_errors: Piece,
-    variance_errors: Piece,
-    scales: Piece,
-    hidden_noise: Piece,
-    centre: Piece,
-    reference: Piece,
-    continuous: Piece,
-    chain: Piece,
-    about_own_mean: float,
-) -> tuple[Terms, Terms]:
-    """Pinned modes give zeros, but for how far they stray."""
-    pinned = reference[i] <= 0
-    moving = reference[i] / (reference[i] + pinned)  # 1 or 0, in float64 for torch too
-    precision = moving / (reference[i] + pinned)
-    whitening = precision**0.5
-    shift = (mean[i] - centre[i]) * whitening
-    error = variance[i] * precision - moving
-    hidden = hidden_noise[i] * precision
-
-    def of_group(group: int) -> tuple[Piece, Piece, Piece]:
-        """Its error in the mean, in the variance about the run's mean, and in the variance that is judged."""
-        deviation = scales[group] * mean_errors[group, i] * whitening
-        own = error + scales[group] * variance_errors[group, i] * precision
-        offset = shift + deviation
-        return offset, own, own if about_own_mean else own - hidden - 4 / 3 * deviation * deviation + offset * offset
-
-    a, b, c, d = of_group(0), of_group(1), of_group(2), of_group(3)
-    bias = (chain[i] - continuous[i]) * precision
-    means = pool_terms(a[0], b[0], c[0], d[0])
-    raw = pool_terms(a[2], b[2], c[2], d[2])
-    unbiased = pool_terms(a[2] - bias, b[2] - bias, c[2] - bias, d[2] - bias)
-    sizes = abs(a[1] + b[1] + c[1] + d[1]) / 4, bias, abs(chain[i] * precision - moving), variance[i] * pinned
-    counted = (moving,)
-    return counted + means[0] + raw[0] + unbiased[0], sizes + means[1] + raw[1] + unbiased[1]
-
-
-FEWEST_MODES = 1000  # that move; a mean over fewer is too far from normal
-_MODES_SHOWN = 2000
-
-
-def examine(run: RunRecord, reference: GaussianLaw, tolerance: float, initial_transient: Transient) -> Evidence:
-    # About the law's own mean the groups are exactly independent. That serves unless the mean is wrong.
-    survey = Survey.of(run, reference, about_own_mean=False)
-    if not survey.means.rms < tolerance:
-        survey = Survey.of(run, reference, about_own_mean=True)
-    means, raw, unbiased = survey.means, survey.raw, survey.unbiased
-    step_bias = survey.step_bias
-
-    enough = run.moments.groups >= FEWEST_GROUPS
-    mean_verdict = means.judge(tolerance, initial_transient.shift) if enough else INCONCLUSIVE
-    slack = max(initial_transient.excess, initial_transient.deficit) + min(means.rms, tolerance) ** 2
-    sampled = raw.judge(tolerance, slack) if enough else INCONCLUSIVE
-    biased = not targets_chain(survey.chain_gap, step_bias)
-    step_limited = biased and enough and unbiased.judge(tolerance, slack) != sampled
-    undecided = [pool for pool, found in ((raw, sampled), (means, mean_verdict)) if found not in (AGREE, DISAGREE)]
-    widths = [2 * pool.allowed_and_spread(tolerance)[2] / (OUTSIDE_SHARE * tolerance**2) for pool in undecided]
-    return Evidence(
-        covariance_verdict=INCONCLUSIVE if step_limited else sampled,
-        mean_verdict=mean_verdict,
-        max_relative_error=survey.largest_error,
-        rms_relative_error=raw.rms,
-        ratio_interval=None,
-        sampling_error=raw.typical_noise if enough else math.inf,
-        step_bias=step_bias,
-        mean_error=means.rms,
-        mean_interval=None,
-        pinned=reference.mean.size - means.count,
-        strays=survey.stray > 0 and survey.stray > STRAY_VARIANCE * reference.variances.max(),
-        step_limited=step_limited or (sampled == INCONCLUSIVE and step_bias > tolerance / 5 and max(widths) < 1),
-        shortfall=math.sqrt(max(widths, default=0.0)),
-        directions=_some_modes(run, reference, means.count, raw.typical_noise),
+def _u_statistics(errors: Array, count: int) -> UStatistics:
+    """Pool the four groups' estimates, with shape (4, modes). Only `count` modes count, and the rest must be zero."""
+    a, b, c, d = errors
+    first_sum, second_sum = a + b, c + d
+    first_product, second_product = a * b, c * d
+    linear = (first_sum + second_sum) * (1 / 4)
+    square = (first_product + second_product + first_sum * second_sum) * (1 / 6)  # the mean over all six pairs
+    quartic = first_product * second_product
+    noise = linear * linear - square
+    powers = linear, square, quartic
+    return UStatistics(
+        count=count,
+        sums=np.array([power.sum() for power in powers]),
+        products=np.array([[row @ column for column in powers] for row in powers]),
+        total_noise=float(noise.sum()),
+        largest_noise=float(noise.max(initial=0)),
+        largest_error=float(np.abs(linear).max()),
     )
 
 
-def _some_modes(run: RunRecord, reference: GaussianLaw, moving: int, noise: float) -> Directions:
-    stride = -(-moving // _MODES_SHOWN)
-    all_move = moving == reference.mean.size
-    shown = np.arange(0, moving, stride) if all_move else np.flatnonzero(reference.variances)[::stride]
-    simulated = run.estimate.variances[shown]
-    reach = math.exp(-scipy.special.ndtri(ALPHA) * min(noise, 1))
-    return Directions(reference.variances[shown], simulated, simulated / reach, simulated * reach)
+def _merge(statistics: Sequence[UStatistics]) -> UStatistics:
+    return UStatistics(
+        count=sum(chunk.count for chunk in statistics),
+        sums=np.sum([chunk.sums for chunk in statistics], axis=0),
+        products=np.sum([chunk.products for chunk in statistics], axis=0),
+        total_noise=sum(chunk.total_noise for chunk in statistics),
+        largest_noise=_largest([chunk.largest_noise for chunk in statistics]),
+        largest_error=_largest([chunk.largest_error for chunk in statistics]),
+    )
+
+
+def _largest(values: Array | list[float]) -> float:
+    """Return the largest value, or 0 if none is positive. Unlike `max`, it never hides a NaN."""
+    return float(np.max(values, initial=0))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PooledErrors:
+    """A run's errors against a law, over some modes. Those of variances are relative to the law's."""
+
+    mean: UStatistics
+    variance: UStatistics
+    debiased_variance: UStatistics  # less the step size's bias
+    largest_error: float  # of a variance about the run's mean
+    step_bias: float  # the most by which the chain's variance exceeds the SDE's
+    distance_from_chain: float  # the most by which the chain's variance differs from the law's
+    variance_outside_support: float  # the run's largest where the law has none; this one is absolute
+
+
+def _chunk_errors(run: RunRecord, law: GaussianLaw, modes: slice, about_law_mean: bool) -> PooledErrors:
+    """Pool the errors of some modes. The run's variances are taken about the law's mean, or else about the run's."""
+    moments = run.moments.part(modes)
+    variances = law.variances[modes]
+    degenerate = variances <= 0
+    count = variances.size - int(np.count_nonzero(degenerate))
+    precisions = 1 / np.where(degenerate, np.inf, variances)  # Degenerate modes then have no error.
+    inverse_deviations = np.sqrt(precisions)
+
+    shift = (moments.mean - law.mean[modes]) * inverse_deviations
+    relative_error = (moments.covariance - variances) * precisions
+    if moments.groups >= FEWEST_GROUPS:
+        # `Moments` scales each group's deviation from the average. Undoing that gives the group's own estimate.
+        scales = np.sqrt((moments.groups - 1) / moments.shares)[:, None]
+        deviations = scales * moments.mean_errors * inverse_deviations
+        mean_errors = shift + deviations
+        variance_errors = relative_error + scales * moments.covariance_errors * precisions
+        variance_of_mean = 4 / 3 * deviations**2  # `combine_groups` added it, with Bessel's factor.
+    else:
+        # There is no verdict, but the errors are still reported. The average stands for all four groups.
+        mean_errors = np.tile(shift, (FEWEST_GROUPS, 1))
+        variance_errors = np.tile(relative_error, (FEWEST_GROUPS, 1))
+        variance_of_mean = moments.mean_noise.array * precisions
+    largest_error = _largest(np.abs(variance_errors.sum(axis=0))) / FEWEST_GROUPS
+    if about_law_mean:
+        variance_errors -= variance_of_mean
+        variance_errors += mean_errors**2
+
+    continuous, chain = run.stationary_variances(modes)
+    step_bias = (chain - continuous) * precisions
+    return PooledErrors(
+        mean=_u_statistics(mean_errors, count),
+        variance=_u_statistics(variance_errors, count),
+        debiased_variance=_u_statistics(variance_errors - step_bias, count),
+        largest_error=largest_error,
+        step_bias=_largest(step_bias),
+        distance_from_chain=_largest(np.abs(chain - variances) * precisions),
+        variance_outside_support=_largest(moments.covariance[degenerate]),
+    )
+
+
+def _pooled_errors(run: RunRecord, law: GaussianLaw, *, about_law_mean: bool) -> PooledErrors:
+    errors = [_chunk_errors(run, law, modes, about_law_mean) for modes in chunks(law.mean.size)]
+    return PooledErrors(
+        mean=_merge([chunk.mean for chunk in errors]),
+        variance=_merge([chunk.variance for chunk in errors]),
+        debiased_variance=_merge([chunk.debiased_variance for chunk in errors]),
+        largest_error=_largest([chunk.largest_error for chunk in errors]),
+        step_bias=_largest([chunk.step_bias for chunk in errors]),
+        distance_from_chain=_largest([chunk.distance_from_chain for chunk in errors]),
+        variance_outside_support=_largest([chunk.variance_outside_support for chunk in errors]),
+    )
+
+
+def examine_pooled(run: RunRecord, law: GaussianLaw, tolerance: float, transient: Transient) -> Evidence:
+    """Pool the modes' errors, and hold their distribution against the tolerance."""
+    # About the law's mean, the groups' variances are exactly independent. That serves unless the mean is wrong.
+    errors = _pooled_errors(run, law, about_law_mean=True)
+    if not errors.mean.rms < tolerance:
+        errors = _pooled_errors(run, law, about_law_mean=False)
+
+    mean_verdict = variance_verdict = debiased_verdict = INCONCLUSIVE
+    sampling_error = math.inf
+    if run.moments.groups >= FEWEST_GROUPS:
+        sampling_error = errors.variance.standard_error
+        mean_verdict = errors.mean.judge(tolerance, transient.shift)
+        slack = max(transient.excess, transient.deficit) + min(errors.mean.rms, tolerance) ** 2
+        variance_verdict = debiased_verdict = errors.variance.judge(tolerance, slack)
+        if not is_chain_law(errors.distance_from_chain, errors.step_bias):
+            debiased_verdict = errors.debiased_variance.judge(tolerance, slack)
+    bias_changes_verdict = debiased_verdict != variance_verdict
+
+    # If a verdict is inconclusive, find what stands in its way.
+    half_width = 0.0
+    if variance_verdict == INCONCLUSIVE:
+        half_width = errors.variance.variance().half_width
+    if mean_verdict == INCONCLUSIVE:
+        half_width = max(half_width, errors.mean.variance().half_width)
+    excess_width = math.sqrt(2 * half_width / (_SHARE_OUTSIDE * tolerance**2))
+    only_bias_is_large = variance_verdict == INCONCLUSIVE and errors.step_bias > tolerance / 5 and excess_width < 1
+
+    outside_support = errors.variance_outside_support
+    return Evidence(
+        covariance_verdict=INCONCLUSIVE if bias_changes_verdict else variance_verdict,
+        mean_verdict=mean_verdict,
+        max_relative_error=errors.largest_error,
+        rms_relative_error=errors.variance.rms,
+        ratio_interval=None,
+        sampling_error=sampling_error,
+        step_bias=errors.step_bias,
+        mean_error=errors.mean.rms,
+        mean_interval=None,
+        degenerate=law.mean.size - errors.mean.count,
+        leaves_support=outside_support > 0 and outside_support > NEGLIGIBLE_VARIANCE * law.variances.max(),
+        step_limited=bias_changes_verdict or only_bias_is_large,
+        excess_width=excess_width,
+        axis_variances=_variances_to_plot(run, law, errors.variance),
+    )
+
+
+def _variances_to_plot(run: RunRecord, law: GaussianLaw, errors: UStatistics) -> AxisVariances:
+    """Return the variances of evenly spaced modes, with limits that hold for one mode at a time."""
+    spacing = math.ceil(errors.count / _MODES_PLOTTED)
+    if errors.count == law.mean.size:  # This saves a long array of indices.
+        modes = np.arange(0, errors.count, spacing)
+    else:
+        modes = np.flatnonzero(law.variances)[::spacing]
+    simulated = run.estimate.variances[modes]
+    factor = math.exp(-scipy.special.ndtri(ALPHA) * min(errors.standard_error, 1))
+    return AxisVariances(law.variances[modes], simulated, lower=simulated / factor, upper=simulated * factor)

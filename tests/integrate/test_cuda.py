@@ -18,7 +18,7 @@ SIZE = 12_000
 
 @pytest.fixture
 def crowded(cuda, monkeypatch):
-    """A GPU with so little room that SIZE modes take several blocks and pieces."""
+    """A GPU with so little room that SIZE modes take several blocks."""
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (5 * 10**6,) * 2)
     monkeypatch.setattr(torch.cuda, "memory_reserved", torch.cuda.memory_allocated)
     return cuda
@@ -30,16 +30,16 @@ def wide_problem(flat=0):
 
 
 def as_if_from(device, run):
-    """With nothing remembered of an earlier verdict."""
+    """Return a copy of the run that names this device, and has cached nothing from an earlier verdict."""
     return replace(run, device=device, _errors=replace(run._errors))
 
 
-def assert_alike(found, expected):
+def assert_alike(actual, expected):
     for name, value in vars(expected).items():
         if isinstance(value, float | tuple):
-            np.testing.assert_allclose(getattr(found, name), value, rtol=1e-9, err_msg=name)
-        elif name != "_directions":
-            assert getattr(found, name) == value
+            np.testing.assert_allclose(getattr(actual, name), value, rtol=1e-9, err_msg=name)
+        elif name != "_axis_variances":
+            assert getattr(actual, name) == value
 
 
 def test_the_device_rules_are_enforced(cuda):
@@ -87,7 +87,7 @@ def test_many_modes_are_set_up_and_summarised_on_a_gpu(crowded, backend):
     planned = (
         ss.simulate(process, steps=1, paths=1, **where) for where in ({"backend": backend, "device": crowded}, {})
     )
-    assert len({each.burn_in for each in planned}) == 1
+    assert len({plan.burn_in for plan in planned}) == 1
 
 
 @pytest.mark.parametrize(
@@ -95,26 +95,26 @@ def test_many_modes_are_set_up_and_summarised_on_a_gpu(crowded, backend):
     [(0, {}, 0), (0, {}, 1e-3), (5000, {}, 0), (0, {"paths": 3}, 0), (0, {"method": "exact", "dt": 1.0}, 0)],
     ids=["right", "wrong mean", "pinned", "few paths", "exact"],
 )
-def test_the_verdict_and_the_kl_on_a_gpu_are_the_hosts(crowded, flat, options, shift):
+def test_the_verdict_and_the_kl_do_not_depend_on_the_runs_device(cuda, flat, options, shift):
     problem = wide_problem(flat)
     run = ss.simulate(ss.sde(problem, ADAM), steps=300, rng=0, **options)
     law = ss.lemma4(problem, ADAM)
     law = ss.Gaussian(law.mean + shift, law.variances)
-    here, there = (as_if_from(device, run) for device in ("cpu", crowded))
+    here, there = (as_if_from(device, run) for device in ("cpu", cuda))
     assert_alike(ss.compare(there, law), ss.compare(here, law))
     if run.paths >= 4:
-        assert_alike(*(ss.pac_bayes.kl_estimate(each, prior_mean=0.3) for each in (there, here)))
+        assert_alike(*(ss.pac_bayes.kl_estimate(copy, prior_mean=0.3) for copy in (there, here)))
 
 
-def test_only_summaries_come_back_from_the_verdict_and_the_kl(pretend_gpu):
+def test_the_verdict_and_the_kl_leave_the_gpu_alone(pretend_gpu):
     problem = wide_problem()
     run = as_if_from("cuda", ss.simulate(ss.sde(problem, ADAM), steps=300, rng=0))
     law = ss.lemma4(problem, ADAM)
     for analyse in (lambda: ss.compare(run, law), lambda: ss.pac_bayes.kl_estimate(run)):
         pretend_gpu.bytes_up = 0
         analyse()
-        assert pretend_gpu.bytes_up > sum(array.nbytes for array in run._moments.arrays)
-    assert pretend_gpu.bytes_down < 1000
+        assert pretend_gpu.bytes_up == 0
+    assert pretend_gpu.bytes_down == 0
 
 
 def test_auto_takes_triton_only_if_it_can_launch(cuda, monkeypatch):

@@ -1,4 +1,4 @@
-"""Very many modes are worked on in pieces. Here the same numbers come from whole trajectories, by their definitions."""
+"""Very many modes are worked on in chunks. Here the same numbers come from whole trajectories, by their definitions."""
 
 from itertools import combinations
 
@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import sde_sim as ss
-from sde_sim._support import workspace
-from sde_sim.verdict import totals
+from sde_sim._support import memory
 
-SIZE = 17_000  # two pieces and a part
+SIZE = 17_000  # two chunks and part of a third
 DT = 0.5
 STEPS = 120
 BURN_IN = 6
@@ -21,13 +20,8 @@ MEAN = PROCESS.forcing / PROCESS.drift
 
 
 @pytest.fixture(autouse=True)
-def short_pieces(monkeypatch):
-    monkeypatch.setattr(workspace, "_HOST_WIDTH", 8000)
-
-
-@pytest.fixture(params=["NumPy", "compiled"])
-def either_loop(request, monkeypatch):
-    monkeypatch.setattr(totals, "_COMPILED_ABOVE", 0 if request.param == "compiled" else SIZE)
+def short_chunks(monkeypatch):
+    monkeypatch.setattr(memory, "_CHUNK", 8000)
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +41,7 @@ def path_variances(states):
 
 
 @pytest.mark.parametrize("shift", [0.03, 0.5])
-def test_the_pooled_verdict(run, shift, either_loop):
+def test_the_pooled_verdict(run, shift):
     moving = np.arange(SIZE) % 7 > 0
     centre = MEAN + shift * np.sqrt(EXACT)
     check = ss.compare(run, ss.Gaussian(centre, EXACT * moving))
@@ -63,7 +57,7 @@ def test_the_pooled_verdict(run, shift, either_loop):
     assert check.burn_in_error == pytest.approx((kept.mean(axis=0) * np.abs(0.5 - MEAN) / np.sqrt(CHAIN)).max())
 
 
-def test_the_kl(run, either_loop):
+def test_the_kl(run):
     def kl(mean, variances):
         return np.sum(np.log(RHO / variances) + (variances + (mean - 0.1) ** 2) / RHO - 1) / 2
 
