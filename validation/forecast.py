@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from plain_training import CHANGES, Checkpoint, Recipe, checkpoint, measure
 
 import sde_sim as ss
+from sde_sim.forecasting.forecast import unwrap_forecast
 
 MEDIAN_ERROR = 0.10
 WORST_ERROR = 0.25
@@ -79,7 +80,7 @@ def snapshot_of(recipe: Recipe, start: Checkpoint) -> ss.Snapshot:
 
 def cases_of(network: str, recipe: Recipe, snapshot: ss.Snapshot, truth: Truth) -> list[Case]:
     save_steps = list(recipe.save_steps)
-    tenth = ss.forecast(snapshot, steps=1)._least_scale
+    tenth = unwrap_forecast(ss.forecast(snapshot, steps=1)).least_scale
     cases = []
     for name, change in CHANGES.items():
         size = change.batch * recipe.batch_size

@@ -1,4 +1,4 @@
-"""`sde-sim forecast`."""
+"""The command `sde-sim forecast`."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -9,8 +9,9 @@ from typer import Argument, Option
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
-from sde_sim.forecasting.forecast import changed_batching, checked_steps, curve_of
-from sde_sim.forecasting.snapshot import load_snapshot
+from sde_sim.forecasting.forecast import changed_batching, checked_steps, forecast_plan
+from sde_sim.forecasting.schedules import TrainingPlan
+from sde_sim.forecasting.snapshot import load_snapshot, unwrap_snapshot
 
 from .options import whole_number, with_groups
 from .output import Output
@@ -45,24 +46,25 @@ def forecast(
     """How much of a training run's loss is noise, and what a cooldown or another batch size would remove."""
     from sde_sim.forecasting.page import forecast_document, forecast_page
 
-    found = load_snapshot(snapshot)
-    steps = checked_steps(found, steps)
+    measured = load_snapshot(snapshot)
+    model = unwrap_snapshot(measured)
+    steps = checked_steps(model, steps)
     schedule = schedule or ("linear" if (lr_factor, batch_size, sampling) == (None, None, None) else "constant")
-    course = _SCHEDULES[check.choice("--schedule", schedule, _SCHEDULES)](np.arange(steps) / steps)
+    factors = _SCHEDULES[check.choice("--schedule", schedule, _SCHEDULES)](np.arange(steps) / steps)
     factor = 1.0 if lr_factor is None else check.number("--lr-factor", lr_factor, least=0)
-    batching = changed_batching(found, batch_size, sampling)
+    batching = changed_batching(model, batch_size, sampling)
     output.prepare("forecast", snapshot)
-    curve = curve_of(found, factor * course, batching)
+    curve = forecast_plan(model, TrainingPlan(factor * factors, batching))
     changes = {
         f"a {schedule} cooldown to 0": schedule != "constant",
         f"{factor:g} times the rate": factor != 1,
-        f"batches of {batching.batch_size:,}": batching.batch_size != found.batch_size,
-        "shuffling" if batching.shuffled else "drawing with replacement": batching.sampling != found.sampling,
+        f"batches of {batching.batch_size:,}": batching.batch_size != measured.batch_size,
+        "shuffling" if batching.shuffled else "drawing with replacement": batching.sampling != measured.sampling,
     }
     plan = " with ".join(words for words, made in changes.items() if made)
-    unchanged = curve_of(found, np.ones(steps), changed_batching(found, None, None)) if plan else curve
+    unchanged = forecast_plan(model, TrainingPlan(np.ones(steps), model.batching)) if plan else curve
     settings = {"file": snapshot, "steps": steps, "schedule": schedule, "lr_factor": factor}
     settings |= {"batch_size": batching.batch_size, "sampling": batching.sampling}
     source = snapshot.name if snapshot else "a one-block transformer on the letters of English text (built-in example)"
-    record = forecast_document(found, settings, curve, _RECORDED)
-    output.deliver("forecast", forecast_page(source, found, plan, curve, unchanged), record, settings)
+    record = forecast_document(measured, settings, curve, _RECORDED)
+    output.deliver("forecast", forecast_page(source, measured, plan, curve, unchanged), record, settings)

@@ -1,4 +1,4 @@
-"""The verdict on a forecast."""
+"""The verdict on a forecast, against the noise loss that `continue_training` measured."""
 
 import math
 from dataclasses import dataclass
@@ -11,10 +11,11 @@ from sde_sim.verdict.compare import compare_results, mismatch
 from sde_sim.verdict.evidence import AGREE, DISAGREE, verdict
 from sde_sim.verdict.intervals import ALPHA, ratio_limits, t_quantile
 
-from .continuation import Continuation, error_among_copies
-from .forecast import Forecast
+from .continuation import Continuation, error_among_copies, unwrap_continuation
+from .forecast import Forecast, unwrap_forecast
+from .schedules import TrainingPlan
 
-_STRETCHES = 3  # of the run; one record alone says too little
+_PARTS = 3  # of the run, each averaged, since one record alone says too little
 _SAME_SCHEDULE = 0.02  # of the largest factor
 
 
@@ -49,27 +50,30 @@ class CurveComparison:
 def compare_curves(real: Continuation, curve: object, tolerance: float) -> CurveComparison:
     if not isinstance(curve, Forecast):
         raise mismatch(real, curve)
-    _require_same_course(real, curve)
-    stretches = np.array_split(np.arange(1, len(real.steps)), min(_STRETCHES, len(real.steps) - 1))
-    gaps = np.array([real._gaps[records].mean(axis=0) for records in stretches])
-    data_errors = np.array([real._data_errors[records].mean() for records in stretches])
-    expected = np.array([curve.noise_loss[real.steps[records]].mean() for records in stretches])
-    expected_errors = np.array([curve.standard_error[real.steps[records]].mean() for records in stretches])
+    details = unwrap_continuation(real)
+    context = unwrap_forecast(curve)
+    _require_same_plan(details.plan, context.plan)
+    parts = np.array_split(np.arange(1, len(real.steps)), min(_PARTS, len(real.steps) - 1))
+    gaps = np.array([details.gaps[records].mean(axis=0) for records in parts])
+    data_errors = np.array([details.data_errors[records].mean() for records in parts])
+    expected = np.array([curve.noise_loss[real.steps[records]].mean() for records in parts])
+    expected_errors = np.array([curve.standard_error[real.steps[records]].mean() for records in parts])
     measured = gaps.mean(axis=1)
-    scale = np.maximum(expected, curve._least_scale)
+    scale = np.maximum(expected, context.least_scale)
 
-    quantile = t_quantile(max(real.paths - 1, 2), ALPHA / len(stretches))
-    reach = quantile * np.hypot(error_among_copies(gaps), data_errors)
-    lower, upper = ratio_limits(np.divide(reach, np.abs(measured), out=np.zeros(reach.shape), where=measured != 0))
+    alpha = ALPHA / len(parts)  # Bonferroni's correction
+    half_width = t_quantile(max(real.paths - 1, 2), alpha) * np.hypot(error_among_copies(gaps), data_errors)
+    relative_width = np.divide(half_width, np.abs(measured), out=np.zeros(len(parts)), where=measured != 0)
+    lower, upper = ratio_limits(relative_width)
     low, high = (np.sort([lower * measured, upper * measured], axis=0) - expected) / scale
     # The forecast's own sampling error must not refute it.
-    allowed = tolerance + t_quantile(10**6, ALPHA / len(stretches)) * expected_errors / scale
-    found = verdict(inside=max(-low.min(), high.max()) <= tolerance, outside=(np.maximum(low, -high) > allowed).any())
+    allowed = tolerance + t_quantile(10**6, alpha) * expected_errors / scale
+    outcome = verdict(inside=max(-low.min(), high.max()) <= tolerance, outside=(np.maximum(low, -high) > allowed).any())
     error = float((np.abs(measured - expected) / scale).max())
-    sampling_error = float((reach / scale).max())
+    sampling_error = float((half_width / scale).max())
     return CurveComparison(
-        verdict=found,
-        reason=_reason(found, tolerance, error, sampling_error, real.paths),
+        verdict=outcome,
+        reason=_reason(outcome, tolerance, error, sampling_error, real.paths),
         tolerance=tolerance,
         max_relative_error=error,
         ratio_interval=(1 + float(low.min()), 1 + float(high.max())),
@@ -78,26 +82,26 @@ def compare_curves(real: Continuation, curve: object, tolerance: float) -> Curve
     )
 
 
-def _require_same_course(real: Continuation, curve: Forecast) -> None:
-    steps = len(real._factors)
-    if len(curve._factors) < steps:
-        raise InputError(f"The run has {steps:,} steps, and the forecast only {len(curve._factors):,}.")
-    if real._batching != curve._batching:
-        raise InputError(f"The run had {real._batching}, but the forecast is for {curve._batching}.")
-    apart = np.abs(real._factors - curve._factors[:steps])
-    if apart.max() > _SAME_SCHEDULE * real._factors.max():
-        step = int(apart.argmax())
+def _require_same_plan(real: TrainingPlan, forecast: TrainingPlan) -> None:
+    steps = len(real.factors)
+    if len(forecast.factors) < steps:
+        raise InputError(f"The run has {steps:,} steps, and the forecast only {len(forecast.factors):,}.")
+    if real.batching != forecast.batching:
+        raise InputError(f"The run had {real.batching}, but the forecast is for {forecast.batching}.")
+    differences = np.abs(real.factors - forecast.factors[:steps])
+    if differences.max() > _SAME_SCHEDULE * real.factors.max():
+        step = int(differences.argmax())
         raise InputError(
-            f"The schedules differ: at step {step:,} the run's factor was {real._factors[step]:.3g}, and the "
-            f"forecast's is {curve._factors[step]:.3g}."
+            f"The schedules differ: at step {step:,} the run's factor was {real.factors[step]:.3g}, and the "
+            f"forecast's is {forecast.factors[step]:.3g}."
         )
 
 
-def _reason(found: str, tolerance: float, error: float, sampling_error: float, paths: int) -> str:
+def _reason(outcome: str, tolerance: float, error: float, sampling_error: float, paths: int) -> str:
     percent = f"{100 * tolerance:g}%"
-    if found == AGREE:
+    if outcome == AGREE:
         return f"Over each third of the run, the noise loss is within {percent} of the forecast."
-    if found == DISAGREE:
+    if outcome == DISAGREE:
         return f"With 99% confidence, the noise loss is more than {percent} off the forecast."
     if paths < 4:
         return f"Error bars need more copies. Raise paths from {paths} to 8 or more."

@@ -17,9 +17,8 @@ from sde_sim._support.text import summary, warn
 from sde_sim.errors import AssumptionWarning, InputError
 from sde_sim.integrate.driver import Block, drive
 from sde_sim.integrate.options import optional_count, seed_and_key
-from sde_sim.problems.batching import Batching
 
-from .schedules import Factor, factors_of, rates_in, scheduled, scheduler_notes
+from .schedules import Factor, TrainingPlan, group_rates, rate_factors, scheduled_settings, scheduler_notes
 from .statistics import Estimate
 
 if TYPE_CHECKING:
@@ -31,6 +30,12 @@ if TYPE_CHECKING:
 
 _DEFAULT_RECORDS = 20
 _STATE_PER_WEIGHT = 2  # numbers that a typical optimizer keeps
+
+
+class ContinuationDetails(NamedTuple):
+    plan: TrainingPlan
+    gaps: Array  # (records, paths): each copy's part in the noise loss
+    data_errors: Array  # (records,): the standard error from the choice of examples
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -66,10 +71,7 @@ class Continuation:
     paths: int
     seed: int | None
     notes: tuple[str, ...]
-    _gaps: Array  # (records, paths): each copy's part in the noise loss
-    _data_errors: Array  # the standard error from the choice of examples
-    _factors: Array  # on the learning rate, at each step
-    _batching: Batching
+    _details: ContinuationDetails
 
     def __repr__(self) -> str:
         rows = {
@@ -77,8 +79,12 @@ class Continuation:
             "loss": f"{self.loss[-1]:.5g}, from {self.loss[0]:.5g}",
             "seed": self.seed if self.seed is None else str(self.seed),
         }
-        title = f"{self.paths} copies at step {self.steps[-1]:,}, with {self._batching}"
+        title = f"{self.paths} copies at step {self.steps[-1]:,}, with {self._details.plan.batching}"
         return "\n  Note: ".join([summary(title, rows), *self.notes])
+
+
+def unwrap_continuation(real: Continuation) -> ContinuationDetails:
+    return real._details
 
 
 def continue_training(
@@ -162,7 +168,7 @@ def continue_training(
     from sde_sim.problems.pytorch.problem import TrainingSetup
     from sde_sim.problems.pytorch.random_state import data_generators, draw_seed, seeded
 
-    from .copies import CopyEnsemble, GroupSchedule, NoiseLoss, TrainingCopy
+    from .copies import CopyEnsemble, GroupSchedule, NoiseLossObserver, TrainingCopy
 
     steps = check.count("steps", steps)
     paths = check.count("paths", paths, least=2)
@@ -181,7 +187,7 @@ def continue_training(
             rates = _rates_from_factor(setup, lr_factor, steps)
         else:
             rates = _rates_from_schedulers(setup, scheduler, lr_factor, steps)
-        observer = NoiseLoss(setup, [*range(0, steps, record_every), steps], evaluation_batches, generator)
+        observer = NoiseLossObserver(setup, [*range(0, steps, record_every), steps], evaluation_batches, generator)
         schedule = GroupSchedule(rates.settings, max_grad_norm)
         copies = [TrainingCopy(setup, schedule, np.random.default_rng([key, path])) for path in range(paths)]
         ensemble = CopyEnsemble(copies)
@@ -204,10 +210,7 @@ def continue_training(
         paths=paths,
         seed=seed,
         notes=notes,
-        _gaps=gaps,
-        _data_errors=data_errors,
-        _factors=rates.factors,
-        _batching=setup.batching,
+        _details=ContinuationDetails(TrainingPlan(rates.factors, setup.batching), gaps, data_errors),
     )
 
 
@@ -238,7 +241,7 @@ def _present_rates(setup: TrainingSetup) -> list[float | None]:
 
 
 def _rates_from_factor(setup: TrainingSetup, lr_factor: Factor, steps: int) -> _Rates:
-    factors = factors_of(lr_factor, steps)
+    factors = rate_factors(lr_factor, steps)
     if lr_factor is None:
         unchanged: Groups = [{} for _ in _present_rates(setup)]
         return _Rates(lambda _: unchanged, factors)
@@ -251,7 +254,8 @@ def _rates_from_schedulers(
 ) -> _Rates:
     schedulers = list(given) if isinstance(given, Sequence) else [given]
     by_optimizer = {
-        id(getattr(scheduler, "optimizer", None)): scheduled(scheduler, lr_factor, steps) for scheduler in schedulers
+        id(getattr(scheduler, "optimizer", None)): scheduled_settings(scheduler, lr_factor, steps)
+        for scheduler in schedulers
     }
     if by_optimizer.keys() != set(map(id, setup.optimizers)) or len(by_optimizer) < len(schedulers):
         raise InputError("Each optimizer needs one scheduler that was made for it. Join several with ChainedScheduler.")
@@ -261,6 +265,6 @@ def _rates_from_schedulers(
     ]
     present_rates = _present_rates(setup)
     first_moving = next((index for index, rate in enumerate(present_rates) if rate), 0)
-    factors = rates_in(settings)[:, first_moving] / float(present_rates[first_moving] or 1)
+    factors = group_rates(settings)[:, first_moving] / float(present_rates[first_moving] or 1)
     steps_taken = max((int(state.get("step", 0)) for state in setup.optimizers[0].state.values()), default=0)
     return _Rates(lambda step: settings[step], factors, scheduler_notes(schedulers[0], steps_taken, setup.batching))

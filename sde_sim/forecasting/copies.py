@@ -126,7 +126,7 @@ class _BatchGaps(NamedTuple):
     gaps: Array  # (copies,)
 
 
-class NoiseLoss(Observer[CopyEnsemble, Records]):
+class NoiseLossObserver(Observer[CopyEnsemble, Records]):
     """Evaluates every copy in training's own mode, on the same batches and with the same dropout masks."""
 
     def __init__(self, setup: TrainingSetup, save_steps: list[int], batches: int, rng: np.random.Generator) -> None:

@@ -1,6 +1,7 @@
-"""Where a forecast should not be trusted, in words.
+"""The notes that say where a snapshot or a forecast should not be trusted.
 
-The limits were set on the tuning runs of validation/forecast.py, which tests them on others.
+The *mean path* is the course that the run would take without noise. The limits below were set on the tuning runs of
+validation/forecast.py, which tests them on others.
 """
 
 import math
@@ -8,54 +9,80 @@ from dataclasses import replace
 
 import numpy as np
 
-from sde_sim._support.checks import Array
 from sde_sim.problems.batching import Batching
 
-from .spectral_model import Course, SpectralModel
+from .schedules import TrainingPlan
+from .spectral_model import NoiseLoss, NoiseLossCurve, SpectralModel
 
 STANDARD_STEPS = 1000  # the horizon at which a snapshot judges the trend
 _FEWEST_STEPS = 100
-_BALANCE = 1.25
+_V_RATIO = 1.25  # between the squared gradient and the optimizer's v, either way
 _FLOOR_SHARE = 0.2  # of the loss
 _MOTION_SHARE = 0.25  # of the squared gradient
 _EDGE = 0.5  # of the stability limit
 _LAST_BATCH = 16  # times smaller than the others
-_LATE_FALL = 0.4  # floors, in the second half of the run
+_LATE_FALL = 0.4  # noise floors, in the second half of the run
 _TREND_SHARE = 0.08  # of the gain; real trends were about four times the mean path's
 _SAMPLE_BIAS = 0.1  # of the noise loss
-_RULE_GAP = 0.15
-_ERROR = 0.25
-_LITTLE = 0.1  # of the floor with replacement; an error is counted against this where less is left
+_RULE_GAP = 0.15  # of the noise loss
+_ERROR = 0.25  # of the noise loss
+_LEAST_SCALE = 0.1  # of the floor with replacement
 _MEASURE = "Measure with continue_training."
 
 
-def floor_with_replacement(picture: SpectralModel) -> float:
-    floor = picture.floor(replace(picture.batching, sampling="replacement")).value
-    return floor if math.isfinite(floor) else picture.relaxed_floor
+def snapshot_notes(model: SpectralModel) -> tuple[str, ...]:
+    return *_checkpoint_notes(model), *_falling_notes(model, STANDARD_STEPS), *_last_batch_notes(model.batching)
 
 
-def least_scale(picture: SpectralModel) -> float:
-    return _LITTLE * floor_with_replacement(picture)
+def forecast_notes(
+    model: SpectralModel, plan: TrainingPlan, curve: NoiseLossCurve, unchanged: NoiseLossCurve
+) -> tuple[str, ...]:
+    """Return the notes on a plan's curve. `unchanged` is the curve of going on as before."""
+    # How far each run gets, in steps at the present rate.
+    distance = float(plan.factors @ curve.step_scales)
+    unchanged_distance = float(unchanged.step_scales.sum())
+    largest_factor = float((plan.factors * curve.step_scales).max())
+    gain = float(unchanged.noise_loss.value[-1] - curve.noise_loss.value[-1])
+
+    notes = _checkpoint_notes(model)
+    notes += _position_notes(model, curve.noise_loss.value.max())
+    notes += _edge_notes(model, 1.0, model.batching) or _edge_notes(model, largest_factor, plan.batching)
+    notes += _falling_notes(model, distance) or _gain_notes(model, unchanged_distance, distance, gain)
+    notes += _last_batch_notes(plan.batching)
+    if model.batch_statistics:
+        notes += _batch_statistics_notes(model.batching, plan.batching)
+    notes += _horizon_notes(model, curve.noise_loss)
+    return tuple(dict.fromkeys(notes))
 
 
-def checkpoint_notes(picture: SpectralModel) -> list[str]:
-    """Those that hold whatever is done next."""
-    notes = []
-    update = picture.update
-    if update.adaptive and update.count < _FEWEST_STEPS:
-        notes.append(f"The optimizer has taken only {update.count} steps, so its state has not settled. Train longer.")
-    if not 1 / _BALANCE <= picture.balance <= _BALANCE:
+def least_scale(model: SpectralModel) -> float:
+    """Return the noise loss against which an error is counted where less than this is left."""
+    return _LEAST_SCALE * _floor_with_replacement(model)
+
+
+def _floor_with_replacement(model: SpectralModel) -> float:
+    floor = model.floor(replace(model.batching, sampling="replacement")).value
+    return floor if math.isfinite(floor) else model.small_step_floor
+
+
+def _checkpoint_notes(model: SpectralModel) -> list[str]:
+    """Return the notes that hold whatever is done next."""
+    notes = list(model.remarks)
+    steps = model.rule.steps_taken
+    if model.rule.adaptive and steps < _FEWEST_STEPS:
+        notes.append(f"The optimizer has taken only {steps} steps, so its state has not settled. Train longer.")
+    if not 1 / _V_RATIO <= model.v_ratio <= _V_RATIO:
         notes.append(
-            f"The squared gradients here are {picture.balance:.2g} times the optimizer's own running mean of them, v. "
+            f"The squared gradients here are {model.v_ratio:.2g} times the optimizer's own running mean of them, v. "
             "So the noise depends on the position and is changing, or training used other data, another batch size, "
             f"another mode or gradient clipping. {_MEASURE}"
         )
-    notes += position_notes(picture, floor_with_replacement(picture))
-    return notes + edge_notes(picture, 1.0, picture.batching)
+    notes += _position_notes(model, _floor_with_replacement(model))
+    return notes + _edge_notes(model, 1.0, model.batching)
 
 
-def position_notes(picture: SpectralModel, noise_loss: float) -> list[str]:
-    if not 0 < _FLOOR_SHARE * picture.noise.loss.value < noise_loss:
+def _position_notes(model: SpectralModel, noise_loss: float) -> list[str]:
+    if not 0 < _FLOOR_SHARE * model.noise.loss.value < noise_loss:
         return []
     return [
         f"The noise can make up over {_FLOOR_SHARE:.0%} of the loss, as when the data are nearly fitted. It then "
@@ -63,15 +90,15 @@ def position_notes(picture: SpectralModel, noise_loss: float) -> list[str]:
     ]
 
 
-def edge_notes(picture: SpectralModel, largest_factor: float, batching: Batching) -> list[str]:
-    """`largest_factor` is of the step, with what v does to it."""
-    nearness = largest_factor * picture.sharpness.value / picture.stability_limit
+def _edge_notes(model: SpectralModel, largest_factor: float, batching: Batching) -> list[str]:
+    """Note a run near the edge of stability. `largest_factor` includes what v does to the step."""
+    nearness = largest_factor * model.sharpness.value / model.stability_limit
     if nearness > _EDGE:
         return [
             f"The sharpness reaches {nearness:.0%} of its limit. Near the edge of stability the curvature adapts to "
             f"the step, and a forecast holds it fixed. {_MEASURE}"
         ]
-    if largest_factor * picture.motion_share(batching) > _MOTION_SHARE:
+    if largest_factor * model.motion_share(batching) > _MOTION_SHARE:
         return [
             f"The weights' own motion makes up over {_MOTION_SHARE:.0%} of the squared gradient, as it does near the "
             f"edge of stability. The noise alone no longer sets the step. {_MEASURE}"
@@ -79,7 +106,7 @@ def edge_notes(picture: SpectralModel, largest_factor: float, batching: Batching
     return []
 
 
-def last_batch_notes(batching: Batching) -> list[str]:
+def _last_batch_notes(batching: Batching) -> list[str]:
     if batching.largest_size <= _LAST_BATCH * batching.last_size:
         return []
     return [
@@ -88,7 +115,7 @@ def last_batch_notes(batching: Batching) -> list[str]:
     ]
 
 
-def batch_statistics_notes(measured: Batching, batching: Batching) -> list[str]:
+def _batch_statistics_notes(measured: Batching, batching: Batching) -> list[str]:
     if batching.largest_size == measured.largest_size:
         return []
     return [
@@ -97,11 +124,14 @@ def batch_statistics_notes(measured: Batching, batching: Batching) -> list[str]:
     ]
 
 
-def falling_notes(picture: SpectralModel, distance: float) -> list[str]:
-    """`distance` is in steps at the present rate. The first half lets the checkpoint's own noise die away."""
+def _falling_notes(model: SpectralModel, distance: float) -> list[str]:
+    """Note a mean path that still falls late in a run of `distance` steps at the present rate.
+
+    The first half is left out, because there the checkpoint's own noise dies away.
+    """
     distance = max(distance, STANDARD_STEPS)
-    fall = picture.fall(distance / 2, distance)
-    if fall.value - fall.error <= _LATE_FALL * picture.relaxed_floor:
+    fall = model.mean_loss_fall(distance / 2, distance)
+    if fall.value - fall.error <= _LATE_FALL * model.small_step_floor:
         return []
     return [
         "The loss is still falling fast beside its noise. That trend is not forecast, and it changes the noise too. "
@@ -109,11 +139,11 @@ def falling_notes(picture: SpectralModel, distance: float) -> list[str]:
     ]
 
 
-def gain_notes(picture: SpectralModel, unchanged: float, distance: float, gain: float) -> list[str]:
-    """`unchanged` and `distance` are how far the two runs get, in steps at the present rate."""
-    late = picture.fall(unchanged / 2, unchanged)
+def _gain_notes(model: SpectralModel, unchanged: float, distance: float, gain: float) -> list[str]:
+    """Note a gain that the trend spoils. The two runs get `unchanged` and `distance` steps far at the present rate."""
+    late = model.mean_loss_fall(unchanged / 2, unchanged)
     lost = (late.value - late.error) * abs(unchanged - distance) / (unchanged / 2)
-    if lost <= _TREND_SHARE * max(abs(gain), least_scale(picture)):
+    if lost <= _TREND_SHARE * max(abs(gain), least_scale(model)):
         return []
     further = "less far" if distance < unchanged else "further"
     return [
@@ -122,22 +152,22 @@ def gain_notes(picture: SpectralModel, unchanged: float, distance: float, gain: 
     ]
 
 
-def horizon_notes(picture: SpectralModel, course: Course) -> list[str]:
-    scale = np.maximum(course.noise_loss, least_scale(picture))
-    whole = picture.modes.sizes[0]
-    causes: list[tuple[Array, float, str]] = [
-        (
-            np.abs(course.sample_bias),
-            _SAMPLE_BIAS,
-            f"the curvature sample of {whole:,} examples is too small: it takes directions for flat that are not. "
-            "Take the snapshot with more curvature_batches",
-        ),
-        (course.rule_gap, _RULE_GAP, "the slow directions are not resolved. Take the snapshot with more lanczos_steps"),
-    ]
+def _horizon_notes(model: SpectralModel, noise_loss: NoiseLoss) -> list[str]:
+    """Note the step from which the measurement is too coarse, and which of its counts to raise."""
+    scale = np.maximum(noise_loss.value, least_scale(model))
     notes = []
-    for size, limit, words in causes:
-        if (beyond := np.flatnonzero(size > limit * scale)).size:
-            notes.append(f"From step {beyond[0]:,} on, {words}.")
-    if not notes and np.median(course.error[1:] / scale[1:]) > _ERROR:
+    biased = np.flatnonzero(np.abs(noise_loss.sample_bias) > _SAMPLE_BIAS * scale)
+    if biased.size:
+        notes.append(
+            f"From step {biased[0]:,} on, the curvature sample of {model.modes.sizes[0]:,} examples is too small: it "
+            "takes directions for flat that are not. Take the snapshot with more curvature_batches."
+        )
+    unresolved = np.flatnonzero(noise_loss.rule_gap > _RULE_GAP * scale)
+    if unresolved.size:
+        notes.append(
+            f"From step {unresolved[0]:,} on, the slow directions are not resolved. Take the snapshot with more "
+            "lanczos_steps."
+        )
+    if not notes and np.median(noise_loss.error[1:] / scale[1:]) > _ERROR:
         notes.append(f"The standard error is over {_ERROR:.0%}. Take the snapshot with more probes and noise_batches.")
     return notes

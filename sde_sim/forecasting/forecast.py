@@ -1,7 +1,9 @@
-"""The noise loss over the steps to come."""
+"""`forecast`: the noise loss over the steps to come."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -12,10 +14,10 @@ from sde_sim._support.text import summary, warn
 from sde_sim.errors import AssumptionWarning, OutOfRangeError
 from sde_sim.problems.batching import Batching
 
-from . import diagnostics as limits
-from .schedules import Factor, common_factors, factors_of, scheduled, scheduler_notes
-from .snapshot import Snapshot, require_snapshot
-from .spectral_model import Course, SpectralModel
+from . import diagnostics
+from .schedules import Factor, TrainingPlan, common_factors, rate_factors, scheduled_settings, scheduler_notes
+from .snapshot import Snapshot, unwrap_snapshot
+from .spectral_model import NoiseLossCurve, SpectralModel
 from .statistics import Estimate
 
 if TYPE_CHECKING:
@@ -26,34 +28,52 @@ _MOVES_THE_MEAN = (
     "Another batch size changes v, and with it the step and the hold of weight decay. So the mean loss moves too, "
     "often by more than the gain."
 )
-_COPIES = 4  # of the table of steps and quadratures
-_RUNAWAY = 1e6  # floors
+_TABLES = 4  # of steps by quadratures, held at one time
+_DIVERGED = 1e6  # noise floors
+
+
+class ForecastContext(NamedTuple):
+    plan: TrainingPlan
+    scope: str  # says what even a forecast without notes leaves out
+    least_scale: float  # where less noise than this is left, an error is counted against this
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Forecast:
-    """The arrays have an entry for each step, from 0 to the last."""
+    """The result of `forecast`. Each array has one entry for each step, from 0 to the last.
+
+    Attributes
+    ----------
+    steps : ndarray
+        The steps, counted from 0 at the checkpoint.
+    noise_loss : ndarray
+        The mean loss of copies of the run, less the loss of their mean output.
+    standard_error : ndarray
+        The standard error of `noise_loss`.
+    gain : ndarray
+        The noise loss of going on unchanged, less this one.
+    notes : tuple of str
+        Reasons not to trust the forecast. Each is also given as a warning.
+    """
 
     steps: Array
-    noise_loss: Array  # the mean loss of copies of the run, less the loss of their mean output
+    noise_loss: Array
     standard_error: Array
-    gain: Array  # the noise loss of going on unchanged, less this one
-    notes: tuple[str, ...]  # reasons not to trust it
-    _scope: str  # what even a sound forecast leaves out
-    _factors: Array
-    _batching: Batching
-    _least_scale: float  # where less noise than this is left, an error is counted against this
-
-    def _spaced_steps(self, most: int) -> Array:
-        return np.unique(np.linspace(0, self.steps[-1], most).round().astype(int))
+    gain: Array
+    notes: tuple[str, ...]
+    _context: ForecastContext
 
     def __repr__(self) -> str:
         rows = {
             "noise loss": str(Estimate(self.noise_loss[-1], self.standard_error[-1])),
             "gain": f"{self.gain[-1]:.4g} over going on unchanged",
         }
-        title = f"Forecast for step {self.steps[-1]:,}, with {self._batching}"
-        return "\n  Note: ".join([f"{summary(title, rows)}\n  {self._scope}", *self.notes])
+        title = f"Forecast for step {self.steps[-1]:,}, with {self._context.plan.batching}"
+        return "\n  Note: ".join([f"{summary(title, rows)}\n  {self._context.scope}", *self.notes])
+
+
+def unwrap_forecast(curve: Forecast) -> ForecastContext:
+    return curve._context
 
 
 def forecast(
@@ -61,100 +81,107 @@ def forecast(
     *,
     steps: int,
     lr_factor: Factor = None,
-    scheduler: "LRScheduler | None" = None,
+    scheduler: LRScheduler | None = None,
     batch_size: int | None = None,
     sampling: str | None = None,
 ) -> Forecast:
-    """How much of the loss will be noise at each of the next `steps`. The loss's trend is not forecast.
+    """Forecast how much of the loss will be noise at each of the next steps. The loss's trend is not forecast.
 
-    - `lr_factor` multiplies each group's present rate: a number, an array, or a function of the step, from 0.
-    - `scheduler`, instead, is a `torch.optim.lr_scheduler` that is stepped after every batch. It is not changed.
-    - `batch_size` and `sampling` are by default the snapshot's. Shuffled, a new epoch begins at the checkpoint.
+    Parameters
+    ----------
+    snapshot : Snapshot
+        The measurement at the checkpoint.
+    steps : int
+        How far ahead to forecast.
+    lr_factor : float, array_like or callable, optional
+        Multiplies each group's present rate: one number, one for each step, or a function of the step, from 0.
+    scheduler : torch.optim.lr_scheduler.LRScheduler, optional
+        In place of `lr_factor`, a scheduler that is stepped after every batch. It is not changed.
+    batch_size : int, optional
+        The batch size from the checkpoint on. By default it is the snapshot's.
+    sampling : {"shuffle", "replacement"}, optional
+        By default it is the snapshot's. With shuffling, a new epoch begins at the checkpoint.
 
+    Returns
+    -------
+    Forecast
+
+    Raises
+    ------
+    OutOfRangeError
+        If the run would diverge, or the scheduler changes more than one common factor on the rates.
+
+    Examples
+    --------
     >>> from sde_sim import load_snapshot
     >>> curve = forecast(load_snapshot(), steps=1000, lr_factor=lambda step: 1 - step / 1000)
     >>> curve.noise_loss.shape, bool(curve.gain[-1] > 0)
     ((1001,), True)
     """
-    require_snapshot(snapshot)
-    picture = snapshot._picture
-    steps = checked_steps(snapshot, steps)
+    model = unwrap_snapshot(snapshot)
+    steps = checked_steps(model, steps)
     notes: tuple[str, ...] = ()
     if scheduler is None:
-        factors = factors_of(lr_factor, steps)
+        factors = rate_factors(lr_factor, steps)
     else:
-        factors = common_factors(scheduled(scheduler, lr_factor, steps), picture.update.rates)
-        notes = scheduler_notes(scheduler, picture.update.count, picture.batching)
-    curve = curve_of(snapshot, factors, changed_batching(snapshot, batch_size, sampling))
+        factors = common_factors(scheduled_settings(scheduler, lr_factor, steps), model.rule.rates)
+        notes = scheduler_notes(scheduler, model.rule.steps_taken, model.batching)
+    curve = forecast_plan(model, TrainingPlan(factors, changed_batching(model, batch_size, sampling)))
     curve = replace(curve, notes=curve.notes + notes)
     for note in curve.notes:
         warn(note, AssumptionWarning)
     return curve
 
 
-def checked_steps(snapshot: Snapshot, steps: object) -> int:
+def checked_steps(model: SpectralModel, steps: object) -> int:
     count = check.count("steps", steps)
-    quadratures = snapshot._picture.modes.nodes[..., 0].size
-    require_memory(8 * _COPIES * quadratures * count, f"A forecast of {count:,} steps", "Lower steps")
+    quadratures = model.modes.nodes[..., 0].size
+    require_memory(8 * _TABLES * quadratures * count, f"A forecast of {count:,} steps", "Lower steps")
     return count
 
 
-def changed_batching(snapshot: Snapshot, batch_size: int | None, sampling: str | None) -> Batching:
-    own = snapshot._picture.batching
+def changed_batching(model: SpectralModel, batch_size: int | None, sampling: str | None) -> Batching:
+    """Return the snapshot's batching, with whichever of the two is given."""
     return replace(
-        own,
-        batch_size=own.batch_size if batch_size is None else batch_size,
-        sampling=own.sampling if sampling is None else sampling,
+        model.batching,
+        batch_size=model.batching.batch_size if batch_size is None else batch_size,
+        sampling=model.batching.sampling if sampling is None else sampling,
     )
 
 
-def curve_of(snapshot: Snapshot, factors: Array, batching: Batching) -> Forecast:
-    """`forecast`, with its notes left unspoken."""
-    picture = snapshot._picture
-    course = picture.course(factors, batching)
-    _require_stable(picture, course, factors)
-    same = batching == picture.batching and (factors == 1).all()
-    unchanged = course if same else picture.course(np.ones(len(factors)), picture.batching, errors=False)
-    gain = unchanged.noise_loss - course.noise_loss
-    distance = float(factors @ course.scales)
-    largest = float((factors * course.scales).max())
-    changes_v = picture.update.adaptive and batching.batch_size != picture.batching.batch_size
-    notes = [
-        *snapshot._lasting_notes,
-        *limits.position_notes(picture, course.noise_loss.max()),
-        *(limits.edge_notes(picture, 1.0, picture.batching) or limits.edge_notes(picture, largest, batching)),
-        *(
-            limits.falling_notes(picture, distance)
-            or limits.gain_notes(picture, float(unchanged.scales.sum()), distance, float(gain[-1]))
-        ),
-        *limits.last_batch_notes(batching),
-        *(limits.batch_statistics_notes(picture.batching, batching) if snapshot._batch_statistics else []),
-        *limits.horizon_notes(picture, course),
-    ]
+def forecast_plan(model: SpectralModel, plan: TrainingPlan) -> Forecast:
+    """Return the forecast for a plan that has been checked. Its notes are not given as warnings."""
+    curve = model.curve(plan.factors, plan.batching)
+    _require_stable(model, curve, plan.factors)
+    unchanged = curve
+    if plan.batching != model.batching or (plan.factors != 1).any():
+        unchanged = model.curve(np.ones(len(plan.factors)), model.batching, errors=False)
+    scope = NOT_THE_TREND
+    if model.rule.adaptive and plan.batching.batch_size != model.batching.batch_size:
+        scope = f"{NOT_THE_TREND} {_MOVES_THE_MEAN}"
     return Forecast(
-        steps=frozen(np.arange(len(factors) + 1)),
-        noise_loss=frozen(course.noise_loss),
-        standard_error=frozen(course.error),
-        gain=frozen(gain),
-        notes=tuple(dict.fromkeys(notes)),
-        _scope=f"{NOT_THE_TREND} {_MOVES_THE_MEAN}" if changes_v else NOT_THE_TREND,
-        _factors=factors,
-        _batching=batching,
-        _least_scale=limits.least_scale(picture),
+        steps=frozen(np.arange(len(plan.factors) + 1)),
+        noise_loss=frozen(curve.noise_loss.value),
+        standard_error=frozen(curve.noise_loss.error),
+        gain=frozen(unchanged.noise_loss.value - curve.noise_loss.value),
+        notes=diagnostics.forecast_notes(model, plan, curve, unchanged),
+        _context=ForecastContext(plan, scope, diagnostics.least_scale(model)),
     )
 
 
-def _require_stable(picture: SpectralModel, course: Course, factors: Array) -> None:
-    """An adaptive rule's v can hold it at the edge, so there it passes with a note."""
+def _require_stable(model: SpectralModel, curve: NoiseLossCurve, factors: Array) -> None:
+    """Refuse a run that diverges. An adaptive rule's v can hold it at the edge, so that passes with a note."""
     largest = float(factors.max())
-    sharpness = largest * picture.sharpness.value
-    past = sharpness >= picture.stability_limit
-    reach = _RUNAWAY * picture.relaxed_floor * max(largest, 1) * picture.batching.batch_size
-    if course.noise_loss.max() < reach and (picture.update.adaptive or not past):
+    sharpness = largest * model.sharpness.value
+    past_limit = sharpness >= model.stability_limit
+    bounded = curve.noise_loss.value.max() < (
+        _DIVERGED * model.small_step_floor * max(largest, 1) * model.batching.batch_size
+    )
+    if bounded and (model.rule.adaptive or not past_limit):
         return
     cause = "the noise grows with the loss faster than a step removes it"
-    if past:
-        cause = f"the sharpness is {sharpness:.3g}, past the stability limit of {picture.stability_limit:.3g}"
+    if past_limit:
+        cause = f"the sharpness is {sharpness:.3g}, past the stability limit of {model.stability_limit:.3g}"
     raise OutOfRangeError(
         f"The forecast diverges: at {largest:g} times the snapshot's rate, {cause}. Lower the rate, or measure with "
         "continue_training."

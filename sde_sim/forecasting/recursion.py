@@ -1,10 +1,15 @@
-"""Each mode's mean and covariance, step by step. A mode of curvature h follows
+"""The mean and covariance of every mode, step by step.
 
-    g = (h + coupled decay) y + ξ          m ← keep·m + take·g
-    y ← (1 − factor·decay) y − factor·scale·(lead·g + carry·m)
+A mode of curvature h has a displacement y and a momentum m, and is driven by the gradient noise ξ:
 
-Shuffling makes an epoch's noise independent draws less their mean. So beside the covariance P goes the response r to
-a constant ξ since the epoch began, and the true covariance is P − r rᵀ.
+    g = (h + coupled_decay)·y + ξ
+    y ← (1 − factor·decay)·y − factor·scale·(step_from_grad·g + step_from_momentum·m)
+    m ← beta1·m + grad_weight·g
+
+`factor` is the schedule's, and `scale` is what a change in the optimizer's v does to the step.
+
+Shuffling makes an epoch's noise independent draws less their mean. So beside the covariance P under independent draws
+goes the response r to a constant ξ since the epoch began, and the true covariance is P − r rᵀ.
 """
 
 import math
@@ -15,106 +20,119 @@ import numpy as np
 from sde_sim._support.checks import Array
 from sde_sim._support.jit import compiled
 
+_LEAST_NOISE_LEVEL = 0.1  # of the checkpoint's, however far the loss falls
 
-class Chain(NamedTuple):
-    """Noise is in units of the snapshot's own, drawn with replacement."""
 
-    keep: float
-    take: float
+class ModeDynamics(NamedTuple):
+    """The coefficients of the recursion. Variances are in units of the snapshot's own, drawn with replacement."""
+
+    beta1: float
+    grad_weight: float
     step_from_grad: float
     step_from_momentum: float
     decay: float
     coupled_decay: float
-    epoch: int
+    steps_per_epoch: int
     variance: float  # of ξ, before the epoch's mean is taken out
-    last_variance: float  # in an epoch's last step
-    cancelled: float  # what taking it out removes from every variance and covariance
+    last_variance: float  # the same in an epoch's last step, whose batch may be short
+    cancelled: float  # what taking the mean out removes from every variance and covariance
+
+    @property
+    def mean_variance(self) -> float:
+        """The variance of ξ, averaged over an epoch."""
+        return self.variance + (self.last_variance - self.variance) / self.steps_per_epoch - self.cancelled
 
 
 class Feedback(NamedTuple):
-    """How the run changes its own step and noise. Squared gradients are in units of the snapshot's v."""
+    """How the run changes its own step, through v, and its own noise, through the loss."""
 
-    square_weight: float
-    v_unfilled: float  # β₂^count, if v's bias is corrected
-    sensitivity: float
-    per_second_moment: float  # 1 / Σ Q v
+    square_weight: float  # 1 − β₂
+    v_bias: float  # β₂^steps_taken if the optimizer corrects v for it, and otherwise 0
+    sensitivity: float  # √v / (√v + eps)
+    inverse_second_moment: float  # 1 / Σ Q v
     noise: float  # tr(Q S)
-    resting_pull: float
-    per_loss: float  # the noise's relative change for each unit of loss
-    deepest_fall: float  # of the mean path's loss, as far as the noise follows it
+    balanced_by_decay: float  # the squared mean gradient that never dies out
+    noise_per_loss: float  # the noise's relative change for each unit of loss
+    largest_fall: float  # the noise follows the mean path's loss no further down than this
+
+
+class Quadratures(NamedTuple):
+    """All the quadratures of `Modes`, one in each row."""
+
+    curvatures: Array  # (rows, nodes)
+    noise_weights: Array  # (rows, nodes)
+    gradient_weights: Array  # (rows, nodes): the mean gradient's, which give the path without noise
+    shares: Array  # (rows,): each row's part in the best estimate
 
 
 def _advance(
-    curvatures: Array,
-    weights: Array,
-    shares: Array,
-    pulls: Array,
-    factors: Array,
-    chain: Chain,
-    feedback: Feedback,
-    noise_loss: Array,
-    scales: Array,
+    quadratures: Quadratures, factors: Array, step: ModeDynamics, feedback: Feedback, noise_loss: Array, scales: Array
 ) -> None:
-    """The first two arguments are (rows, nodes), and each row gets its own `noise_loss`, (steps + 1, rows).
-
-    `shares` make the best estimate of the rows, and `pulls` are the mean gradient's weights at the same nodes.
-    """
-    rows, nodes = curvatures.shape
-    all_h = curvatures.ravel()
-    all_weights = weights.ravel()
-    all_pulls = pulls.ravel()
+    """Take one step for each of `factors`. Fill `noise_loss`, which is (steps + 1, rows), and `scales`."""
+    rows, nodes = quadratures.curvatures.shape
+    curvatures = quadratures.curvatures.ravel()
+    noise_weights = quadratures.noise_weights.ravel()
+    gradient_weights = quadratures.gradient_weights.ravel()
+    shares = np.repeat(quadratures.shares, nodes)
     yy, ym, mm, ry, rm, mean_y, mean_m, losses = np.zeros((8, rows * nodes))
-    all_shares = np.repeat(shares, nodes)
-    second_moment = 1.0
-    unfilled = feedback.v_unfilled
-    motion = 0.0
-    best = 0.0
-    fall = 0.0
-    for step, factor in enumerate(factors):
-        ends = step % chain.epoch == chain.epoch - 1
-        level = max(1 + feedback.per_loss * (best + max(fall, -feedback.deepest_fall)), 0.1)
-        variance = level * (chain.last_variance if ends else chain.variance)
-        constant = math.sqrt(level * chain.cancelled)
-        squared_gradient = feedback.noise * (variance - constant**2) + motion + feedback.resting_pull
-        unfilled *= (1 - feedback.square_weight) * (unfilled > 1e-12)
-        second_moment += (
-            feedback.square_weight / (1 - unfilled) * (squared_gradient * feedback.per_second_moment - second_moment)
-        )
-        scales[step] = 1 / (feedback.sensitivity * math.sqrt(max(second_moment, 1e-12)) + 1 - feedback.sensitivity)
-        load = -factor * scales[step] * chain.step_from_grad
-        from_m = -factor * scales[step] * chain.step_from_momentum
-        remains = 1 - factor * chain.decay
-        closing = 1.0 if ends else 0.0
-        motion = fall = best = 0.0
+    relative_v = 1.0
+    v_bias = feedback.v_bias
+    motion = 0.0  # what the modes' own displacement adds to the squared gradient
+    best_noise_loss = 0.0
+    mean_loss_change = 0.0
+    for k, factor in enumerate(factors):
+        epoch_ends = k % step.steps_per_epoch == step.steps_per_epoch - 1
+        loss_change = best_noise_loss + max(mean_loss_change, -feedback.largest_fall)
+        noise_level = max(1 + feedback.noise_per_loss * loss_change, _LEAST_NOISE_LEVEL)
+        variance = noise_level * (step.last_variance if epoch_ends else step.variance)
+        constant = math.sqrt(noise_level * step.cancelled)
+
+        squared_gradient = feedback.noise * (variance - constant**2) + motion + feedback.balanced_by_decay
+        v_bias = v_bias * (1 - feedback.square_weight) if v_bias > 1e-12 else 0.0  # subnormal numbers are slow
+        v_weight = feedback.square_weight / (1 - v_bias)
+        relative_v += v_weight * (squared_gradient * feedback.inverse_second_moment - relative_v)
+        scales[k] = 1 / (feedback.sensitivity * math.sqrt(max(relative_v, 1e-12)) + 1 - feedback.sensitivity)
+
+        y_from_g = -factor * scales[k] * step.step_from_grad
+        y_from_m = -factor * scales[k] * step.step_from_momentum
+        after_decay = 1 - factor * step.decay
+        m_from_g = step.grad_weight
+        reset = 1.0 if epoch_ends else 0.0  # a number, since a branch would stop the loop from being vectorised
+        motion = mean_loss_change = best_noise_loss = 0.0
         for i in range(rows * nodes):
-            h = all_h[i] + chain.coupled_decay
-            from_y = remains + load * h
-            to_m = chain.take * h
-            y_y = from_y * yy[i] + from_m * ym[i]
-            y_m = from_y * ym[i] + from_m * mm[i]
-            m_y = to_m * yy[i] + chain.keep * ym[i]
-            m_m = to_m * ym[i] + chain.keep * mm[i]
-            new_ry = from_y * ry[i] + from_m * rm[i] + load * constant
-            new_rm = to_m * ry[i] + chain.keep * rm[i] + chain.take * constant
-            spread = y_y * from_y + y_m * from_m + variance * load * load
-            yy[i] = spread - closing * new_ry * new_ry
-            ym[i] = y_y * to_m + y_m * chain.keep + variance * load * chain.take - closing * new_ry * new_rm
-            mm[i] = m_y * to_m + m_m * chain.keep + variance * chain.take * chain.take - closing * new_rm * new_rm
-            ry[i] = (1 - closing) * new_ry
-            rm[i] = (1 - closing) * new_rm
-            spread = all_weights[i] * (spread - new_ry * new_ry)
-            losses[i] = 0.5 * all_h[i] * spread
-            best += all_shares[i] * losses[i]
-            motion += all_shares[i] * h * h * spread
-            place = from_y * mean_y[i] + from_m * mean_m[i] + load
-            mean_m[i] = to_m * mean_y[i] + chain.keep * mean_m[i] + chain.take
-            mean_y[i] = place
-            fall += all_pulls[i] * place * (1 + (h + chain.decay) * place / 2)
+            h = curvatures[i] + step.coupled_decay
+            y_from_y = after_decay + y_from_g * h
+            m_from_y = m_from_g * h
+            # The step's matrix Φ times P, and then P ← Φ P Φᵀ + the noise.
+            y_y = y_from_y * yy[i] + y_from_m * ym[i]
+            y_m = y_from_y * ym[i] + y_from_m * mm[i]
+            m_y = m_from_y * yy[i] + step.beta1 * ym[i]
+            m_m = m_from_y * ym[i] + step.beta1 * mm[i]
+            new_ry = y_from_y * ry[i] + y_from_m * rm[i] + y_from_g * constant
+            new_rm = m_from_y * ry[i] + step.beta1 * rm[i] + m_from_g * constant
+            new_yy = y_y * y_from_y + y_m * y_from_m + variance * y_from_g * y_from_g
+            # When an epoch ends, r rᵀ is taken out of P, and r starts again.
+            yy[i] = new_yy - reset * new_ry * new_ry
+            ym[i] = y_y * m_from_y + y_m * step.beta1 + variance * y_from_g * m_from_g - reset * new_ry * new_rm
+            mm[i] = m_y * m_from_y + m_m * step.beta1 + variance * m_from_g * m_from_g - reset * new_rm * new_rm
+            ry[i] = (1 - reset) * new_ry
+            rm[i] = (1 - reset) * new_rm
+
+            y_variance = noise_weights[i] * (new_yy - new_ry * new_ry)
+            losses[i] = 0.5 * curvatures[i] * y_variance
+            best_noise_loss += shares[i] * losses[i]
+            motion += shares[i] * h * h * y_variance
+
+            # The mean path answers a unit mean gradient.
+            new_mean = y_from_y * mean_y[i] + y_from_m * mean_m[i] + y_from_g
+            mean_m[i] = m_from_y * mean_y[i] + step.beta1 * mean_m[i] + m_from_g
+            mean_y[i] = new_mean
+            mean_loss_change += gradient_weights[i] * new_mean * (1 + (h + step.decay) * new_mean / 2)
         for row in range(rows):
             total = 0.0
             for node in range(nodes):
                 total += losses[row * nodes + node]
-            noise_loss[step + 1, row] = total
+            noise_loss[k + 1, row] = total
 
 
 advance = compiled(_advance, nogil=True, error_model="numpy", fastmath={"contract", "reassoc", "nsz"})

@@ -1,7 +1,9 @@
-"""The learning rate's course after a checkpoint, from a factor or a scheduler."""
+"""The learning rate after a checkpoint, from a factor or from a PyTorch scheduler."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,8 +24,15 @@ Factor: TypeAlias = "float | ArrayLike | Callable[[int], float] | None"
 _GROUPS_APART = 0.02  # of the largest factor
 
 
-def factors_of(lr_factor: Factor, steps: int) -> Array:
-    """One for each step."""
+class TrainingPlan(NamedTuple):
+    """How training goes on from the checkpoint."""
+
+    factors: Array  # on the present learning rate, one for each step
+    batching: Batching
+
+
+def rate_factors(lr_factor: Factor, steps: int) -> Array:
+    """Return one factor for each step."""
     if hasattr(lr_factor, "optimizer"):
         raise InputError(f"lr_factor is a {type(lr_factor).__name__}. Pass it as scheduler=.")
     given = [lr_factor(step) for step in range(steps)] if callable(lr_factor) else lr_factor
@@ -42,7 +51,8 @@ def _not_negative(name: str, factors: Array) -> Array:
     return factors
 
 
-def scheduled(scheduler: "LRScheduler", lr_factor: Factor, steps: int) -> "list[Groups]":
+def scheduled_settings(scheduler: LRScheduler, lr_factor: Factor, steps: int) -> list[Groups]:
+    """Return the parameter groups' settings at each of the next steps, from a copy of the scheduler."""
     if lr_factor is not None:
         raise InputError("Give lr_factor or scheduler, not both.")
     require_extra("torch", "A scheduler")
@@ -50,18 +60,18 @@ def scheduled(scheduler: "LRScheduler", lr_factor: Factor, steps: int) -> "list[
 
     require_memory(1000 * steps, f"A scheduler's next {steps:,} steps", "Give lr_factor as an array")
     settings = scheduled_groups(scheduler, steps)
-    _not_negative("The scheduler's rate", rates_in(settings).min(axis=1))
+    _not_negative("The scheduler's rate", group_rates(settings).min(axis=1))
     return settings
 
 
-def rates_in(settings: "list[Groups]") -> Array:
-    """(steps, groups)."""
+def group_rates(settings: list[Groups]) -> Array:
+    """Return the learning rates, as (steps, groups)."""
     return check.real_array("The scheduler's rate", [[group["lr"] for group in groups] for groups in settings])
 
 
-def common_factors(settings: "list[Groups]", present: Sequence[float]) -> Array:
-    """For a forecast, whose modes hold only while the groups keep their proportions."""
-    rates = rates_in(settings)
+def common_factors(settings: list[Groups], present: Sequence[float]) -> Array:
+    """Return the factor on all the `present` rates at each step. A forecast needs the groups to keep their ratios."""
+    rates = group_rates(settings)
     if rates.shape[1] != len(present):
         raise InputError(
             f"The scheduler's optimizer has {rates.shape[1]} parameter group(s), and the snapshot's had {len(present)}."
@@ -82,12 +92,12 @@ def common_factors(settings: "list[Groups]", present: Sequence[float]) -> Array:
     return np.array(factors[:, 0])
 
 
-def scheduler_notes(scheduler: "LRScheduler", count: int, batching: Batching) -> tuple[str, ...]:
-    """`count` is the steps that the optimizer has taken."""
-    turns = getattr(scheduler, "last_epoch", 0)
-    if batching.epoch < 2 or turns < 1 or abs(count // batching.epoch - turns) > 1:
+def scheduler_notes(scheduler: LRScheduler, steps: int, batching: Batching) -> tuple[str, ...]:
+    """Note a scheduler that seems to have been stepped once an epoch, in the `steps` that the optimizer has taken."""
+    calls = getattr(scheduler, "last_epoch", 0)
+    if batching.steps_per_epoch < 2 or calls < 1 or abs(steps // batching.steps_per_epoch - calls) > 1:
         return ()
     return (
-        f"The scheduler has been stepped {turns:,} times in {count:,} steps, so once an epoch, it seems. Here it is "
+        f"The scheduler has been stepped {calls:,} times in {steps:,} steps, so once an epoch, it seems. Here it is "
         "stepped after every batch. Give its course as lr_factor instead.",
     )

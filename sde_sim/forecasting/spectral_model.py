@@ -1,4 +1,10 @@
-"""The Ornstein-Uhlenbeck picture of a checkpoint: its noise loss over time and at rest, with error bars."""
+"""A checkpoint as independent Ornstein-Uhlenbeck modes, and the noise loss that they give, with error bars.
+
+The noise loss is ½ Σ h Var y over the modes, where h is a mode's curvature and y its displacement. Each Lanczos
+quadrature in `Modes` gives one estimate of that sum. The error bar comes from their differences.
+"""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
@@ -11,250 +17,295 @@ import numpy as np
 from sde_sim._support.checks import Array
 from sde_sim.problems.batching import Batching
 
-from .statistics import Estimate, Modes, Noise, Update
+from .statistics import Estimate, Modes, NoiseStatistics, UpdateRule
 
 if TYPE_CHECKING:
-    from .recursion import Chain, Feedback
+    from .recursion import Feedback, ModeDynamics
 
-_FLATTEST = 1e-12  # a mode at exactly zero would have no stationary law
-_BIAS_DOUBT = 2  # a sample's bias is taken to fall as 1 / size, and may fall more slowly
-_FALLS_FOLLOWED = 1.5  # floors; the mean path is not to be trusted further
+_LEAST_CURVATURE = 1e-12  # a mode at exactly zero would have no stationary law
+_BIAS_MARGIN = 2  # a sample's bias is taken to fall as 1 / size, and may fall more slowly
+_LARGEST_FALL = 1.5  # noise floors; the mean path is not to be trusted further
 
 
-class Course(NamedTuple):
-    """Arrays over the steps, from 0."""
+class NoiseLoss(NamedTuple):
+    """The noise loss at each step, with the parts of its error."""
 
-    noise_loss: Array
-    error: Array
-    sample_bias: Array  # what was added for the curvature sample's size
-    rule_gap: Array  # half the width of the bracket that Lanczos leaves
-    scales: Array  # of the step, as v follows the run
+    value: Array
+    error: Array  # one standard error
+    sample_bias: Array  # what was added for the curvature sample's finite size
+    rule_gap: Array  # half the distance between the Gauss and Gauss-Radau rules, which bracket the sum
+
+
+class NoiseLossCurve(NamedTuple):
+    noise_loss: NoiseLoss  # from step 0
+    step_scales: Array  # the factor on each step's length, as the optimizer's v follows the run
+
+
+class _SquaredGradient(NamedTuple):
+    from_noise: float
+    from_motion: float  # from the modes' own displacement
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SpectralModel:
-    update: Update
+    """All that is measured at a checkpoint. `Snapshot` is its public face."""
+
+    dim: int
+    rule: UpdateRule
     batching: Batching
-    noise: Noise
+    noise: NoiseStatistics
     modes: Modes
-    follows_loss: float = 1.0  # the noise is in proportion to the loss, as it is for least squares
+    remarks: tuple[str, ...]  # the notes that only the torch model could give
+    batch_statistics: bool  # the examples of a batch affect one another
+    noise_elasticity: float = 1.0  # d log noise / d log loss, which is 1 for least squares
 
     @cached_property
-    def _weights(self) -> Array:
-        """The probes give the spectrum's shape, and the many batches its total."""
+    def weights(self) -> Array:
+        """The quadratures' weights, rescaled: the probes give the spectrum's shape, and the many batches its total."""
         weights = self.modes.weights.copy()
-        probes = weights[:, :, :-1]
-        probes *= self.noise.total.value / probes[0, 0].sum(axis=-1).mean()
+        noise_probes = weights[:, :, :-1]
+        noise_probes *= self.noise.total.value / noise_probes[0, 0].sum(axis=-1).mean()
         return weights
 
     @cached_property
-    def _shares(self) -> Array:
-        """Of each (sample, rule, probe) in the estimate from the whole sample."""
+    def shares(self) -> Array:
+        """Each (sample, rule, probe)'s part in the estimate from the whole sample."""
         shares = np.zeros(self.modes.nodes.shape[:-1])
         shares[0, :, :-1] = 1 / shares[0, :, :-1].size
         return shares
 
     @property
-    def _pulls(self) -> Array:
-        """The mean gradient's weights, less those of the noise that is left in it."""
-        pulls = -self.noise.pull_noise * self._shares[..., None] * self._weights
-        pulls[0, :, -1] = self._weights[0, :, -1] / 2
-        return pulls
+    def gradient_weights(self) -> Array:
+        """The mean gradient's weights, less those of the noise that is left in its estimate."""
+        weights = -self.noise.noise_in_mean * self.shares[..., None] * self.weights
+        weights[0, :, -1] = self.weights[0, :, -1] / 2
+        return weights
 
     @property
-    def relaxed_floor(self) -> float:
-        """With replacement, a short step and no weight decay."""
-        return float(self.update.form.gain * self.noise.total.value / 4)
+    def small_step_floor(self) -> float:
+        """The noise floor in the limit of a short step, with replacement and no weight decay."""
+        return float(self.rule.coefficients.gain * self.noise.total.value / 4)
 
     @property
-    def sample_leverage(self) -> float:
-        """The bias that is left in the whole sample, over the difference between the two."""
-        whole, part = self.modes.sizes
-        if self.modes.exact or whole == part:
+    def decoupled_decay(self) -> float:
+        return self.noise.decay if self.rule.decoupled else 0.0
+
+    @property
+    def coupled_decay(self) -> float:
+        return 0.0 if self.rule.decoupled else self.noise.decay
+
+    @property
+    def richardson_factor(self) -> float:
+        """The c for which `whole + c * (whole - subset)` removes the bias of the curvature sample.
+
+        `whole` and `subset` estimate one quantity from n and n/4 examples. The bias is taken to fall as 1/n, so c is
+        1/3, times the fraction of the data that the sample has not seen. A random model's data are never all seen.
+        """
+        whole, subset = self.modes.sizes
+        if self.modes.exact or whole == subset:
             return 0.0
-        unseen = (
-            1.0 if self.noise.fresh.value > 0.5 else max(1 - whole / self.batching.examples, self.noise.fresh.value)
-        )
-        return unseen / (whole / part - 1)
+        random_fraction = self.noise.uncancelled_fraction.value
+        unseen = 1.0 if random_fraction > 0.5 else max(1 - whole / self.batching.examples, random_fraction)
+        return unseen / (whole / subset - 1)
 
     @cached_property
     def sharpness(self) -> Estimate:
-        tops = self.modes.nodes[:, 0].max(axis=-1) + self.noise.decay * (not self.update.decoupled)
-        whole, part = tops.max(axis=-1)
-        unconverged = whole - np.median(tops[0])
-        return Estimate(float(whole), math.hypot((whole - part) * math.sqrt(self.sample_leverage), unconverged))
+        """The rate times the largest preconditioned curvature."""
+        largest_by_probe = self.modes.nodes[:, 0].max(axis=-1) + self.coupled_decay
+        whole, subset = largest_by_probe.max(axis=-1)
+        unconverged = whole - np.median(largest_by_probe[0])
+        return Estimate(float(whole), math.hypot((whole - subset) * math.sqrt(self.richardson_factor), unconverged))
 
     @property
     def stability_limit(self) -> float:
-        return float(self.update.form.stability_limit(self.noise.decay * self.update.decoupled))
-
-    # The chain.
-
-    def _chain(self, batching: Batching) -> "Chain":
-        from .recursion import Chain
-
-        form = self.update.form
-        own = self.batching.largest_size
-        fresh = self.noise.fresh.value
-        cancelled = batching.shuffled * (1 - fresh) * own / (batching.examples - 1)
-        per_example = own + cancelled
-        return Chain(
-            keep=form.beta1,
-            take=form.grad_weight,
-            step_from_grad=form.step_from_grad,
-            step_from_momentum=form.step_from_momentum,
-            decay=self.noise.decay * self.update.decoupled,
-            coupled_decay=self.noise.decay * (not self.update.decoupled),
-            epoch=batching.epoch,
-            variance=per_example / batching.largest_size,
-            last_variance=per_example / batching.last_size,
-            cancelled=cancelled,
-        )
-
-    def _feedback(self) -> "Feedback":
-        from .recursion import Feedback
-
-        form = self.update.form
-        noise = self.noise
-        return Feedback(
-            square_weight=form.square_weight,
-            v_unfilled=self.update.corrected * form.beta2**self.update.count,
-            sensitivity=noise.sensitivity,
-            per_second_moment=1 / (noise.second_moment or math.inf),
-            noise=noise.total.value,
-            resting_pull=noise.resting_pull,
-            per_loss=self.follows_loss / noise.loss.value if noise.loss.value > 0 else 0.0,
-            deepest_fall=_FALLS_FOLLOWED * self.relaxed_floor,
-        )
-
-    def _rows_over_time(self, factors: Array, batching: Batching) -> tuple[Array, Array]:
-        from .recursion import advance
-
-        *rows, nodes = self.modes.nodes.shape
-        noise_loss = np.zeros((len(factors) + 1, math.prod(rows)))
-        scales = np.ones(len(factors))
-        curvatures, weights, pulls = (
-            np.array(part).reshape(-1, nodes) for part in (self.modes.nodes, self._weights, self._pulls)
-        )
-        chain = self._chain(batching)
-        advance(
-            curvatures,
-            weights,
-            self._shares.ravel(),
-            pulls,
-            np.array(factors),
-            chain,
-            self._feedback(),
-            noise_loss,
-            scales,
-        )
-        return noise_loss.T.reshape(*rows, -1), scales
-
-    def _variances_at_rest(self, batching: Batching) -> Array:
-        """Of y for each unit of noise, averaged over an epoch, with Q and S as they are at the checkpoint."""
-        chain = self._chain(batching)
-        h = np.maximum(self.modes.nodes, _FLATTEST)[..., None, None] + chain.coupled_decay
-        load = np.array([[-chain.step_from_grad], [chain.take]])
-        change = h * load * [1, 0] + [[-chain.decay, -chain.step_from_momentum], [0, chain.keep - 1]]
-        # The mean over an epoch of the response to a constant ξ, from the powers of the step with two sums appended.
-        summing = np.broadcast_to(np.eye(4) + np.diag([0, 0, 1], 1), (*h.shape[:-2], 4, 4)).copy()
-        summing[..., :2, :2] += change
-        summing[..., :2, 2:3] = load
-        with np.errstate(over="ignore", invalid="ignore"):
-            response = np.linalg.matrix_power(summing, chain.epoch)[..., :2, 3:] / chain.epoch
-            carried = (response + change @ response) @ load.T
-            variance = chain.variance + (chain.last_variance - chain.variance) / chain.epoch
-            noise = (variance - chain.cancelled) * load @ load.T - chain.cancelled * (
-                carried + carried.swapaxes(-1, -2)
-            )
-        unit = np.broadcast_to(np.eye(2), change.shape)
-        pairs = ((change, unit), (unit, change), (change, change))
-        lyapunov = sum(np.einsum("...ik,...jl->...ijkl", left, right) for left, right in pairs)
-        solved = np.linalg.solve(np.reshape(lyapunov, (*h.shape[:-2], 4, 4)), -noise.reshape(*h.shape[:-2], 4, 1))
-        return np.maximum(solved[..., 0, 0], 0)
-
-    def _rows_at_rest(self, batching: Batching) -> Array:
-        terms = np.maximum(self.modes.nodes, _FLATTEST) * self._weights * self._variances_at_rest(batching)
-        return terms.sum(axis=-1)[..., None] / 2
-
-    # What it says of v.
-
-    def _squared_gradient(self, batching: Batching) -> tuple[float, float]:
-        """At rest: what the noise adds to it, and what the paths' own motion adds."""
-        chain = self._chain(batching)
-        variance = chain.variance + (chain.last_variance - chain.variance) / chain.epoch
-        terms = self.modes.nodes**2 * self._weights * self._variances_at_rest(batching)
-        return self.noise.total.value * (variance - chain.cancelled), float((self._shares[..., None] * terms).sum())
-
-    def motion_share(self, batching: Batching) -> float:
-        noise, motion = self._squared_gradient(batching)
-        return motion / (noise + motion) if motion else 0.0
+        return float(self.rule.coefficients.stability_limit(self.decoupled_decay))
 
     @cached_property
-    def balance(self) -> float:
-        """The squared gradient that the picture expects, over the optimizer's own v. It is 1 for SGD."""
+    def v_ratio(self) -> float:
+        """The squared gradient that the model expects, over the optimizer's own v. It is 1 for SGD."""
         if not self.noise.second_moment:
             return 1.0
-        filled = 1 - (not self.update.corrected) * self.update.form.beta2**self.update.count
-        expected = sum(self._squared_gradient(self.batching)) + self.noise.resting_pull
-        return expected * filled / self.noise.second_moment
+        expected = sum(_stationary_squared_gradient(self, self.batching)) + self.noise.balanced_by_decay
+        if not self.rule.bias_corrected:
+            expected *= 1 - self.rule.coefficients.beta2**self.rule.steps_taken
+        return expected / self.noise.second_moment
 
-    # Estimates.
-
-    def _alternatives(self, batching: Batching) -> Iterator["SpectralModel"]:
-        """Each is one standard error off in something that the probes do not show."""
-        noise = self.noise
-        if noise.decay_spread:
-            yield replace(self, noise=replace(noise, decay=noise.decay + noise.decay_spread))
-        if batching.shuffled and noise.fresh.error:
-            fresh = Estimate(abs(noise.fresh.value - noise.fresh.error), 0.0)
-            yield replace(self, noise=replace(noise, fresh=fresh))
-        yield replace(self, follows_loss=0.5)
-
-    def _estimate(
-        self, rows: Array, batching: Batching, again: Callable[["SpectralModel"], Array]
-    ) -> tuple[Array, ...]:
-        """From (sample, rule, probe, step): the value, its error, the sample's bias and the rules' gap."""
-        probes = rows[:, :, :-1]
-        whole, part = probes.mean(axis=1)
-        each = whole + self.sample_leverage * (whole - part)
-        value = np.maximum(each.mean(axis=0), 0)
-        bias = value - whole.mean(axis=0)
-        gap = np.abs(probes[0, 0] - probes[0, 1]).mean(axis=0) / 2
-        lengths = self._weights[0, 0, :-1].sum(axis=-1, keepdims=True) / self.noise.total.value
-        scatter = (each - lengths * value).var(axis=0, ddof=1) / len(each)
-        # A gap between S and v may be this checkpoint's own, or lasting.
-        relative = math.hypot(self.noise.total.error / self.noise.total.value, math.log(self.balance or 1) / 2)
-        variance = scatter + (_BIAS_DOUBT * bias) ** 2 + gap**2 + (relative * value) ** 2
-        for other in self._alternatives(batching):
-            variance += (again(other)[0, :, :-1].mean(axis=(0, 1)) - whole.mean(axis=0)) ** 2
-        return value, np.sqrt(variance), bias, gap
+    def motion_share(self, batching: Batching) -> float:
+        """Return the share of the stationary squared gradient that is due to the weights' own motion."""
+        squared = _stationary_squared_gradient(self, batching)
+        return squared.from_motion / sum(squared) if squared.from_motion else 0.0
 
     def floor(self, batching: Batching) -> Estimate:
+        """Return the noise loss once every mode has settled, averaged over an epoch."""
         if self.sharpness.value >= self.stability_limit:
             return Estimate(math.inf, math.inf)
-        value, error, *_ = self._estimate(
-            self._rows_at_rest(batching), batching, lambda other: other._rows_at_rest(batching)
-        )
-        return Estimate(float(value[0]), float(error[0]))
+        losses = _stationary_losses(self, batching)
+        floor = _combine(self, losses, batching, lambda other: _stationary_losses(other, batching))
+        return Estimate(float(floor.value[0]), float(floor.error[0]))
 
-    def fall(self, first: float, second: float) -> Estimate:
-        """Of the mean path's loss, with decay's penalty, between two distances in steps at the present rate."""
-        rates = 2 * np.maximum(self.modes.nodes + self.noise.decay, _FLATTEST)
-        gain = self.update.form.gain
-        left = np.expm1(-rates * gain * first) - np.expm1(-rates * gain * second)
-        whole, part = (self._weights * left / rates).sum(axis=-1).mean(axis=1)
-        each = whole + self.sample_leverage * (whole - part)
-        from_noise = self.noise.pull_noise * each[:-1]
-        scatter = from_noise.std(ddof=1) * math.sqrt(1 + 1 / len(from_noise))
-        value = float(each[-1] - from_noise.mean())
-        bias = value - whole[-1] + self.noise.pull_noise * whole[:-1].mean()
-        return Estimate(value, math.hypot(scatter, bias))
+    def curve(self, factors: Array, batching: Batching, *, errors: bool = True) -> NoiseLossCurve:
+        """Return the noise loss as the rate is multiplied by each of `factors` in turn.
 
-    def course(self, factors: Array, batching: Batching, *, errors: bool = True) -> Course:
-        rows, scales = self._rows_over_time(factors, batching)
+        Without `errors`, the error bar leaves out the parts that would each take another pass.
+        """
+        losses, scales = _losses_over_time(self, factors, batching)
+
+        def recompute(other: SpectralModel) -> Array:
+            return _losses_over_time(other, factors, batching)[0] if errors else losses
+
         with np.errstate(over="ignore", invalid="ignore"):  # the caller refuses a run that diverges
-            value, error, bias, gap = self._estimate(
-                rows, batching, lambda other: other._rows_over_time(factors, batching)[0] if errors else rows
-            )
-        return Course(value, error, bias, gap, scales)
+            return NoiseLossCurve(_combine(self, losses, batching, recompute), scales)
+
+    def mean_loss_fall(self, start: float, end: float) -> Estimate:
+        """Return how far the loss would fall without noise, between two counts of steps at the present rate.
+
+        The loss includes weight decay's penalty.
+        """
+        rates = 2 * np.maximum(self.modes.nodes + self.noise.decay, _LEAST_CURVATURE)
+        gain = self.rule.coefficients.gain
+        decayed = np.expm1(-rates * gain * start) - np.expm1(-rates * gain * end)
+        whole, subset = (self.weights * decayed / rates).sum(axis=-1).mean(axis=1)
+        by_probe = whole + self.richardson_factor * (whole - subset)
+        # The noise that is left in the measured mean gradient makes the loss seem to fall too.
+        from_noise = self.noise.noise_in_mean * by_probe[:-1]
+        scatter = from_noise.std(ddof=1) * math.sqrt(1 + 1 / len(from_noise))
+        value = float(by_probe[-1] - from_noise.mean())
+        sample_bias = value - whole[-1] + self.noise.noise_in_mean * whole[:-1].mean()
+        return Estimate(value, math.hypot(scatter, sample_bias))
+
+
+def _dynamics(model: SpectralModel, batching: Batching) -> ModeDynamics:
+    from .recursion import ModeDynamics  # it loads Numba
+
+    coefficients = model.rule.coefficients
+    measured_size = model.batching.largest_size
+    cancelled = 0.0
+    if batching.shuffled:
+        cancelled = (1 - model.noise.uncancelled_fraction.value) * measured_size / (batching.examples - 1)
+    per_example = measured_size + cancelled
+    return ModeDynamics(
+        beta1=coefficients.beta1,
+        grad_weight=coefficients.grad_weight,
+        step_from_grad=coefficients.step_from_grad,
+        step_from_momentum=coefficients.step_from_momentum,
+        decay=model.decoupled_decay,
+        coupled_decay=model.coupled_decay,
+        steps_per_epoch=batching.steps_per_epoch,
+        variance=per_example / batching.largest_size,
+        last_variance=per_example / batching.last_size,
+        cancelled=cancelled,
+    )
+
+
+def _feedback(model: SpectralModel) -> Feedback:
+    from .recursion import Feedback
+
+    rule = model.rule
+    noise = model.noise
+    return Feedback(
+        square_weight=rule.coefficients.square_weight,
+        v_bias=rule.coefficients.beta2**rule.steps_taken if rule.bias_corrected else 0.0,
+        sensitivity=noise.sensitivity,
+        inverse_second_moment=1 / noise.second_moment if noise.second_moment else 0.0,
+        noise=noise.total.value,
+        balanced_by_decay=noise.balanced_by_decay,
+        noise_per_loss=model.noise_elasticity / noise.loss.value if noise.loss.value > 0 else 0.0,
+        largest_fall=_LARGEST_FALL * model.small_step_floor,
+    )
+
+
+def _losses_over_time(model: SpectralModel, factors: Array, batching: Batching) -> tuple[Array, Array]:
+    """Return each quadrature's noise loss, as (sample, rule, probe, step), and the scale of each step."""
+    from .recursion import Quadratures, advance
+
+    *shape, nodes = model.modes.nodes.shape
+    quadratures = Quadratures(
+        curvatures=np.array(model.modes.nodes).reshape(-1, nodes),
+        noise_weights=model.weights.reshape(-1, nodes),
+        gradient_weights=model.gradient_weights.reshape(-1, nodes),
+        shares=model.shares.ravel(),
+    )
+    losses = np.zeros((len(factors) + 1, math.prod(shape)))
+    scales = np.ones(len(factors))
+    advance(quadratures, np.array(factors), _dynamics(model, batching), _feedback(model), losses, scales)
+    return losses.T.reshape(*shape, -1), scales
+
+
+def _stationary_variances(model: SpectralModel, batching: Batching) -> Array:
+    """Return Var y at each node for a unit of noise, averaged over an epoch, with Q and S held as they were measured.
+
+    The state (y, m) steps by Φ = I + `change`, and `load` carries the noise into it.
+    """
+    step = _dynamics(model, batching)
+    h = np.maximum(model.modes.nodes, _LEAST_CURVATURE)[..., None, None] + step.coupled_decay
+    nodes = h.shape[:-2]
+    load = np.array([[-step.step_from_grad], [step.grad_weight]])
+    change = h * load * [1, 0] + [[-step.decay, -step.step_from_momentum], [0, step.beta1 - 1]]
+
+    # Two states that sum are appended to Φ, so that one power gives the epoch's mean response to a constant ξ.
+    augmented = np.broadcast_to(np.eye(4) + np.diag([0, 0, 1], 1), (*nodes, 4, 4)).copy()
+    augmented[..., :2, :2] += change
+    augmented[..., :2, 2:3] = load
+    with np.errstate(over="ignore", invalid="ignore"):
+        response = np.linalg.matrix_power(augmented, step.steps_per_epoch)[..., :2, 3:] / step.steps_per_epoch
+        cross = (response + change @ response) @ load.T
+        forcing = step.mean_variance * load @ load.T - step.cancelled * (cross + cross.swapaxes(-1, -2))
+
+    # The Lyapunov equation P = Φ P Φᵀ + forcing, as a 4 × 4 system in Φ − I, which keeps slow modes accurate.
+    identity = np.broadcast_to(np.eye(2), change.shape)
+    pairs = ((change, identity), (identity, change), (change, change))
+    system = sum(np.einsum("...ik,...jl->...ijkl", left, right) for left, right in pairs)
+    covariance = np.linalg.solve(np.reshape(system, (*nodes, 4, 4)), -forcing.reshape(*nodes, 4, 1))
+    return np.maximum(covariance[..., 0, 0], 0)
+
+
+def _stationary_losses(model: SpectralModel, batching: Batching) -> Array:
+    """Return each quadrature's noise floor, as (sample, rule, probe, 1)."""
+    terms = np.maximum(model.modes.nodes, _LEAST_CURVATURE) * model.weights * _stationary_variances(model, batching)
+    return terms.sum(axis=-1)[..., None] / 2
+
+
+def _stationary_squared_gradient(model: SpectralModel, batching: Batching) -> _SquaredGradient:
+    terms = model.modes.nodes**2 * model.weights * _stationary_variances(model, batching)
+    return _SquaredGradient(
+        from_noise=model.noise.total.value * _dynamics(model, batching).mean_variance,
+        from_motion=float((model.shares[..., None] * terms).sum()),
+    )
+
+
+def _perturbed_models(model: SpectralModel, batching: Batching) -> Iterator[SpectralModel]:
+    """Yield models that are each one standard error off in something that the probes' scatter does not show."""
+    noise = model.noise
+    if noise.decay_spread:
+        yield replace(model, noise=replace(noise, decay=noise.decay + noise.decay_spread))
+    fraction = noise.uncancelled_fraction
+    if batching.shuffled and fraction.error:
+        lower = Estimate(abs(fraction.value - fraction.error), 0.0)
+        yield replace(model, noise=replace(noise, uncancelled_fraction=lower))
+    yield replace(model, noise_elasticity=0.5)
+
+
+def _combine(
+    model: SpectralModel, losses: Array, batching: Batching, recompute: Callable[[SpectralModel], Array]
+) -> NoiseLoss:
+    """Turn the quadratures' losses, (sample, rule, probe, step), into one estimate with its error.
+
+    `recompute` gives the same losses for a perturbed model.
+    """
+    noise_probes = losses[:, :, :-1]
+    whole, subset = noise_probes.mean(axis=1)
+    by_probe = whole + model.richardson_factor * (whole - subset)
+    value = np.maximum(by_probe.mean(axis=0), 0)
+    sample_bias = value - whole.mean(axis=0)
+    gauss, radau = noise_probes[0]
+    rule_gap = np.abs(gauss - radau).mean(axis=0) / 2
+
+    total = model.noise.total
+    probe_lengths = model.weights[0, 0, :-1].sum(axis=-1, keepdims=True) / total.value
+    scatter = (by_probe - probe_lengths * value).var(axis=0, ddof=1) / len(by_probe)
+    # A gap between S and v may be this checkpoint's own, or lasting, so half of it counts.
+    relative_error = math.hypot(total.error / total.value, math.log(model.v_ratio or 1) / 2)
+    variance = scatter + (_BIAS_MARGIN * sample_bias) ** 2 + rule_gap**2 + (relative_error * value) ** 2
+    for other in _perturbed_models(model, batching):
+        variance += (recompute(other)[0, :, :-1].mean(axis=(0, 1)) - whole.mean(axis=0)) ** 2
+    return NoiseLoss(value, np.sqrt(variance), sample_bias, rule_gap)

@@ -1,7 +1,7 @@
-"""What is measured at a checkpoint.
+"""The statistics that are measured at a checkpoint.
 
-Q is the preconditioner with each group's rate folded in, G the Gauss-Newton matrix, and S the covariance of a
-minibatch's gradient, drawn with replacement. The modes are those of A = Q^½ G Q^½.
+Q is the optimizer's diagonal preconditioner with each group's rate folded in, G the Gauss-Newton matrix of the loss,
+and S the covariance of a minibatch's gradient, drawn with replacement. A *mode* is an eigenvector of Q^½ G Q^½.
 """
 
 import math
@@ -19,52 +19,54 @@ class Estimate(NamedTuple):
     def __str__(self) -> str:
         if math.isinf(self.value):
             return "unbounded"
-        return f"{self.value:.4g}" + f" +/- {self.error:.2g}" * bool(self.error)
+        if not self.error:
+            return f"{self.value:.4g}"
+        return f"{self.value:.4g} +/- {self.error:.2g}"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Update:
-    """The optimizer."""
+class UpdateRule:
+    """The optimizer's settings at the checkpoint."""
 
     label: str
-    rates: tuple[float, ...]  # of its groups
-    form: MomentCoefficients  # once its bias corrections have died out
-    corrected: bool  # v is divided by 1 − β₂^count
-    decoupled: bool
-    count: int  # the steps that it has taken; 0 if it does not count them
+    rates: tuple[float, ...]  # one for each parameter group
+    coefficients: MomentCoefficients  # once the bias corrections have died out
+    bias_corrected: bool  # v is divided by 1 − β₂^steps_taken
+    decoupled: bool  # weight decay bypasses the preconditioner, as in AdamW
+    steps_taken: int  # 0 if the optimizer does not count them
 
     @property
     def adaptive(self) -> bool:
-        return bool(self.form.square_weight)
+        return bool(self.coefficients.square_weight)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Noise:
-    """Squared gradients are weighted by Q, and summed over the weights."""
+class NoiseStatistics:
+    """The gradient noise at the checkpoint. Squared gradients are weighted by Q, and summed over the weights."""
 
     total: Estimate  # tr(Q S)
-    layers: dict[str, Estimate]  # their shares of it
-    fresh: Estimate  # the share that differs when the same examples come again, which shuffling cannot cancel
-    pull_noise: float  # how much of S is left in the mean gradient
-    resting_pull: float  # the part of the squared mean gradient that balances decoupled weight decay
-    second_moment: float  # v; 0 for SGD
+    layers: dict[str, Estimate]  # each layer's share of the total
+    uncancelled_fraction: Estimate  # the share that differs when the same examples come again, as with dropout
+    noise_in_mean: float  # the covariance of the measured mean gradient, as a multiple of S
+    balanced_by_decay: float  # the part of the squared mean gradient that balances decoupled weight decay
+    second_moment: float  # Σ Q v, which is 0 for SGD
     sensitivity: float  # √v / (√v + eps)
-    decay: float  # the share of a weight that decay removes in a step, weighted by the noise
-    decay_spread: float  # its mean absolute deviation
-    scale: Estimate  # tr C / |mean gradient|²
+    decay: float  # the share of a weight that decay removes in a step, averaged with the noise as weight
+    decay_spread: float  # the mean absolute deviation of that share
+    scale: Estimate  # the gradient noise scale: one example's total variance over |mean gradient|²
     loss: Estimate
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Modes:
-    """Quadratures of A's spectrum, with the axes (sample, rule, probe, node).
+    """Lanczos quadratures of the modes' spectrum, with the axes (sample, rule, probe, node).
 
-    The samples are the whole curvature sample and a part of it. The rules are Gauss's and Gauss-Radau's.
-    The last probe is the mean gradient with weight decay's pull, and the others are noise.
+    The samples are the whole curvature sample and a subset of it. The rules are Gauss's and Gauss-Radau's.
+    The last probe is the mean gradient with weight decay, and the others are draws of the noise.
     A probe's weights add up to its squared length.
     """
 
     nodes: Array
     weights: Array
-    sizes: tuple[int, int]  # of the samples, in examples
+    sizes: tuple[int, int]  # of the two samples, in examples
     exact: bool  # the whole sample is all the data, and nothing in the model is random

@@ -1,4 +1,6 @@
-"""A sweep over what could be done next from a snapshot."""
+"""`sweep` for a snapshot: one forecast for axis rate, batch size, sampling and length."""
+
+from __future__ import annotations
 
 import json
 from typing import TYPE_CHECKING, Any
@@ -13,9 +15,9 @@ from sde_sim.errors import InputError, OutOfRangeError
 from sde_sim.grids import FORMAT_VERSION, SweepArguments, distinct, is_axis, require_room, sweep_over, unknown_key
 
 from .diagnostics import STANDARD_STEPS
-from .forecast import NOT_THE_TREND, changed_batching, checked_steps, curve_of
-from .schedules import factors_of
-from .snapshot import Snapshot
+from .forecast import NOT_THE_TREND, changed_batching, checked_steps, forecast_plan, unwrap_forecast
+from .schedules import TrainingPlan, rate_factors
+from .snapshot import Snapshot, unwrap_snapshot
 
 if TYPE_CHECKING:
     import xarray
@@ -24,63 +26,63 @@ _NUMBERS = ("noise_loss", "noise_loss_standard_error", "epoch_noise_loss", "gain
 
 
 @sweep_over.register(Snapshot)
-def sweep_snapshot(snapshot: Snapshot, arguments: SweepArguments) -> "xarray.Dataset":
+def sweep_snapshot(snapshot: Snapshot, arguments: SweepArguments) -> xarray.Dataset:
     import xarray
 
-    if (
-        any(value is not None for value in (arguments.optimizer, arguments.store, arguments.executor))
-        or arguments.simulate
-    ):
+    unused = (arguments.optimizer, arguments.store, arguments.executor)
+    if arguments.simulate or any(value is not None for value in unused):
         raise InputError("A snapshot's sweep takes no optimizer, simulate, store or executor. Leave them out.")
+    model = unwrap_snapshot(snapshot)
     given = {name: value for name, value in arguments.settings.items() if value is not None}
-    # A schedule is one value. Any other list is an axis.
-    schedule = (
-        given.pop("lr_factor")
-        if isinstance(given.get("lr_factor"), tuple) or callable(given.get("lr_factor"))
-        else None
-    )
+    schedule: Any = None
+    if isinstance(given.get("lr_factor"), tuple) or callable(given.get("lr_factor")):  # any other list is an axis
+        schedule = given.pop("lr_factor")
     values = _checked_values(snapshot, given)
-    courses = {steps: factors_of(schedule, steps) for steps in values["steps"]}  # type: ignore[arg-type]
-    shape = [len(each) for each in values.values()]
-    found = {name: np.full(shape, np.nan) for name in _NUMBERS}
-    found |= {name: np.full(shape, "", object) for name in ("note", "failure")}
+    schedules = {steps: rate_factors(schedule, steps) for steps in values["steps"]}
+
+    shape = [len(axis) for axis in values.values()]
+    cells = {name: np.full(shape, np.nan) for name in _NUMBERS}
+    cells |= {name: np.full(shape, "", object) for name in ("note", "failure")}
     scope = NOT_THE_TREND
     with Progress(arguments.progress, "Sweeping") as display:
         for done, index in enumerate(np.ndindex(*shape), 1):
-            point = {name: each[place] for (name, each), place in zip(values.items(), index, strict=True)}
-            factors = courses[point["steps"]] * (point["lr"] / snapshot.lr * point["lr_factor"])
-            batching = changed_batching(snapshot, point["batch_size"], point["sampling"])
+            point = {name: axis[position] for (name, axis), position in zip(values.items(), index, strict=True)}
+            factors = schedules[point["steps"]] * (point["lr"] / snapshot.lr * point["lr_factor"])
+            batching = changed_batching(model, point["batch_size"], point["sampling"])
             try:
-                curve = curve_of(snapshot, factors, batching)
+                curve = forecast_plan(model, TrainingPlan(factors, batching))
             except OutOfRangeError as error:
-                found["failure"][index] = str(error)
+                cells["failure"][index] = str(error)
             else:
-                last_epoch = curve.noise_loss[1:][-batching.epoch :].mean()
-                cell = curve.noise_loss[-1], curve.standard_error[-1], last_epoch, curve.gain[-1]
-                for name, number in zip(_NUMBERS, cell, strict=True):
-                    found[name][index] = number
-                scope = max(scope, curve._scope, key=len)
-                found["note"][index] = " ".join(curve.notes)
-            display.update(done / found["gain"].size)
+                cells["noise_loss"][index] = curve.noise_loss[-1]
+                cells["noise_loss_standard_error"][index] = curve.standard_error[-1]
+                cells["epoch_noise_loss"][index] = curve.noise_loss[1:][-batching.steps_per_epoch :].mean()
+                cells["gain"][index] = curve.gain[-1]
+                cells["note"][index] = " ".join(curve.notes)
+                scope = max(scope, unwrap_forecast(curve).scope, key=len)
+            display.update(done / cells["gain"].size)
+
     axes = [name for name, value in given.items() if is_axis(value)]
-    shown = {name: each if name in axes else each[0] for name, each in values.items()}
-    attributes = {"format_version": FORMAT_VERSION, "sde_sim_version": __version__, "settings": json.dumps(shown)}
-    dataset = xarray.Dataset({name: (list(values), cells) for name, cells in found.items()}, values, attributes)
+    settings = {name: axis if name in axes else axis[0] for name, axis in values.items()}
+    attributes = {"format_version": FORMAT_VERSION, "sde_sim_version": __version__, "settings": json.dumps(settings)}
+    dataset = xarray.Dataset({name: (list(values), grid) for name, grid in cells.items()}, values, attributes)
     return dataset.isel({name: 0 for name in values if name not in axes}).transpose(*axes).assign_attrs(notes=scope)
 
 
 def _checked_values(snapshot: Snapshot, given: dict[str, object]) -> dict[str, list[Any]]:
+    """Return the values of every setting, as a list even where there is one."""
+    model = unwrap_snapshot(snapshot)
     defaults: dict[str, Any] = {"lr": snapshot.lr, "lr_factor": 1.0, "batch_size": snapshot.batch_size}
     defaults |= {"sampling": snapshot.sampling, "steps": STANDARD_STEPS}
     checks = {
         "lr": lambda value: check.number("lr", value, least=0),
         "lr_factor": lambda value: check.number("lr_factor", value, least=0),
-        "batch_size": lambda value: changed_batching(snapshot, value, None).batch_size,
+        "batch_size": lambda value: changed_batching(model, value, None).batch_size,
         "sampling": lambda value: check.choice("sampling", value, SAMPLINGS),
-        "steps": lambda value: checked_steps(snapshot, value),
+        "steps": lambda value: checked_steps(model, value),
     }
     for key in given.keys() - checks.keys():
         raise InputError(f"A snapshot fixes all but {', '.join(checks)}. {unknown_key(key, checks)}")
     listed: dict[str, Any] = {name: value if is_axis(value) else [value] for name, value in (defaults | given).items()}
     require_room(*map(len, listed.values()))
-    return {name: distinct(name, [*map(checks[name], each)]) for name, each in listed.items()}
+    return {name: distinct(name, [*map(checks[name], axis)]) for name, axis in listed.items()}

@@ -41,21 +41,20 @@ class Batching:
     def __post_init__(self) -> None:
         vars(self).update(batch_size=check.count("batch_size", self.batch_size))
         check.choice("sampling", self.sampling, SAMPLINGS)
-        if check.count("The number of examples", self.examples) < 2:
-            raise InputError("data holds one example, so its batches have no noise. Pass the training set.")
+        check.count("The number of examples", self.examples)
         if self.shuffled and self.drop_last and self.batch_size > self.examples:
             raise InputError(
                 f"batch_size = {self.batch_size:,} is more than the {self.examples:,} examples, so with drop_last "
                 "an epoch has no batch. Lower batch_size."
             )
 
+    def require_noise(self) -> None:
+        if self.examples < 2:
+            raise InputError("data holds one example, so its batches have no noise. Pass the training set.")
+
     @property
     def shuffled(self) -> bool:
         return self.sampling == "shuffle"
-
-    @property
-    def epoch(self) -> int:
-        return self.steps_per_epoch
 
     @property
     def steps_per_epoch(self) -> int:
@@ -113,7 +112,7 @@ class Batching:
     def __str__(self) -> str:
         if not self.shuffled:
             return f"batches of {self.batch_size:,} drawn with replacement from {self.examples:,} examples"
-        short = (
-            f", the last of {self.last_size:,}" if self.steps_per_epoch > 1 and self.last_size < self.batch_size else ""
-        )
-        return f"shuffled epochs of {self.examples:,} examples in batches of {self.batch_size:,}{short}"
+        text = f"shuffled epochs of {self.examples:,} examples in batches of {self.batch_size:,}"
+        if self.steps_per_epoch > 1 and self.last_size < self.batch_size:
+            text += f", the last of {self.last_size:,}"
+        return text

@@ -61,16 +61,16 @@ def measured(request, regression):
 
 def with_exact_noise(snapshot, problem, rule):
     """Its nodes are exact already. With exact weights too, nothing random is left."""
-    picture = snapshot._picture
+    model = snapshot._model
     kind, settings = RULES[rule]
     root = np.sqrt(settings["lr"] * (np.ones(6) if kind is SGD else (np.diag(problem.covariance) / 16) ** -0.5))
     values, vectors = np.linalg.eigh(root[:, None] * problem.hessian * root)
-    assert snapshot.sharpness == pytest.approx(values[-1] + (kind is SGD) * picture.noise.decay, rel=1e-4)
+    assert snapshot.sharpness == pytest.approx(values[-1] + (kind is SGD) * model.noise.decay, rel=1e-4)
     weights = np.diag(vectors.T @ (root[:, None] * problem.covariance / 16 * root) @ vectors)
     shape = (2, 2, 3, 6)
-    modes = replace(picture.modes, nodes=np.broadcast_to(values, shape), weights=np.broadcast_to(weights, shape))
-    noise = replace(picture.noise, total=Estimate(weights.sum(), 0.0))
-    return replace(snapshot, _picture=replace(picture, modes=modes, noise=noise, follows_loss=0.0))
+    modes = replace(model.modes, nodes=np.broadcast_to(values, shape), weights=np.broadcast_to(weights, shape))
+    noise = replace(model.noise, total=Estimate(weights.sum(), 0.0))
+    return replace(snapshot, _model=replace(model, modes=modes, noise=noise, noise_elasticity=0.0))
 
 
 CHANGES = {
@@ -100,11 +100,11 @@ def test_the_forecast_is_the_dense_recursion(regression, measured, change):
 @pytest.mark.parametrize(("size", "sampling"), [(16, "replacement"), (20, "shuffle"), (32, "shuffle")])
 def test_the_floor_is_where_the_forecast_ends_up(regression, measured, size, sampling):
     rule, snapshot = measured
-    picture = with_exact_noise(snapshot, regression, rule)._picture
-    still = replace(picture, update=replace(picture.update, form=picture.update.form._replace(square_weight=0.0)))
-    batching = replace(picture.batching, batch_size=size, sampling=sampling)
-    late = still.course(np.ones(200_000), batching, errors=False).noise_loss[-batching.epoch :]
-    assert picture.floor(batching).value == pytest.approx(late.mean(), rel=1e-3)
+    model = with_exact_noise(snapshot, regression, rule)._model
+    still = replace(model, rule=replace(model.rule, coefficients=model.rule.coefficients._replace(square_weight=0.0)))
+    batching = replace(model.batching, batch_size=size, sampling=sampling)
+    late = still.curve(np.ones(200_000), batching, errors=False).noise_loss.value[-batching.steps_per_epoch :]
+    assert model.floor(batching).value == pytest.approx(late.mean(), rel=1e-3)
 
 
 def test_the_floor_of_plain_sgd_and_the_noise_scale(regression):
@@ -151,10 +151,10 @@ def test_against_torch_optim(regression, kind, settings, size):
         weights.grad = (counts * (weights @ X.T - y)) @ X / size
         real.step()
     expected = np.trace(regression.hessian @ np.cov(weights.numpy(), rowvar=False)) / 2
-    picture = snapshot._picture
-    held = replace(picture, follows_loss=0.0, noise=replace(picture.noise, sensitivity=0.0))
+    model = snapshot._model
+    held = replace(model, noise_elasticity=0.0, noise=replace(model.noise, sensitivity=0.0))
     following, fixed = (
         abs(ss.forecast(each, steps=300, batch_size=size).noise_loss[-1] / expected - 1)
-        for each in (snapshot, replace(snapshot, _picture=held))
+        for each in (snapshot, replace(snapshot, _model=held))
     )
     assert following < fixed / 2 and fixed > 0.2

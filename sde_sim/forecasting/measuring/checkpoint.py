@@ -43,14 +43,6 @@ class Effort:
         return self.curvature_batches or batches, min(self.probes or probes, self.noise_batches - 1)
 
 
-@dataclass(frozen=True)
-class Measured:
-    dim: int
-    picture: SpectralModel
-    remarks: tuple[str, ...]
-    batch_statistics: bool  # the examples of a batch affect one another
-
-
 def measure_checkpoint(
     model: object,
     loss_fn: object,
@@ -61,7 +53,7 @@ def measure_checkpoint(
     effort: Effort,
     progress: bool | None,
     rng: np.random.Generator,
-) -> Measured:
+) -> SpectralModel:
     """Measure all that a forecast needs, on a copy of the model."""
     with seeded(data_generators(data), draw_seed(rng)), Progress(progress, "Snapshot") as display:
         setup = TrainingSetup(
@@ -113,8 +105,15 @@ def measure_checkpoint(
                 report_passes=report_passes,
             )
     _require_curvature(modes)
-    spectral_model = SpectralModel(update=preconditioner.update, batching=setup.batching, noise=noise, modes=modes)
-    return Measured(dim, spectral_model, _remarks(setup), setup.coupled)
+    return SpectralModel(
+        dim=dim,
+        rule=preconditioner.rule,
+        batching=setup.batching,
+        noise=noise,
+        modes=modes,
+        remarks=_remarks(setup),
+        batch_statistics=setup.coupled,
+    )
 
 
 def _require_curvature(modes: Modes) -> None:

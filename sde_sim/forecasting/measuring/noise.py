@@ -15,7 +15,7 @@ import torch
 
 from sde_sim._support.checks import Array
 from sde_sim.errors import InputError, OutOfRangeError
-from sde_sim.forecasting.statistics import Estimate, Noise
+from sde_sim.forecasting.statistics import Estimate, NoiseStatistics
 from sde_sim.problems.pytorch.hvp import as_array, flat
 from sde_sim.problems.pytorch.problem import TorchProblem, TrainingSetup
 from sde_sim.problems.pytorch.random_state import draw_seed
@@ -40,7 +40,7 @@ def measure_noise(
     probes: int,
     rng: np.random.Generator,
     report_passes: Callable[[float], None],
-) -> tuple[Noise, Probes]:
+) -> tuple[NoiseStatistics, Probes]:
     """Measure the noise from the gradients of this many batches. Call it while the problem is `running`."""
     sampler = _GradientSampler(setup, problem, rng, report_passes)
     moments = _GradientMoments(sampler, preconditioner, batches, probes, rng)
@@ -65,12 +65,12 @@ def measure_noise(
     decay, decay_spread = _decay_mean_and_spread(preconditioner, moments.q, moments.variances)
     sqrt_q = moments.q.sqrt()
     drift, balanced_by_decay = _preconditioned_drift(preconditioner, mean_gradient, sqrt_q)
-    noise = Noise(
+    noise = NoiseStatistics(
         total=total,
         layers=_layer_shares(list(setup.weights), moments.noise_by_tensor),
-        fresh=uncancelled,
-        pull_noise=noise_in_mean,
-        resting_pull=balanced_by_decay,
+        uncancelled_fraction=uncancelled,
+        noise_in_mean=noise_in_mean,
+        balanced_by_decay=balanced_by_decay,
         second_moment=second_moment,
         sensitivity=sensitivity,
         decay=decay,
@@ -157,14 +157,14 @@ class _GradientMoments:
         probes: int,
         rng: np.random.Generator,
     ) -> None:
-        update = preconditioner.update
+        rule = preconditioner.rule
         sample = sampler.with_replacement()
         self.mean = sample.gradient
         self.variances = torch.zeros_like(self.mean)
         self.probes = [torch.zeros_like(self.mean) for _ in range(probes)]
-        self._update = update
-        self._v = preconditioner.second_moment(self.mean) if update.adaptive else None
-        has_l2_penalty = not update.decoupled and any(preconditioner.decays)
+        self._rule = rule
+        self._v = preconditioner.second_moment(self.mean) if rule.adaptive else None
+        has_l2_penalty = not rule.decoupled and any(preconditioner.decays)
         self._l2_gradient = preconditioner.decay_gradient(self.mean) if has_l2_penalty else None
         preconditioned_squares = torch.zeros_like(self.mean)
         losses = [sample.loss]
@@ -202,13 +202,13 @@ class _GradientMoments:
 
         The gradient's own part of v bounds the step of a weight that has a gradient only now and then.
         """
-        form = self._update.form
-        square_weight = form.square_weight
-        if self._update.corrected:
-            square_weight /= 1 - form.beta2 ** (self._update.count + 1)
+        coefficients = self._rule.coefficients
+        square_weight = coefficients.square_weight
+        if self._rule.bias_corrected:
+            square_weight /= 1 - coefficients.beta2 ** (self._rule.steps_taken + 1)
         if self._l2_gradient is not None:
             gradient.add_(self._l2_gradient)
-        eps = max(form.eps_outside, torch.finfo(v.dtype).tiny)
+        eps = max(coefficients.eps_outside, torch.finfo(v.dtype).tiny)
         squares = gradient.square_().clamp_(min=self.variances / seen)
         return squares.lerp_(v, 1 - square_weight).sqrt_().add_(eps)
 
@@ -216,10 +216,10 @@ class _GradientMoments:
         """Return Σ Q v, and √v / (√v + eps) weighted by the noise: how much of a change in √v reaches the step."""
         if self._v is None:
             return 0.0, 0.0
-        form = self._update.form
+        coefficients = self._rule.coefficients
         noise = self.q * self.variances
-        sqrt_v = torch.maximum(self._v, form.square_weight * self.variances).sqrt_()
-        sensitivity = sqrt_v.div_(sqrt_v + form.eps_outside).nan_to_num_(0.0)
+        sqrt_v = torch.maximum(self._v, coefficients.square_weight * self.variances).sqrt_()
+        sensitivity = sqrt_v.div_(sqrt_v + coefficients.eps_outside).nan_to_num_(0.0)
         return _dot(self.q, self._v), _dot(noise, sensitivity) / float(noise.sum())
 
 
@@ -229,7 +229,7 @@ def _require_noise(setup: TrainingSetup, preconditioner: Preconditioner, noise_b
     if not noise_by_tensor.any():
         raise OutOfRangeError("Every batch gives the same gradient, so there is no noise to forecast.")
     for name, noise in zip(setup.weights, noise_by_tensor.T, strict=True):
-        if noise.any() and preconditioner.update.adaptive and name in preconditioner.stateless:
+        if noise.any() and preconditioner.rule.adaptive and name in preconditioner.stateless:
             raise OutOfRangeError(
                 f"The optimizer has no state yet for {name}. Train it for some hundreds of steps first."
             )
@@ -251,7 +251,7 @@ def _preconditioned_drift(
     """Return Q^½ times the mean gradient with weight decay, and the squared part that balances decoupled decay."""
     decay = preconditioner.decay_gradient(mean_gradient)
     balanced = 0.0
-    if preconditioner.update.decoupled:  # the decay is not preconditioned
+    if preconditioner.rule.decoupled:  # the decay is not preconditioned
         decay = preconditioner.scaled(decay, preconditioner.rates).div_(sqrt_q).nan_to_num_(0.0, 0.0, 0.0)
         balanced = min(max(-_dot(decay, sqrt_q * mean_gradient), 0.0), _dot(decay, decay))
     else:
@@ -286,7 +286,7 @@ def _decay_mean_and_spread(
     """Return the mean and the mean absolute deviation of the decay in one step, weighted by the noise."""
     if not any(preconditioner.decays):
         return 0.0, 0.0
-    decoupled = preconditioner.update.decoupled
+    decoupled = preconditioner.rule.decoupled
     rates = preconditioner.scaled(torch.ones_like(q), preconditioner.rates) if decoupled else q.clone()
     decays = preconditioner.scaled(rates, preconditioner.decays)
     shares = q * variances

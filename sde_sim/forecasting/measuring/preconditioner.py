@@ -1,4 +1,4 @@
-"""A torch.optim instance's own state and groups, as vectors over the weights."""
+"""Reading a torch.optim optimizer's state and parameter groups as flat vectors over the weights."""
 
 import warnings
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from sde_sim.errors import ConventionWarning, InputError, OutOfRangeError
-from sde_sim.forecasting.statistics import Update
+from sde_sim.forecasting.statistics import UpdateRule
 from sde_sim.optimizers import Optimizer, OptimizerSettings, Theory, unwrap_optimizer
 from sde_sim.optimizers.rule import MomentCoefficients
 from sde_sim.problems.pytorch.hvp import flat
@@ -17,57 +17,61 @@ _SECOND_MOMENTS = ("exp_avg_sq", "square_avg")
 
 
 class Preconditioner:
+    """The optimizer at the checkpoint. `sizes`, `rates` and `decays` have one entry for each tensor of weights."""
+
     def __init__(self, setup: TrainingSetup) -> None:
         optimizer, *others = setup.optimizers
         if others:
             raise OutOfRangeError(f"A forecast covers one optimizer, and there are {len(others) + 1}. {_MEASURE}")
         groups = _modelled_groups(optimizer)
-        rule = next(filter(None, groups))
-        owners = {id(part): index for index, group in enumerate(optimizer.param_groups) for part in group["params"]}
-        own = [groups[owners[id(part)]] for part in setup.weights.values()]
+        settings = next(filter(None, groups))
+        owners = {id(weight): index for index, group in enumerate(optimizer.param_groups) for weight in group["params"]}
+        group_by_tensor = [groups[owners[id(weight)]] for weight in setup.weights.values()]
         self._weights = list(setup.weights.values())
-        self._states = [optimizer.state.get(part, {}) for part in self._weights]
-        self._rule = rule
-        self.sizes = [part.numel() for part in self._weights]
-        self.rates = [group.lr if group else 0.0 for group in own]
-        self.decays = [float(group.weight_decay) if group else 0.0 for group in own]
-        form = MomentCoefficients(*map(float, rule.moment_coefficients()))
-        if (rule.adaptive or form.beta1) and not any(self._states):
+        self._states = [optimizer.state.get(weight, {}) for weight in self._weights]
+        self._settings = settings
+        self.sizes = [weight.numel() for weight in self._weights]
+        self.rates = [group.lr if group else 0.0 for group in group_by_tensor]
+        self.decays = [float(group.weight_decay) if group else 0.0 for group in group_by_tensor]
+        coefficients = MomentCoefficients(*map(float, settings.moment_coefficients()))
+        if (settings.adaptive or coefficients.beta1) and not any(self._states):
             raise OutOfRangeError(
-                f"This {rule.label} has no state yet, and a forecast starts from it. Train for some hundreds of steps "
+                f"This {settings.label} has no state yet, and a forecast starts from it. Train for some hundreds of steps "
                 "first, or load the checkpoint's with optimizer.load_state_dict."
             )
         self.stateless = [name for name, state in zip(setup.weights, self._states, strict=True) if not state]
-        self.update = Update(
-            label=rule.title,
+        self.rule = UpdateRule(
+            label=settings.title,
             rates=tuple(group.lr if group else 0.0 for group in groups),
-            form=form,
-            corrected=bool(rule.moment_coefficients(1).v_scale != form.v_scale),
-            decoupled=rule.decoupled,
-            count=max(int(state.get("step", 0)) for state in self._states),
+            coefficients=coefficients,
+            bias_corrected=bool(settings.moment_coefficients(1).v_scale != coefficients.v_scale),
+            decoupled=settings.decoupled,
+            steps_taken=max(int(state.get("step", 0)) for state in self._states),
         )
 
     def second_moment(self, like: torch.Tensor) -> torch.Tensor:
-        """v, with its bias corrected."""
+        """Return v with its bias corrected, in the type and on the device of `like`."""
         moment = torch.zeros_like(like)
         for piece, state in zip(moment.split(self.sizes), self._states, strict=True):
             for key in state.keys() & _SECOND_MOMENTS:
-                piece.copy_(state[key].reshape(-1)).mul_(self._rule.moment_coefficients(float(state["step"])).v_scale)
+                piece.copy_(state[key].reshape(-1)).mul_(
+                    self._settings.moment_coefficients(float(state["step"])).v_scale
+                )
         return moment
 
     def decay_gradient(self, like: torch.Tensor) -> torch.Tensor:
-        """λx."""
+        """Return the gradient λx of weight decay's penalty."""
         return self.scaled(flat(self._weights).to(like), self.decays)
 
     def scaled(self, vector: torch.Tensor, factors: list[float]) -> torch.Tensor:
-        """In place, with one factor for each tensor of weights."""
+        """Multiply a vector in place, by one factor for each tensor of weights."""
         for piece, factor in zip(vector.split(self.sizes), factors, strict=True):
             piece.mul_(factor)
         return vector
 
 
 def _modelled_groups(optimizer: torch.optim.Optimizer) -> list[OptimizerSettings | None]:
-    """None for a group whose rate is zero."""
+    """Return each group's settings, or None where its rate is zero. Refuse what a forecast does not cover."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConventionWarning)  # a scheduler is the forecast's business
@@ -85,7 +89,7 @@ def _modelled_groups(optimizer: torch.optim.Optimizer) -> list[OptimizerSettings
         raise OutOfRangeError("The optimizer's lr is 0, and a forecast multiplies it. Take the snapshot earlier.")
     if len(rules) > 1:
         raise OutOfRangeError(f"The parameter groups differ in more than lr and weight_decay. {_MEASURE}")
-    rule = unwrap_optimizer(rules.pop(), settling=False)
-    if Theory.PREDICTION not in rule.theories or rule.never_settles:
-        raise OutOfRangeError(f"A forecast does not cover {rule.title}, whose steps keep shrinking. {_MEASURE}")
+    settings = unwrap_optimizer(rules.pop(), settling=False)
+    if Theory.PREDICTION not in settings.theories or settings.never_settles:
+        raise OutOfRangeError(f"A forecast does not cover {settings.title}, whose steps keep shrinking. {_MEASURE}")
     return [unwrap_optimizer(group) if group else None for group in groups]

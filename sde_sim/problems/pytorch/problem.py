@@ -237,7 +237,9 @@ def _read_batching(data: object, examples: int, batch_size: int | None, sampling
             'Only a DataLoader says how its batches are drawn. Give batch_size, and sampling="shuffle" for a new '
             'order each epoch or sampling="replacement" for independent draws.'
         )
-    return Batching(examples=examples, batch_size=batch_size, sampling=sampling, drop_last=drop_last)
+    batching = Batching(examples=examples, batch_size=batch_size, sampling=sampling, drop_last=drop_last)
+    batching.require_noise()
+    return batching
 
 
 def _read_sampling(loader: torch_data.DataLoader[object]) -> str:
