@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -165,7 +166,7 @@ def _plot_layers(snapshot: Snapshot, ax: Axes) -> None:
     remember(bars[0], "layers", x=values, y=names)
 
 
-def forecast_document(snapshot: Snapshot, settings: dict[str, object], curve: Forecast, most: int) -> str:
+def forecast_document(snapshot: Snapshot, settings: Mapping[str, object], curve: Forecast, most: int) -> str:
     """Return the JSON document. Of a long forecast it keeps step 0 and `most` evenly spaced steps after it."""
     shown = _spaced_steps(curve, most + 1)
     result = {name: getattr(curve, name)[shown].tolist() for name in ("steps", "noise_loss", "standard_error", "gain")}

@@ -331,8 +331,8 @@ def _read_rule(stored: Mapping[str, Any]) -> UpdateRule:
         *(check.number(name, numbers[name], least=0) for name in MomentCoefficients._fields)
     )
     check.number("The momentum", coefficients.beta1, below=1)
-    rates = tuple(check.vector("rates", fields["rates"]).tolist())
-    return UpdateRule(**fields | {"rates": rates, "coefficients": coefficients})
+    fields.update(coefficients=coefficients, rates=tuple(check.vector("rates", fields["rates"]).tolist()))
+    return UpdateRule(**fields)
 
 
 def _read_noise(stored: Mapping[str, Any]) -> NoiseStatistics:

@@ -303,7 +303,7 @@ def _divergence_advice(problem: QuadraticLoss, optimizer: OptimizerSettings, dty
             "and that its state stays finite."
         )
     if not optimizer.adaptive:
-        share_of_limit = RegularisedQuadratic(problem, optimizer).edge(np.ones(problem.dim)).max()
+        share_of_limit = RegularisedQuadratic(problem, optimizer).share_of_stability_limit(np.ones(problem.dim)).max()
         if share_of_limit >= 1:
             limit = optimizer.lr / share_of_limit
             return f"lr = {optimizer.lr:g} is past the stability limit of {limit:.6g} for this curvature. Lower lr."

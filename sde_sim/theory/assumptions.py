@@ -1,7 +1,4 @@
-"""Marking a law or a process with what is uncertain in its problem.
-
-What a law cannot promise when its problem was measured at a model's weights.
-"""
+"""What a law or a process assumes about its problem: the refusals, the notes, and the sensitivity to doubtful input."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -26,15 +23,15 @@ Result = TypeVar("Result", GaussianLaw, LinearProcess)
 def with_provenance(
     model: Callable[[QuadraticLoss, OptimizerSettings], Result], problem: QuadraticLoss, optimizer: OptimizerSettings
 ) -> Result:
-    """The model's result, and beside it the result for each other curvature that the data allow."""
+    """Return the model's result, with the result for each other curvature that the data allow attached to it."""
     result = model(problem, optimizer)
     sensitivities = []
-    for words, values in _alternatives(problem.curvature):
+    for note, values in _alternatives(problem.curvature):
         moved = replace(problem, curvature=replace(problem.curvature, values=frozen(values)))
         try:
-            sensitivities.append(Sensitivity(words, model(moved, optimizer)))
+            sensitivities.append(Sensitivity(note, model(moved, optimizer)))
         except InputError:
-            sensitivities.append(Sensitivity(words, None))
+            sensitivities.append(Sensitivity(note, None))
     provenance = replace(problem_provenance(problem, optimizer), notes=result.provenance.notes)
     return result.with_provenance(provenance, tuple(sensitivities))
 
@@ -53,6 +50,7 @@ def problem_provenance(problem: QuadraticLoss, optimizer: OptimizerSettings) -> 
 
 
 def _alternatives(curvature: Curvature) -> Iterator[tuple[str, Array]]:
+    """Yield other curvatures that the data allow, each after the template of the note that would report it."""
     floor = curvature.policy.floor or 0.0
     if curvature.policy.floored_share:
         own = np.abs(curvature.signed) if curvature.policy.negative == "abs" else curvature.signed
@@ -73,13 +71,16 @@ def _alternatives(curvature: Curvature) -> Iterator[tuple[str, Array]]:
 
 
 def _unresolved(signed: Array, probes: Array) -> Array:
-    """A Gauss node's weight may lie anywhere between its neighbours; for those next to zero, at zero."""
-    found = np.zeros(signed.size, bool)
+    """Return a mask of the Lanczos nodes next to zero.
+
+    A Gauss node's weight may lie anywhere between its neighbours, so theirs may lie at zero.
+    """
+    mask = np.zeros(signed.size, bool)
     for probe in np.unique(probes):
         nodes = np.where(probes == probe, signed, np.nan)
         sides = (nodes[nodes < 0].max(initial=-np.inf), nodes[nodes >= 0].min(initial=np.inf))
-        found |= np.isin(nodes, sides)
-    return found
+        mask |= np.isin(nodes, sides)
+    return mask
 
 
 _NETWORK = (
@@ -93,19 +94,20 @@ _MODEL_ERROR = 2  # allowed for, as a factor on the squared distance
 def checkpoint_notes(
     problem: QuadraticLoss, resting_gradient: Array | float, law: GaussianLaw | None
 ) -> tuple[str, ...]:
-    """The law takes the weights for its mean, where the gradient would be `resting_gradient`.
+    """Return the notes on a law whose problem was measured at a model's weights.
 
-    Settled weights are one draw from the law. So the step from them to where the measured gradient would come to
-    rest should be about as long as such a draw: a chi-square bound (Laurent and Massart, 2000) says how long.
+    The law takes those weights for its mean, where the gradient would be `resting_gradient`. Settled weights are one
+    draw from the law. So the Newton step that would bring the measured gradient to rest should be about as long as
+    such a draw, and a chi-square bound (Laurent and Massart, 2000) says how long that is.
     """
     if problem.checkpoint is None:
         return ()
-    notes = [_NETWORK] * problem.checkpoint.is_network
+    notes = [_NETWORK] if problem.checkpoint.is_network else []
     if law is None:
         return tuple(notes)
     weights = problem.location
-    hold = np.divide(-np.asarray(resting_gradient), weights, out=np.zeros(weights.size), where=weights != 0)
-    values, axes = (problem.hessian + Diagonal(np.maximum(hold, 0))).eigen()
+    decay_as_l2 = np.divide(-np.asarray(resting_gradient), weights, out=np.zeros(weights.size), where=weights != 0)
+    values, axes = (problem.hessian + Diagonal(np.maximum(decay_as_l2, 0))).eigen()
     unbalanced = axes.into(problem.checkpoint.gradient - resting_gradient)
     step = axes.out_of(np.divide(unbalanced, values, out=np.zeros(values.size), where=values > 0))
     distances = step @ law.whitening().matrix
@@ -126,13 +128,14 @@ UNCONFINED = (
 
 
 def require_fit(problem: QuadraticLoss, optimizer: OptimizerSettings) -> None:
-    """Settings for each coordinate need coordinates, and as many as the problem has."""
+    """Refuse settings for each coordinate unless the problem has coordinates, and as many."""
     if optimizer.grouped:
         problem.curvature.require_basis(f"A {next(iter(optimizer.per_coordinate))} with several values")
         optimizer.require_size(problem.dim)
 
 
 def require_confinement(problem: QuadraticLoss, optimizer: OptimizerSettings) -> None:
+    """Refuse a problem in which some direction has neither curvature nor weight decay."""
     require_fit(problem, optimizer)
     if problem.curvature.is_flat_within(optimizer.weight_decay == 0):
         raise InputError(UNCONFINED)

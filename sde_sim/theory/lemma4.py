@@ -1,7 +1,18 @@
-"""dx = −S [Q H (x − x*) + λ D x] dt + √(η/b) S Q C^½ dW, assembled from a model's preconditioner Q.
+"""The paper's SDE, and Lemma 4: its stationary law.
 
-S holds `lr_scale`. It and λ are diagonal.
+Zhou, Xie, Lin and Yan, "Towards understanding convergence and generalization of AdamW", model an optimizer near a
+minimum x* by the linear SDE
+
+    dx = −S [Q H (x − x*) + λ D x] dt + √(η/b) S Q C^½ dW.
+
+H is the Hessian, C the covariance of one example's gradient, η the learning rate, b the batch size and λ the weight
+decay. Q is the preconditioner, which the paper takes to be H^−½. D is I for AdamW, whose decay bypasses Q, and is Q for
+Adam+ℓ2. S holds `lr_scale`, and both it and λ are diagonal.
+
+With C = H, each eigenvector of H is a one-dimensional Ornstein-Uhlenbeck process, called a *mode*. That gives Lemma 4.
 """
+
+from __future__ import annotations
 
 import math
 from collections.abc import Callable
@@ -22,138 +33,36 @@ from sde_sim.problems import Quadratic, QuadraticLoss, unwrap_quadratic
 from .assumptions import require_confinement, with_provenance
 
 
-@dataclass(frozen=True)
-class Preconditioner:
-    """Q. Where it would be infinite it is zero, and `flat` projects onto those directions."""
-
-    operator: Operator
-    flat: Operator | None = None
-
-
-def _inverse_roots(values: Array) -> Array:
-    roots = np.sqrt(values)
-    return np.divide(1, roots, out=roots, where=values != 0)
-
-
-@dataclass(frozen=True, eq=False)
-class _DiagonalInverseRoot(Operator):
-    """Worked out a part at a time, so that a large problem never holds it whole."""
-
-    curvatures: Array
-    is_diagonal = True
-
-    @property
-    def matrix(self) -> Array:
-        return self.part(slice(None)).matrix
-
-    def part(self, modes: slice) -> Operator:
-        return Diagonal(_inverse_roots(self.curvatures[modes]))
-
-
-def inverse_root(values: Array, axes: Axes = COORDINATES) -> Preconditioner:
-    flat = values == 0
-    projector = as_operator(axes.operator(flat.astype(float)).array) if flat.any() else None
-    if axes is COORDINATES:
-        return Preconditioner(_DiagonalInverseRoot(values), projector)
-    return Preconditioner(axes.operator(_inverse_roots(values)), projector)
-
-
-def spread_over(setting: float | Array, size: int) -> Diagonal:
-    return Diagonal(np.broadcast_to(setting, size))
-
-
-def assemble(
-    problem: QuadraticLoss, optimizer: OptimizerSettings, adaptive: Callable[[], Preconditioner]
-) -> LinearProcess:
-    """`adaptive` gives the model's Q, which SGD does not use."""
-    size = problem.curvatures.size
-    chosen = (
-        adaptive() if optimizer.adaptive else Preconditioner(spread_over(optimizer.moment_coefficients().gain, size))
-    )
-    drift, diffusion, forcing = _all_terms(problem, optimizer, chosen.operator)
-    start = problem.location
-    if (flat := chosen.flat) is not None:
-        if problem.noise is not None:
-            _require_quiet(flat, problem.noise_covariance)
-        if not optimizer.decoupled:
-            drift = _pinned(drift, flat, optimizer)
-            forcing = drift.apply(start) if problem.minimum is None else forcing
-            start = start if problem.minimum is None else frozen(start - flat.apply(start))
-        elif problem.noise is None:
-            diffusion = diffusion + spread_over(optimizer.lr_scale, size) @ flat  # the limit of σ^−½ σ^½
-    spread = diffusion.array
-    spread *= math.sqrt(optimizer.lr / optimizer.batch_size)
-    return LinearProcess.checked(
-        frozen(drift.array),
-        frozen(spread),
-        frozen(forcing) if forcing.any() else None,
-        start=start if start.any() else None,
-        multiplicities=problem.multiplicities,
-    )
-
-
-def _terms(
-    problem: QuadraticLoss, optimizer: OptimizerSettings, q: Operator, modes: slice
-) -> tuple[Operator, Operator, Array]:
-    """The drift, the diffusion at η/b = 1, and the forcing."""
-    location = problem.location[modes]
-    scale = spread_over(optimizer.lr_scale, location.size)
-    q = q.part(modes)
-    pull = scale @ (q @ problem.hessian.part(modes))
-    drift = pull + (scale if optimizer.decoupled else scale @ q) @ spread_over(optimizer.weight_decay, location.size)
-    diffusion = scale @ (q @ problem.noise_covariance.part(modes).root())
-    return drift, diffusion, (drift if problem.minimum is None else pull).apply(location)
-
-
-def _all_terms(problem: QuadraticLoss, optimizer: OptimizerSettings, q: Operator) -> tuple[Operator, Operator, Array]:
-    """Independent modes go in pieces: at large d, fresh memory for the temporaries would be most of the cost."""
-    if optimizer.grouped or not all(part.is_diagonal for part in (q, problem.hessian, problem.noise_covariance)):
-        return _terms(problem, optimizer, q, slice(None))
-    size = problem.curvatures.size
-    rates, spreads, forcing = (np.empty(size) for _ in range(3))
-    for modes in chunks(size):
-        drift, diffusion, forcing[modes] = _terms(problem, optimizer, q, modes)
-        rates[modes] = drift.array
-        spreads[modes] = diffusion.array
-    return Diagonal(rates), Diagonal(spreads), forcing
-
-
-def _pinned(drift: Operator, flat: Operator, optimizer: OptimizerSettings) -> Operator:
-    """An ℓ2 term's rate is infinite where the loss is flat, and the variance zero.
-
-    Any finite rate without noise has the same law. One a little off the other modes' average adds no stiffness
-    and shares no eigenspace.
-    """
-    if optimizer.grouped and not flat.is_diagonal:
-        raise InputError(
-            f"With settings for each coordinate, this model has no limit for {optimizer.label} along directions of "
-            "zero curvature that mix the coordinates. Set a floor (--floor) for the curvature."
-        )
-    flatness = flat.diagonal()
-    moving = max(flatness.size - flatness.sum(), 1.0)
-    return drift + (1.1 * drift.diagonal().sum() / moving or 1.0) * flat
-
-
-def _require_quiet(flat: Operator, noise: Operator) -> None:
-    if flat.diagonal_of_product(noise).sum() > ROUNDING_ALLOWANCE**2 * np.abs(noise.array).max():
-        raise InputError(
-            "The problem's gradient noise acts in directions of zero curvature, where the preconditioner is "
-            "infinite. Set a floor (--floor) for the curvature."
-        )
-
-
-def paper_sde(problem: QuadraticLoss, optimizer: OptimizerSettings) -> LinearProcess:
-    return assemble(problem, optimizer, lambda: inverse_root(problem.curvatures, problem.curvature.axes))
-
-
 def lemma4(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
-    """The stationary law of the paper's SDE, from the printed formulas, with the true mean.
+    """Return the stationary law of the paper's SDE, from the printed formulas, with the true mean.
 
-    For curvature σ, learning rate η, batch size b and weight decay λ:
+    Along an eigenvector of the Hessian with curvature σ, for learning rate η, batch size b and weight decay λ::
 
         AdamW     variance η / (2b (√σ + λ))      mean √σ / (√σ + λ) x*
         Adam+ℓ2   variance η √σ / (2b (σ + λ))    mean σ / (σ + λ) x*
 
+    Parameters
+    ----------
+    problem : Quadratic
+        The loss. Its own gradient noise is not used, since the lemma takes that to equal the Hessian.
+    optimizer : AdamW or AdamL2
+        The optimizer and its settings.
+
+    Returns
+    -------
+    Gaussian
+
+    Raises
+    ------
+    InputError
+        If the lemma does not cover the optimizer, or some direction has neither curvature nor weight decay.
+
+    See Also
+    --------
+    predict : The law of the real optimizer, which is often far from this one.
+
+    Examples
+    --------
     >>> from sde_sim import AdamW
     >>> lemma4(Quadratic.from_diagonal([4.0], minimum=[5.0]), AdamW(lr=0.1, weight_decay=0.5, batch_size=2))
     Gaussian, d = 1, diagonal covariance
@@ -171,47 +80,193 @@ def lemma4(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
     return wrap_gaussian(modal_gaussian(loss, settings))
 
 
-def modal_gaussian(problem: QuadraticLoss, optimizer: OptimizerSettings) -> GaussianLaw:
-    """Lemma 4's law, or its like for SGD."""
-    require_confinement(problem, optimizer)
-    return with_provenance(_printed_law, problem, optimizer)
-
-
 class ModalLaw(NamedTuple):
+    """The stationary law and the relaxation rate of each mode."""
+
     variances: Array  # at lr / batch_size = 1
     shrinkage: Array  # the factor from x* to the mean
     rates: Array
 
 
 def modal_law(sigma: Array, optimizer: OptimizerSettings, decay: float | Array) -> ModalLaw:
+    """Return Lemma 4's formulas for modes of curvature `sigma`, or their like for SGD."""
     root = np.sqrt(sigma)
     scale = optimizer.lr_scale
-    if optimizer.decoupled:
+    if optimizer.decoupled:  # AdamW
         rates = root + decay
         variances = scale / 2 / rates
         shrinkage = root / rates
         rates *= scale
         return ModalLaw(variances, shrinkage, rates)
     curvature = sigma + decay
-    if not optimizer.adaptive:
-        gain = scale * optimizer.moment_coefficients().gain
-        return ModalLaw(gain / 2 * sigma / curvature, sigma / curvature, gain * curvature)
-    with np.errstate(divide="ignore"):
-        return ModalLaw(scale / 2 * root / curvature, sigma / curvature, scale * curvature / root)
+    if optimizer.adaptive:  # Adam+ℓ2
+        with np.errstate(divide="ignore"):
+            return ModalLaw(scale / 2 * root / curvature, sigma / curvature, scale * curvature / root)
+    gain = scale * optimizer.moment_coefficients().gain
+    return ModalLaw(gain / 2 * sigma / curvature, sigma / curvature, gain * curvature)
 
 
-def _printed_law(problem: QuadraticLoss, optimizer: OptimizerSettings) -> GaussianLaw:
+def modal_gaussian(problem: QuadraticLoss, optimizer: OptimizerSettings) -> GaussianLaw:
+    """Return the modes' laws as one Gaussian, marked with what is uncertain in the problem."""
+    require_confinement(problem, optimizer)
+    return with_provenance(_join_modes, problem, optimizer)
+
+
+def _join_modes(problem: QuadraticLoss, optimizer: OptimizerSettings) -> GaussianLaw:
     axes = problem.curvature.axes
     size = problem.curvatures.size
+    # Decay pulls the mean away from a minimum. A center is the mean already.
     shrinks = problem.minimum is not None and problem.location.any()
-    components = axes.into(problem.location) if shrinks else None
+    minimum = axes.into(problem.location) if shrinks else None
     variances = np.empty(size)
-    shrunk = np.empty(size if shrinks else 0)
-    # In pieces, the formulas' temporaries stay in cache.
+    means = np.empty(size if shrinks else 0)
+    # In chunks, the formulas' temporaries stay in cache.
     for modes in [slice(None)] if optimizer.grouped else chunks(size):
         law = modal_law(problem.curvatures[modes], optimizer, optimizer.weight_decay)
         variances[modes] = law.variances * (optimizer.lr / optimizer.batch_size)
-        if components is not None:
-            shrunk[modes] = law.shrinkage * components[modes]
-    mean = axes.out_of(shrunk) if shrinks else problem.location
+        if minimum is not None:
+            means[modes] = law.shrinkage * minimum[modes]
+    mean = axes.out_of(means) if shrinks else problem.location
     return GaussianLaw(mean, axes.operator(frozen(variances)), problem.multiplicities)
+
+
+# The SDE. It is built from matrices and shares no formula with the lemma, so that a run of it is a real test.
+
+
+def paper_sde(problem: QuadraticLoss, optimizer: OptimizerSettings) -> LinearProcess:
+    """Return the SDE with Q = H^−½."""
+    return preconditioned_sde(problem, optimizer, lambda: inverse_root(problem.curvatures, problem.curvature.axes))
+
+
+@dataclass(frozen=True)
+class Preconditioner:
+    """The matrix Q. Where it would be infinite it is zero, and `flat` projects onto those directions."""
+
+    operator: Operator
+    flat: Operator | None = None
+
+
+class _Coefficients(NamedTuple):
+    """The terms of dx = (forcing − drift x) dt + √(η/b) diffusion dW."""
+
+    drift: Operator
+    diffusion: Operator
+    forcing: Array
+
+
+def preconditioned_sde(
+    problem: QuadraticLoss, optimizer: OptimizerSettings, adaptive_preconditioner: Callable[[], Preconditioner]
+) -> LinearProcess:
+    """Return the SDE for any Q. SGD does not ask for one: its Q is 1 / (1 − momentum)."""
+    size = problem.curvatures.size
+    if optimizer.adaptive:
+        preconditioner = adaptive_preconditioner()
+    else:
+        preconditioner = Preconditioner(_diagonal(optimizer.moment_coefficients().gain, size))
+    drift, diffusion, forcing = _coefficients(problem, optimizer, preconditioner.operator)
+    start = problem.location
+
+    if (flat := preconditioner.flat) is not None:  # take the limit of zero curvature
+        if problem.noise is not None:
+            _require_no_noise_where_flat(flat, problem.noise_covariance)
+        if not optimizer.decoupled:
+            drift = _with_rate_where_flat(drift, flat, optimizer)
+            if problem.minimum is None:
+                forcing = drift.apply(start)
+            else:
+                start = frozen(start - flat.apply(start))
+        elif problem.noise is None:
+            diffusion = diffusion + _diagonal(optimizer.lr_scale, size) @ flat  # the limit of σ^−½ σ^½
+
+    scaled_diffusion = diffusion.array
+    scaled_diffusion *= math.sqrt(optimizer.lr / optimizer.batch_size)
+    return LinearProcess.checked(
+        frozen(drift.array),
+        frozen(scaled_diffusion),
+        frozen(forcing) if forcing.any() else None,
+        start=start if start.any() else None,
+        multiplicities=problem.multiplicities,
+    )
+
+
+def _coefficients(problem: QuadraticLoss, optimizer: OptimizerSettings, q: Operator) -> _Coefficients:
+    if optimizer.grouped or not all(matrix.is_diagonal for matrix in (q, problem.hessian, problem.noise_covariance)):
+        return _coefficients_for(slice(None), problem, optimizer, q)
+    # Independent modes go in chunks: at large d, fresh memory for the temporaries would be most of the cost.
+    size = problem.curvatures.size
+    drift, diffusion, forcing = (np.empty(size) for _ in range(3))
+    for modes in chunks(size):
+        chunk = _coefficients_for(modes, problem, optimizer, q)
+        drift[modes] = chunk.drift.array
+        diffusion[modes] = chunk.diffusion.array
+        forcing[modes] = chunk.forcing
+    return _Coefficients(Diagonal(drift), Diagonal(diffusion), forcing)
+
+
+def _coefficients_for(modes: slice, problem: QuadraticLoss, optimizer: OptimizerSettings, q: Operator) -> _Coefficients:
+    location = problem.location[modes]
+    scale = _diagonal(optimizer.lr_scale, location.size)
+    q = q.part(modes)
+    from_loss = scale @ (q @ problem.hessian.part(modes))
+    from_decay = (scale if optimizer.decoupled else scale @ q) @ _diagonal(optimizer.weight_decay, location.size)
+    drift = from_loss + from_decay
+    diffusion = scale @ (q @ problem.noise_covariance.part(modes).root())
+    forcing = (drift if problem.minimum is None else from_loss).apply(location)
+    return _Coefficients(drift, diffusion, forcing)
+
+
+def _diagonal(setting: float | Array, size: int) -> Diagonal:
+    return Diagonal(np.broadcast_to(setting, size))
+
+
+def _with_rate_where_flat(drift: Operator, flat: Operator, optimizer: OptimizerSettings) -> Operator:
+    """Give the flat directions a finite rate, in place of the infinite one that an ℓ2 term has there.
+
+    Their variance is zero, and any finite rate without noise has that same law. One a little off the other modes'
+    average adds no stiffness and shares no eigenspace.
+    """
+    if optimizer.grouped and not flat.is_diagonal:
+        raise InputError(
+            f"With settings for each coordinate, this model has no limit for {optimizer.label} along directions of "
+            "zero curvature that mix the coordinates. Set a floor (--floor) for the curvature."
+        )
+    flatness = flat.diagonal()
+    curved_modes = max(flatness.size - flatness.sum(), 1.0)
+    return drift + (1.1 * drift.diagonal().sum() / curved_modes or 1.0) * flat
+
+
+def _require_no_noise_where_flat(flat: Operator, noise: Operator) -> None:
+    if flat.diagonal_of_product(noise).sum() > ROUNDING_ALLOWANCE**2 * np.abs(noise.array).max():
+        raise InputError(
+            "The problem's gradient noise acts in directions of zero curvature, where the preconditioner is "
+            "infinite. Set a floor (--floor) for the curvature."
+        )
+
+
+def inverse_root(values: Array, axes: Axes = COORDINATES) -> Preconditioner:
+    """Return the preconditioner whose eigenvalues along these axes are 1 / √values."""
+    flat = values == 0
+    projector = as_operator(axes.operator(flat.astype(float)).array) if flat.any() else None
+    if axes is COORDINATES:
+        return Preconditioner(_DiagonalInverseRoot(values), projector)
+    return Preconditioner(axes.operator(_inverse_roots(values)), projector)
+
+
+def _inverse_roots(values: Array) -> Array:
+    roots = np.sqrt(values)
+    return np.divide(1, roots, out=roots, where=values != 0)
+
+
+@dataclass(frozen=True, eq=False)
+class _DiagonalInverseRoot(Operator):
+    """A diagonal Q that is worked out a part at a time, so that a large problem never holds it whole."""
+
+    curvatures: Array
+    is_diagonal = True
+
+    @property
+    def matrix(self) -> Array:
+        return self.part(slice(None)).matrix
+
+    def part(self, modes: slice) -> Operator:
+        return Diagonal(_inverse_roots(self.curvatures[modes]))

@@ -1,9 +1,6 @@
-"""The journal version's model, Q = diag(H)^−½.
+"""`sde`: the choice among four SDEs for an optimizer, which differ in their preconditioner Q."""
 
-The SDE whose preconditioner is the one that the real optimizer settles at, Q = 1 / (√v + eps).
-
-From a problem and an optimizer to a process or a prediction.
-"""
+from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,48 +17,54 @@ from sde_sim.optimizers import Optimizer, OptimizerSettings, Theory, unwrap_opti
 from sde_sim.problems import Quadratic, QuadraticLoss, unwrap_quadratic, wrap_quadratic
 
 from .assumptions import checkpoint_notes, emit_warnings, require_confinement, with_provenance
-from .lemma4 import Preconditioner, assemble, inverse_root, modal_gaussian, paper_sde
+from .lemma4 import Preconditioner, inverse_root, modal_gaussian, paper_sde, preconditioned_sde
 from .nonlinear import NonlinearModel, NonlinearSDE, nonlinear_sde
-from .prediction.predict import settle_in_range, with_inactive_weights_at_rest
-
-
-def diagonal_sde(problem: QuadraticLoss, optimizer: OptimizerSettings) -> LinearProcess:
-    return assemble(problem, optimizer, lambda: _preconditioner(problem))
-
-
-def _preconditioner(problem: QuadraticLoss) -> Preconditioner:
-    problem.curvature.require_basis('The "diagonal" model')
-    return inverse_root(problem.curvature.diagonal())
-
+from .prediction.predict import stationary_state_in_range, with_inactive_weights_at_rest
 
 _LEAST_SHARE = 0.9  # of predict's variance
-_TOO_NARROW = (
-    "In some direction the gradient has little noise, and the jitter of v moves the real optimizer there. This SDE "
-    "holds v fixed, so it has only {share:.0%} of that variance. predict includes it."
+INTEGRATOR_ONLY = (
+    "Only the integrator was tested: no independent formula exists for this model here, so the run was compared "
+    "with its own SDE's stationary law."
 )
 
 
+def diagonal_sde(problem: QuadraticLoss, optimizer: OptimizerSettings) -> LinearProcess:
+    """Return the SDE of the paper's journal version, in which Q = diag(H)^−½."""
+
+    def preconditioner() -> Preconditioner:
+        problem.curvature.require_basis('The "diagonal" model')
+        return inverse_root(problem.curvature.diagonal())
+
+    return preconditioned_sde(problem, optimizer, preconditioner)
+
+
 def self_consistent_sde(problem: QuadraticLoss, optimizer: OptimizerSettings) -> LinearProcess:
+    """Return the SDE in which Q = 1 / (√v + eps), with the v at which the real optimizer settles."""
     problem = with_inactive_weights_at_rest(problem, optimizer)
-    state = settle_in_range(problem, optimizer)
+    state = stationary_state_in_range(problem, optimizer)
     process = state.frozen_process()
-    if state.leak is None and problem.checkpoint is None:
+    if state.second_order is None and problem.checkpoint is None:
         return process
     law = state.law()
-    notes = () if state.leak is None else _narrowness(process, law)
+    notes = () if state.second_order is None else _missing_variance_notes(process, law)
     notes += checkpoint_notes(problem, state.resting_gradient, law)
     return process.with_provenance(Provenance(notes=notes), ())
 
 
-def _narrowness(process: LinearProcess, predicted: GaussianLaw) -> tuple[str, ...]:
+def _missing_variance_notes(process: LinearProcess, predicted: GaussianLaw) -> tuple[str, ...]:
     share = process.stationary().covariance.seen_from(predicted.whitening().matrix).eigenvalues().min(initial=1.0)
-    return (_TOO_NARROW.format(share=max(share, 0.0)),) if share < _LEAST_SHARE else ()
+    if share >= _LEAST_SHARE:
+        return ()
+    return (
+        "In some direction the gradient has little noise, and the fluctuation of v moves the real optimizer there. "
+        f"This SDE holds v fixed, so it has only {max(share, 0.0):.0%} of that variance. predict includes it.",
+    )
 
 
 @dataclass(frozen=True)
 class Model:
     build: Callable[..., LinearProcess | NonlinearModel]  # from a problem and an optimizer
-    noise: str  # the default
+    default_noise: str
     linear: bool = True
 
 
@@ -84,16 +87,36 @@ def sde(
 @overload
 def sde(problem: Quadratic, optimizer: Optimizer, *, model: str, noise: str | None = ...) -> Any: ...
 def sde(problem: Quadratic, optimizer: Optimizer, *, model: str = "paper", noise: str | None = None) -> Any:
-    """The SDE dx = −[Q H (x − x*) + λ D x] dt + √(η/b) Q C^½ dW. One optimizer step is time η.
+    """Return an SDE that models the optimizer on this problem, for `simulate`. One optimizer step is time η.
 
-    D is I for AdamW and Q otherwise. For SGD, Q = I / (1 − momentum) in every model. Settings for each
-    coordinate make λ diagonal, and `lr_scale` multiplies that coordinate's drift and diffusion.
+    The linear models are dx = −[Q H (x − x*) + λ D x] dt + √(η/b) Q C^½ dW, where D is I for AdamW and Q otherwise.
+    For SGD, Q = I / (1 − momentum) in every model. Settings for each coordinate make λ diagonal, and `lr_scale`
+    multiplies that coordinate's drift and diffusion.
 
-    - "paper": Q = H^−½, and C = H unless `noise="problem"`.
-    - "diagonal": Q = diag(H)^−½, and C likewise.
-    - "self-consistent": Q = 1 / (√v + eps) with `predict`'s v, and the problem's C unless `noise="hessian"`.
-    - "nonlinear": Adam's SDE in (x, m, u), for `simulate` only. C is as for "self-consistent".
+    Parameters
+    ----------
+    problem : Quadratic
+        The loss, with Hessian H and minimum x*.
+    optimizer : Optimizer
+        Its settings give the learning rate η, the batch size b and the weight decay λ.
+    model : {"paper", "diagonal", "self-consistent", "nonlinear"}, default "paper"
+        "paper" has Q = H^−½, and "diagonal" has Q = diag(H)^−½. "self-consistent" has Q = 1 / (√v + eps), with the
+        v that `predict` finds. "nonlinear" is Adam's SDE in (x, m, u), which has no closed form.
+    noise : {"hessian", "problem"}, optional
+        Whether C, the covariance of one example's gradient, is H or the problem's own. By default it is H for the
+        first two models, and the problem's for the others.
 
+    Returns
+    -------
+    OrnsteinUhlenbeck or NonlinearSDE
+
+    Raises
+    ------
+    InputError
+        If the model does not cover the optimizer, or some direction has neither curvature nor weight decay.
+
+    Examples
+    --------
     >>> from sde_sim import AdamW
     >>> sde(Quadratic.from_diagonal([4.0, 9.0]), AdamW(weight_decay=0.5, batch_size=1)).rates
     array([2.5, 3.5])
@@ -109,7 +132,7 @@ def wrap_sde(process: LinearProcess | NonlinearModel) -> OrnsteinUhlenbeck | Non
 
 
 def build_sde(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str, noise: str | None) -> Any:
-    """`sde`, with its notes left unspoken."""
+    """Return `sde`'s process, without giving its notes as warnings."""
     chosen = MODELS[check.choice("model", model, MODELS)]
     optimizer.require(Theory.SDE)
     problem = with_models_noise(problem, model, noise)
@@ -121,25 +144,22 @@ def build_sde(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str, 
 
 
 def with_models_noise(problem: QuadraticLoss, model: str, noise: str | None) -> QuadraticLoss:
-    default = MODELS[model].noise if model in MODELS else "problem"
+    default = MODELS[model].default_noise if model in MODELS else "problem"
     return problem.with_noise(default if noise is None else noise)
 
 
-INTEGRATOR_ONLY = (
-    "Only the integrator was tested: no independent formula exists for this model here, so the run was compared "
-    "with its own SDE's stationary law."
-)
-
-
 def is_modal(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str) -> bool:
-    """Whether the Hessian's own decomposition gives the law. The problem has the noise that the model is to use."""
+    """Return whether the law is one of independent modes. The problem must have the noise that the model uses."""
     if model not in ("paper", "diagonal") or optimizer.grouped or problem.noise is not None:
         return False
     return model == "paper" or problem.curvature.kind == "diagonal" or not optimizer.adaptive
 
 
 def derived_law(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str) -> GaussianLaw | None:
-    """With T = Q^½, the drift is T K T⁻¹ for a symmetric K, whose eigenbasis solves the Lyapunov equation."""
+    """Return the model's stationary law by a route that does not use its SDE, or None if there is no such route.
+
+    With T = Q^½, the drift is T K T⁻¹ for a symmetric K, whose eigenbasis solves the Lyapunov equation.
+    """
     if is_modal(problem, optimizer, model):
         return modal_gaussian(problem, optimizer)
     noise = problem.noise_covariance
@@ -147,29 +167,31 @@ def derived_law(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str
     if model not in ("paper", "diagonal") or optimizer.grouped or has_limits:
         return None
     one = np.ones(problem.curvatures.size)
-    half = _root_of_preconditioner(problem, optimizer, model)
+    root_q = _root_of_preconditioner(problem, optimizer, model)
     decay = Diagonal(optimizer.weight_decay * one)
-    symmetric = half @ problem.hessian @ half + (decay if optimizer.decoupled else half @ decay @ half)
+    symmetric = root_q @ problem.hessian @ root_q + (decay if optimizer.decoupled else root_q @ decay @ root_q)
     rates, axes = symmetric.eigen()
     if rates.min() == 0:
         return None
-    source = optimizer.lr * float(optimizer.lr_scale) / optimizer.batch_size * (half @ noise @ half)
+    source = optimizer.lr * float(optimizer.lr_scale) / optimizer.batch_size * (root_q @ noise @ root_q)
     covariance: Operator
     if source.is_diagonal and symmetric.is_diagonal:
-        covariance = half @ Diagonal(source.array / (2 * rates)) @ half
+        covariance = root_q @ Diagonal(source.array / (2 * rates)) @ root_q
     else:
         basis = axes.columns(one.size)
-        frame = half.matrix @ basis
-        covariance = Dense(symmetrised(frame @ (source.seen_from(basis).matrix / np.add.outer(rates, rates)) @ frame.T))
+        to_weights = root_q.matrix @ basis
+        covariance = Dense(
+            symmetrised(to_weights @ (source.seen_from(basis).matrix / np.add.outer(rates, rates)) @ to_weights.T)
+        )
     mean = problem.location
     if problem.minimum is not None:
-        mean = half.apply(symmetric.solve(half.apply(problem.hessian.apply(mean))))
+        mean = root_q.apply(symmetric.solve(root_q.apply(problem.hessian.apply(mean))))
     return GaussianLaw(mean, covariance, problem.multiplicities)
 
 
 def _root_of_preconditioner(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str) -> Operator:
     if not optimizer.adaptive:
-        return Diagonal(np.full(problem.curvatures.size, (1 - vars(optimizer.given)["momentum"]) ** -0.5))
+        return Diagonal(np.full(problem.curvatures.size, optimizer.moment_coefficients().gain ** 0.5))
     if model == "paper":
         return problem.curvature.axes.operator(problem.curvatures**-0.25)
     return Diagonal(problem.hessian.diagonal() ** -0.25)

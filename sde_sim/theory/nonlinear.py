@@ -16,16 +16,18 @@ from sde_sim.problems import Quadratic, QuadraticLoss, unwrap_quadratic
 from .prediction.fixed_point import RegularisedQuadratic
 
 
-def _update(c: Coefficients, x: Number, gradient: Number, size: Number, m: Number, u: Number) -> tuple[Number, ...]:
-    """Adam's, except that u follows the size of the noise and not the gradient."""
+def _update(
+    c: Coefficients, x: Number, gradient: Number, deviation: Number, m: Number, u: Number
+) -> tuple[Number, ...]:
+    """Take Adam's step, except that u follows the standard deviation of the noise and not the gradient."""
     m = c.beta1 * m + c.grad_weight * decayed_gradient(c, x, gradient)
-    u = c.beta2 * u + c.square_weight * size * size
+    u = c.beta2 * u + c.square_weight * deviation * deviation
     return move(c, x, m / denominator(c, u)), m, u
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class NonlinearSDE:
-    """A process in (x, m, u) for `simulate`. It has no closed form, and a run of it holds x alone.
+    """A process in (x, m, u) for `simulate`. It has no closed coefficients, and a run of it holds x alone.
 
     In time t = steps × η, with cᵢ = (1 − βᵢ) / η, γᵢ = 1 − exp(−cᵢ t) and S = C(x) / b:
 
@@ -45,7 +47,7 @@ class NonlinearSDE:
 
     @property
     def start(self) -> Array:
-        """Where x begins; m and u begin at zero."""
+        """The point at which x begins. Both m and u begin at zero."""
         return unwrap_quadratic(self.problem).location
 
     def __repr__(self) -> str:
@@ -68,7 +70,7 @@ class NonlinearModel:
         return Rule.from_update("The nonlinear SDE", _update, values, grouped=self.optimizer.grouped, sees_noise=True)
 
     def coefficients(self, length: float, first: int, steps: int) -> Values:
-        """For the solver steps that follow `first` earlier ones, each `length` optimizer steps long.
+        """Return the rule's coefficients for the `steps` after the `first` ones, each `length` optimizer steps long.
 
         m and u decay exactly, and x then moves with their new values, so t = 0 is never evaluated.
         """
@@ -78,27 +80,27 @@ class NonlinearModel:
         count = first + np.arange(1.0, 2 if steady else steps + 1)
         corrected = vars(self.optimizer.given)["convention"] == "torch"
         grad_weight, square_weight = (np.where(corrected | (count > 1), -np.expm1(-rate), 1.0) for rate in rates)
-        m_built, v_built = (-np.expm1(-rate * count) if corrected else 1.0 for rate in rates)
-        form = settled._replace(
+        m_correction, v_correction = (-np.expm1(-rate * count) if corrected else 1.0 for rate in rates)
+        coefficients = settled._replace(
             beta1=1 - grad_weight,
             grad_weight=grad_weight,
-            m_scale=1 / m_built,
+            m_scale=1 / m_correction,
             beta2=1 - square_weight,
             square_weight=square_weight,
-            v_scale=1 / v_built,
+            v_scale=1 / v_correction,
         )
-        values = self.optimizer.rates() | form._asdict() | decay_switches(self.optimizer.decoupled)
+        values = self.optimizer.rates() | coefficients._asdict() | decay_switches(self.optimizer.decoupled)
         return values | {"lr": length * values["lr"]}
 
 
 def nonlinear_sde(problem: QuadraticLoss, optimizer: OptimizerSettings) -> NonlinearModel:
     optimizer.require(Theory.NONLINEAR_SDE)
     problem.curvature.require_basis('The "nonlinear" model')
-    landscape = RegularisedQuadratic(problem, optimizer)
-    quiet = (landscape.noise_at(problem.location).diagonal() <= 0) & (landscape.curvature.diagonal() > 0)
-    if quiet.any():
+    system = RegularisedQuadratic(problem, optimizer)
+    noiseless = (system.noise_at(problem.location).diagonal() <= 0) & (system.curvature.diagonal() > 0)
+    if noiseless.any():
         raise InputError(
-            f'The "nonlinear" model holds where noise dominates the gradient, and coordinate {quiet.argmax()} has '
+            f'The "nonlinear" model holds where noise dominates the gradient, and coordinate {noiseless.argmax()} has '
             "no noise. Use run_optimizer."
         )
     return NonlinearModel(problem, optimizer)

@@ -5,6 +5,9 @@ import pytest
 import scipy.linalg
 
 import sde_sim as ss
+from sde_sim.linalg.lyapunov import lyapunov_by_doubling
+from sde_sim.optimizers import unwrap_optimizer
+from sde_sim.problems import unwrap_quadratic
 from sde_sim.theory.prediction import linearised
 from sde_sim.theory.prediction.predict import solve_stationary_state
 from sde_sim.theory.prediction.second_order import _Motion
@@ -44,12 +47,14 @@ def test_what_the_motion_does_to_v_is_that_of_an_autoregression():
     # With one constant feature and no momentum, x is AR(1): each step takes the share a off it.
     residuals, batch, keep = np.array([-3.0, 0, 0, 0, 0, 0, 0, 3]), 4, 0.99
     problem = ss.Quadratic.from_least_squares(np.ones((8, 1)), residuals)
-    state = solve_stationary_state(problem, ss.RMSprop(lr=0.2, alpha=keep, batch_size=batch))
-    step = linearised.LinearStep(state.landscape, state.balance)
+    state = solve_stationary_state(
+        unwrap_quadratic(problem), unwrap_optimizer(ss.RMSprop(lr=0.2, alpha=keep, batch_size=batch))
+    )
+    step = linearised.LinearStep(state.system, state.point)
     change, forcing = map(linearised.assembled, step.blocks(slice(None)))
     from_noise = np.array([loads[0] for loads in step.loads(slice(None))])
-    motion = _Motion(state.landscape, state.balance, change, linearised.stationary(change, forcing), from_noise)
-    a, noise = 0.2 * state.balance.preconditioner.item(), residuals.var() / batch
+    motion = _Motion(state.system, state.point, change, lyapunov_by_doubling(change, forcing), from_noise)
+    a, noise = 0.2 * state.point.preconditioner.item(), residuals.var() / batch
     share = a / (2 - a)  # the motion's variance in the gradient, over the noise's
     lagged = ((1 - a) * share - a) ** 2 * keep / (1 - keep * (1 - a) ** 2)
     cumulant = np.mean(residuals**4) - 3 * residuals.var() ** 2
@@ -58,7 +63,7 @@ def test_what_the_motion_does_to_v_is_that_of_an_autoregression():
     assert motion.feedback().item() == pytest.approx(-2 * a * noise / (2 - a) ** 2)
 
 
-def test_a_leak_beyond_its_range_is_refused():
+def test_second_order_terms_beyond_their_range_are_refused():
     with pytest.raises(ss.OutOfRangeError, match="collinear"):
         ss.predict(ONE_HOT, ss.AdamW(lr=0.02, weight_decay=0.02, betas=(0.9, 0.99), batch_size=16))
 

@@ -1,14 +1,14 @@
-"""What remains of the floor under shuffling beyond the linear step: the terms that are added, and the sizes of others.
+"""The range in which the prediction holds: the sizes of the terms that it leaves out, and the limits on them.
 
-A slow mode gets so little noise that a term which is nothing beside independent batches' can be most of its variance.
+Under shuffling a slow mode gets so little noise that a term which is nothing beside that of independent batches can be
+most of its variance. So more terms are sized there.
 
-The range in which the linearised optimizer holds.
-
-The limits were set on some thousands of random hostile cases. validation/prediction_range.py tests them on others.
+The limits were set on some thousands of random hard cases. validation/prediction_range.py and
+validation/shuffled_range.py test them on others.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,228 +20,227 @@ from sde_sim.linalg.lyapunov import lyapunov_by_doubling
 
 from .fixed_point import FixedPoint, RegularisedQuadratic
 from .linearised import Fluctuations
-from .second_order import Leak
+from .second_order import SecondOrder
 from .shuffled import ShuffledStep, with_motion
 
 _MOST_PAIRED = 2048  # examples; their pairs are enough to size a term
 
 
 @dataclass(frozen=True, eq=False)
-class Remainders:
-    """Shares are of a variance, in the direction where they are largest."""
+class ErrorTerms:
+    """The sizes of the terms beyond the linear step under shuffling. Each is in the direction where it is largest."""
 
-    leak: Leak
-    pairing: float  # the share that the correlation of the examples' curvature with their gradients could move
-    bite: float  # the share of its own variance that a batch loses by raising v
+    second_order: SecondOrder
+    pairing: float  # the share of a variance that hangs on how the examples' curvature and gradients correlate
+    last_batch_damping: float  # the share of its own variance that a batch loses by raising v
     influence: float  # the share of its own gradient that an example undoes, weighted by the noise that it makes
     dominance: float  # kurtosis over n: the share of a coordinate's noise that a typical noisy example makes
 
 
-def remainders_of(step: ShuffledStep) -> Remainders:
-    if step.landscape.optimizer.adaptive:
+def shuffling_error_terms(step: ShuffledStep) -> ErrorTerms:
+    if step.system.optimizer.adaptive:
         step = with_motion(step)
     size = step.size
-    leaked = _leaked(step)
-    covariance = step.settled[:size, :size] + leaked
-    lr = step.landscape.optimizer.lr
-    law = GaussianLaw(step.balance.mean, Dense(lr**2 * covariance))
+    from_product = _product_covariance(step)
+    covariance = step.state_covariance[:size, :size] + from_product
+    lr = step.system.optimizer.lr
+    law = GaussianLaw(step.point.mean, Dense(lr**2 * covariance))
     whiten = lr * law.whitening().matrix
 
     def share(part: Array) -> float:
         return float(np.abs(Dense(part).seen_from(whiten).eigenvalues()).max(initial=0.0))
 
-    without_w = step.steady + _settled_by_gradient_noise(step, _uncancelled(step))
-    return Remainders(
-        leak=Leak(law.covariance, share=share(leaked), jitter_share=share(covariance - without_w)),
-        pairing=sum(share(_settled_by_gradient_noise(step, noise)) for noise in _paired_noises(step)),
-        bite=_bite(step),
+    without_w = step.fixed_v_covariance + _covariance_from_gradient_noise(step, _uncancelled(step))
+    return ErrorTerms(
+        second_order=SecondOrder(
+            law.covariance, product_share=share(from_product), w_share=share(covariance - without_w)
+        ),
+        pairing=sum(share(_covariance_from_gradient_noise(step, noise)) for noise in _paired_noises(step)),
+        last_batch_damping=_last_batch_damping(step),
         influence=_influence(step),
-        dominance=float(_kurtosis(step).max()) / step.epoch.examples,
+        dominance=float(_kurtosis(step).max()) / step.batching.examples,
     )
 
 
-def _leaked(step: ShuffledStep) -> Array:
-    """What w times m adds to the covariance of x.
+def _product_covariance(step: ShuffledStep) -> Array:
+    """Return what the product w m adds to the covariance of x.
 
-    w weighs an epoch's steps unequally, so they no longer cancel. Summed by parts, that is each fresh change of w
+    w weighs an epoch's steps unequally, so they no longer cancel. Summed by parts, that is each new change of w
     times the motion that v still remembers, which is white noise, and w times that motion, which does not build up.
     """
     size = step.size
-    if not step.landscape.optimizer.adaptive:
+    if not step.system.optimizer.adaptive:
         return np.zeros((size, size))
     last = slice(2 * size, None)
     motion = _remembered_motion(step)
     noise = np.zeros(step.change.shape)
     noise[:size, :size] = step.own_noise[last, last] * motion
-    return lyapunov_by_doubling(step.change, noise)[:size, :size] + step.settled[last, last] * motion
+    return lyapunov_by_doubling(step.change, noise)[:size, :size] + step.state_covariance[last, last] * motion
 
 
 def _remembered_motion(step: ShuffledStep) -> Array:
-    """The covariance of a running sum of x's steps, decay aside, that forgets as fast as v does."""
+    """Return the covariance of a running sum of x's steps, decay aside, that forgets as fast as v does."""
     size = step.size
-    moves = step.steady_change[:size] + np.eye(size, 2 * size) * step.landscape.shrink[:, None]
-    forgetting = (step.landscape.coefficients.beta2 - 1) * np.eye(size)
-    change = np.block([[step.steady_change, np.zeros((2 * size, size))], [moves, forgetting]])
-    loads = np.vstack([step.steady_loads, step.steady_loads[:size]])
+    moves = step.fixed_v_change[:size] + np.eye(size, 2 * size) * step.system.shrink[:, None]
+    forgetting = (step.system.coefficients.beta2 - 1) * np.eye(size)
+    change = np.block([[step.fixed_v_change, np.zeros((2 * size, size))], [moves, forgetting]])
+    loads = np.vstack([step.fixed_v_loads, step.fixed_v_loads[:size]])
     return step.driven_by_gradients(change, loads)[2 * size :, 2 * size :]
 
 
-def _settled_by_gradient_noise(step: ShuffledStep, noise: Array) -> Array:
-    """The covariance that this white noise in the gradient gives x, with v fixed."""
-    loads = step.steady_loads
-    return lyapunov_by_doubling(step.steady_change, loads @ noise @ loads.T)[: step.size, : step.size]
+def _covariance_from_gradient_noise(step: ShuffledStep, noise: Array) -> Array:
+    """Return the covariance that this white noise in the gradient gives x, with v fixed."""
+    loads = step.fixed_v_loads
+    return lyapunov_by_doubling(step.fixed_v_change, loads @ noise @ loads.T)[: step.size, : step.size]
 
 
 def _uncancelled(step: ShuffledStep) -> Array:
-    """The white noise that has the curvature noise's sum over an epoch."""
+    """Return the white noise that has the curvature noise's sum over an epoch."""
     return (
-        -step.epoch.covariance_between_batches * (step.epoch.steps_per_epoch - 1) * step.curvature_noise(step.scatter)
+        -step.batching.covariance_between_batches
+        * (step.batching.steps_per_epoch - 1)
+        * step.curvature_noise(step.covariance_within_epoch)
     )
 
 
 def _paired_noises(step: ShuffledStep) -> list[Array]:
-    """One example's curvature acts on the motion that another's gradient made, or the other way about.
+    """Return the sizes of two errors in the curvature noise, on the scale of `_uncancelled`.
 
-    The prediction takes the two for uncorrelated, and pairs each example with itself too. These are the sizes of
-    those two errors, on the scale of `_uncancelled`.
+    One example's curvature acts on the motion that another's gradient made, or the other way about. The prediction
+    takes the two for uncorrelated, and it pairs each example with itself too.
     """
-    chosen = slice(None, None, -(-step.epoch.examples // _MOST_PAIRED))
+    chosen = slice(None, None, -(-step.batching.examples // _MOST_PAIRED))
     features = step.examples.features[chosen]
-    moves = step.examples.deviations(step.balance.mean)[chosen] @ step.response.T
-    pushes = features @ moves.T
-    if not pushes.any():
+    moves = step.examples.deviations(step.point.mean)[chosen] @ step.response.T
+    projections = features @ moves.T
+    if not projections.any():
         return []
-    scale = ((features @ step.scatter) * features).sum(axis=1).mean() / np.square(pushes).mean()
-    scale *= -step.epoch.covariance_between_batches * (step.epoch.steps_per_epoch - 1) * step.landscape.optimizer.lr**2
-    with_itself = features.T * np.diagonal(pushes) ** 2 @ features / (len(features) * step.epoch.examples)
-    np.fill_diagonal(pushes, 0)
-    with_another = features.T @ (pushes * pushes.T) @ features / len(features) ** 2
+    scale = ((features @ step.covariance_within_epoch) * features).sum(axis=1).mean() / np.square(projections).mean()
+    scale *= (
+        -step.batching.covariance_between_batches * (step.batching.steps_per_epoch - 1) * step.system.optimizer.lr**2
+    )
+    with_itself = features.T * np.diagonal(projections) ** 2 @ features / (len(features) * step.batching.examples)
+    np.fill_diagonal(projections, 0)
+    with_another = features.T @ (projections * projections.T) @ features / len(features) ** 2
     return [scale * with_another, scale * with_itself]
 
 
 def _influence(step: ShuffledStep) -> float:
-    """An example's curvature also acts on the motion that its own gradient makes. Outliers do most of that."""
+    """Return how far an example's curvature undoes the motion that its own gradient makes. Outliers do most of it."""
     features = step.examples.features
-    lr = step.landscape.optimizer.lr
-    own = np.abs(lr * step.epoch.covariance_between_batches * (features @ step.response.T * features).sum(axis=1))
-    whiten = GaussianLaw(step.balance.mean, Dense(step.example_noise)).whitening().matrix
-    deviations = step.examples.deviations(step.balance.mean) @ whiten
+    lr = step.system.optimizer.lr
+    own = np.abs(lr * step.batching.covariance_between_batches * (features @ step.response.T * features).sum(axis=1))
+    whiten = GaussianLaw(step.point.mean, Dense(step.example_noise)).whitening().matrix
+    deviations = step.examples.deviations(step.point.mean) @ whiten
     return float(Dense(deviations.T * own @ deviations / len(own)).eigenvalues().max(initial=0.0))
 
 
 def _kurtosis(step: ShuffledStep) -> Array:
-    """Of one example's gradient, in each coordinate."""
-    squares = step.examples.deviations(step.balance.mean) ** 2
+    """Return the kurtosis of one example's gradient, in each coordinate."""
+    squares = step.examples.deviations(step.point.mean) ** 2
     scale = squares.mean(axis=0) ** 2
     return np.divide(np.square(squares).mean(axis=0), scale, out=np.zeros(step.size), where=scale > 0)
 
 
-def _bite(step: ShuffledStep) -> float:
-    """A batch is divided by a v that holds its own square. The last batch, being the smallest, feels that most."""
-    epoch = step.epoch
-    variances = epoch.variance(epoch.last_size) * np.diagonal(step.example_noise)
-    raised = variances * (3 + (_kurtosis(step) - 3) / epoch.last_size)
+def _last_batch_damping(step: ShuffledStep) -> float:
+    """Return the share of its variance that the last and smallest batch loses, being divided by its own part of v."""
+    batching = step.batching
+    variances = batching.variance(batching.last_size) * np.diagonal(step.example_noise)
+    raised = variances * (3 + (_kurtosis(step) - 3) / batching.last_size)
     to_w = np.diagonal(step.loads[2 * step.size :, step.size :])
     return float(2 * (to_w * raised).max())
 
 
+class _Limit(NamedTuple):
+    trouble: str
+    measure: str
+    most: float
+    remedy: str
+
+    def require(self, value: float) -> None:
+        if value > self.most:
+            raise OutOfRangeError(
+                f"{self.trouble}: {self.measure} is {value:.3g}, over the limit of {self.most:.2g}. {self.remedy}, or "
+                "measure with run_optimizer."
+            )
+
+
 _EDGE = "The step is at or past the edge of stability: the paths' own motion, not the noise, sets Adam's v"
-_PULL = "The noise is too small beside the mean gradient"
-_STALL = "AdamW stalls near |x| = 1 / weight_decay. Lower weight_decay or batch_size"
-_JITTER = "v is too unsteady to linearise about"
-_LEAK = "With collinear features, the jitter of v leaks too much noise into a quiet direction"
-_UNTANGLE = "Standardise the columns and drop the redundant ones, lower lr, raise betas[1]"
-_STEADY = "Raise betas[1] or alpha; for heavy-tailed minibatches, raise batch_size"
+_WEAK_NOISE = "The noise is too small beside the mean gradient"
+_UNSTEADY_V = "v is too unsteady to linearise about"
+_COLLINEAR = "With collinear features, the fluctuation of v carries too much noise into a quiet direction"
 _CURVATURE = "Shuffling does not cancel the noise in the batches' curvature, and here that is too strong to predict"
 _OUTLIERS = "A few examples make too much of the noise that shuffling leaves"
-_BITE = "An epoch's last batch is so small that its own gradient raises v"
-_UNCANCELLED = "The jitter of v keeps an epoch's noise from cancelling"
-_GENTLER = "Lower lr, raise batch_size"
-_EVEN = "Choose a batch_size that leaves a larger last batch, raise betas[1] or alpha"
+_LAST_BATCH = "An epoch's last batch is so small that its own gradient raises v"
+_UNCANCELLED = "The fluctuation of v keeps an epoch's noise from cancelling"
+
+_MOTION = "the motion's share of v"
+_GRADIENT = "the mean gradient's share of v"
+_V_DEVIATION = "v's relative standard deviation"
+_W_SHARE = "the share of a variance that v's fluctuation gives"
+
+_LESS_DECAY = "AdamW stalls near |x| = 1 / weight_decay. Lower weight_decay or batch_size"
+_STANDARDISE = "Standardise the columns and drop the redundant ones, lower lr, raise betas[1]"
+_STEADY_V = "Raise betas[1] or alpha; for heavy-tailed minibatches, raise batch_size"
+_LESS_NOISE = "Lower lr, raise batch_size"
+_EVEN_BATCHES = "Choose a batch_size that leaves a larger last batch, raise betas[1] or alpha"
 
 
-def require_in_range(landscape: RegularisedQuadratic, balance: FixedPoint, found: Fluctuations) -> None:
-    """SGD's update is linear, so with independent batches its prediction is exact wherever it settles."""
-    if not landscape.optimizer.adaptive:
+def require_in_range(system: RegularisedQuadratic, point: FixedPoint, linear: Fluctuations) -> None:
+    """Refuse a case in which an adaptive step is too far from linear. SGD's update is linear, so it always passes."""
+    if not system.optimizer.adaptive:
         return
-    c = landscape.coefficients
+    coefficients = system.coefficients
     # Where eps outweighs √v, what v is made of does not matter.
-    sensitivity = balance.preconditioner * np.sqrt(balance.second_moment + c.eps_inside)
-    pull = (sensitivity * balance.fraction_of_v(balance.gradient**2)).max()
-    swing = 1.0 if balance.at_stability_limit else balance.fraction_of_v(found.swing).max()
-    jitter = 2 * np.sqrt(np.abs(found.jitter).max())  # v's standard deviation over its mean
-    spread_noise = balance.fraction_of_v((balance.noise - landscape.noise_at(balance.mean)).diagonal()).max()
-    limits = (
-        (_PULL, "the mean gradient's share of v", pull, 0.95, _STALL),
-        (_EDGE, "its share", swing, 0.6, "Lower lr or batch_size"),
-        (_JITTER, "the share that each step replaces", c.square_weight, 0.0501, _STEADY),
-        (_JITTER, "its relative standard deviation", jitter, 0.23, _STEADY),
-        (
-            _JITTER,
-            "the motion's share of it x (1 - beta2) / (1 - beta1)",
-            swing * c.square_weight / c.grad_weight,
-            0.05,
-            _STEADY,
-        ),
-        (_PULL, "the mean gradient's share of v x v's relative standard deviation", pull * jitter, 0.03, _STEADY),
-        ("The noise hangs on where the paths are", "that part's share of v", spread_noise, 0.05, "Lower lr"),
-    )
-    _require(limits)
+    sensitivity = point.preconditioner * np.sqrt(point.second_moment + coefficients.eps_inside)
+    signal_fraction = (sensitivity * point.fraction_of_v(point.gradient**2)).max()
+    motion = 1.0 if point.at_stability_limit else point.fraction_of_v(linear.motion).max()
+    v_deviation = 2 * np.sqrt(np.abs(linear.w_variance).max())
+    multiplicative_noise = point.fraction_of_v((point.noise - system.noise_at(point.mean)).diagonal()).max()
+    motion_followed = motion * coefficients.square_weight / coefficients.grad_weight
 
-
-def require_small_leak(balance: FixedPoint, found: Fluctuations, leak: Leak) -> None:
-    """The leak's own errors are of the order of v's jitter, and of the motion's share of v."""
-    swing = balance.fraction_of_v(found.swing).max()
-    jitter = 2 * np.sqrt(found.jitter.max())
-    motion = "the motion's share of v"
-    _require(
-        (
-            (_LEAK, f"its share of a variance x {motion}", leak.share * swing, 0.025, _UNTANGLE),
-            (_LEAK, "its share of a variance x v's relative standard deviation", leak.share * jitter, 0.06, _UNTANGLE),
-            (_LEAK, f"the jitter's whole share of a variance x {motion}", leak.jitter_share * swing, 0.08, _UNTANGLE),
-        )
+    _Limit(_WEAK_NOISE, _GRADIENT, 0.95, _LESS_DECAY).require(signal_fraction)
+    _Limit(_EDGE, "its share", 0.6, "Lower lr or batch_size").require(motion)
+    _Limit(_UNSTEADY_V, "the share that each step replaces", 0.0501, _STEADY_V).require(coefficients.square_weight)
+    _Limit(_UNSTEADY_V, "its relative standard deviation", 0.23, _STEADY_V).require(v_deviation)
+    _Limit(_UNSTEADY_V, f"{_MOTION} x (1 - beta2) / (1 - beta1)", 0.05, _STEADY_V).require(motion_followed)
+    _Limit(_WEAK_NOISE, f"{_GRADIENT} x {_V_DEVIATION}", 0.03, _STEADY_V).require(signal_fraction * v_deviation)
+    _Limit("The noise hangs on where the paths are", "that part's share of v", 0.05, "Lower lr").require(
+        multiplicative_noise
     )
 
 
-def require_small_remainders(
-    landscape: RegularisedQuadratic, balance: FixedPoint, found: Fluctuations, left: Remainders
+def require_small_second_order(point: FixedPoint, linear: Fluctuations, terms: SecondOrder) -> None:
+    """Refuse large second-order terms. Their own errors are of the order of v's deviation, and of the motion."""
+    motion = point.fraction_of_v(linear.motion).max()
+    v_deviation = 2 * np.sqrt(linear.w_variance.max())
+    share = "its share of a variance"
+    _Limit(_COLLINEAR, f"{share} x {_MOTION}", 0.025, _STANDARDISE).require(terms.product_share * motion)
+    _Limit(_COLLINEAR, f"{share} x {_V_DEVIATION}", 0.06, _STANDARDISE).require(terms.product_share * v_deviation)
+    _Limit(_COLLINEAR, f"{_W_SHARE} x {_MOTION}", 0.08, _STANDARDISE).require(terms.w_share * motion)
+
+
+def require_small_error_terms(
+    system: RegularisedQuadratic, point: FixedPoint, linear: Fluctuations, terms: ErrorTerms
 ) -> None:
-    """For shuffled epochs, where SGD's prediction is not exact either."""
-    noise = balance.noise.diagonal()
-    added = noise - landscape.noise_at(balance.mean).diagonal()
-    spread_noise = np.divide(added, noise, out=np.zeros(noise.size), where=noise > 0).max()
-    _require(
-        (
-            (_CURVATURE, "its share of the noise", spread_noise, 0.05, _GENTLER),
-            (
-                _CURVATURE,
-                "the share of a variance that hangs on single pairs of examples",
-                left.pairing,
-                0.05,
-                _GENTLER,
-            ),
-            (_OUTLIERS, "the share of its own gradient that a noisy example undoes", left.influence, 0.02, _GENTLER),
-        )
-    )
-    if not landscape.optimizer.adaptive:
+    """Refuse large terms under shuffled epochs, where SGD's prediction is not exact either."""
+    noise = point.noise.diagonal()
+    added = noise - system.noise_at(point.mean).diagonal()
+    multiplicative_noise = np.divide(added, noise, out=np.zeros(noise.size), where=noise > 0).max()
+    pairs = "the share of a variance that hangs on single pairs of examples"
+    undone = "the share of its own gradient that a noisy example undoes"
+    _Limit(_CURVATURE, "its share of the noise", 0.05, _LESS_NOISE).require(multiplicative_noise)
+    _Limit(_CURVATURE, pairs, 0.05, _LESS_NOISE).require(terms.pairing)
+    _Limit(_OUTLIERS, undone, 0.02, _LESS_NOISE).require(terms.influence)
+    if not system.optimizer.adaptive:
         return
-    swing = balance.fraction_of_v(found.swing).max()
-    share = left.leak.jitter_share
-    whole = "the jitter's whole share of a variance"
-    _require(
-        (
-            (_BITE, "the share of that batch's variance that this removes", left.bite, 0.08, _EVEN),
-            (_UNCANCELLED, "its share of a variance", left.leak.share, 0.15, _UNTANGLE),
-            (_UNCANCELLED, f"{whole} x the motion's share of v", share * swing, 0.08, _UNTANGLE),
-            (_OUTLIERS, f"{whole} x the gradients' kurtosis / n", share * left.dominance, 0.03, "Lower weight_decay"),
-        )
+
+    motion = point.fraction_of_v(linear.motion).max()
+    w_share = terms.second_order.w_share
+    removed = "the share of that batch's variance that this removes"
+    _Limit(_LAST_BATCH, removed, 0.08, _EVEN_BATCHES).require(terms.last_batch_damping)
+    _Limit(_UNCANCELLED, "its share of a variance", 0.15, _STANDARDISE).require(terms.second_order.product_share)
+    _Limit(_UNCANCELLED, f"{_W_SHARE} x {_MOTION}", 0.08, _STANDARDISE).require(w_share * motion)
+    _Limit(_OUTLIERS, f"{_W_SHARE} x the gradients' kurtosis / n", 0.03, "Lower weight_decay").require(
+        w_share * terms.dominance
     )
-
-
-def _require(limits: Iterable[tuple[str, str, float, float, str]]) -> None:
-    for trouble, measure, value, limit, remedy in limits:
-        if value > limit:
-            raise OutOfRangeError(
-                f"{trouble}: {measure} is {value:.3g}, over the limit of {limit:.2g}. {remedy}, or measure with "
-                "run_optimizer."
-            )

@@ -1,9 +1,4 @@
-"""The epochs that an optimizer makes of a problem's examples.
-
-Where an optimizer's mean and second moment balance each other, for a given spread of the paths.
-
-The linear SDE that an optimizer follows while its preconditioner stays fixed.
-"""
+"""The mean and the second moment v at which an optimizer rests, for a given covariance of the weights."""
 
 import math
 from dataclasses import dataclass
@@ -21,9 +16,11 @@ from sde_sim.problems import QuadraticLoss
 from sde_sim.problems.batching import Batching, NoiseFactors
 from sde_sim.theory.assumptions import require_fit
 
+_NEAREST_TO_LIMIT = 0.95  # v is never let fall so far that the step comes closer than this to the stability limit
+
 
 def shuffled_batching(problem: QuadraticLoss, optimizer: OptimizerSettings) -> Batching | None:
-    """None for batches that are drawn with replacement."""
+    """Return the shuffled epochs that the optimizer makes of the examples, or None if it draws with replacement."""
     if not optimizer.shuffles:
         return None
     if problem.examples is None:
@@ -33,9 +30,6 @@ def shuffled_batching(problem: QuadraticLoss, optimizer: OptimizerSettings) -> B
             'out noise="hessian". Or use sampling="replacement".'
         )
     return Batching(examples=len(problem.examples.targets), batch_size=optimizer.batch_size, sampling="shuffle")
-
-
-_HELD_EDGE = 0.95  # v is never let fall so far that the step comes closer than this to the stability limit
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,11 +43,12 @@ class FixedPoint:
     converged: bool
 
     def fraction_of_v(self, part: Array) -> Array:
-        """Of v, in each coordinate."""
+        """Return `part` / v in each coordinate, or 0 where v is 0."""
         return np.divide(part, self.second_moment, out=np.zeros(part.size), where=self.second_moment > 0)
 
 
 def require_weights(problem: QuadraticLoss, optimizer: OptimizerSettings) -> None:
+    """Refuse a problem that does not say what each weight is, as a bare spectrum does not."""
     problem.curvature.require_basis("What the real optimizer does")
     if problem.center_norm is not None:
         raise InputError("What the real optimizer does depends on each weight. Give center, not center_norm.")
@@ -61,22 +56,22 @@ def require_weights(problem: QuadraticLoss, optimizer: OptimizerSettings) -> Non
 
 
 class RegularisedQuadratic:
-    """A problem as an optimizer with a linearisation sees it."""
+    """A quadratic loss together with an optimizer's rates, weight decay and minibatch noise, for each coordinate."""
 
     def __init__(self, problem: QuadraticLoss, optimizer: OptimizerSettings) -> None:
         require_weights(problem, optimizer)
         self.problem = problem
         self.optimizer = optimizer
-        self.epoch = shuffled_batching(problem, optimizer)
-        self.factors = (
-            self.epoch.shuffled_noise_factors() if self.epoch else NoiseFactors.with_replacement(optimizer.batch_size)
-        )
+        self.batching = shuffled_batching(problem, optimizer)  # None with replacement
+        self.factors = NoiseFactors.with_replacement(optimizer.batch_size)
+        if self.batching is not None:
+            self.factors = self.batching.shuffled_noise_factors()
         self.coefficients = MomentCoefficients(*map(float, optimizer.moment_coefficients()))
         self.scale = np.broadcast_to(optimizer.lr_scale, problem.dim)
-        self.decay = np.broadcast_to(
-            optimizer.weight_decay * optimizer.decoupled, problem.dim
-        )  # λ where it is decoupled
-        self.l2 = np.broadcast_to(optimizer.weight_decay * (not optimizer.decoupled), problem.dim)
+        weight_decay = np.broadcast_to(optimizer.weight_decay, problem.dim)
+        none = np.broadcast_to(0.0, problem.dim)
+        self.decay = weight_decay if optimizer.decoupled else none  # λ, where it bypasses the preconditioner
+        self.l2 = none if optimizer.decoupled else weight_decay  # λ, where it joins the gradient
         self.curvature = alike(problem.hessian + Diagonal(self.l2), problem.noise_covariance)[0]  # G
         if problem.center is not None:
             self._require_within_reach(np.abs(problem.center))
@@ -100,90 +95,90 @@ class RegularisedQuadratic:
         return self.rates * self.decay
 
     @cached_property
-    def _load(self) -> Array:
-        """Each coordinate's rate over its stability limit."""
+    def _rates_over_limit(self) -> Array:
         return self.rates / self.coefficients.stability_limit(self.shrink)
 
     def stiffness(self, preconditioner: Array) -> Array:
-        """For each coordinate, the largest eigenvalue of Q G that it takes part in."""
+        """Return, for each coordinate, the largest eigenvalue of Q G that it takes part in."""
         root = Diagonal(np.sqrt(preconditioner))
         return (root @ self.curvature @ root).bounds()
 
-    def edge(self, preconditioner: Array) -> Array:
-        """The step is stable while this is below 1."""
-        return self.stiffness(preconditioner * self._load)
+    def share_of_stability_limit(self, preconditioner: Array) -> Array:
+        """Return how near each coordinate's step is to overshooting. The step is stable while all are below 1."""
+        return self.stiffness(preconditioner * self._rates_over_limit)
 
     @cached_property
     def _least_second_moment(self) -> Array:
-        form = self.coefficients
+        """The smallest v that keeps the step stable."""
+        eps_inside = self.coefficients.eps_inside
+        eps_outside = self.coefficients.eps_outside
         diagonal = self.curvature.diagonal()
-        reach = self.stiffness(np.divide(1, diagonal, out=np.zeros(diagonal.size), where=diagonal > 0))
-        root = np.maximum(diagonal * reach * self._load / _HELD_EDGE - form.eps_outside, 0)
-        return np.maximum(root**2 - form.eps_inside, 0.0 if form.eps_inside or form.eps_outside else 1e-100)
+        coupling = self.stiffness(np.divide(1, diagonal, out=np.zeros(diagonal.size), where=diagonal > 0))
+        root = np.maximum(diagonal * coupling * self._rates_over_limit / _NEAREST_TO_LIMIT - eps_outside, 0)
+        return np.maximum(root**2 - eps_inside, 0.0 if eps_inside or eps_outside else 1e-100)
 
-    def noise_at(self, mean: Array, spread: Operator | None = None) -> Operator:
-        return self.factors.second * self.problem.noise_at(mean, spread)
+    def noise_at(self, mean: Array, covariance: Operator | None = None) -> Operator:
+        """Return S, averaged over weights of this mean and covariance."""
+        return self.factors.second * self.problem.noise_at(mean, covariance)
 
-    def _rest(self, preconditioner: Array, bias: Array | float, tilt: Array | float) -> tuple[Array, Array]:
-        """The mean and the mean gradient that solve Q (gradient + bias) + decay · mean = 0.
-
-        The batches' gradients exceed the loss's by `tilt` on average.
-        """
+    def _mean_and_gradient(
+        self, preconditioner: Array, step_bias: Array | float, gradient_bias: Array | float
+    ) -> tuple[Array, Array]:
+        """Return the mean and the mean gradient that solve Q (gradient + step_bias) + decay · mean = 0."""
         mean = self.problem.location
-        drag = self.decay / preconditioner
-        pull = (self.l2 + drag) * mean + bias + tilt
-        if self.problem.center is None and pull.any():  # without decay the system may be singular
-            mean = mean - (self.curvature + Diagonal(drag)).solve(pull)
-        return mean, -drag * mean - bias
+        decay_as_l2 = self.decay / preconditioner
+        residual = (self.l2 + decay_as_l2) * mean + step_bias + gradient_bias
+        if self.problem.center is None and residual.any():  # without decay the system may be singular
+            mean = mean - (self.curvature + Diagonal(decay_as_l2)).solve(residual)
+        return mean, -decay_as_l2 * mean - step_bias
 
     def solve_fixed_point(
         self,
         *,
-        swing: Array | None = None,
-        spread: Operator | None = None,
-        bias: Array | float = 0.0,
-        tilt: Array | float = 0.0,
+        motion: Array | None = None,
+        covariance: Operator | None = None,
+        step_bias: Array | float = 0.0,
+        gradient_bias: Array | float = 0.0,
         start: Array | None = None,
         tolerance: float = 1e-3,
         noise_only: bool = False,
     ) -> FixedPoint:
-        """Solve v = diag S + gradient² + swing, where swing = diag(G M G) for paths of covariance M = `spread`.
+        """Solve v = diag S + gradient² + motion by iteration from `start`, for weights of this `covariance`.
 
-        Without a swing, one is guessed as if the coordinates were independent. `noise_only` takes v = diag S.
+        Without a `motion`, it is estimated as if the coordinates were independent. `noise_only` takes v = diag S.
+        The two biases are those of `Fluctuations`.
         """
-        noise = self.noise_at(self.problem.location, spread)
+        noise = self.noise_at(self.problem.location, covariance)
         least = self._least_second_moment
-        moment = np.maximum(noise.diagonal(), least) if start is None else start
+        v = np.maximum(noise.diagonal(), least) if start is None else start
         for _ in range(round(-60 * np.log10(tolerance))):
-            preconditioner = 1 / self.coefficients.denominator(moment)
-            mean, gradient = self._rest(preconditioner, bias, tilt)
-            noise = self.noise_at(mean, spread)
-            wanted = np.maximum(noise.diagonal(), 0)
-            held = False
+            preconditioner = 1 / self.coefficients.denominator(v)
+            mean, gradient = self._mean_and_gradient(preconditioner, step_bias, gradient_bias)
+            noise = self.noise_at(mean, covariance)
+            next_v = np.maximum(noise.diagonal(), 0)
+            at_limit = False
             if self.optimizer.adaptive and not noise_only:
-                motion = (
-                    wanted * self.rates * preconditioner * self.curvature.diagonal() / 2 if swing is None else swing
-                )
-                wanted = wanted + gradient**2 + motion
-                held = bool((wanted < least).any())
-                wanted = np.maximum(wanted, least)
-            converged = bool((np.abs(wanted - moment) <= tolerance * wanted).all())
+                independent_motion = next_v * self.rates * preconditioner * self.curvature.diagonal() / 2
+                next_v = next_v + gradient**2 + (independent_motion if motion is None else motion)
+                at_limit = bool((next_v < least).any())
+                next_v = np.maximum(next_v, least)
+            converged = bool((np.abs(next_v - v) <= tolerance * next_v).all())
             if converged:
                 break
-            moment = np.maximum(wanted, 1e-100 * (least > 0))
-        return FixedPoint(mean, gradient, noise, moment, preconditioner, held, converged)
+            v = np.maximum(next_v, np.where(least > 0, 1e-100, 0.0))
+        return FixedPoint(mean, gradient, noise, v, preconditioner, at_limit, converged)
 
 
-def effective_preconditioner(landscape: RegularisedQuadratic, preconditioner: Operator) -> Operator:
-    """How fast a steady gradient moves x."""
-    return Diagonal(landscape.coefficients.gain * landscape.scale) @ preconditioner
+def effective_preconditioner(system: RegularisedQuadratic, preconditioner: Operator) -> Operator:
+    """Return the matrix that turns a steady gradient into the velocity of x, momentum and `lr_scale` included."""
+    return Diagonal(system.coefficients.gain * system.scale) @ preconditioner
 
 
 def frozen_process(
-    landscape: RegularisedQuadratic, preconditioner: Operator, mean: Array, noise: Operator
+    system: RegularisedQuadratic, preconditioner: Operator, mean: Array, noise: Operator
 ) -> LinearProcess:
-    """About a given mean. `noise` is a minibatch's."""
-    q = effective_preconditioner(landscape, preconditioner)
-    drift = q @ landscape.curvature + Diagonal(landscape.scale * landscape.decay)
-    diffusion = math.sqrt(landscape.optimizer.lr) * (q @ noise.root())
-    return LinearProcess.checked(drift.array, diffusion.array, drift.apply(mean), start=landscape.problem.location)
+    """Return the linear SDE that the optimizer follows about `mean` while its preconditioner and S stay fixed."""
+    q = effective_preconditioner(system, preconditioner)
+    drift = q @ system.curvature + Diagonal(system.scale * system.decay)
+    diffusion = math.sqrt(system.optimizer.lr) * (q @ noise.root())
+    return LinearProcess.checked(drift.array, diffusion.array, drift.apply(mean), start=system.problem.location)

@@ -1,4 +1,6 @@
-"""Iterating the balance and the fluctuations about it until they agree."""
+"""`predict`: iterate between the fixed point and the fluctuations about it until the two agree."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
@@ -15,51 +17,69 @@ from sde_sim.problems import Quadratic, QuadraticLoss, unwrap_quadratic
 from sde_sim.problems.least_squares import Examples
 from sde_sim.theory.assumptions import checkpoint_notes, emit_warnings, require_confinement, with_provenance
 
-from .error_terms import remainders_of, require_in_range, require_small_leak, require_small_remainders
+from .error_terms import require_in_range, require_small_error_terms, require_small_second_order, shuffling_error_terms
 from .fixed_point import FixedPoint, RegularisedQuadratic, frozen_process, require_weights
 from .linearised import Fluctuations, fluctuations
-from .second_order import Leak, leak_of
+from .second_order import SecondOrder, second_order_terms
 from .shuffled import ShuffledStep
 
 _TOLERANCE = 1e-6
-_MOST_ROUNDS = 100
+_MOST_ITERATIONS = 100
 
 
 @dataclass(frozen=True, eq=False)
-class Settled:
-    landscape: RegularisedQuadratic
-    balance: FixedPoint
+class StationaryState:
+    system: RegularisedQuadratic
+    point: FixedPoint
     fluctuations: Fluctuations
-    leak: Leak | None = None
+    second_order: SecondOrder | None = None  # where those terms matter
 
     @property
     def resting_gradient(self) -> Array:
-        """The loss's own, without any ℓ2 term."""
-        return self.balance.gradient - self.landscape.l2 * self.balance.mean
+        """The mean gradient of the loss itself, without any ℓ2 term."""
+        return self.point.gradient - self.system.l2 * self.point.mean
 
     def law(self) -> GaussianLaw:
-        mean = self.balance.mean
-        covariance = (self.leak or self.fluctuations).covariance
-        if covariance.is_diagonal or not self.balance.noise.is_singular():
+        mean = self.point.mean
+        covariance = (self.second_order or self.fluctuations).covariance
+        if covariance.is_diagonal or not self.point.noise.is_singular():
             return GaussianLaw(mean, covariance)
         # This process has the same slow directions, so it knows how much of a variance is rounding.
         similar = self.frozen_process()
         return similar.law_without_rounding(mean, covariance, similar.drift_formulas.lyapunov)
 
     def frozen_process(self) -> LinearProcess:
-        balance = self.balance
-        return frozen_process(self.landscape, Diagonal(balance.preconditioner), balance.mean, balance.noise)
+        point = self.point
+        return frozen_process(self.system, Diagonal(point.preconditioner), point.mean, point.noise)
 
 
 def predict(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
-    """The law that the real optimizer settles at, with its momentum and finite step size.
+    """Return the stationary law of the real optimizer, with its momentum and its finite step size.
 
+    Parameters
+    ----------
+    problem : Quadratic
+        The loss and its gradient noise. It needs coordinates, so a bare spectrum will not do.
+    optimizer : Optimizer
+        AdamW, AdamL2, RMSprop or SGD. With ``sampling="shuffle"``, the law is the average over an epoch's steps.
+
+    Returns
+    -------
+    Gaussian
+
+    Raises
+    ------
+    OutOfRangeError
+        If the step is unstable, or too far from linear for the prediction to hold. `run_optimizer` measures those.
+
+    Notes
+    -----
     With G = H (plus λI for an ℓ2 term), S = C/b and mean gradient ḡ, the second moment settles at
-    v = diag S + ḡ² + diag(G M G). The covariance M solves the Lyapunov equation of one step, linearised
-    in (x, m, v). The two are iterated until they agree. With collinear features, the noise that the jitter of v
-    leaks into quiet directions is then added. Where that picture fails, it raises `OutOfRangeError`.
-    With `sampling="shuffle"`, the law is the average over an epoch's steps.
+    v = diag S + ḡ² + diag(G M G). The covariance M solves the Lyapunov equation of one step, linearised in (x, m, v).
+    The two are iterated until they agree. Collinear features and shuffling bring in terms of second order.
 
+    Examples
+    --------
     >>> from sde_sim import AdamW, lemma4
     >>> problem, optimizer = Quadratic.from_diagonal([1.0]), AdamW(weight_decay=0.1, batch_size=64)
     >>> (predict(problem, optimizer).variances / lemma4(problem, optimizer).variances).round(1)
@@ -69,22 +89,22 @@ def predict(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
 
 
 def predicted_law(problem: QuadraticLoss, optimizer: OptimizerSettings) -> GaussianLaw:
-    """`predict`, with its notes left unspoken."""
+    """Return `predict`'s law, without giving its notes as warnings."""
     optimizer.require(Theory.PREDICTION)
     require_weights(problem, optimizer)
     return with_provenance(_predicted_law, problem, optimizer)
 
 
 def _predicted_law(problem: QuadraticLoss, optimizer: OptimizerSettings) -> GaussianLaw:
-    part = ActiveProblem(problem, optimizer)
-    state = settle_in_range(part.problem, part.optimizer)
-    law = part.whole_law(state.law())
-    notes = checkpoint_notes(problem, part.among_all(state.resting_gradient), law)
-    return law.with_provenance(Provenance(notes=part.notes + notes), ())
+    active = ActiveProblem(problem, optimizer)
+    state = stationary_state_in_range(active.problem, active.optimizer)
+    law = active.whole_law(state.law())
+    notes = checkpoint_notes(problem, active.among_all(state.resting_gradient), law)
+    return law.with_provenance(Provenance(notes=active.notes + notes), ())
 
 
 def gradient_at_location(problem: QuadraticLoss, optimizer: OptimizerSettings) -> Array | float:
-    """Zero at a minimum. At a center, the gradient that balances the weight decay there."""
+    """Return the gradient at the problem's location: zero at a minimum, and at a center what balances the decay."""
     if problem.center is None or not (optimizer.weight_decay * problem.center).any():
         return 0.0
     if not optimizer.theories:
@@ -95,67 +115,70 @@ def gradient_at_location(problem: QuadraticLoss, optimizer: OptimizerSettings) -
         )
     if not optimizer.decoupled:
         return -optimizer.weight_decay * problem.center
-    part = ActiveProblem(problem, optimizer)
-    return part.among_all(solve_stationary_state(part.problem, part.optimizer).balance.gradient)
+    active = ActiveProblem(problem, optimizer)
+    return active.among_all(solve_stationary_state(active.problem, active.optimizer).point.gradient)
 
 
-def settle_in_range(problem: QuadraticLoss, optimizer: OptimizerSettings) -> Settled:
+def stationary_state_in_range(problem: QuadraticLoss, optimizer: OptimizerSettings) -> StationaryState:
+    """Return the stationary state with any second-order terms, or refuse it as outside the prediction's range."""
     state = solve_stationary_state(problem, optimizer)
-    require_in_range(state.landscape, state.balance, state.fluctuations)
-    if (step := _shuffled_step(state.landscape, state.balance)) is not None:
-        remainders = remainders_of(step)
-        require_small_remainders(state.landscape, state.balance, state.fluctuations, remainders)
-        return replace(state, leak=remainders.leak)
-    leak = leak_of(state.landscape, state.balance, state.fluctuations)
-    if leak is not None:
-        require_small_leak(state.balance, state.fluctuations, leak)
-    return replace(state, leak=leak)
+    require_in_range(state.system, state.point, state.fluctuations)
+    if (step := _shuffled_step(state.system, state.point)) is not None:
+        error_terms = shuffling_error_terms(step)
+        require_small_error_terms(state.system, state.point, state.fluctuations, error_terms)
+        return replace(state, second_order=error_terms.second_order)
+    terms = second_order_terms(state.system, state.point, state.fluctuations)
+    if terms is not None:
+        require_small_second_order(state.point, state.fluctuations, terms)
+    return replace(state, second_order=terms)
 
 
-def _shuffled_step(landscape: RegularisedQuadratic, balance: FixedPoint) -> ShuffledStep | None:
-    """None where the batches are independent. An epoch of one batch has no noise, so that holds there too."""
-    epoch = landscape.epoch
-    return ShuffledStep(landscape, balance, epoch) if epoch and epoch.steps_per_epoch > 1 else None
+def _shuffled_step(system: RegularisedQuadratic, point: FixedPoint) -> ShuffledStep | None:
+    """Return None where the batches are independent. An epoch of one batch has no noise, so it counts as that."""
+    batching = system.batching
+    return ShuffledStep(system, point, batching) if batching and batching.steps_per_epoch > 1 else None
 
 
-def solve_stationary_state(problem: QuadraticLoss, optimizer: OptimizerSettings) -> Settled:
-    landscape = RegularisedQuadratic(problem, optimizer)
+def solve_stationary_state(problem: QuadraticLoss, optimizer: OptimizerSettings) -> StationaryState:
+    system = RegularisedQuadratic(problem, optimizer)
     require_confinement(problem, optimizer)
-    if not landscape.curvature.is_diagonal:
+    if not system.curvature.is_diagonal:
         what = f"A dense prediction with d = {problem.dim:,}"
         require_memory(8 * DENSE_COPIES * (3 * problem.dim) ** 2, what, "Pass the Hessian's diagonal")
-    balance = landscape.solve_fixed_point()
-    swing = None
-    before = np.zeros(problem.dim)
-    for _ in range(_MOST_ROUNDS):
-        edge = landscape.edge(balance.preconditioner)
-        if edge.max() >= 1 or landscape.shrink.max() >= 2:
+    point = system.solve_fixed_point()
+    motion = None
+    previous = np.zeros(problem.dim)
+    for _ in range(_MOST_ITERATIONS):
+        share_of_limit = system.share_of_stability_limit(point.preconditioner)
+        if share_of_limit.max() >= 1 or system.shrink.max() >= 2:
             raise OutOfRangeError(
                 f"lr = {optimizer.lr:g} is past the edge of stability for {optimizer.title} here, so the paths "
                 "diverge. Lower lr."
             )
-        step = _shuffled_step(landscape, balance)
-        found = fluctuations(landscape, balance) if step is None else step.fluctuations()
-        variances = found.covariance.diagonal()
+        step = _shuffled_step(system, point)
+        linear = fluctuations(system, point) if step is None else step.fluctuations()
+        variances = linear.covariance.diagonal()
         if not variances.max() < 1e100:
             break
-        if balance.converged and (np.abs(variances - before) <= _TOLERANCE * variances + 1e-14 * variances.max()).all():
-            return Settled(landscape, balance, found)
-        if swing is None:
-            swing = np.maximum(balance.second_moment - balance.noise.diagonal() - balance.gradient**2, 0)
-        # Newton's step for one coordinate: the swing falls as v rises, the more steeply the nearer the edge.
-        slope = balance.fraction_of_v(found.swing) / (2 * (1 - edge)) * optimizer.adaptive
-        swing = swing + (found.swing + found.overlap - swing) / (1 + slope)
-        before = variances
-        balance = landscape.solve_fixed_point(
-            swing=swing,
-            spread=found.covariance,
-            bias=found.bias,
-            tilt=found.tilt,
-            start=balance.second_moment,
+        unchanged = np.abs(variances - previous) <= _TOLERANCE * variances + 1e-14 * variances.max()
+        if point.converged and unchanged.all():
+            return StationaryState(system, point, linear)
+        previous = variances
+
+        if motion is None:
+            motion = np.maximum(point.second_moment - point.noise.diagonal() - point.gradient**2, 0)
+        # Newton's step for one coordinate: the motion falls as v rises, the more steeply the nearer the limit.
+        slope = point.fraction_of_v(linear.motion) / (2 * (1 - share_of_limit)) if optimizer.adaptive else 0.0
+        motion = motion + (linear.motion + linear.noise_motion_covariance - motion) / (1 + slope)
+        point = system.solve_fixed_point(
+            motion=motion,
+            covariance=linear.covariance,
+            step_bias=linear.step_bias,
+            gradient_bias=linear.gradient_bias,
+            start=point.second_moment,
             tolerance=1e-8,
         )
-    require_in_range(landscape, balance, found)
+    require_in_range(system, point, linear)
     raise OutOfRangeError(
         "The prediction does not converge: the gradient noise and the spread of the paths feed each other. "
         "Lower lr, or measure with run_optimizer."
@@ -163,7 +186,10 @@ def solve_stationary_state(problem: QuadraticLoss, optimizer: OptimizerSettings)
 
 
 def inactive_weights(problem: QuadraticLoss) -> Array:
-    """A floor that was put under their curvature does not bring a center's weights to life."""
+    """Return a mask of the weights that have no curvature and no noise.
+
+    At a center the curvature is taken as it was given, before any floor was put under it.
+    """
     curvature = problem.curvature.given if problem.is_center else problem.hessian.array
     flat = np.abs(curvature).reshape(len(curvature), -1).max(axis=1)
     noise = problem.noise_covariance.diagonal()
@@ -172,7 +198,7 @@ def inactive_weights(problem: QuadraticLoss) -> Array:
 
 
 def with_inactive_weights_at_rest(problem: QuadraticLoss, optimizer: OptimizerSettings) -> QuadraticLoss:
-    """No gradient can balance their decay, so a center has them at zero."""
+    """No gradient can point their decay, so a center has them at zero."""
     decaying = inactive_weights(problem) & (optimizer.weight_decay > 0)
     if not problem.is_center or not decaying.any():
         return problem
@@ -180,30 +206,30 @@ def with_inactive_weights_at_rest(problem: QuadraticLoss, optimizer: OptimizerSe
 
 
 class ActiveProblem:
-    """A problem and an optimizer without those weights, which act on no other."""
+    """A problem and an optimizer without the inactive weights, which act on no other."""
 
     def __init__(self, problem: QuadraticLoss, optimizer: OptimizerSettings) -> None:
-        dead = inactive_weights(problem)
-        if dead.all():
+        inactive = inactive_weights(problem)
+        if inactive.all():
             raise InputError("The problem has no curvature and no noise, so there is nothing to predict.")
-        self._live = np.flatnonzero(~dead)
+        self._active = np.flatnonzero(~inactive)
         self._resting = np.where(optimizer.weight_decay > 0, 0.0, problem.location)
         self.problem = problem
         self.optimizer = optimizer
         self.notes: tuple[str, ...] = ()
-        if dead.any():
+        if inactive.any():
             self.problem = self._restricted(problem)
             self.optimizer = optimizer.with_settings(
-                **{name: getattr(optimizer, name)[self._live] for name in optimizer.per_coordinate}
+                **{name: getattr(optimizer, name)[self._active] for name in optimizer.per_coordinate}
             )
-        if optimizer.adaptive and not optimizer.decoupled and (dead & (optimizer.weight_decay > 0)).any():
+        if optimizer.adaptive and not optimizer.decoupled and (inactive & (optimizer.weight_decay > 0)).any():
             self.notes = (
-                f"Weights with no curvature and no noise ({dead.sum():,} here) are given no variance. "
-                f"{optimizer.label} may keep them rattling within about lr of zero.",
+                f"Weights with no curvature and no noise ({inactive.sum():,} here) are given no variance. "
+                f"{optimizer.label} may keep them oscillating within about lr of zero.",
             )
 
     def _entries(self, array: Array) -> tuple[Array, ...]:
-        return np.ix_(*[self._live] * array.ndim)
+        return np.ix_(*[self._active] * array.ndim)
 
     def _restricted(self, problem: QuadraticLoss) -> QuadraticLoss:
         hessian = frozen(problem.hessian.array[self._entries(problem.hessian.array)])
@@ -212,12 +238,12 @@ class ActiveProblem:
             problem,
             noise=None if problem.noise is None else problem.noise[self._entries(problem.noise)],
             curvature=problem.curvature.from_given(hessian, "abs", None),
-            location=problem.location[self._live],
-            examples=examples and Examples(examples.features[:, self._live], examples.targets),
+            location=problem.location[self._active],
+            examples=examples and Examples(examples.features[:, self._active], examples.targets),
         )
 
     def among_all(self, values: Array, others: Array | float = 0.0) -> Array:
-        """A vector or a matrix over the live weights, with `others` for the dead ones."""
+        """Extend a vector or a matrix over the active weights to all of them, with `others` for the rest."""
         if len(values) == self._resting.size:
             return values
         whole = np.full((self._resting.size,) * values.ndim, others)
@@ -225,7 +251,7 @@ class ActiveProblem:
         return whole
 
     def whole_law(self, law: GaussianLaw) -> GaussianLaw:
-        """Decay takes a dead weight to zero. Without decay it stays where it is."""
+        """Extend a law to all the weights. Decay takes an inactive weight to zero, and otherwise it stays."""
         if law.mean.size == self._resting.size:
             return law
         covariance = as_operator(self.among_all(law.covariance.array))

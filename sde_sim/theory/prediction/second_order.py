@@ -1,10 +1,10 @@
-"""What the jitter of v does in directions where the gradient has little or no noise, as with collinear features.
+"""Second-order terms, for directions in which the gradient has little or no noise, as with collinear features.
 
-A step is Q (1 − w) m, where w is the relative jitter of 1 / Q. Along such a direction m has no part, so the paths
-move there by w alone, and two products that the linearised step lacks come to matter:
+A step is Q (1 − w) m, where w is the relative fluctuation of 1 / Q. Along such a direction m has no part, so the
+weights move there by w alone, and two products that the linearised step lacks come to matter:
 
-- w times m, taken coordinate by coordinate, leaks the other directions' noise into it.
-- The square of the paths' own motion adds to the square of the noise in driving w, and falls as w rises.
+- The *product* w m, taken coordinate by coordinate, carries the other directions' noise into it.
+- The square of the weights' own motion adds to the square of the noise in driving w, and falls as w rises.
 
 Each one's autocovariance follows from the linear step's by Isserlis's theorem, and then drives that same step.
 """
@@ -18,7 +18,7 @@ import numpy as np
 from sde_sim._support.checks import Array
 from sde_sim.laws.gaussian import GaussianLaw
 from sde_sim.linalg import Dense, Operator
-from sde_sim.linalg.lyapunov import lyapunov_by_doubling
+from sde_sim.linalg.lyapunov import doubled_change, lyapunov_by_doubling
 
 from .fixed_point import FixedPoint, RegularisedQuadratic
 from .linearised import Fluctuations, LinearStep, assembled
@@ -32,14 +32,16 @@ _FEWEST_LAGS = 256  # a mode that lasts longer moves too little to drive w
 
 
 @dataclass(frozen=True, eq=False)
-class Leak:
-    covariance: Operator  # of x, with the two products
-    share: float  # of the variance that w times m accounts for, in the direction where that is largest
-    jitter_share: float  # likewise, of all that w does
+class SecondOrder:
+    """The corrected covariance. Each share is of a variance, in the direction where that share is largest."""
+
+    covariance: Operator  # M
+    product_share: float  # the share that the product w m accounts for
+    w_share: float  # the share that would go if v did not fluctuate at all
 
 
 def smallest_correlation_eigenvalue(noise: Operator) -> float:
-    """The smallest eigenvalue of the noise's correlation matrix, over the coordinates that have any."""
+    """Return the smallest eigenvalue of the noise's correlation matrix, over the coordinates that have any."""
     if noise.is_diagonal:
         return 1.0
     deviations = np.sqrt(np.maximum(noise.diagonal(), 0))
@@ -48,129 +50,135 @@ def smallest_correlation_eigenvalue(noise: Operator) -> float:
     return float(Dense(correlations).eigenvalues().min(initial=1.0))
 
 
-def leak_of(landscape: RegularisedQuadratic, balance: FixedPoint, found: Fluctuations) -> Leak | None:
-    """None where the noise reaches every direction.
+def second_order_terms(system: RegularisedQuadratic, point: FixedPoint, linear: Fluctuations) -> SecondOrder | None:
+    """Return the covariance with the two products, or None where the noise reaches every direction.
 
     The products are then no larger than others of their order, which are left out and partly cancel them.
     """
-    jitter = found.jitter.max()
-    quietest = smallest_correlation_eigenvalue(balance.noise) if jitter > 0 else 1.0
-    if quietest >= COLLINEAR_BELOW or jitter < _NEGLIGIBLE * quietest:
+    w_variance = linear.w_variance.max()
+    smallest_eigenvalue = smallest_correlation_eigenvalue(point.noise) if w_variance > 0 else 1.0
+    if smallest_eigenvalue >= COLLINEAR_BELOW or w_variance < _NEGLIGIBLE * smallest_eigenvalue:
         return None
-    step = LinearStep(landscape, balance)
+    step = LinearStep(system, point)
     change, noise = map(assembled, step.blocks(slice(None)))
     from_noise, from_squares = step.load_matrices()
-    lr = landscape.optimizer.lr
+    lr = system.optimizer.lr
     size = len(change) // 3
 
-    motion = _Motion(landscape, balance, change, lyapunov_by_doubling(change, noise), from_noise)
+    motion = _Motion(system, point, change, lyapunov_by_doubling(change, noise), from_noise)
     noise += from_squares @ (motion.squares() + motion.heavy_tails()) @ from_squares.T
     change[:, 2 * size :] += from_squares @ motion.feedback()
-    settled = lyapunov_by_doubling(change, noise)
-    leaked = Dense(lr**2 * lyapunov_by_doubling(change, _leaked_noise(change, settled, landscape.scale))[:size, :size])
-    covariance = Dense(lr**2 * settled[:size, :size]) + leaked
-    whiten = GaussianLaw(balance.mean, covariance).whitening().matrix
-    steady = slice(0, 2 * size)  # x and m alone
-    direct = from_noise[steady] @ balance.noise.matrix @ from_noise[steady].T
-    without_w = Dense(lr**2 * lyapunov_by_doubling(change[steady, steady], direct)[:size, :size])
-    return Leak(
+    state_covariance = lyapunov_by_doubling(change, noise)
+    from_product = Dense(
+        lr**2 * lyapunov_by_doubling(change, _product_noise(change, state_covariance, system.scale))[:size, :size]
+    )
+    covariance = Dense(lr**2 * state_covariance[:size, :size]) + from_product
+    whiten = GaussianLaw(point.mean, covariance).whitening().matrix
+    x_and_m = slice(0, 2 * size)
+    direct = from_noise[x_and_m] @ point.noise.matrix @ from_noise[x_and_m].T
+    without_w = Dense(lr**2 * lyapunov_by_doubling(change[x_and_m, x_and_m], direct)[:size, :size])
+    return SecondOrder(
         covariance=covariance,
-        share=leaked.seen_from(whiten).eigenvalues().max(initial=0.0),
-        jitter_share=1 - without_w.seen_from(whiten).eigenvalues().min(initial=1.0),
+        product_share=from_product.seen_from(whiten).eigenvalues().max(initial=0.0),
+        w_share=1 - without_w.seen_from(whiten).eigenvalues().min(initial=1.0),
     )
 
 
-def lags_of_motion(landscape: RegularisedQuadratic) -> int:
-    return max(_FEWEST_LAGS, math.ceil(6 / (1 - landscape.coefficients.beta1)))
+def lags_of_motion(system: RegularisedQuadratic) -> int:
+    """Return the number of lags over which the motion's autocovariance is summed."""
+    return max(_FEWEST_LAGS, math.ceil(6 / (1 - system.coefficients.beta1)))
 
 
 class _Motion:
-    """The part of the gradient that the paths' own motion makes, and what its square does to v."""
+    """The part of the gradient g that the weights' own displacement makes, and what its square does to v."""
 
     def __init__(
-        self, landscape: RegularisedQuadratic, balance: FixedPoint, change: Array, settled: Array, from_noise: Array
+        self, system: RegularisedQuadratic, point: FixedPoint, change: Array, state_covariance: Array, from_noise: Array
     ) -> None:
-        self._landscape = landscape
-        self._balance = balance
+        self._system = system
+        self._point = point
         self._change = change
-        self._settled = settled
+        self._state_covariance = state_covariance
         self._from_noise = from_noise
         self._size = len(change) // 3
-        self._to_gradient = landscape.optimizer.lr * landscape.curvature.matrix
-        self._noise = balance.noise.matrix
-        self._covariance = self._to_gradient @ settled[: self._size, : self._size] @ self._to_gradient.T
+        self._to_gradient = system.optimizer.lr * system.curvature.matrix
+        self._noise = point.noise.matrix
+        self._covariance = self._to_gradient @ state_covariance[: self._size, : self._size] @ self._to_gradient.T
 
     def _in_gradients(self, columns: Array) -> Iterator[Array]:
-        """What columns over (x, m, w) become in the gradient, one step later, two steps later and so on."""
-        for _ in range(lags_of_motion(self._landscape)):
+        """Yield what columns over (x, m, w) become in the gradient, one step later, two steps later and so on."""
+        for _ in range(lags_of_motion(self._system)):
             yield self._to_gradient @ columns[: self._size]
             columns = columns + self._change @ columns
 
     def squares(self) -> Array:
-        """What it adds to the covariance of g², summed over the lags that v remembers."""
-        with_gradient = self._settled[:, : self._size] @ self._to_gradient.T
+        """Return what the motion adds to the covariance of g², summed over the lags that v remembers."""
+        with_gradient = self._state_covariance[:, : self._size] @ self._to_gradient.T
         after_step = with_gradient + self._change @ with_gradient + self._from_noise @ self._noise
         total = 2 * ((self._noise + self._covariance) ** 2 - self._noise**2)
         for lag, lagged in enumerate(self._in_gradients(after_step), 1):
-            squared = self._landscape.coefficients.beta2**lag * lagged**2
+            squared = self._system.coefficients.beta2**lag * lagged**2
             total += 2 * (squared + squared.T)
         return total
 
     def heavy_tails(self) -> Array | float:
-        """An outlying example raises g² once by itself, and again through the motion that it sets off."""
-        examples = self._landscape.problem.examples
+        """Return what non-Gaussian noise adds to `squares`.
+
+        An outlying example raises g² once by itself, and again through the motion that it sets off.
+        """
+        examples = self._system.problem.examples
         if examples is None:
             return 0.0
-        batch = self._landscape.optimizer.batch_size
-        deviations = examples.deviations(self._balance.mean)
-        in_all = deviations**2
+        batch = self._system.optimizer.batch_size
+        deviations = examples.deviations(self._point.mean)
+        with_motion = deviations**2
         gaussian = self._covariance**2  # exact if one mode makes the motion, as the stiffest nearly does
         for response in self._in_gradients(self._from_noise):
-            in_all += (deviations @ response.T) ** 2
+            with_motion += (deviations @ response.T) ** 2
             squared = (response @ self._noise) ** 2
             gaussian += squared + squared.T
-        added = np.cov(in_all.T, bias=True) - np.cov((deviations**2).T, bias=True)
+        added = np.cov(with_motion.T, bias=True) - np.cov((deviations**2).T, bias=True)
         return added / float(batch) ** 3 - 2 / batch * gaussian
 
     def feedback(self) -> Array:
-        """∂ E gᵢ² / ∂ wⱼ. A larger v shortens the steps, which calms the motion and so lowers v again."""
+        """Return ∂ E gᵢ² / ∂ wⱼ. A larger v shortens the steps, which calms the motion and so lowers v again."""
         size = self._size
-        pushes = np.eye(3 * size, size) * self._landscape.scale
-        both = self._in_gradients(np.hstack([pushes, self._settled[:, size : 2 * size]]))
+        impulses = np.eye(3 * size, size) * self._system.scale
+        both = self._in_gradients(np.hstack([impulses, self._state_covariance[:, size : 2 * size]]))
         return sum((2 * pair[:, :size] * pair[:, size:] for pair in both), np.zeros((size, size)))
 
 
-def _leaked_noise(change: Array, settled: Array, scale: Array) -> Array:
-    """The white noise, over (x, m, w), that leaves the same covariance as the product does.
+def _product_noise(change: Array, state_covariance: Array, scale: Array) -> Array:
+    """Return the white noise, over (x, m, w), that leaves the same covariance as the product w m does.
 
-    `change` is Φ − I, `settled` the linear step's stationary covariance, and `scale` each coordinate's `lr_scale`.
+    `change` is Φ − I, `state_covariance` is the linear step's, and `scale` is each coordinate's `lr_scale`.
     """
     size = scale.size
     x, m, w = (slice(i * size, (i + 1) * size) for i in range(3))
     weights = np.outer(scale, scale)
 
     def of_product(lagged: Array) -> Array:
-        """From the covariances of the later (m, w) with the earlier ones, to those of their product."""
+        """Return the product's autocovariance, given the covariances of the later (m, w) with the earlier ones."""
         return weights * (lagged[m, m] * lagged[w, w] + lagged[m, w] * lagged[w, m])
 
-    # The first columns carry the response to a push on x, and the others the covariance with the earlier m and w.
-    first = np.hstack([np.eye(3 * size, size), settled[:, size:]])
+    # The first columns carry the response to an impulse on x, and the others the covariance with the earlier m and w.
+    first = np.hstack([np.eye(3 * size, size), state_covariance[:, size:]])
     carried = np.zeros((3 * size, size))
     for count, mean in _over_lags(change, first):
         carried += count * mean[:, x] @ of_product(mean).T
-        if np.abs(mean[w, w]).max() <= _FORGOTTEN * settled[w, w].max():
+        if np.abs(mean[w, w]).max() <= _FORGOTTEN * state_covariance[w, w].max():
             break
-    noise = np.zeros(settled.shape)
+    noise = np.zeros(state_covariance.shape)
     noise[:, x] += carried
     noise[x, :] += carried.T
-    noise[x, x] += of_product(settled)
+    noise[x, x] += of_product(state_covariance)
     return noise
 
 
 def _over_lags(change: Array, first: Array) -> Iterator[tuple[int, Array]]:
-    """Lags from 1 on, in blocks that widen: how many each has, and its mean of Φ^lag @ first.
+    """Group the lags from 1 on into blocks that widen, and yield each block's length and its mean of Φ^lag @ first.
 
-    m's autocovariance sums to nearly zero, as x is held. Exact means over the blocks keep that cancellation.
+    m's autocovariance sums to nearly zero, since x is confined. Exact means over the blocks keep that cancellation.
     """
     current = first + change @ first
     mean_power = np.eye(len(change))
@@ -179,4 +187,4 @@ def _over_lags(change: Array, first: Array) -> Iterator[tuple[int, Array]]:
             yield 2**octave, mean_power @ current
             current = current + change @ current
         mean_power = mean_power + change @ mean_power / 2
-        change = 2 * change + change @ change
+        change = doubled_change(change)
