@@ -51,27 +51,31 @@ class SweepArguments:
 
 @singledispatch
 def sweep_over(subject: object, arguments: SweepArguments) -> "xarray.Dataset":
+    """Sweep whatever `subject` is, by the function that is registered for its type."""
     raise InputError("sweep takes a Quadratic, or a dict from labels to Quadratics or (Quadratic, optimizer) pairs.")
 
 
 def unknown_key(key: str, known: Iterable[str]) -> InputError:
-    nearest = difflib.get_close_matches(_OTHER_NAMES.get(key, key), names := list(known), 1, 0.5)
+    """Return the error for a misspelt setting, with the nearest known one."""
+    names = list(known)
+    nearest = difflib.get_close_matches(_OTHER_NAMES.get(key, key), names, n=1, cutoff=0.5)
     advice = f"Did you mean {nearest[0]!r}?" if nearest else f"The keys are {', '.join(names)}."
     return InputError(f"Unknown key {key!r}. {advice}")
 
 
 def require_room(*lengths: int) -> None:
-    """Of the axes, before any is built or checked."""
+    """Refuse a grid with axes of these lengths if it would not fit in memory. Call it before any axis is built."""
     cells = math.prod(lengths)
     require_memory(_BYTES_PER_CELL * cells, f"A sweep of {cells:,} cells", "Shorten an axis")
 
 
-def is_axis(value: Any) -> bool:
-    """A list or an array is an axis; a tuple is a value."""
+def is_axis(value: object) -> bool:
+    """Return whether a setting is an axis, as a list or an array is. A tuple is a single value."""
     return isinstance(value, list | range) or getattr(value, "ndim", 0) > 0
 
 
 def distinct(name: str, values: list[Any]) -> list[Any]:
+    """Return an axis, unless it is empty or repeats a value."""
     if not values:
         raise InputError(f"{name} is an empty list. Give at least one value.")
     if len(set(values)) < len(values):

@@ -80,7 +80,7 @@ class Format:
             with zipfile.ZipFile(path) as members:
                 require_memory(sum(member.file_size for member in members.infolist()), f"This {self.kind}")
             with np.load(path, allow_pickle=False) as archive:
-                version = self.version_of(archive.get(FORMAT_KEY, ""))
+                version = self.parse_version(archive.get(FORMAT_KEY, ""))
                 arrays = dict(archive)
             yield version, arrays
         except InputError as error:
@@ -88,7 +88,7 @@ class Format:
         except _DAMAGED_FILE_ERRORS as error:
             raise InputError(f"{path}: cannot be read as a saved {self.kind} ({error}).") from error
 
-    def version_of(self, stamp: object) -> int:
+    def parse_version(self, stamp: object) -> int:
         """Return the version in a stamp. Another kind of file, or a later version, is refused."""
         kind, _, number = str(stamp).rpartition(" ")
         if kind != self.kind:

@@ -51,7 +51,7 @@ def cuda_if_present(name: Device) -> "torch.device | None":
     return device if (device.index or 0) < torch.cuda.device_count() else None
 
 
-def fitting_on(gpu: "torch.device", item_bytes: int, most: int) -> int:
+def count_that_fits(gpu: "torch.device", item_bytes: int, most: int) -> int:
     """Return how many items fit on the GPU, up to `most`. It is rounded down to a power of two, to seldom change."""
     import torch
 

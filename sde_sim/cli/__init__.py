@@ -37,7 +37,7 @@ def info(as_json: Annotated[bool, Option("--json", help="Print JSON alone.")] = 
     """Versions, cores, devices and back ends."""
     libraries = ("numpy", "scipy", "numba", "torch", "torchsde", "triton")
     facts: dict[str, Any] = {
-        "python": f"{platform.python_installed_version()} on {platform.system()} {platform.machine()}",
+        "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         **{name: _installed_version(name) for name in libraries},
         "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
         "memory limit": f"{memory_limit() / 1e9:g} GB",

@@ -1,7 +1,4 @@
-"""Sharing options between commands.
-
-The options that several commands take.
-"""
+"""The options that several commands share. Each group of them is a dataclass, which `with_groups` shows to Typer."""
 
 import functools
 import inspect
@@ -22,25 +19,8 @@ from sde_sim.problems.readers import READERS
 from sde_sim.theory.models import MODELS
 from sde_sim.verdict.evidence import AGREE, DISAGREE, INCONCLUSIVE
 
-
-def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer the fields of each dataclass parameter as options of the command itself."""
-    parameters = inspect.signature(command).parameters
-    groups: dict[str, Any] = {name: p.annotation for name, p in parameters.items() if is_dataclass(p.annotation)}
-    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
-
-    @functools.wraps(command)
-    def run(**values: Any) -> None:
-        built = {name: group(**{key: values.pop(key) for key in members[name]}) for name, group in groups.items()}
-        command(**built, **values)
-
-    flat = [p for name in parameters for p in members.get(name, {name: parameters[name]}).values()]
-    vars(run)["__signature__"] = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])
-    run.__annotations__ = {p.name: p.annotation for p in flat}
-    return run
-
-
-STATUS = {AGREE: 0, DISAGREE: 1, INCONCLUSIVE: 3}
+STATUS = {AGREE: 0, DISAGREE: 1, INCONCLUSIVE: 3}  # the exit status for each verdict
+BOTH = ["adamw", "adam-l2"]  # what --optimizer both stands for
 _LINEAR = [name for name, model in MODELS.items() if model.linear]
 _SETTLING = [
     name for name, kind in OPTIMIZERS.items() if not unwrap_optimizer(kind(batch_size=1), settling=False).never_settles
@@ -50,13 +30,35 @@ RequiredFile = Annotated[Path, Argument(help=_FILE_HELP)]
 OptionalFile = Annotated[Path | None, Argument(help=f"{_FILE_HELP} By default a small real Hessian (diabetes).")]
 
 
-def whole_number(words: str) -> Any:
-    """A whole number, which may be written as 1e6."""
-    return Option(metavar="INTEGER", parser=lambda text: check.count("it", float(text), least=0), help=words)
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of each dataclass parameter as options of the command itself."""
+    parameters = inspect.signature(command).parameters
+    annotations = {name: parameter.annotation for name, parameter in parameters.items()}
+    groups: dict[str, Any] = {name: kind for name, kind in annotations.items() if is_dataclass(kind)}
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @functools.wraps(command)
+    def run(**values: object) -> None:
+        built = {name: group(**{key: values.pop(key) for key in members[name]}) for name, group in groups.items()}
+        command(**built, **values)
+
+    options: list[inspect.Parameter] = []
+    for name, parameter in parameters.items():
+        options += members[name].values() if name in groups else [parameter]
+    vars(run)["__signature__"] = inspect.Signature([option.replace(kind=option.KEYWORD_ONLY) for option in options])
+    run.__annotations__ = {option.name: option.annotation for option in options}
+    return run
+
+
+def whole_number(description: str) -> Any:
+    """Return an option for a whole number, which may be written as 1e6."""
+    return Option(metavar="INTEGER", parser=lambda text: check.count("it", float(text), least=0), help=description)
 
 
 @dataclass
 class Reading:
+    """The options that say how a Hessian's file is read."""
+
     values: Annotated[str | None, Option(metavar="KEY", help="The key or column of the Hessian or eigenvalues.")] = None
     weights: Annotated[str | None, Option(metavar="KEY", help="That of the Lanczos weights.")] = None
     dim: Annotated[int | None, whole_number("The number of parameters; Lanczos weights need it.")] = None
@@ -68,7 +70,7 @@ class Reading:
     diagonal: Annotated[bool, Option("--diagonal", help="The list is the Hessian's diagonal, not a spectrum.")] = False
 
     def load(self, file: Path | None, device: str | None = None, *, shuffled: bool = False) -> tuple[str, Quadratic]:
-        """A name for the problem, and the problem."""
+        """Return a name for the problem, and the problem. Without a file it is the built-in example."""
         example = EXAMPLE_WITH_ROWS if shuffled else EXAMPLE
         problem = load_quadratic(file or example, device=device, **asdict(self))
         return file.name if file else "diabetes (built-in example)", problem
@@ -76,6 +78,8 @@ class Reading:
 
 @dataclass
 class Training:
+    """The options that choose the optimizer and its settings."""
+
     optimizer: Annotated[str, Option(metavar="|".join(["both", *_SETTLING]), help="both: AdamW and Adam+L2.")] = "both"
     lr: Annotated[float, Option(help="The learning rate.")] = 1e-3
     weight_decay: Annotated[float, Option(help="The weight decay, lambda.")] = 0.1
@@ -92,7 +96,8 @@ class Training:
     def optimizers(self) -> list[Optimizer]:
         check.choice("--optimizer", self.optimizer, ("both", *OPTIMIZERS))
         given = {name: value for name, value in asdict(self).items() if value is not None and name != "optimizer"}
-        kinds = [OPTIMIZERS[name] for name in (("adamw", "adam-l2") if self.optimizer == "both" else (self.optimizer,))]
+        names = BOTH if self.optimizer == "both" else [self.optimizer]
+        kinds = [OPTIMIZERS[name] for name in names]
         if foreign := given.keys() - kinds[0].__dataclass_fields__:
             raise InputError(f"{kinds[0].label} has no --{foreign.pop()}. Leave it out, or choose another --optimizer.")
         return [kind(**given) for kind in kinds]
@@ -100,6 +105,8 @@ class Training:
 
 @dataclass
 class Theory:
+    """The options that choose the SDE and the PAC-Bayes bound."""
+
     model: Annotated[str, Option(metavar="|".join(_LINEAR), help="The SDE's preconditioner.")] = "paper"
     noise: Annotated[
         str | None, Option(metavar="hessian|problem", help="C = H, or the file's: the default for self-consistent.")
@@ -112,20 +119,23 @@ class Theory:
     empirical_risk: Annotated[float | None, Option(help="Training risk in [0, 1]; adds a bound on test risk.")] = None
 
     def arguments(self) -> dict[str, Any]:
+        """Return the checked options as keyword arguments for `study`."""
         if self.model in MODELS and self.model not in _LINEAR:
             raise InputError(f'The "{self.model}" model has no closed form. sde-sim reality simulates it.')
-        self.noise = self.noise or MODELS[check.choice("--model", self.model, _LINEAR)].noise
+        self.noise = self.noise or MODELS[check.choice("--model", self.model, _LINEAR)].default_noise
         check.choice("--noise", self.noise, ("hessian", "problem"))
+        if self.prior_variance == "best":
+            return asdict(self)
         try:
-            return asdict(self) | {
-                "prior_variance": "best" if self.prior_variance == "best" else float(self.prior_variance)
-            }
+            return asdict(self) | {"prior_variance": float(self.prior_variance)}
         except ValueError as error:
             raise InputError(f"--prior-variance must be a number or 'best', got {self.prior_variance!r}.") from error
 
 
 @dataclass
 class Running:
+    """The options that set the size of a run."""
+
     paths: Annotated[int | None, whole_number("Independent paths. By default enough for a firm verdict.")] = None
     steps: Annotated[int | None, whole_number("Steps after the burn-in. By default likewise.")] = None
     burn_in: Annotated[int | None, whole_number("Steps before sampling begins.")] = None

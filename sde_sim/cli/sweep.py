@@ -1,8 +1,8 @@
-"""`sde-sim sweep`."""
+"""The command `sde-sim sweep`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -11,6 +11,7 @@ from typer import Argument, Exit, Option
 from sde_sim._support.devices import require_extra
 from sde_sim.errors import InputError
 from sde_sim.optimizers import OPTIMIZERS
+from sde_sim.problems import Quadratic
 from sde_sim.report.page import describe
 from sde_sim.sweeps.tables import to_csv, to_netcdf
 from sde_sim.verdict.evidence import AGREE, worst
@@ -22,12 +23,14 @@ Group = TypeVar("Group", Reading, Output)
 _DEFAULTS = {name: getattr(Training, name) for name in ("optimizer", "lr", "weight_decay", "batch_size")}
 
 
-def _axis(words: str) -> Any:
-    return Option(metavar="LIST", help=words)
+def _axis(description: str) -> Any:
+    return Option(metavar="LIST", help=description)
 
 
 @dataclass
 class Axes:
+    """The settings that may be lists. Each is text here, and `study_file.py` parses it."""
+
     optimizer: Annotated[list[str] | None, _axis(f"{', '.join(OPTIMIZERS)}. By default both: AdamW, Adam+L2.")] = None
     model: Annotated[list[str] | None, _axis("paper (the default), diagonal, self-consistent, nonlinear, predict.")] = (
         None
@@ -112,16 +115,13 @@ def sweep(
 
 
 def _completed(group: Group, study: dict[str, Any]) -> Group:
-    return type(group)(
-        **{
-            name: study.get(name, flag) if flag == getattr(type(group), name) else flag
-            for name, flag in asdict(group).items()
-        }
-    )
+    """Return a group of options in which the TOML file's values replace the flags that were left at their defaults."""
+    unset = [name for name, flag in asdict(group).items() if flag == getattr(type(group), name)]
+    return replace(group, **{name: study[name] for name in unset if name in study})
 
 
-def _problems(files: Any, reading: Reading, *, shuffled: bool) -> dict[str, Any]:
-    """Labelled by a TOML table's keys, or by their names, or where those repeat by their paths."""
+def _problems(files: Any, reading: Reading, *, shuffled: bool) -> dict[str, Quadratic]:
+    """Load the problems. Their labels are a TOML table's keys, or the files' names, or their paths if names repeat."""
     loaded = [reading.load(file, shuffled=shuffled) for file in (files.values() if isinstance(files, dict) else files)]
     names = [name for name, _ in loaded]
     labels = list(map(str, files if isinstance(files, dict) or len(set(names)) < len(names) else names))
@@ -130,6 +130,7 @@ def _problems(files: Any, reading: Reading, *, shuffled: bool) -> dict[str, Any]
 
 @contextmanager
 def _cluster(address: str | None) -> Iterator[Any]:
+    """Yield a Dask client for this scheduler, or None if there is no address."""
     if address is None:
         yield None
         return

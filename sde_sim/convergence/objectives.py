@@ -1,5 +1,7 @@
 """Losses whose constants are known: a quadratic, and two examples."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -20,8 +22,23 @@ class Example(NamedTuple):
 
 
 def quadratic_constants(problem: Quadratic, *, x0: ArrayLike, gradient_bound: float) -> Constants:
-    """A quadratic's constants. Its gradients have no bound, so give one that holds along the way; a run checks it.
+    """Return the theorems' constants for a quadratic.
 
+    Parameters
+    ----------
+    problem : Quadratic
+        The loss and its gradient noise.
+    x0 : array_like
+        The starting point.
+    gradient_bound : float
+        A quadratic's gradients have no bound, so give one that holds along the way. A run checks it.
+
+    Returns
+    -------
+    Constants
+
+    Examples
+    --------
     >>> quadratic_constants(Quadratic.from_diagonal([1, 4]), x0=[2, 0], gradient_bound=10).initial_gap
     2.0
     """
@@ -40,25 +57,43 @@ def quadratic_constants(problem: Quadratic, *, x0: ArrayLike, gradient_bound: fl
 
 
 def _example(
-    loss: Callable[[Array], Array], slope: Callable[[Array], Array], x0: list[float], reach: float, **known: float
+    loss: Callable[[Array], Array],
+    derivative: Callable[[Array], Array],
+    *,
+    x0: list[float],
+    noise_bound: float,
+    derivative_bound: float,
+    smoothness: float,
+    pl_constant: float | None = None,
 ) -> Example:
-    """A sum over coordinates, with gradient noise uniform within `reach`."""
+    """Return the sum of `loss` over the coordinates, with gradient noise that is uniform within `noise_bound`."""
     objective = Objective(
         loss=lambda x: loss(x).sum(axis=1),
-        gradient=slope,
-        stochastic_gradient=lambda x, rng: slope(x) + rng.uniform(-reach, reach, x.shape),
+        gradient=derivative,
+        stochastic_gradient=lambda x, rng: derivative(x) + rng.uniform(-noise_bound, noise_bound, x.shape),
         vectorised=True,
     )
     start = np.array(x0)
-    known["gradient_bound"] += reach
-    return Example(
-        objective, start, Constants(noise_variance=start.size * reach**2 / 3, initial_gap=loss(start).sum(), **known)
+    constants = Constants(
+        smoothness=smoothness,
+        gradient_bound=derivative_bound + noise_bound,
+        noise_variance=start.size * noise_bound**2 / 3,
+        initial_gap=loss(start).sum(),
+        pl_constant=pl_constant,
     )
+    return Example(objective, start, constants)
 
 
 def nonconvex_example() -> Example:
-    """F(x) = Σ xᵢ² / (1 + xᵢ²) in two dimensions, with uniform noise. Its gradient is bounded everywhere.
+    """Return F(x) = Σ xᵢ² / (1 + xᵢ²) in two dimensions, with uniform noise. Its gradient is bounded everywhere.
 
+    Returns
+    -------
+    Example
+        The objective, a starting point, and the constants.
+
+    Examples
+    --------
     >>> objective, x0, constants = nonconvex_example()
     >>> constants.smoothness
     2.0
@@ -67,18 +102,34 @@ def nonconvex_example() -> Example:
     return _example(
         lambda x: x**2 / (1 + x**2),
         lambda x: 2 * x / (1 + x**2) ** 2,
-        [2.0, -1.0],
-        0.5,
+        x0=[2.0, -1.0],
+        noise_bound=0.5,
         smoothness=2,
-        gradient_bound=steepest,
+        derivative_bound=steepest,
     )
 
 
 def pl_example() -> Example:
-    """F(x) = x² + 3 sin² x, which is not convex but meets the PŁ condition. Its gradient bound holds for |x| ≤ 3.
+    """Return F(x) = x² + 3 sin² x, which is not convex but meets the Polyak-Łojasiewicz condition.
 
+    Its gradient bound holds for |x| ≤ 3.
+
+    Returns
+    -------
+    Example
+        The objective, a starting point, and the constants.
+
+    Examples
+    --------
     >>> pl_example().constants.pl_constant
     0.175
     """
-    known = {"smoothness": 8.0, "gradient_bound": 5.2, "pl_constant": 0.175}
-    return _example(lambda x: x**2 + 3 * np.sin(x) ** 2, lambda x: 2 * x + 3 * np.sin(2 * x), [2.8], 0.3, **known)
+    return _example(
+        lambda x: x**2 + 3 * np.sin(x) ** 2,
+        lambda x: 2 * x + 3 * np.sin(2 * x),
+        x0=[2.8],
+        noise_bound=0.3,
+        derivative_bound=5.2,
+        smoothness=8.0,
+        pl_constant=0.175,
+    )

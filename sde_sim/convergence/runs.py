@@ -1,7 +1,6 @@
-"""The running averages that Equation 4 bounds, observed at every step.
+"""Running what a theorem prescribes, and measuring the running averages that the paper's Equation 4 bounds."""
 
-Running a prescription, and measuring what its theorem promises.
-"""
+from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,8 +23,10 @@ from sde_sim.problems.objective import ObjectiveLoss
 
 from .theorems import Prescription
 
-CAUSE = "Check the gradient and the constants."  # of a divergence
+_ADVICE = "Check the gradient and the constants."  # if a run diverges
+_NAMES = ("gradient", "step", "momentum")  # of the three running averages
 _RECORDS = 200
+_MOST_STEPS = 10**7
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,14 +34,14 @@ class Averages:
     steps: Array
     loss: Array
     regularised_loss: Array
-    curves: Array  # (3, records): means over the paths
-    final: Array  # (3, paths)
-    output: Array
+    curves: Array  # (3, records): each running average's mean over the paths
+    final: Array  # (3, paths): their last values
+    output: Array  # (paths, d): an iterate of each path, drawn in proportion to its learning rate
     largest_gradient: float
 
 
 class RunningAverages(Observer[NumpyEnsemble, Averages]):
-    """For a run that is one block."""
+    """Adds to Equation 4's running averages at every step, of a run that is a single block."""
 
     def __init__(
         self,
@@ -52,14 +53,14 @@ class RunningAverages(Observer[NumpyEnsemble, Averages]):
     ) -> None:
         self._problem = problem
         self._stepper = stepper
-        self._form = optimizer.moment_coefficients()
+        self._coefficients = optimizer.moment_coefficients()
         self._decay = optimizer.weight_decay
         self._steps = steps
-        self._every = -(-steps // _RECORDS)
+        self._record_every = -(-steps // _RECORDS)
         self._rng = rng
-        self._sums: Array | float = 0.0
-        self._weight = 0.0
-        self._largest = 0.0
+        self._sums = np.zeros((3, 1))
+        self._total_lr = 0.0
+        self._largest_gradient = 0.0
         self._output = np.zeros(0)
         self._records: list[list[float]] = []
 
@@ -68,37 +69,52 @@ class RunningAverages(Observer[NumpyEnsemble, Averages]):
 
     def observe(self, block: Block, ensemble: NumpyEnsemble, step: int) -> None:
         x = ensemble.previous
-        exact = self._problem.gradient(x)
-        scale = self._form.denominator(self._stepper.state("v"))
-        errors = np.array([exact + self._decay * scale * x, scale * (x - ensemble.x), self._stepper.state("m") - exact])
-        self._sums = sums = self._sums + self._stepper.lr * np.square(errors).sum(axis=2)
-        self._weight += self._stepper.lr
-        self._largest = max(self._largest, np.abs(ensemble.noise).max())
-        # Replacing with this chance leaves each iterate chosen in proportion to its rate.
-        replaced = self._rng.random((len(x), 1)) < self._stepper.lr / self._weight
+        lr = self._stepper.lr
+        gradient = self._problem.gradient(x)
+        denominator = self._coefficients.denominator(self._stepper.state("v"))
+        residuals = np.array(
+            [
+                gradient + self._decay * denominator * x,
+                denominator * (x - ensemble.x),
+                self._stepper.state("m") - gradient,
+            ]
+        )
+        self._sums = self._sums + lr * np.square(residuals).sum(axis=2)
+        self._total_lr += lr
+        stochastic_gradient = ensemble.noise
+        self._largest_gradient = max(self._largest_gradient, np.abs(stochastic_gradient).max())
+        # Reservoir sampling: replacing with this chance leaves each iterate chosen in proportion to its rate.
+        replaced = self._rng.random((len(x), 1)) < lr / self._total_lr
         self._output = np.where(replaced, x, self._output) if step > 1 else x
-        if step % self._every == 0 or step in (1, self._steps):
-            if not np.isfinite(sums).all():
-                raise DivergenceError(f"The run diverged by step {step:,}. {CAUSE}")
+        if step % self._record_every == 0 or step in (1, self._steps):
+            if not np.isfinite(self._sums).all():
+                raise DivergenceError(f"The run diverged by step {step:,}. {_ADVICE}")
             loss = self._problem.loss(x).mean()
-            penalty = (self._decay * scale * x * x).sum(axis=1).mean() / 2
-            self._records.append([step, loss, loss + penalty, *sums.mean(axis=1) / self._weight])
+            penalty = (self._decay * denominator * x * x).sum(axis=1).mean() / 2
+            self._records.append([step, loss, loss + penalty, *self._sums.mean(axis=1) / self._total_lr])
 
     def result(self) -> Averages:
-        steps, loss, regularised, *curves = np.transpose(self._records)
-        final = np.divide(self._sums, self._weight)
-        return Averages(steps.astype(int), loss, regularised, np.array(curves), final, self._output, self._largest)
-
-
-_NAMES = ("gradient", "step", "momentum")
-_MOST_STEPS = 10**7
+        steps, loss, regularised_loss, *curves = np.transpose(self._records)
+        return Averages(
+            steps=steps.astype(int),
+            loss=loss,
+            regularised_loss=regularised_loss,
+            curves=np.array(curves),
+            final=self._sums / self._total_lr,
+            output=self._output,
+            largest_gradient=self._largest_gradient,
+        )
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class ConvergenceRun:
-    """Curves are means over the paths, at `steps`. With v = √(n + δ), Equation 4 bounds three running averages:
+    """The result of `run`. Its curves are means over the paths, at `steps`.
 
-    "gradient": ‖∇F + λ v x‖² ≤ ε²;  "step": ‖v (xₖ − xₖ₊₁)‖² ≤ 4 η² ε²;  "momentum": ‖m − ∇F‖² ≤ 8 ε².
+    With v the denominator of Adam's step, Equation 4 bounds three running averages::
+
+        "gradient"   ‖∇F + λ v x‖²        ≤ ε²
+        "step"       ‖v (xₖ − xₖ₊₁)‖²     ≤ 4 η² ε²
+        "momentum"   ‖m − ∇F‖²            ≤ 8 ε²
     """
 
     steps: Array
@@ -113,6 +129,7 @@ class ConvergenceRun:
 
     @property
     def holds(self) -> dict[str, bool]:
+        """Whether each running average ends within its limit."""
         return {name: bool(self.averages[name][-1] <= limit) for name, limit in self.limits.items()}
 
     def __repr__(self) -> str:
@@ -134,8 +151,31 @@ def run(
     progress: bool | None = None,
     rng: Seed = None,
 ) -> ConvergenceRun:
-    """Run AdamW as prescribed, from one point or one for each path. `steps` takes the place of the prescribed count.
+    """Run AdamW as a theorem prescribes, and measure what it promises.
 
+    Parameters
+    ----------
+    problem : Objective or Quadratic
+        The loss and its gradient noise.
+    prescription : Prescription
+        The result of `theorem1` or `theorem2`.
+    x0 : array_like
+        One starting point, or one for each path.
+    paths : int, default 32
+        The number of independent runs.
+    steps : int, optional
+        Takes the place of the prescribed count.
+    progress : bool, optional
+        Whether to show progress. By default it is shown once the run has taken two seconds.
+    rng : int or numpy.random.Generator, optional
+        The seed of the gradient noise.
+
+    Returns
+    -------
+    ConvergenceRun
+
+    Examples
+    --------
     >>> from sde_sim import convergence
     >>> objective, x0, constants = convergence.nonconvex_example()
     >>> run(objective, convergence.theorem1(constants, target=0.5, eps=1), x0=x0, rng=0).holds
@@ -154,8 +194,8 @@ def run(
     optimizer = unwrap_optimizer(prescription.optimizer)
     optimizer.require_replacement("The convergence theorems assume independent batches")
     generator = check.generator(rng)
-    training = OptimizerSpec.from_schedule(Schedule(optimizer, prescription.schedule, length), length, cause=CAUSE)
-    stepper = OptimizerStepper(loss, training, optimizer.batch_size)
+    spec = OptimizerSpec.from_schedule(Schedule(optimizer, prescription.schedule, length), length, advice=_ADVICE)
+    stepper = OptimizerStepper(loss, spec, optimizer.batch_size)
     observer = RunningAverages(loss, optimizer, stepper, length, generator)
     block = Block(slice(0, start.shape[1]), np.array([0, len(start)]))
     drive(
@@ -167,24 +207,26 @@ def run(
         progress=progress,
     )
 
-    found = observer.result()
-    spreads = found.final.std(axis=1) / np.sqrt(len(start) - 1) if len(start) > 1 else np.full(3, np.nan)
+    averages = observer.result()
+    errors = averages.final.std(axis=1) / np.sqrt(len(start) - 1) if len(start) > 1 else np.full(3, np.nan)
     limits = np.array([1, 4 * optimizer.lr**2, 8]) * prescription.target**2
-    notes = [f"The run took {length:,} of the {prescription.steps:,} steps prescribed."] * (length < prescription.steps)
-    if found.largest_gradient > (bound := prescription.constants.gradient_bound):
+    notes = []
+    if length < prescription.steps:
+        notes.append(f"The run took {length:,} of the {prescription.steps:,} steps prescribed.")
+    if averages.largest_gradient > (bound := prescription.constants.gradient_bound):
         notes.append(
-            f"A gradient entry reached {found.largest_gradient:.3g}, above gradient_bound = {bound:.3g}, "
+            f"A gradient entry reached {averages.largest_gradient:.3g}, above gradient_bound = {bound:.3g}, "
             "which the theorem assumes."
         )
     return ConvergenceRun(
-        steps=found.steps,
-        loss=found.loss,
-        regularised_loss=found.regularised_loss,
-        averages=dict(zip(_NAMES, found.curves, strict=True)),
-        standard_errors=dict(zip(_NAMES, spreads.tolist(), strict=True)),
+        steps=averages.steps,
+        loss=averages.loss,
+        regularised_loss=averages.regularised_loss,
+        averages=dict(zip(_NAMES, averages.curves, strict=True)),
+        standard_errors=dict(zip(_NAMES, errors.tolist(), strict=True)),
         limits=dict(zip(_NAMES, limits.tolist(), strict=True)),
-        output=found.output,
-        output_loss=loss.loss(found.output),
+        output=averages.output,
+        output_loss=loss.loss(averages.output),
         notes=(*prescription.notes, *notes),
     )
 
@@ -219,10 +261,33 @@ def stagewise(
     progress: bool | None = None,
     rng: Seed = None,
 ) -> list[ConvergenceRun]:
-    """Stagewise AdamW. Each stage starts from the last one's `output`, with fresh moments.
+    """Run AdamW in stages. Each starts from the last one's `output`, with its moments at zero.
 
-    Theorem 3 promises that stage j's `output_loss` is on average within Δ / 2ʲ of min F. `steps` caps each stage.
+    Theorem 3 promises that stage j's `output_loss` is on average within Δ / 2ʲ of min F.
 
+    Parameters
+    ----------
+    problem : Objective or Quadratic
+        The loss and its gradient noise.
+    stages : sequence of Prescription
+        The result of `theorem3`.
+    x0 : array_like
+        One starting point, or one for each path.
+    paths : int, default 32
+        The number of independent runs.
+    steps : int, optional
+        The most steps that any stage takes.
+    progress : bool, optional
+        Whether to show progress. By default it is shown once the run has taken two seconds.
+    rng : int or numpy.random.Generator, optional
+        The seed of the gradient noise.
+
+    Returns
+    -------
+    list of ConvergenceRun
+
+    Examples
+    --------
     >>> from sde_sim import convergence
     >>> objective, x0, constants = convergence.pl_example()
     >>> runs = stagewise(objective, convergence.theorem3(constants, target=3, eps=30), x0=x0, rng=0)

@@ -1,10 +1,13 @@
 """What the AdamW paper's Theorems 1 to 3 prescribe, with the side conditions that their proofs need.
 
-The paper's β₁ and β₂ are one minus PyTorch's. Here they are called shares, and optimizers carry PyTorch's betas.
+The paper's β₁ and β₂ are one minus PyTorch's. The formulas here use the paper's, and the code calls its β₁
+`grad_weight`. The optimizers that are returned carry PyTorch's betas.
 """
 
+from __future__ import annotations
+
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,9 +24,23 @@ _SUMMED = 1000  # terms; an integral gives the rest
 
 @dataclass(frozen=True, kw_only=True)
 class Constants:
-    """∇F is L-Lipschitz (`smoothness`), and F(x₀) − min F is `initial_gap`. One example's gradient has no entry
-    above c∞ (`gradient_bound`), and total variance σ² (`noise_variance`). For Theorem 3, ‖∇F‖² ≥ 2μ (F − min F).
+    """What the convergence theorems assume about the loss F and its gradient noise.
 
+    Parameters
+    ----------
+    smoothness : float
+        L, the Lipschitz constant of ∇F.
+    gradient_bound : float
+        c∞, a bound on every entry of one example's gradient.
+    noise_variance : float
+        σ², the total variance of one example's gradient.
+    initial_gap : float
+        Δ = F(x₀) − min F.
+    pl_constant : float, optional
+        For Theorem 3, the μ of the Polyak-Łojasiewicz condition ‖∇F‖² ≥ 2μ (F − min F).
+
+    Examples
+    --------
     >>> Constants(smoothness=1, gradient_bound=1, noise_variance=1, initial_gap=1).pl_constant is None
     True
     """
@@ -41,23 +58,25 @@ class Constants:
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Prescription:
+    """The optimizer and the number of steps that a theorem asks for. `run` tries it."""
+
     optimizer: AdamW  # in the paper's convention; with a schedule, at its first step
     steps: int
     target: float  # ε, on the root mean square of the gradient
     constants: Constants
     notes: tuple[str, ...]  # the side conditions that bind, and whether the guarantee is proven
-    _shift: float | None = None  # the rate and the share fall as 1 / √(step + shift)
+    _shift: float | None = None  # k₀: the rate and the paper's β₁ fall as 1 / √(step + shift)
 
     @property
     def schedule(self) -> dict[str, Any] | None:
-        """For `run_optimizer` and `twin_runs`."""
+        """The falling settings as a `schedule` for `run_optimizer` and `twin_runs`, or None if they are constant."""
         if (shift := self._shift) is None:
             return None
         lr = self.optimizer.lr
-        first, second = self.optimizer.betas
+        beta1, beta2 = self.optimizer.betas
         return {
             "lr": lambda step: lr * math.sqrt(shift / (step + shift)),
-            "betas": lambda step: (1 - (1 - first) * math.sqrt(shift / (step + shift)), second),
+            "betas": lambda step: (1 - (1 - beta1) * math.sqrt(shift / (step + shift)), beta2),
         }
 
     def __repr__(self) -> str:
@@ -70,6 +89,8 @@ class Prescription:
 
 
 class _Setting:
+    """The checked arguments of a theorem, and the constants that all three derive from them."""
+
     def __init__(
         self, constants: Constants, target: float, eps: float, batch_size: int, decay: float, beta2: float
     ) -> None:
@@ -80,10 +101,12 @@ class _Setting:
         self._base = AdamW(
             weight_decay=decay, betas=(0.9, beta2), eps=check.number("eps", eps, above=0), batch_size=batch_size
         )
-        self.low, self.high = math.sqrt(eps), math.hypot(constants.gradient_bound, math.sqrt(eps))  # c₁ and c₂
+        # The denominator of a step lies between c₁ and c₂.
+        self.c1 = math.sqrt(eps)
+        self.c2 = math.hypot(constants.gradient_bound, self.c1)
         self.noise = constants.noise_variance / batch_size
-        self.rate_per_share = self.low**1.5 / (2 * constants.smoothness * math.sqrt(self.high))
-        self.rate_cap = eps / (2 * self.high * (constants.smoothness + decay * self.low))
+        self.rate_per_grad_weight = self.c1**1.5 / (2 * constants.smoothness * math.sqrt(self.c2))
+        self.rate_cap = eps / (2 * self.c2 * (constants.smoothness + decay * self.c1))
         if decay > 0 and (excess := (1 - beta2) * constants.gradient_bound**2 / eps) >= 1:
             raise InputError(
                 f"With weight decay the proof assumes (1 - beta2) gradient_bound^2 / eps < 1, and it is {excess:.3g}. "
@@ -91,23 +114,20 @@ class _Setting:
             )
 
     def prescribe(
-        self, rate: float, share: float, steps: float, notes: list[str], shift: float | None = None
+        self, rate: float, grad_weight: float, steps: float, notes: list[str], shift: float | None = None
     ) -> Prescription:
-        if 1 - share == 1:
+        if 1 - grad_weight == 1:
             raise InputError(
-                f"The prescribed 1 - betas[0] is {share:.2g}, below float64's rounding. Raise eps or target."
+                f"The prescribed 1 - betas[0] is {grad_weight:.2g}, below float64's rounding. Raise eps or target."
             )
-        settings: dict[str, Any] = vars(self._base) | {
-            "lr": rate,
-            "betas": (1 - share, self._base.betas[1]),
-            "convention": "paper",
-        }
+        if self._base.weight_decay != 0:
+            notes = [*notes, UNPROVEN]
         return Prescription(
-            optimizer=AdamW(**settings),
+            optimizer=replace(self._base, lr=rate, betas=(1 - grad_weight, self._base.betas[1]), convention="paper"),
             steps=math.ceil(steps),
             target=self.target,
             constants=self.constants,
-            notes=(*notes, *[UNPROVEN] * (self._base.weight_decay != 0)),
+            notes=tuple(notes),
             _shift=shift,
         )
 
@@ -121,23 +141,49 @@ def theorem1(
     weight_decay: float = 0.0,
     beta2: float = 0.999,
 ) -> Prescription:
-    """A constant rate that meets Equation 4 with ε = `target`. `eps` is the paper's δ, and `beta2` is PyTorch's.
+    """Return a constant rate and a number of steps that meet the paper's Equation 4.
 
     With c₁ = √δ and c₂ = √(c∞² + δ): β₁ = c₁ b ε² / (3 c₂ σ²), η = β₁ c₁^1.5 / (2 L √c₂), and
     T = max(6 c₂ Δ / (η ε²), 3 c₂ σ² / (c₁ β₁ b ε²)). The proof also needs β₁ ≤ 1 and η ≤ c₁² / (2 c₂ (L + λ c₁)).
 
+    Parameters
+    ----------
+    constants : Constants
+        What is known of the loss.
+    target : float
+        ε, the root mean square of the gradient that is to be reached.
+    eps : float
+        The paper's δ, which stands inside the root: √(v + δ).
+    batch_size : int, default 1
+        b, the number of examples in a minibatch.
+    weight_decay : float, default 0
+        λ. The guarantee is proven only for 0.
+    beta2 : float, default 0.999
+        PyTorch's ``betas[1]``.
+
+    Returns
+    -------
+    Prescription
+
+    Examples
+    --------
     >>> theorem1(Constants(smoothness=1, gradient_bound=1, noise_variance=1, initial_gap=1), target=0.5, eps=1).steps
     1370
     """
-    s = _Setting(constants, target, eps, batch_size, weight_decay, beta2)
-    wanted = s.low * target**2 / (3 * s.high * s.noise)
-    share = min(wanted, 1.0)
-    rate = min(share * s.rate_per_share, s.rate_cap)
-    steps = max(6 * s.high * constants.initial_gap / rate, 3 * s.high * s.noise / (s.low * share)) / target**2
-    notes = ["1 - betas[0] is held at 1."] * (wanted > 1) + ["lr is held at the descent condition's cap."] * (
-        rate == s.rate_cap
+    setting = _Setting(constants, target, eps, batch_size, weight_decay, beta2)
+    wanted = setting.c1 * target**2 / (3 * setting.c2 * setting.noise)
+    grad_weight = min(wanted, 1.0)
+    rate = min(grad_weight * setting.rate_per_grad_weight, setting.rate_cap)
+    steps = (
+        max(6 * setting.c2 * constants.initial_gap / rate, 3 * setting.c2 * setting.noise / (setting.c1 * grad_weight))
+        / target**2
     )
-    return s.prescribe(rate, share, steps, notes)
+    notes = []
+    if wanted > 1:
+        notes.append("1 - betas[0] is held at 1.")
+    if rate == setting.rate_cap:
+        notes.append("lr is held at the descent condition's cap.")
+    return setting.prescribe(rate, grad_weight, steps, notes)
 
 
 def theorem2(
@@ -149,37 +195,66 @@ def theorem2(
     weight_decay: float = 0.0,
     beta2: float = 0.999,
 ) -> Prescription:
-    """A falling rate: β₁ = γ / √(k + k₀) and η = β₁ c₁^1.5 / (2 L √c₂), with γ = max(1, (c₂ / c₁)^¼ √(L Δ) / σ).
+    """Return a falling rate, and the fewest steps that meet the paper's Equation 14.
 
-    The paper has k₀ = 1, which breaks both side conditions; k₀ = γ² (c₂ / c₁) (1 + λ c₁ / L)² is the least that keeps
-    them. The steps are the fewest that meet its Equation 14. The arguments are `theorem1`'s.
+    At step k, β₁ = γ / √(k + k₀) and η = β₁ c₁^1.5 / (2 L √c₂), with γ = max(1, (c₂ / c₁)^¼ √(L Δ) / σ) and the c₁ and
+    c₂ of `theorem1`. The paper has k₀ = 1, which breaks both side conditions. The least that keeps them is
+    k₀ = γ² (c₂ / c₁) (1 + λ c₁ / L)².
 
+    Parameters
+    ----------
+    constants : Constants
+        What is known of the loss.
+    target : float
+        ε, the root mean square of the gradient that is to be reached.
+    eps : float
+        The paper's δ, which stands inside the root: √(v + δ).
+    batch_size : int, default 1
+        b, the number of examples in a minibatch.
+    weight_decay : float, default 0
+        λ. The guarantee is proven only for 0.
+    beta2 : float, default 0.999
+        PyTorch's ``betas[1]``.
+
+    Returns
+    -------
+    Prescription
+
+    Examples
+    --------
     >>> constants = Constants(smoothness=1, gradient_bound=1, noise_variance=1, initial_gap=1)
     >>> round(theorem2(constants, target=0.5, eps=1).optimizer.lr, 4)
     0.3536
     """
-    s = _Setting(constants, target, eps, batch_size, weight_decay, beta2)
+    setting = _Setting(constants, target, eps, batch_size, weight_decay, beta2)
     gamma = max(
         1.0,
-        (s.high / s.low) ** 0.25 * math.sqrt(constants.smoothness * constants.initial_gap / constants.noise_variance),
+        (setting.c2 / setting.c1) ** 0.25
+        * math.sqrt(constants.smoothness * constants.initial_gap / constants.noise_variance),
     )
-    share = s.rate_cap / s.rate_per_share
-    shift = (gamma / share) ** 2
-    return s.prescribe(s.rate_cap, share, _falling_steps(s, gamma, shift), [], shift)
+    grad_weight = setting.rate_cap / setting.rate_per_grad_weight
+    shift = (gamma / grad_weight) ** 2
+    return setting.prescribe(setting.rate_cap, grad_weight, _falling_steps(setting, gamma, shift), [], shift)
 
 
-def _falling_steps(s: _Setting, gamma: float, shift: float) -> int:
-    """The first T with [2 c₂ Δ + (c₂ σ² / (c₁ b)) (η₀ / β₁,₀ + Σ η β₁)] / Σ η ≤ ε²."""
+def _falling_steps(setting: _Setting, gamma: float, shift: float) -> int:
+    """Return the first T with [2 c₂ Δ + (c₂ σ² / (c₁ b)) (η₀ / β₁,₀ + Σ η β₁)] / Σ η ≤ ε²."""
     roots = np.cumsum((np.arange(_SUMMED) + shift) ** -0.5)
 
     def meets(steps: int) -> bool:
         first = _SUMMED + shift - 0.5
         last = max(steps, _SUMMED) + shift - 0.5
-        shares = gamma * (roots[min(steps, _SUMMED) - 1] + 2 * (last - first) / (math.sqrt(last) + math.sqrt(first)))
-        squares = gamma**2 * (scipy.special.psi(steps + shift) - scipy.special.psi(shift))
-        noise = s.high * s.noise / s.low * s.rate_per_share * (1 + squares)
-        return bool(2 * s.high * s.constants.initial_gap + noise <= s.target**2 * s.rate_per_share * shares)
+        sum_of_weights = gamma * (
+            roots[min(steps, _SUMMED) - 1] + 2 * (last - first) / (math.sqrt(last) + math.sqrt(first))
+        )
+        sum_of_squares = gamma**2 * (scipy.special.psi(steps + shift) - scipy.special.psi(shift))
+        noise = setting.c2 * setting.noise / setting.c1 * setting.rate_per_grad_weight * (1 + sum_of_squares)
+        return bool(
+            2 * setting.c2 * setting.constants.initial_gap + noise
+            <= setting.target**2 * setting.rate_per_grad_weight * sum_of_weights
+        )
 
+    # Double, and then bisect.
     low = 0
     high = 1
     while not meets(high):
@@ -201,10 +276,33 @@ def theorem3(
     beta2: float = 0.999,
     falling: bool = False,
 ) -> tuple[Prescription, ...]:
-    """Stages that each halve F − min F, down to `target`, under the PŁ condition.
+    """Return stages that each halve F − min F, under the Polyak-Łojasiewicz condition.
 
-    Stage j is Theorem 1, or with `falling` Theorem 2, for ε² = μ εⱼ / 2, where εⱼ = Δ / 2ʲ.
+    Stage j is Theorem 1 or 2 for ε² = μ εⱼ / 2, where εⱼ = Δ / 2ʲ.
 
+    Parameters
+    ----------
+    constants : Constants
+        What is known of the loss.
+    target : float
+        The F − min F that is to be reached.
+    eps : float
+        The paper's δ, which stands inside the root: √(v + δ).
+    batch_size : int, default 1
+        b, the number of examples in a minibatch.
+    weight_decay : float, default 0
+        λ. The guarantee is proven only for 0.
+    beta2 : float, default 0.999
+        PyTorch's ``betas[1]``.
+    falling : bool, default False
+        Whether each stage has Theorem 2's falling rate, in place of Theorem 1's constant one.
+
+    Returns
+    -------
+    tuple of Prescription
+
+    Examples
+    --------
     >>> constants = Constants(smoothness=1, gradient_bound=1, noise_variance=1, initial_gap=1, pl_constant=1)
     >>> len(theorem3(constants, target=0.1, eps=1))
     4

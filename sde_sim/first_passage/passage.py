@@ -73,7 +73,7 @@ class PassagePlan:
     ) -> Self:
         paths, size = shape
         spec = OptimizerSpec.from_schedule(
-            Schedule(optimizer), _NO_END, cause="Lower lr, or check that the gradients are finite."
+            Schedule(optimizer), _NO_END, advice="Lower lr, or check that the gradients are finite."
         )
         launcher = numpy_launcher(
             OptimizerStepper(problem, spec, optimizer.batch_size), Stopping(event, np.ones(paths))

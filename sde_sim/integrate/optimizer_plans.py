@@ -136,8 +136,8 @@ class QuadraticPlanner:
         spec = OptimizerSpec.from_schedule(
             self._schedule,
             length.total_steps,
-            runaway=_runaway_distance(self._problem, optimizer, self._start),
-            cause=_divergence_advice(self._problem, at_highest_lr, self._options.dtype),
+            divergence_distance=_divergence_distance(self._problem, optimizer, self._start),
+            advice=_divergence_advice(self._problem, at_highest_lr, self._options.dtype),
         )
         if self._full_matrix:
             spec = replace(spec, coefficients=self._full_matrix_coefficients)
@@ -183,8 +183,8 @@ def plan_nonlinear_sde(process: NonlinearSDE, start: Array, options: RunOptions)
             steps=length.total_steps,
             scale=optimizer.lr_scale,
             decay=optimizer.weight_decay,
-            runaway=_runaway_distance(problem, optimizer, start),
-            cause="The step is too long for the noise along the way, or eps is 0. Lower dt, or use run_optimizer.",
+            divergence_distance=_divergence_distance(problem, optimizer, start),
+            advice="The step is too long for the noise along the way, or eps is 0. Lower dt, or use run_optimizer.",
         )
         plan = _fused_plan(problem, optimizer, spec, start, length, options, surrogate, step_length=step_length)
         return replace(plan, errors=LinearErrors(chain), method="euler", dt=dt)
@@ -243,7 +243,7 @@ def _fused_plan(
     backend = OptimizerBackend(
         options.dtype,
         options.threads or core_count(),
-        training=spec,
+        spec=spec,
         noise=GradientNoise(
             problem.examples, optimizer.batch_size, step_length or 0.0, optimizer.shuffles, surrogate is not None
         ),
@@ -284,7 +284,7 @@ def _require_full_matrix(problem: QuadraticLoss, optimizer: OptimizerSettings, p
     require_memory(16 * paths * problem.dim**2, f"A full preconditioner for each of {paths:,} paths", "Lower paths")
 
 
-def _runaway_distance(problem: QuadraticLoss, optimizer: OptimizerSettings, start: Array) -> float:
+def _divergence_distance(problem: QuadraticLoss, optimizer: OptimizerSettings, start: Array) -> float:
     """Return the distance at which a path has diverged: a trillion times every length in the problem."""
     gain = 1.0 if optimizer.adaptive or not optimizer.theories else optimizer.moment_coefficients().gain
     noise = np.sqrt(problem.noise_covariance.diagonal().max() / optimizer.batch_size)

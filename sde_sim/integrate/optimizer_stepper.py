@@ -53,7 +53,7 @@ class OptimizerStepper(Stepper):
 
         def take_one_step(table: Array, _: int) -> int:
             self.lr = table[0, 0]
-            return self._state.move(table, 0, moved.ravel(), gradient.ravel(), self._coefficients.runaway)
+            return self._state.move(table, 0, moved.ravel(), gradient.ravel(), self._coefficients.divergence_distance)
 
         self._coefficients.advance(1, take_one_step)
         return moved

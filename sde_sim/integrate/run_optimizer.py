@@ -170,7 +170,7 @@ def _plan_in_numpy(
         options = options.requiring_steps("Nothing says how fast a run with a tail_index relaxes. Give steps.")
         advice = "Lower lr."
     length = RunLength.as_given(options, _NUMPY_PATHS)
-    spec = OptimizerSpec.from_schedule(schedule, length.total_steps, cause=advice)
+    spec = OptimizerSpec.from_schedule(schedule, length.total_steps, advice=advice)
 
     why_no_law = optimizer.never_settles
     notes: tuple[str, ...] = ()

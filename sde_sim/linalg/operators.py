@@ -1,7 +1,6 @@
-"""Linear operators, a class for each way of storing one, and the axes along which they are diagonal.
+"""Linear operators, with a class for each way of storing one, and the axes along which they are diagonal."""
 
-An operator that can only be multiplied by.
-"""
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -14,13 +13,15 @@ from sde_sim._support.checks import EPSILON, Array
 
 from .decomposition import eigh, eigvalsh
 
+Vector = Any  # a NumPy array or a torch tensor: both have the arithmetic that Lanczos needs
+
 
 def symmetrised(matrix: Array) -> Array:
     return (matrix + matrix.T) / 2
 
 
 def _rounding(size: int) -> float:
-    """The share of a covariance's size that rounding can account for."""
+    """Return the share of a covariance's size that rounding can account for."""
     return 16 * size * EPSILON
 
 
@@ -40,11 +41,11 @@ class Operator(ABC):
         return self.matrix
 
     @property
-    def T(self) -> "Operator":
+    def T(self) -> Operator:
         return Dense(self.matrix.T)
 
     def apply(self, points: Array) -> Array:
-        """To a point, or to each row of points."""
+        """Apply the operator to a point, or to each row of points."""
         return points @ self.matrix.T
 
     def solve(self, vector: Array) -> Array:
@@ -53,29 +54,29 @@ class Operator(ABC):
     def diagonal(self) -> Array:
         return np.diagonal(self.matrix)
 
-    def diagonal_of_product(self, other: "Operator") -> Array:
-        """Of self @ other, without forming it."""
+    def diagonal_of_product(self, other: Operator) -> Array:
+        """Return the diagonal of self @ other, without forming the product."""
         return (self.matrix * other.matrix.T).sum(axis=1)
 
-    def part(self, modes: slice) -> "Operator":
-        """Some coordinates, if they are independent. Coupled ones are never divided."""
+    def part(self, modes: slice) -> Operator:
+        """Return the operator on some coordinates. Coupled ones are never divided, so their `modes` are all of them."""
         return self
 
-    def seen_from(self, frame: Array) -> "Operator":
-        """Fᵀ M F, for a frame F with an axis in each column."""
+    def in_basis(self, frame: Array) -> Operator:
+        """Return Fᵀ M F, for a frame F with an axis in each column."""
         return Dense(frame.T @ (self @ Dense(frame)).matrix)
 
     def eigenvalues(self) -> Array:
-        """Of a symmetric operator."""
+        """Return the eigenvalues of a symmetric operator."""
         return eigvalsh(self.matrix)
 
     def bounds(self) -> Array:
-        """For each coordinate, the largest eigenvalue of the symmetric block that it is coupled to."""
+        """Return, for each coordinate, the largest eigenvalue of the symmetric block that it is coupled to."""
         values = self.eigenvalues()
         return np.full(values.size, values[-1])
 
-    def eigen(self, scale: "Operator | None" = None) -> "tuple[Array, Axes]":
-        """A covariance's principal variances and axes. Variances at rounding size are exactly zero.
+    def eigen(self, scale: Operator | None = None) -> tuple[Array, Axes]:
+        """Return a covariance's principal variances and axes. Variances at rounding size are exactly zero.
 
         Rounding is relative to the largest variance or, where `scale` is larger, to that.
         """
@@ -84,38 +85,38 @@ class Operator(ABC):
         sizes = values[-1] if scale is None else np.maximum(values[-1], axes.variances(scale))
         return np.where(values > _rounding(len(values)) * sizes, values, 0.0), axes
 
-    def root(self) -> "Operator":
-        """A covariance's symmetric square root."""
+    def root(self) -> Operator:
+        """Return a covariance's symmetric square root."""
         values, axes = self.eigen()
         return axes.operator(np.sqrt(values))
 
     def is_singular(self) -> bool:
-        """Whether a covariance has a direction whose variance is rounding."""
+        """Return whether a covariance has a direction whose variance is rounding."""
         values = self.eigenvalues()
         return bool(values.min() <= _rounding(len(values)) * values.max())
 
     def is_uncorrelated(self, tolerance: float) -> bool:
-        """Whether all of a covariance's correlations are below the tolerance."""
+        """Return whether all of a covariance's correlations are below the tolerance."""
         variances = np.abs(self.diagonal())
         deviations = np.sqrt(variances)
         limit = tolerance * np.outer(deviations, deviations) + _rounding(len(variances)) * variances.max()
         return bool((np.abs(self.matrix - np.diag(self.diagonal())) <= limit).all())
 
-    def _times_diagonal(self, values: Array) -> "Operator":
-        """diag(values) @ self."""
+    def scale_rows(self, values: Array) -> Operator:
+        """Return diag(values) @ self."""
         return Dense(values[:, None] * self.matrix)
 
-    def __matmul__(self, other: "Operator") -> "Operator":
+    def __matmul__(self, other: Operator) -> Operator:
         return Dense(self.matrix * other.array if other.is_diagonal else self.matrix @ other.matrix)
 
-    def __add__(self, other: "Operator") -> "Operator":
+    def __add__(self, other: Operator) -> Operator:
         left, right = alike(self, other)
         return as_operator(left.array + right.array)
 
-    def __sub__(self, other: "Operator") -> "Operator":
+    def __sub__(self, other: Operator) -> Operator:
         return self + -1.0 * other
 
-    def __rmul__(self, factor: float) -> "Operator":
+    def __rmul__(self, factor: float) -> Operator:
         return as_operator(factor * self.array)
 
 
@@ -166,17 +167,17 @@ class Diagonal(Operator):
     def bounds(self) -> Array:
         return self.values
 
-    def eigen(self, scale: Operator | None = None) -> "tuple[Array, Axes]":
+    def eigen(self, scale: Operator | None = None) -> tuple[Array, Axes]:
         return self.values, COORDINATES
 
     def is_uncorrelated(self, tolerance: float) -> bool:
         return True
 
-    def _times_diagonal(self, values: Array) -> Operator:
+    def scale_rows(self, values: Array) -> Operator:
         return Diagonal(values * self.values)
 
     def __matmul__(self, other: Operator) -> Operator:
-        return other._times_diagonal(self.values)
+        return other.scale_rows(self.values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -199,50 +200,50 @@ class Eigen(Operator):
     def eigenvalues(self) -> Array:
         return np.sort(self.values)
 
-    def eigen(self, scale: Operator | None = None) -> "tuple[Array, Axes]":
+    def eigen(self, scale: Operator | None = None) -> tuple[Array, Axes]:
         return self.values, RotatedAxes(self.basis)
 
     def __matmul__(self, other: Operator) -> Operator:
-        """On shared axes the product loses no digits, however far apart the eigenvalues are."""
+        """Multiply. On shared axes the product loses no digits, however far apart the eigenvalues are."""
         if isinstance(other, Eigen) and other.basis is self.basis:
             return Eigen(self.values * other.values, self.basis)
         return super().__matmul__(other)
 
 
 def as_operator(array: Array) -> Operator:
-    """A vector stands for a diagonal."""
+    """Return the operator for a matrix, or for a vector that stands for a diagonal."""
     return Diagonal(array) if array.ndim == 1 else Dense(array)
 
 
 def alike(*operators: Operator) -> tuple[Operator, ...]:
-    """All diagonal if they all are, and otherwise all dense."""
+    """Return the operators stored alike: as diagonals if they all are, and otherwise as matrices."""
     if all(operator.is_diagonal for operator in operators):
         return operators
     return tuple(Dense(operator.matrix) for operator in operators)
 
 
 class Axes:
-    """Orthonormal axes. These are the coordinates themselves, which cost nothing at any size."""
+    """Orthonormal axes. In this base class they are the coordinates themselves, which cost nothing at any size."""
 
     basis: Array | None = None
 
     def into(self, points: Array) -> Array:
-        """The components of a point, or of each row, along these axes."""
+        """Return the components of a point, or of each row, along these axes."""
         return points
 
     def out_of(self, components: Array) -> Array:
         return components
 
     def columns(self, size: int) -> Array:
-        """A matrix with an axis in each column."""
+        """Return a matrix with an axis in each column."""
         return np.eye(size)
 
     def operator(self, values: Array) -> Operator:
-        """The one with these eigenvalues along these axes."""
+        """Return the operator with these eigenvalues along these axes."""
         return Diagonal(values)
 
     def variances(self, covariance: Operator) -> Array:
-        """Along each axis."""
+        """Return a covariance's variance along each axis."""
         return covariance.diagonal()
 
 
@@ -269,12 +270,9 @@ class RotatedAxes(Axes):
 COORDINATES = Axes()
 
 
-Vector = Any  # a NumPy array or a torch tensor: both have the arithmetic that Lanczos needs
-
-
 @dataclass(frozen=True, eq=False)
 class MatrixFree(Operator):
-    """A symmetric operator that works on vectors of its own kind, which may live on a GPU."""
+    """A symmetric operator that is known by its products. Its vectors are of its own kind, and may live on a GPU."""
 
     size: int
     product: Callable[[Vector], Vector]

@@ -1,4 +1,4 @@
-"""Adagrad."""
+"""Adagrad (Duchi, Hazan and Singer, 2011)."""
 
 import math
 from dataclasses import dataclass
@@ -11,10 +11,27 @@ from .rule import Coefficients, MomentCoefficients, Number, Theory
 
 @dataclass(frozen=True, kw_only=True)
 class Adagrad(Adaptive):
-    """`torch.optim.Adagrad`: v ← v + g², then x ← x − lr·g / ((1 + lr_decay·k)(√v + eps)) at step k from 0.
+    """`torch.optim.Adagrad`: v ← v + g², and then x ← x − lr·g / ((1 + lr_decay·k)(√v + eps)) at step k from 0.
 
-    g includes weight_decay·x. `convention="paper"` takes √(v + eps).
+    g includes weight_decay·x.
 
+    Parameters
+    ----------
+    lr : float, default 0.01
+        The learning rate.
+    eps : float, default 1e-10
+        Keeps the denominator from zero.
+    lr_decay : float, default 0
+        How fast the rate falls with the step.
+    initial_accumulator_value : float, default 0
+        Where v starts.
+    convention : {"torch", "paper"}, default "torch"
+        "paper" takes √(v + eps).
+    weight_decay, lr_scale, batch_size, sampling
+        See `Optimizer`. Only `batch_size` has no default.
+
+    Examples
+    --------
     >>> Adagrad(batch_size=8).lr
     0.01
     """

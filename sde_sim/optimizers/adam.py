@@ -18,10 +18,12 @@ FORGOTTEN = 40  # after this many time constants a bias correction is 1 to round
 
 
 def decayed_gradient(c: Coefficients, x: Number, gradient: Number) -> Number:
+    """Return the gradient with the ℓ2 term, which is zero for AdamW."""
     return gradient + c.coupled * c.weight_decay * x
 
 
 def move(c: Coefficients, x: Number, direction: Number) -> Number:
+    """Return the change in x, with the decoupled decay, which is zero for Adam+ℓ2."""
     return -(c.lr * c.decoupled * c.weight_decay * x + c.lr * c.m_scale * direction)
 
 
@@ -30,19 +32,21 @@ def _moments(c: Coefficients, x: Number, gradient: Number, m: Number, v: Number)
     return c.beta1 * m + c.grad_weight * gradient, c.beta2 * v + c.square_weight * gradient * gradient
 
 
-def _amsgrad(c: Coefficients, x: Number, gradient: Number, m: Number, v: Number, top: Number) -> tuple[Number, ...]:
+def _amsgrad(c: Coefficients, x: Number, gradient: Number, m: Number, v: Number, max_v: Number) -> tuple[Number, ...]:
     m, v = _moments(c, x, gradient, m, v)
-    top = np.maximum(top, v)
-    return move(c, x, m / denominator(c, top)), m, v, top
+    max_v = np.maximum(max_v, v)
+    return move(c, x, m / denominator(c, max_v)), m, v, max_v
 
 
 def decay_switches(decoupled: bool) -> dict[str, float]:
-    """Numbers rather than branches, so that one compiled kernel serves both kinds of decay."""
+    """Return the kind of decay as numbers and not as a branch, so that one compiled kernel serves both."""
     return {"decoupled": float(decoupled), "coupled": float(not decoupled)}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Adam(Adaptive):
+    """What AdamW and Adam+ℓ2 share."""
+
     _schedulable = ("lr", "betas")
 
     betas: tuple[float, float] = (0.9, 0.999)
@@ -51,11 +55,11 @@ class Adam(Adaptive):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set(betas=checked_betas(self.betas), amsgrad=check.flag("amsgrad", self.amsgrad))
-        first, second = self.betas
-        if first < 0.5 and second <= 0.2:
+        beta1, beta2 = self.betas
+        if beta1 < 0.5 and beta2 <= 0.2:
             warn(
                 f"betas = {self.betas} look like the AdamW paper's convention, whose betas are one minus PyTorch's. "
-                f"Here they are always PyTorch's: you may mean ({1 - first if first else 0:g}, {1 - second:g}).",
+                f"Here they are always PyTorch's: you may mean ({1 - beta1 if beta1 else 0:g}, {1 - beta2:g}).",
                 ConventionWarning,
             )
 
@@ -72,20 +76,20 @@ class Adam(Adaptive):
 
     def _moment_coefficients(self, count: Number = math.inf) -> MomentCoefficients:
         betas: Number = self.betas
-        first, second = betas
+        beta1, beta2 = betas
         if self.convention == "paper":
             # The first step's moments are the gradient and its square.
-            first, second = (np.where(count > 1, beta, 0.0) for beta in betas)
+            beta1, beta2 = (np.where(count > 1, beta, 0.0) for beta in betas)
             m_scale = v_scale = 1.0
         else:
-            m_scale = 1 / (1 - first**count)
-            v_scale = 1 / (1 - second**count)
+            m_scale = 1 / (1 - beta1**count)
+            v_scale = 1 / (1 - beta2**count)
         return MomentCoefficients(
-            beta1=first,
-            grad_weight=1 - first,
+            beta1=beta1,
+            grad_weight=1 - beta1,
             m_scale=m_scale,
-            beta2=second,
-            square_weight=1 - second,
+            beta2=beta2,
+            square_weight=1 - beta2,
             v_scale=v_scale,
             eps_inside=self._eps_inside,
             eps_outside=self._eps_outside,
@@ -108,10 +112,27 @@ class Adam(Adaptive):
 class AdamW(Adam):
     """`torch.optim.AdamW`: x ← (1 − lr·weight_decay) x − lr·m / (√v + eps).
 
-    m and v are bias-corrected running means of the gradient and its square, with PyTorch's `betas`.
-    `amsgrad` divides by the largest v so far. `convention="paper"` takes √(v + eps) and no bias correction,
-    and starts m and v from the first gradient. The betas are PyTorch's in either convention.
+    m and v are bias-corrected running means of the gradient and of its square.
 
+    Parameters
+    ----------
+    lr : float, default 0.001
+        The learning rate.
+    weight_decay : float or array_like, default 0.01
+        One value, or one for each coordinate.
+    betas : (float, float), default (0.9, 0.999)
+        The decay rates of m and v. They are PyTorch's in either convention.
+    eps : float, default 1e-8
+        Keeps the denominator from zero.
+    amsgrad : bool, default False
+        Whether to divide by the largest v so far.
+    convention : {"torch", "paper"}, default "torch"
+        "paper" takes √(v + eps) and no bias correction, and starts m and v from the first gradient.
+    lr_scale, batch_size, sampling
+        See `Optimizer`. Only `batch_size` has no default.
+
+    Examples
+    --------
     >>> AdamW(batch_size=64).weight_decay
     0.01
     """
@@ -126,10 +147,19 @@ class AdamW(Adam):
 
 @dataclass(frozen=True, kw_only=True)
 class AdamL2(Adam):
-    """`torch.optim.Adam`: weight_decay·x joins the gradient, then x ← x − lr·m / (√v + eps).
+    """`torch.optim.Adam`: weight_decay·x joins the gradient, and then x ← x − lr·m / (√v + eps).
 
-    `betas`, `amsgrad` and `convention` are as in `AdamW`.
+    Parameters
+    ----------
+    weight_decay : float or array_like, default 0
+        The strength of the ℓ2 penalty: one value, or one for each coordinate.
+    lr, betas, eps, amsgrad, convention
+        See `AdamW`.
+    lr_scale, batch_size, sampling
+        See `Optimizer`. Only `batch_size` has no default.
 
+    Examples
+    --------
     >>> AdamL2(weight_decay=0.1, batch_size=64).betas
     (0.9, 0.999)
     """

@@ -1,7 +1,6 @@
-"""What every optimizer has: settings, an update rule, and the theories that cover it.
+"""`Optimizer`, the base of all optimizers, and `OptimizerSettings`, the record that the package reads off one."""
 
-Mistakes in a user's optimizer class that would otherwise change its results without a word.
-"""
+from __future__ import annotations
 
 import copy
 import math
@@ -19,31 +18,46 @@ from sde_sim._support.text import warn
 from sde_sim.errors import AssumptionWarning, InputError, OutOfRangeError
 
 from .rule import FOR_INDEPENDENT_BATCHES, Coefficients, MomentCoefficients, Number, Rule, Theory, Values, is_builtin
-from .settings import PerCoordinate, Setting, checked_setting, numbers_of, require_size, settings_of
+from .settings import PerCoordinate, Setting, as_numbers, checked_setting, read_torch_settings, require_size
 
 if TYPE_CHECKING:
     import torch
 
-OPTIMIZERS: "dict[str, type[Optimizer]]" = {}  # our own, by name
-_BY_TORCH_NAME: "dict[str, type[Optimizer]]" = {}
+OPTIMIZERS: dict[str, type[Optimizer]] = {}  # the built-in ones, by name
+_BY_TORCH_NAME: dict[str, type[Optimizer]] = {}
 
 # A sweep's store finds a cell by its optimizer's settings. These are left out where they have these values,
 # so that stores from before they existed are still found.
 _LATER_SETTINGS = {"lr_scale": 1.0, "amsgrad": False, "nesterov": False, "sampling": "replacement"}
+_NOT_FOR_THE_RULE = ("lr", "lr_scale", "batch_size", "sampling")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Optimizer:
     """The base of all optimizers: settings named as in `torch.optim`, and the batch size, which sets the noise.
 
-    `weight_decay`, and `lr_scale`, which multiplies `lr`, may hold one value for each coordinate.
-    `sampling` is "replacement", or "shuffle" for a new order each epoch, as `DataLoader(shuffle=True)` draws it.
+    Parameters
+    ----------
+    lr : float, default 0.001
+        The learning rate.
+    weight_decay : float or array_like, default 0
+        One value, or one for each coordinate.
+    lr_scale : float or array_like, default 1
+        Multiplies `lr`. It too may have one value for each coordinate, as parameter groups give.
+    batch_size : int
+        The number of examples in a minibatch.
+    sampling : {"replacement", "shuffle"}, default "replacement"
+        "shuffle" takes a new order for each epoch, as ``DataLoader(shuffle=True)`` does.
 
+    Notes
+    -----
     An optimizer of your own is a frozen dataclass under this one, with a static method
-    `update(c, x, gradient, *state)` for one coordinate. `c` holds the numeric settings, and `c.count` counts the
-    steps from 1. Further parameters name the state, which starts at their defaults or at zero. It returns the
-    change in x, then the new state.
+    ``update(c, x, gradient, *state)`` for one coordinate. `c` holds the numeric settings, and ``c.count`` counts the
+    steps from 1. Further parameters name the state, which starts at their defaults or at zero. The method returns the
+    change in x, and then the new state.
 
+    Examples
+    --------
     >>> @dataclass(frozen=True, kw_only=True)
     ... class HeavyBall(Optimizer):
     ...     momentum: float = 0.9
@@ -72,8 +86,8 @@ class Optimizer:
     sampling: str = "replacement"
 
     def __init_subclass__(cls) -> None:
-        own = vars(cls)
-        if is_builtin(cls) and "name" in own:
+        attributes = vars(cls)
+        if is_builtin(cls) and "name" in attributes:
             OPTIMIZERS[cls.name] = cls
             if cls._torch_name:
                 _BY_TORCH_NAME[cls._torch_name] = cls
@@ -81,8 +95,8 @@ class Optimizer:
             # What is true of a parent's rule says nothing of a new one.
             for inherited in ("_theories", "_coefficients", "_update", "_steady_after", "_title", "_never_settles"):
                 setattr(cls, inherited, vars(Optimizer)[inherited])
-            cls.label = own.get("label", cls.__name__)
-            cls.name = own.get("name", cls.__name__.lower())
+            cls.label = attributes.get("label", cls.__name__)
+            cls.name = attributes.get("name", cls.__name__.lower())
 
     def __post_init__(self) -> None:
         self._set(
@@ -93,33 +107,54 @@ class Optimizer:
         )
         check.choice("sampling", self.sampling, SAMPLINGS)
         if len(set(self._per_coordinate.values())) > 1:
-            found = " and ".join(f"{name} has {length:,}" for name, length in self._per_coordinate.items())
-            raise InputError(f"Each setting needs one value for each coordinate, but {found}.")
+            lengths = " and ".join(f"{name} has {length:,}" for name, length in self._per_coordinate.items())
+            raise InputError(f"Each setting needs one value for each coordinate, but {lengths}.")
         if not is_builtin(type(self)) and type(self) is not Optimizer:
-            check_subclass(self)
+            _check_subclass(self)
 
     @classmethod
     def from_torch(
         cls,
-        optimizer: "torch.optim.Optimizer",
+        optimizer: torch.optim.Optimizer,
         *,
         batch_size: int,
         sampling: str = "replacement",
         group: int | None = None,
-        model: "torch.nn.Module | None" = None,
+        model: torch.nn.Module | None = None,
     ) -> Self:
-        """The current settings of a `torch.optim` instance. `batch_size` and `sampling` are the data loader's.
+        """Return the present settings of a `torch.optim` optimizer.
 
-        Where its parameter groups differ, give the `model`: `lr_scale` and `weight_decay` then have one value for
-        each trainable weight, in the order of `model.parameters()`. Or take one group's settings, by `group`.
-        Options that change the update and have no counterpart here, such as `maximize`, are refused.
+        Parameters
+        ----------
+        optimizer : torch.optim.Optimizer
+            An AdamW, Adam, RMSprop, Adagrad or SGD.
+        batch_size : int
+            The data loader's batch size.
+        sampling : {"replacement", "shuffle"}, default "replacement"
+            How the data loader draws its batches.
+        group : int, optional
+            Take the settings of this parameter group alone.
+        model : torch.nn.Module, optional
+            Give it where the groups differ. `lr_scale` and `weight_decay` then have one value for each trainable
+            weight, in the order of ``model.parameters()``.
 
+        Returns
+        -------
+        Optimizer
+
+        Raises
+        ------
+        InputError
+            If an option changes the update and has no counterpart here, as `maximize` does.
+
+        Examples
+        --------
         >>> import torch
         >>> Optimizer.from_torch(torch.optim.Adam([torch.zeros(1)]), batch_size=8).label
         'Adam+L2'
         """
         known = {name: {field.name for field in fields(kind)} for name, kind in _BY_TORCH_NAME.items()}
-        name, settings = settings_of(optimizer, known, group, model)
+        name, settings = read_torch_settings(optimizer, known, group, model)
         result = _BY_TORCH_NAME[name](batch_size=batch_size, sampling=sampling, **settings)
         if not isinstance(result, cls):
             raise InputError(f"This torch optimizer is {result.label}, not {cls.label}. Use Optimizer.from_torch.")
@@ -128,13 +163,13 @@ class Optimizer:
     def _set(self, **checked: object) -> None:
         vars(self).update(checked)
 
-    # The rule.
+    # What a built-in optimizer overrides.
 
     def _update(self) -> Callable[..., Number]:
         return type(self).update
 
     def _coefficients(self, count: Number) -> Values:
-        """What `update` reads, at step number `count`, from 1. Arrays give many steps."""
+        """Return what `update` reads at step number `count`, from 1. An array of counts gives many steps."""
         settings = {field.name: getattr(self, field.name) for field in fields(self)}
         others = {name: value for name, value in settings.items() if name not in ("lr", "weight_decay", "lr_scale")}
         numeric = {name: _numeric(value) for name, value in others.items()}
@@ -148,10 +183,10 @@ class Optimizer:
         """Return `lr` and `weight_decay` for `update`. With groups, the kernel brings in each coordinate's own."""
         if self._per_coordinate:
             return {"lr": self.lr, "weight_decay": 0.0}
-        return {"lr": self.lr * numbers_of(self.lr_scale), "weight_decay": self.weight_decay}
+        return {"lr": self.lr * as_numbers(self.lr_scale), "weight_decay": self.weight_decay}
 
     def _moment_coefficients(self, count: Number = math.inf) -> MomentCoefficients:
-        """Return them at step number `count`, by default the settled ones. An optimizer that names a theory must."""
+        """Return the rule in Adam's form at step `count`, by default a very late one. The theories need this."""
         raise NotImplementedError
 
     @property
@@ -175,15 +210,15 @@ class Optimizer:
         settings = {"weight_decay": self.weight_decay, "lr_scale": self.lr_scale}
         return {name: len(value) for name, value in settings.items() if isinstance(value, PerCoordinate)}
 
-    def _unwrapped(self) -> "OptimizerSettings":
+    def _unwrapped(self) -> OptimizerSettings:
         return OptimizerSettings(
             given=self,
             name=self.name,
             label=self.label,
             title=self._title,
             lr=self.lr,
-            lr_scale=numbers_of(self.lr_scale),
-            weight_decay=numbers_of(self.weight_decay),
+            lr_scale=as_numbers(self.lr_scale),
+            weight_decay=as_numbers(self.weight_decay),
             per_coordinate=self._per_coordinate,
             batch_size=self.batch_size,
             shuffles=self.sampling != "replacement",
@@ -245,11 +280,11 @@ class OptimizerSettings:
     def rule(self) -> Rule:
         return Rule.from_update(self.title, self.update, self.coefficients(1.0), grouped=self.grouped)
 
-    def with_settings(self, **changes: Any) -> "OptimizerSettings":
+    def with_settings(self, **changes: Any) -> OptimizerSettings:
         """Return the same optimizer with other values for these fields, which are checked."""
         return unwrap_optimizer(replace(self.given, **changes), settling=False)
 
-    def with_arrays(self, changes: Values) -> "OptimizerSettings":
+    def with_arrays(self, changes: Values) -> OptimizerSettings:
         """Return the same optimizer with arrays over steps in these fields, which are not checked."""
         varying = copy.copy(self.given)
         vars(varying).update(changes)
@@ -280,7 +315,7 @@ class OptimizerSettings:
 
 
 def _numeric(value: object) -> Number:
-    """A number or a tuple of them, each of which a schedule may have made an array over steps; or None."""
+    """Return a setting if it is a number or a tuple of numbers, and otherwise None. A number may be an array."""
     if isinstance(value, tuple | list):
         parts = tuple(map(_numeric, value))
         return parts if parts and all(part is not None and not isinstance(part, tuple) for part in parts) else None
@@ -307,18 +342,16 @@ def checked_betas(betas: Any) -> tuple[float, float]:
     return first, second
 
 
-_NOT_FOR_THE_RULE = ("lr", "lr_scale", "batch_size", "sampling")
-
-
-def check_subclass(optimizer: Any) -> None:
+def _check_subclass(optimizer: Optimizer) -> None:
+    """Report the mistakes in a user's optimizer class that would otherwise change its results without a word."""
     kind = type(optimizer)
     settings = {field.name: field for field in fields(optimizer)}
     for owner in kind.__mro__:
         declared = vars(owner).get("__annotations__", {}) if "__dataclass_fields__" in vars(owner) else {}
-        if lost := [name for name in settings if name in vars(owner) and name not in declared]:
+        if ignored := [name for name in settings if name in vars(owner) and name not in declared]:
             warn(
-                f"{owner.__name__} sets {lost[0]}, but not as a field, so that value is ignored. Give it a type, as "
-                f"in `{lost[0]}: float = ...`, and put @dataclass(frozen=True, kw_only=True) on the class.",
+                f"{owner.__name__} sets {ignored[0]}, but not as a field, so that value is ignored. Give it a type, as "
+                f"in `{ignored[0]}: float = ...`, and put @dataclass(frozen=True, kw_only=True) on the class.",
                 AssumptionWarning,
             )
     if not hasattr(kind, "update") or is_builtin(kind.update):
@@ -337,8 +370,8 @@ def check_subclass(optimizer: Any) -> None:
     parent = next(
         owner for owner in kind.__mro__ if str(owner.__module__).startswith("sde_sim.optimizers.") and owner is not kind
     )
-    inactive = {field.name: field.default for field in fields(parent)} | {"weight_decay": 0.0}
-    for name, default in inactive.items():
+    defaults = {field.name: field.default for field in fields(parent)} | {"weight_decay": 0.0}
+    for name, default in defaults.items():
         if name not in (*read, *_NOT_FOR_THE_RULE) and getattr(optimizer, name) != default:
             warn(f"{kind.label}'s update never reads c.{name}, so that setting does nothing.", AssumptionWarning)
 
@@ -350,6 +383,8 @@ def optimizer_title(optimizer: Optimizer) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Adaptive(Optimizer):
+    """The base of the optimizers that divide by the root of a second moment v."""
+
     eps: float = 1e-8
     convention: str = "torch"
 

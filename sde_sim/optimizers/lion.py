@@ -10,8 +10,19 @@ from .rule import Coefficients, Number
 
 @dataclass(frozen=True, kw_only=True)
 class Lion(Optimizer):
-    """x ← x − lr (sign(β₁ m + (1 − β₁) g) + weight_decay·x), then m ← β₂ m + (1 − β₂) g.
+    """Lion: x ← x − lr (sign(β₁ m + (1 − β₁) g) + weight_decay·x), and then m ← β₂ m + (1 − β₂) g.
 
+    Parameters
+    ----------
+    lr : float, default 0.0001
+        The learning rate.
+    betas : (float, float), default (0.9, 0.99)
+        β₁ and β₂.
+    weight_decay, lr_scale, batch_size, sampling
+        See `Optimizer`. Only `batch_size` has no default.
+
+    Examples
+    --------
     >>> Lion(batch_size=64).betas
     (0.9, 0.99)
     """
@@ -30,6 +41,6 @@ class Lion(Optimizer):
 
     @staticmethod
     def update(c: Coefficients, x: Number, gradient: Number, m: Number) -> tuple[Number, Number]:
-        first, second = c.betas
-        direction = np.sign(gradient + first * (m - gradient))
-        return -c.lr * (direction + c.weight_decay * x), gradient + second * (m - gradient)
+        beta1, beta2 = c.betas
+        direction = np.sign(gradient + beta1 * (m - gradient))
+        return -c.lr * (direction + c.weight_decay * x), gradient + beta2 * (m - gradient)

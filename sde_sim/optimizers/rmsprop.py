@@ -1,4 +1,4 @@
-"""RMSprop."""
+"""RMSprop (Tieleman and Hinton, 2012)."""
 
 import math
 from dataclasses import dataclass
@@ -11,10 +11,25 @@ from .rule import Coefficients, MomentCoefficients, Number, Theory
 
 @dataclass(frozen=True, kw_only=True)
 class RMSprop(Adaptive):
-    """`torch.optim.RMSprop`: v ← alpha·v + (1 − alpha) g², then x ← x − lr·g / (√v + eps).
+    """`torch.optim.RMSprop`: v ← alpha·v + (1 − alpha) g², and then x ← x − lr·g / (√v + eps).
 
-    g includes weight_decay·x, and v starts at zero. `convention="paper"` takes √(v + eps).
+    g includes weight_decay·x, and v starts at zero.
 
+    Parameters
+    ----------
+    lr : float, default 0.01
+        The learning rate.
+    alpha : float, default 0.99
+        The decay rate of v.
+    eps : float, default 1e-8
+        Keeps the denominator from zero.
+    convention : {"torch", "paper"}, default "torch"
+        "paper" takes √(v + eps).
+    weight_decay, lr_scale, batch_size, sampling
+        See `Optimizer`. Only `batch_size` has no default.
+
+    Examples
+    --------
     >>> RMSprop(batch_size=8).alpha
     0.99
     """

@@ -21,7 +21,7 @@ Values = Mapping[str, Number | tuple[Number, ...]]  # the coefficients by name
 
 @dataclass(frozen=True, kw_only=True)
 class Rule:
-    """`update(c, x, gradient, *state)` returns the change in x, then the new state."""
+    """An optimizer's step for one coordinate: `update(c, x, gradient, *state)` gives the change in x and the state."""
 
     label: str
     update: Callable[..., Number]
@@ -41,14 +41,19 @@ class Rule:
     def state(self) -> dict[str, float]:
         """The names of `update`'s further parameters, and where each starts: at its default, or at zero."""
         parameters = list(inspect.signature(self.update).parameters.values())
-        positional = all(each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD) for each in parameters)
-        inputs = 3 + self.sees_noise
+        positional = all(
+            parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD) for parameter in parameters
+        )
+        inputs = 4 if self.sees_noise else 3
         if len(parameters) < inputs or not positional or parameters[0].name == "self":
             raise InputError(
                 f"{self.label}'s update has the parameters {inspect.signature(self.update)}. It must be a static "
                 "method of (c, x, gradient), and then one parameter for each number that it keeps."
             )
-        starts = {each.name: 0.0 if each.default is each.empty else each.default for each in parameters[inputs:]}
+        starts = {
+            parameter.name: 0.0 if parameter.default is parameter.empty else parameter.default
+            for parameter in parameters[inputs:]
+        }
         for name, start in starts.items():
             if not isinstance(start, numbers.Real):
                 raise InputError(f"In {self.label}'s update, {name} must start at a number, not at {start!r}.")
@@ -56,22 +61,22 @@ class Rule:
 
     @cached_property
     def digest(self) -> str:
-        """Changes with the rule's code, and with any helper or constant that the code reads."""
+        """A hash that changes with the rule's code, and with any helper or constant that the code reads."""
         return fingerprint(self.update, self.widths, self.grouped, self.sees_noise)
 
     def initial_state(self, size: int, dtype: str = "float64") -> Array:
-        """One row for each name."""
+        """Return the state of `size` coordinates, with one row for each name."""
         return np.repeat(np.array([*self.state.values()], dtype)[:, None], size, axis=1)
 
 
 def is_builtin(definition: object) -> bool:
-    """Whether a class or a function is in the file of one of our rules, and so not a user's."""
+    """Return whether a class or a function is in the file of one of our rules, and so not a user's."""
     module = str(getattr(definition, "__module__", ""))
     return module.startswith("sde_sim.") and module != "sde_sim.optimizers.base"  # whose example is a user's
 
 
 def as_table(values: Values, dtype: str = "float64") -> Array:
-    """A row for each step, or one row for all; a column for each number, in the order of a rule's `widths`."""
+    """Return a table with a row for each step, or one for all, and its columns in the order of a rule's `widths`."""
     columns = [part for value in values.values() for part in (value if isinstance(value, tuple) else (value,))]
     table = np.empty((max(map(np.size, columns)), len(columns)), dtype)
     for index, column in enumerate(columns):
@@ -83,7 +88,7 @@ _MEASURE = 'It can only be measured: by run_optimizer, by reality, or by a sweep
 
 
 class Theory(Enum):
-    """Each value is the refusal for a rule that the theory does not cover."""
+    """A result that covers some optimizers only. Its value is the refusal for the others."""
 
     LEMMA4 = "Lemma 4 is about AdamW and Adam+L2, not {name}. "
     SDE = "The SDE models are derived for Adam, RMSprop and SGD, not for {name}. " + _MEASURE
@@ -107,7 +112,7 @@ FOR_INDEPENDENT_BATCHES = {
 
 
 class MomentCoefficients(NamedTuple):
-    """One step's numbers, or arrays of them over steps. With g the gradient, any ℓ2 term included:
+    """An update in Adam's general form, for one step or as arrays over steps. g includes any ℓ2 term.
 
     m ← beta1·m + grad_weight·g
     v ← beta2·v + square_weight·g²
@@ -131,7 +136,7 @@ class MomentCoefficients(NamedTuple):
 
     @property
     def step_from_momentum(self) -> Number:
-        """The weight in it of m before the step."""
+        """The weight of the previous m in the direction."""
         return (1 + self.lookahead) * self.beta1 - self.lookahead
 
     @property
@@ -143,6 +148,6 @@ class MomentCoefficients(NamedTuple):
         return np.sqrt(self.v_scale * v + self.eps_inside) + self.eps_outside
 
     def stability_limit(self, shrink: Number) -> Number:
-        """The most that lr × a preconditioned curvature may be, if decay alone shrinks x by this share a step."""
+        """Return the most that lr × a preconditioned curvature may be, if decay removes this share of x in a step."""
         room = np.maximum(2 - shrink, 1e-3) * (1 + self.beta1)
         return room / (self.step_from_grad * (1 + self.beta1) - self.step_from_momentum * self.grad_weight)

@@ -1,4 +1,4 @@
-"""An optimizer's settings over a run."""
+"""An optimizer's settings over the steps of a run, and the tables of them that the kernels read."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -18,10 +18,14 @@ from .rule import Rule, Values, as_table
 from .settings import require_size
 
 Changes = Mapping[str, Callable[[int], ArrayLike] | ArrayLike]  # what users pass as `schedule`
+_LONGEST_TABLE = 2**13  # steps
 
 
 class Schedule:
-    """The user's functions are called here, once for each step and in order, and never during the run."""
+    """An optimizer whose settings change with the step.
+
+    The user's functions are called when it is built, once for each step and in order, and never during the run.
+    """
 
     def __init__(self, optimizer: OptimizerSettings, changes: Changes | None = None, length: int = 0) -> None:
         if not isinstance(changes, Mapping | None):
@@ -35,7 +39,7 @@ class Schedule:
             self._steady_from = math.inf
 
     def _evaluate(self, name: str, source: Callable[[int], ArrayLike] | ArrayLike, length: int) -> Array:
-        """With the steps along the last axis."""
+        """Return one setting's checked values, with the steps along the last axis."""
         check.choice(f"A schedule's key for {self.optimizer.label}", name, self.optimizer.schedulable)
         label = f"schedule[{name!r}]"
         shape = (length, *np.shape(getattr(self.optimizer.given, name)))
@@ -43,14 +47,14 @@ class Schedule:
         values = check.real_array(label, [source(step) for step in range(length)] if callable(source) else source)
         if values.shape != shape:
             raise InputError(f"{label} gives shape {values.shape}, but burn_in + steps = {length} needs {shape}.")
-        is_share = name != "lr" and self.optimizer.is_builtin
-        if (wrong := np.argwhere(((values < 0) & (is_share or name == "lr")) | ((values >= 1) & is_share))).size:
-            allowed = "at least 0" if name == "lr" else "from 0 to below 1"
-            raise InputError(f"{label} must be {allowed}, but is {values[wrong[0][0]]} at step {wrong[0][0]}.")
+        if name == "lr":
+            _refuse_steps(values < 0, values, f"{label} must be at least 0")
+        elif self.optimizer.is_builtin:  # its other settings are decay rates, such as betas
+            _refuse_steps((values < 0) | (values >= 1), values, f"{label} must be from 0 to below 1")
         return values.T
 
     def _final(self) -> OptimizerSettings:
-        """The settings at the last step; the optimizer's own if its learning rate ends at zero."""
+        """Return the settings at the last step, or the optimizer's own if its learning rate ends at zero."""
         last = {name: values[..., -1].tolist() for name, values in self._values.items()}
         if not last or last.get("lr") == 0:
             return self.optimizer
@@ -61,9 +65,9 @@ class Schedule:
         return float(np.max(self._values.get("lr", 0.0))) or self.optimizer.lr
 
     def settings_over(self, first: int, steps: int) -> tuple[OptimizerSettings, Array]:
-        """The steps that follow `first` earlier ones, or where they are all alike, one of them.
+        """Return the optimizer with its scheduled settings as arrays over some steps, and those steps' numbers.
 
-        Returns a copy of the optimizer whose scheduled settings are arrays over those steps, and their counts.
+        The steps are those that follow `first` earlier ones. Where they are all alike, one stands for all.
         """
         steps = 1 if first >= self._steady_from else steps
         changes = {}
@@ -77,26 +81,34 @@ class Schedule:
         return varying.coefficients(counts)
 
 
+def _refuse_steps(wrong: Array, values: Array, requirement: str) -> None:
+    if wrong.any():
+        step = np.argwhere(wrong)[0, 0]
+        raise InputError(f"{requirement}, but is {values[step]} at step {step}.")
+
+
 def _last_change(values: Array) -> int:
+    """Return the first step from which on a setting stays the same."""
     differing = np.flatnonzero((np.atleast_2d(values) != values[..., -1:]).any(axis=0))
     return int(differing[-1]) + 1 if differing.size else 0
 
 
-_LONGEST_TABLE = 2**13  # steps
-
-
 @dataclass(frozen=True, kw_only=True, eq=False)
 class OptimizerSpec:
+    """All that a kernel needs to know of an optimizer, for one run."""
+
     rule: Rule
     coefficients: Callable[[int, int], Values]  # from (steps done, steps to take); one row may serve for all
     steps: int  # in the whole run
     scale: float | Array  # each coordinate's lr_scale and weight_decay, which only a grouped rule reads
     decay: float | Array
-    runaway: float = np.inf  # a path that moves this far has diverged
-    cause: str = ""  # of a divergence, should one come
+    divergence_distance: float = np.inf  # a path that moves this far has diverged
+    advice: str = ""  # what the error says if the run diverges
 
     @classmethod
-    def from_schedule(cls, schedule: Schedule, steps: int, runaway: float = np.inf, cause: str = "") -> Self:
+    def from_schedule(
+        cls, schedule: Schedule, steps: int, divergence_distance: float = np.inf, advice: str = ""
+    ) -> Self:
         optimizer = schedule.optimizer
         return cls(
             rule=optimizer.rule(),
@@ -104,44 +116,46 @@ class OptimizerSpec:
             steps=steps,
             scale=optimizer.lr_scale,
             decay=optimizer.weight_decay,
-            runaway=runaway,
-            cause=cause,
+            divergence_distance=divergence_distance,
+            advice=advice,
         )
 
     def require_size(self, weights: int) -> None:
         require_size(self.scale, self.decay, weights, "model", "trainable weight")
 
     def groups(self, modes: slice) -> Array:
-        """(2, coordinates): the scales, then the decays."""
+        """Return these coordinates' `lr_scale` and `weight_decay`, as the two rows of an array."""
         size = modes.stop - modes.start
         parts = (setting[modes] if isinstance(setting, np.ndarray) else setting for setting in (self.scale, self.decay))
         return np.array([np.broadcast_to(part, size) for part in parts])
 
 
 class CoefficientTable:
-    """One ensemble's place in the tables of coefficients."""
+    """The coefficients of an update rule, with a row for each step. It remembers how far its ensemble has come."""
 
-    def __init__(self, training: OptimizerSpec, dtype: str = "float64") -> None:
-        self._training = training
+    def __init__(self, spec: OptimizerSpec, dtype: str = "float64") -> None:
+        self._spec = spec
         self._dtype = dtype
         self._done = 0
         self._table = np.empty((0, 0))
         self._covered = range(0)  # the steps that the table is for
-        self.runaway = np.dtype(dtype).type(min(training.runaway, float(np.finfo(dtype).max)))
+        self.divergence_distance = np.dtype(dtype).type(min(spec.divergence_distance, float(np.finfo(dtype).max)))
 
     def tables(self, steps: int) -> Iterator[tuple[Array, int]]:
-        """The next steps in stretches: a table with a row for each, or one row for all, and how many they are."""
+        """Yield tables for the next steps, each with the number of steps that it is for. One row may serve for all."""
         end = self._done + steps
         while self._done < end:
             if self._done not in self._covered:
-                self._covered = range(self._done, min(self._done + _LONGEST_TABLE, self._training.steps))
-                self._table = as_table(self._training.coefficients(self._done, len(self._covered)), self._dtype)
+                self._covered = range(self._done, min(self._done + _LONGEST_TABLE, self._spec.steps))
+                self._table = as_table(self._spec.coefficients(self._done, len(self._covered)), self._dtype)
             taken = min(end, self._covered.stop) - self._done
             yield self._table[min(self._done - self._covered.start, len(self._table) - 1) :], taken
             self._done += taken
 
     def advance(self, steps: int, kernel: Callable[[Array, int], int]) -> None:
-        """`kernel` takes a table and a number of steps, and returns how many of them kept every path finite."""
+        """Run the next steps. `kernel` takes a table and a count, and returns how many steps stayed finite."""
         for table, taken in self.tables(steps):
-            if (sound := kernel(table, taken)) < taken:
-                raise DivergenceError(f"The run diverged at step {self._done + sound + 1:,}. {self._training.cause}")
+            if (finite_steps := kernel(table, taken)) < taken:
+                raise DivergenceError(
+                    f"The run diverged at step {self._done + finite_steps + 1:,}. {self._spec.advice}"
+                )

@@ -1,4 +1,6 @@
-"""Settings that may differ from one coordinate to the next, as parameter groups make them."""
+"""An optimizer's settings: those that differ by coordinate, and reading them from a `torch.optim` optimizer."""
+
+from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -13,12 +15,20 @@ from sde_sim._support.checks import Array, frozen
 from sde_sim._support.text import brief, warn
 from sde_sim.errors import ConventionWarning, InputError
 
+if TYPE_CHECKING:
+    import torch
+
 Setting = float | Sequence[float] | Array
+Settings = dict[str, Any]
 _PRINTED = 6  # entries
+# Each changes the update when it is set, unless our optimizer has a setting of that name.
+_ALTERING = ("maximize", "dampening", "centered", "momentum")
+_MAY_DIFFER_BY_GROUP = ("lr", "weight_decay")
+_NOT_FROM_TORCH = {"lr_scale", "batch_size", "sampling"}  # in a group, these keys are the user's own
 
 
 class PerCoordinate(tuple[float, ...]):
-    """A tuple, so that optimizers still compare and hash. A long one prints as a summary."""
+    """One value for each coordinate. It is a tuple so that optimizers still compare and hash."""
 
     @cached_property
     def array(self) -> Array:
@@ -46,12 +56,12 @@ def checked_setting(name: str, value: ArrayLike, *, zero_allowed: bool) -> float
     return PerCoordinate(values.tolist())
 
 
-def numbers_of(setting: Setting) -> float | Array:
+def as_numbers(setting: Setting) -> float | Array:
     return setting.array if isinstance(setting, PerCoordinate) else np.asarray(setting, float).item()
 
 
 def require_size(scale: float | Array, decay: float | Array, size: int, owner: str, unit: str) -> None:
-    """`owner` has `size` of `unit`, as in "the problem has 3 coordinates"."""
+    """Refuse settings of the wrong length. The message says that the `owner` has `size` of `unit`."""
     for name, setting in (("weight_decay", decay), ("lr_scale", scale)):
         if np.ndim(setting) and np.size(setting) != size:
             raise InputError(
@@ -60,23 +70,13 @@ def require_size(scale: float | Array, decay: float | Array, size: int, owner: s
             )
 
 
-if TYPE_CHECKING:
-    import torch
-
-Settings = dict[str, Any]
-# Each changes the update when it is set, unless our optimizer has a setting of that name.
-_ALTERING = ("maximize", "dampening", "centered", "momentum")
-_BY_GROUP = ("lr", "weight_decay")
-_NOT_TORCHS = {"lr_scale", "batch_size", "sampling"}  # in a group, these keys are the user's own
-
-
-def settings_of(
-    optimizer: "torch.optim.Optimizer",
+def read_torch_settings(
+    optimizer: torch.optim.Optimizer,
     known: Mapping[str, set[str]],
     group: int | None,
-    model: "torch.nn.Module | None",
+    model: torch.nn.Module | None,
 ) -> tuple[str, Settings]:
-    """`known` holds the names of the settings of each torch class that we model. Returns that class's name too."""
+    """Return the name of the optimizer's class, and its settings. `known` gives the settings of each modelled class."""
     source = type(optimizer)
     # A subclass may have a step of its own, so only torch's classes themselves are known.
     if not source.__module__.startswith("torch.optim.") or source.__name__ not in known:
@@ -88,69 +88,71 @@ def settings_of(
         groups = [groups[check.choice("group", group, range(len(groups)))]]
     _check_scheduler(groups)
     if model is None:
-        found = [_of_group(source.__name__, each, known) for each in groups]
-        if any(each != found[0] for each in found):
+        by_group = [_read_group(source.__name__, settings, known) for settings in groups]
+        if any(entry != by_group[0] for entry in by_group):
             raise InputError(
-                f"The parameter groups differ in {', '.join(_differences(found))}. "
-                f"Take them all with model=, or choose one with group=0 to {len(found) - 1}."
+                f"The parameter groups differ in {', '.join(_differences(by_group))}. "
+                f"Take them all with model=, or choose one with group=0 to {len(by_group) - 1}."
             )
-        return found[0]
+        return by_group[0]
     sizes, owners = _weights_by_group(model, groups)
-    found = [_of_group(source.__name__, groups[owner], known) for owner in owners]
-    if others := [name for name in _differences(found) if name not in _BY_GROUP]:
+    by_group = [_read_group(source.__name__, groups[owner], known) for owner in owners]
+    if others := [name for name in _differences(by_group) if name not in _MAY_DIFFER_BY_GROUP]:
         raise InputError(
             f"The parameter groups differ in {', '.join(others)}, and only lr and weight_decay may. "
             f"Choose one group with group=0 to {len(groups) - 1}."
         )
-    name, leading = found[owners.index(min(owners))]
-    scales = [settings["lr"] / leading["lr"] for _, settings in found]
-    decays = [settings["weight_decay"] for _, settings in found]
-    return name, leading | {"lr_scale": _spread(scales, sizes), "weight_decay": _spread(decays, sizes)}
+    name, leading = by_group[owners.index(min(owners))]
+    scales = [settings["lr"] / leading["lr"] for _, settings in by_group]
+    decays = [settings["weight_decay"] for _, settings in by_group]
+    return name, leading | {"lr_scale": _per_weight(scales, sizes), "weight_decay": _per_weight(decays, sizes)}
 
 
 def _check_scheduler(groups: list[Settings]) -> None:
-    """A scheduler leaves `initial_lr` in each group. ReduceLROnPlateau alone leaves no trace."""
+    """Warn if a scheduler is attached. Each leaves `initial_lr` in the groups, except ReduceLROnPlateau."""
     scheduled = next((group for group in groups if "initial_lr" in group), None)
     if scheduled is None:
         return
     key, role = ("max_lr", "peak") if "max_lr" in scheduled else ("initial_lr", "base rate")
     if not any(group["lr"] for group in groups):
         raise InputError(
-            f"The optimizer's scheduler has its lr at 0, from a {role} of {_plain(scheduled[key]):.3g}. "
+            f"The optimizer's scheduler has its lr at 0, from a {role} of {_as_python(scheduled[key]):.3g}. "
             "Convert the optimizer before attaching the scheduler, or at a step where the rate is positive."
         )
     cycled = " It also cycles the momentum." if "max_momentum" in scheduled else ""
     warn(
-        f"This optimizer has a scheduler. Its present lr={_plain(scheduled['lr']):.3g} is taken as constant; "
-        f"the schedule's {role} is {_plain(scheduled[key]):.3g}.{cycled} "
+        f"This optimizer has a scheduler. Its present lr={_as_python(scheduled['lr']):.3g} is taken as constant; "
+        f"the schedule's {role} is {_as_python(scheduled[key]):.3g}.{cycled} "
         "For another point of the schedule, use dataclasses.replace(result, lr=...).",
         ConventionWarning,
     )
 
 
-def _of_group(source: str, group: Settings, known: Mapping[str, set[str]]) -> tuple[str, Settings]:
+def _read_group(source: str, group: Settings, known: Mapping[str, set[str]]) -> tuple[str, Settings]:
     name = "AdamW" if group.get("decoupled_weight_decay") else source
     for option in _ALTERING:
         if group.get(option) and option not in known[name]:
             raise InputError(f"{source} with {option}={group[option]!r} is not supported.")
-    return name, {key: _plain(group[key]) for key in sorted(known[name] & group.keys() - _NOT_TORCHS)}
+    return name, {key: _as_python(group[key]) for key in sorted(known[name] & group.keys() - _NOT_FROM_TORCH)}
 
 
-def _plain(value: Any) -> Any:
-    """torch allows tensors of one element as rates and betas."""
+def _as_python(value: Any) -> Any:
+    """Return a setting as Python numbers, since torch allows tensors of one element as rates and betas."""
     if isinstance(value, tuple | list):
-        return tuple(map(_plain, value))
+        return tuple(map(_as_python, value))
     return value.item() if hasattr(value, "item") else value
 
 
-def _differences(found: list[tuple[str, Settings]]) -> list[str]:
-    first_name, first = found[0]
-    keys = [key for key in first if any(settings[key] != first[key] for _, settings in found)]
-    return keys + ["decoupled_weight_decay"] * any(name != first_name for name, _ in found)
+def _differences(by_group: list[tuple[str, Settings]]) -> list[str]:
+    first_name, first = by_group[0]
+    keys = [key for key in first if any(settings[key] != first[key] for _, settings in by_group)]
+    if any(name != first_name for name, _ in by_group):
+        keys.append("decoupled_weight_decay")
+    return keys
 
 
-def _weights_by_group(model: "torch.nn.Module", groups: list[Settings]) -> tuple[list[int], list[int]]:
-    """The size of each trainable tensor, in the order of `model.parameters()`, and the index of its group."""
+def _weights_by_group(model: torch.nn.Module, groups: list[Settings]) -> tuple[list[int], list[int]]:
+    """Return the size of each trainable tensor, in the order of `model.parameters()`, and the index of its group."""
     if not hasattr(model, "named_parameters"):
         raise InputError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
     owner_of = {id(tensor): index for index, group in enumerate(groups) for tensor in group["params"]}
@@ -166,5 +168,5 @@ def _weights_by_group(model: "torch.nn.Module", groups: list[Settings]) -> tuple
     return [tensor.numel() for tensor in trainable.values()], [owner_of[id(tensor)] for tensor in trainable.values()]
 
 
-def _spread(values: list[float], sizes: list[int]) -> float | check.Array:
+def _per_weight(values: list[float], sizes: list[int]) -> float | check.Array:
     return values[0] if len(set(values)) == 1 else np.repeat(values, sizes)

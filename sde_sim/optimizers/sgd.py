@@ -11,10 +11,19 @@ from .rule import Coefficients, MomentCoefficients, Number, Theory
 
 @dataclass(frozen=True, kw_only=True)
 class SGD(Optimizer):
-    """`torch.optim.SGD`: m ← momentum·m + g + weight_decay·x, then x ← x − lr·m.
+    """`torch.optim.SGD`: m ← momentum·m + g + weight_decay·x, and then x ← x − lr·m.
 
-    `nesterov` steps along g + weight_decay·x + momentum·m instead.
+    Parameters
+    ----------
+    momentum : float, default 0
+        The decay rate of m.
+    nesterov : bool, default False
+        Whether to step along g + weight_decay·x + momentum·m instead.
+    lr, weight_decay, lr_scale, batch_size, sampling
+        See `Optimizer`. Only `batch_size` has no default.
 
+    Examples
+    --------
     >>> SGD(lr=0.1, momentum=0.9, batch_size=8).momentum
     0.9
     """
@@ -37,11 +46,12 @@ class SGD(Optimizer):
 
     @staticmethod
     def update(c: Coefficients, x: Number, gradient: Number, m: Number) -> tuple[Number, Number]:
-        new = c.momentum * m + (gradient + c.weight_decay * x)
-        return -c.lr * (new + c.nesterov * c.momentum * (new - m)), new
+        new_m = c.momentum * m + (gradient + c.weight_decay * x)
+        # c.nesterov is 0 or 1, so that one compiled kernel serves both.
+        return -c.lr * (new_m + c.nesterov * c.momentum * (new_m - m)), new_m
 
     def _moment_coefficients(self, count: Number = math.inf) -> MomentCoefficients:
-        lookahead = self.nesterov * self.momentum
+        lookahead = self.momentum if self.nesterov else 0.0
         return MomentCoefficients(beta1=self.momentum, lookahead=lookahead, v_scale=0.0, eps_outside=1.0)
 
     @property

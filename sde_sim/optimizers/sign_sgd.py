@@ -10,8 +10,17 @@ from .rule import Coefficients, Number
 
 @dataclass(frozen=True, kw_only=True)
 class SignSGD(Optimizer):
-    """x ← x − lr (sign(g) + weight_decay·x): `Lion` without its momentum.
+    """signSGD: x ← x − lr (sign(g) + weight_decay·x), which is `Lion` without its momentum.
 
+    Parameters
+    ----------
+    lr : float, default 0.0001
+        The learning rate.
+    weight_decay, lr_scale, batch_size, sampling
+        See `Optimizer`. Only `batch_size` has no default.
+
+    Examples
+    --------
     >>> SignSGD(batch_size=64).lr
     0.0001
     """

@@ -166,7 +166,7 @@ def _require_dim(problem: Quadratic, dim: int | None) -> Quadratic:
 
 def _restore(contents: Contents, overrides: dict[str, Any]) -> QuadraticLoss:
     """Rebuild the loss that `Quadratic.save` wrote."""
-    FORMAT.version_of(contents[FORMAT_KEY].load())
+    FORMAT.parse_version(contents[FORMAT_KEY].load())
     stored = {name: entry.load()[()] for name, entry in contents.items() if name != FORMAT_KEY}
     if missing := {"kind", "given", "negative"} - stored.keys():
         raise InputError(f"it is a saved quadratic that lacks {sorted(missing)}.")

@@ -13,7 +13,7 @@ import math
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -141,7 +141,7 @@ def _embedded_image(panel: Panel) -> tuple[str, str]:
     return base64.b64encode(png.getvalue()).decode(), f"{ax.get_ylabel() or 'each row'} against {ax.get_xlabel()}"
 
 
-def plain_document(command: str, settings: dict[str, Any], results: list[dict[str, Any]], **subject: object) -> str:
+def plain_document(command: str, settings: Mapping[str, object], results: Sequence[object], **subject: object) -> str:
     """Return a command's JSON document. `subject` holds the entries that describe what was studied."""
     entries = {
         "schema": SCHEMA,
@@ -155,7 +155,7 @@ def plain_document(command: str, settings: dict[str, Any], results: list[dict[st
     return json.dumps(_strict_json(entries), indent=2, allow_nan=False)
 
 
-def document(command: str, problem: Quadratic, settings: dict[str, Any], results: list[dict[str, Any]]) -> str:
+def document(command: str, problem: Quadratic, settings: Mapping[str, object], results: Sequence[object]) -> str:
     """Return the JSON document of a command that studies one quadratic."""
     return plain_document(command, settings, results, **problem_record(problem))
 

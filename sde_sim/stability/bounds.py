@@ -1,8 +1,14 @@
-"""The stability paper's bounds, corrected, and computed in logs: on networks they overflow any float."""
+"""The stability paper's bounds, corrected, and computed in logarithms, since on networks they overflow any float.
+
+Δ is the mean distance between the twins' weights, and Σ that between their second moments v. T is the number of steps,
+η the learning rate, λ the weight decay, β the decay rate of v, and α = 1 − β. `Constants` defines n, μ, L and M.
+"""
+
+from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import scipy
@@ -17,6 +23,8 @@ from .constants import Constants, Terms, assume
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class StabilityBound:
+    """An upper bound on how far twins can differ."""
+
     name: str
     quantity: str  # "distance", the mean ‖x − x′‖; or "loss", the mean difference in any one example's loss
     log_value: float  # its natural logarithm
@@ -25,7 +33,7 @@ class StabilityBound:
 
     @property
     def value(self) -> float:
-        """Infinite where it overflows; `log_value` still holds it."""
+        """The bound. It is infinite where it overflows, and `log_value` still holds it."""
         return math.exp(self.log_value) if self.log_value < 709 else math.inf
 
     @property
@@ -36,21 +44,18 @@ class StabilityBound:
 
     def __repr__(self) -> str:
         shown = f"{self.value:.6g}" if math.isfinite(self.value) else f"10^{self.log_value / math.log(10):.6g}"
-        title = f"{self.name}, on the {self.quantity}: {shown}{' (vacuous)' * self.vacuous}"
+        title = f"{self.name}, on the {self.quantity}: {shown}"
+        if self.vacuous:
+            title += " (vacuous)"
         return summary(title, {"start": self.start, "constants": self.constants})
 
 
-def _log(value: Any) -> Any:
-    with np.errstate(divide="ignore"):
-        return np.log(value)
-
-
-def _bound(name: str, quantity: str, log_value: Any, start: float, constants: Constants) -> StabilityBound:
+def _bound(name: str, quantity: str, log_value: float, start: float, constants: Constants) -> StabilityBound:
     return StabilityBound(name=name, quantity=quantity, log_value=float(log_value), start=start, constants=constants)
 
 
-def _loss_bound(name: str, log_distance: Any, start: float, constants: Constants, steps: int) -> StabilityBound:
-    """Lemma 2: 2M t₀ / n + μ Δ."""
+def _loss_bound(name: str, log_distance: float, start: float, constants: Constants, steps: int) -> StabilityBound:
+    """Turn a bound on Δ into one on the loss, by Lemma 2."""
     assume(1 <= start <= min(constants.examples, steps), f"1 <= start <= min(examples, steps), and start is {start}")
     early = math.log(2 * constants.loss_bound * start / constants.examples)
     return _bound(name, "loss", np.logaddexp(early, math.log(constants.lipschitz) + log_distance), start, constants)
@@ -59,12 +64,33 @@ def _loss_bound(name: str, log_distance: Any, start: float, constants: Constants
 def recursion(
     constants: Constants, optimizer: Optimizer, *, steps: int, schedule: Changes | None = None, start: int = 0
 ) -> StabilityBound:
-    """Iterate the 2 × 2 recursion of Theorems 2, 3 and 5 for the mean distances Δ in x and Σ in v, from 0 at `start`:
+    """Iterate the recursion of Theorems 2, 3 and 5. It allows any schedule, and is tighter than every closed form.
 
-        Δ ← (1 + η (U − λ)) Δ + η V Σ + η Y / n        Σ ← α W Δ + (1 − α) Σ + α Z / n
+    For the mean distances Δ in x and Σ in v, from 0 at `start`::
 
-    It allows any schedule, and is tighter than every closed form here.
+        Δ ← (1 + η (U − λ)) Δ + η V Σ + η Y / n
+        Σ ← α W Δ + (1 − α) Σ + α Z / n
 
+    Parameters
+    ----------
+    constants : Constants
+        What is known of the loss.
+    optimizer : Optimizer
+        AdamW, AdamL2 or RMSprop, with ``convention="paper"``, ``batch_size=1`` and no momentum.
+    steps : int
+        T, the number of steps.
+    schedule : dict, optional
+        Settings that change with the step, such as `paper_schedule` gives.
+    start : int, default 0
+        t₀, the last step at which the twins are taken to be equal.
+
+    Returns
+    -------
+    StabilityBound
+        A bound on the mean distance between the twins' weights.
+
+    Examples
+    --------
     >>> from sde_sim import RMSprop
     >>> constants = Constants(examples=10, lipschitz=1, smoothness=1, loss_bound=1)
     >>> round(recursion(constants, RMSprop(lr=0.5, eps=1, convention="paper", batch_size=1), steps=1).value, 6)
@@ -75,20 +101,50 @@ def recursion(
     eta = terms.eta[start:]
     alpha = terms.alpha[start:]
     n = constants.examples
-    keep = np.maximum(1 + eta * (terms.U(alpha) - terms.decay), 0)
-    entries = keep, eta * terms.V(alpha), eta * terms.Y / n, alpha * terms.W, 1 - alpha, alpha * terms.Z / n
+    coefficients = (
+        np.maximum(1 + eta * (terms.U(alpha) - terms.decay), 0),
+        eta * terms.V(alpha),
+        eta * terms.Y / n,
+        alpha * terms.W,
+        1 - alpha,
+        alpha * terms.Z / n,
+    )
+    with np.errstate(divide="ignore"):
+        log_coefficients = np.log(np.transpose(coefficients)).tolist()
+    # In logarithms a product is a sum, and a sum is logaddexp.
     x = v = -math.inf
-    add = np.logaddexp
-    for xx, xv, x_push, vx, vv, v_push in _log(np.transpose(entries)).tolist():
-        x, v = add(add(xx + x, xv + v), x_push), add(add(vx + x, vv + v), v_push)
+    for x_from_x, x_from_v, x_forcing, v_from_x, v_from_v, v_forcing in log_coefficients:
+        next_x = np.logaddexp(np.logaddexp(x_from_x + x, x_from_v + v), x_forcing)
+        v = np.logaddexp(np.logaddexp(v_from_x + x, v_from_v + v), v_forcing)
+        x = next_x
     return _bound("Recursion", "distance", x, start, constants)
 
 
 def lemma2(
     constants: Constants, optimizer: Optimizer, *, steps: int, schedule: Changes | None = None, start: int = 1
 ) -> StabilityBound:
-    """The mean difference in loss is at most 2M t₀ / n + μ Δ, with Δ from `recursion` and t₀ = `start`.
+    """Return Lemma 2's bound, 2M t₀ / n + μ Δ, with Δ from `recursion`.
 
+    Parameters
+    ----------
+    constants : Constants
+        What is known of the loss.
+    optimizer : Optimizer
+        AdamW, AdamL2 or RMSprop, with ``convention="paper"``, ``batch_size=1`` and no momentum.
+    steps : int
+        T, the number of steps.
+    schedule : dict, optional
+        Settings that change with the step, such as `paper_schedule` gives.
+    start : int, default 1
+        t₀, the last step at which the twins are taken to be equal.
+
+    Returns
+    -------
+    StabilityBound
+        A bound on the mean difference in any one example's loss.
+
+    Examples
+    --------
     >>> from sde_sim import RMSprop
     >>> constants = Constants(examples=10, lipschitz=1, smoothness=1, loss_bound=1)
     >>> round(lemma2(constants, RMSprop(lr=0.5, eps=1, convention="paper", batch_size=1), steps=2).value, 6)
@@ -101,8 +157,30 @@ def lemma2(
 def theorem4(
     constants: Constants, optimizer: Optimizer, *, steps: int, schedule: Changes | None = None, start: int = 0
 ) -> StabilityBound:
-    """For lr = c / t: Δ ≤ (E / n) Σₜ exp(D₂ Σ_{k>t} αₖ) (T / t)^p (c Y / t + αₜ Z), over t > `start`.
+    """Return Theorem 4's bound for the rate c / t.
 
+    It is Δ ≤ (E / n) Σₜ exp(D₂ Σ_{k>t} αₖ) (T / t)^p (c Y / t + αₜ Z), summed over t > t₀.
+
+    Parameters
+    ----------
+    constants : Constants
+        What is known of the loss.
+    optimizer : Optimizer
+        AdamW, AdamL2 or RMSprop, with ``convention="paper"``, ``batch_size=1`` and no momentum.
+    steps : int
+        T, the number of steps.
+    schedule : dict, optional
+        Settings that change with the step, such as `paper_schedule` gives.
+    start : int, default 0
+        t₀, the last step at which the twins are taken to be equal.
+
+    Returns
+    -------
+    StabilityBound
+        A bound on the mean distance between the twins' weights.
+
+    Examples
+    --------
     >>> from sde_sim import RMSprop, stability
     >>> optimizer = RMSprop(lr=0.1, eps=1, convention="paper", batch_size=1)
     >>> schedule = stability.paper_schedule(optimizer, alpha=0.1)
@@ -111,7 +189,7 @@ def theorem4(
     """
     terms = Terms(constants, optimizer, steps, schedule)
     start = check.count("start", start, least=0)
-    c, p, d2, log_e = terms.decaying_steps()
+    c, p, d2, log_e = terms.decaying_rate()
     t = terms.counts[start:]
     alpha = terms.alpha[start:]
     logs = (
@@ -124,8 +202,30 @@ def theorem4(
 def corollary1(
     constants: Constants, optimizer: Optimizer, *, steps: int, schedule: Changes | None = None, start: int = 1
 ) -> StabilityBound:
-    """For lr = c / t and a constant β: 2M t₀ / n + (μ E / n) exp((1 − β) D₂ T) T^p (Y / √D₁ + (1 − β) Z Σₜ t^−p).
+    """Return Corollary 1's bound for the rate c / t and a constant β.
 
+    It is 2M t₀ / n + (μ E / n) exp((1 − β) D₂ T) T^p (Y / √D₁ + (1 − β) Z Σₜ t^−p).
+
+    Parameters
+    ----------
+    constants : Constants
+        What is known of the loss.
+    optimizer : Optimizer
+        AdamW, AdamL2 or RMSprop, with ``convention="paper"``, ``batch_size=1`` and no momentum.
+    steps : int
+        T, the number of steps.
+    schedule : dict, optional
+        Settings that change with the step, such as `paper_schedule` gives.
+    start : int, default 1
+        t₀, the last step at which the twins are taken to be equal.
+
+    Returns
+    -------
+    StabilityBound
+        A bound on the mean difference in any one example's loss.
+
+    Examples
+    --------
     >>> from sde_sim import RMSprop, stability
     >>> optimizer = RMSprop(lr=0.1, eps=1, convention="paper", batch_size=1)
     >>> schedule = stability.paper_schedule(optimizer)
@@ -134,7 +234,7 @@ def corollary1(
     """
     terms = Terms(constants, optimizer, steps, schedule)
     start = check.count("start", start)
-    c, p, d2, log_e = terms.decaying_steps()
+    c, p, d2, log_e = terms.decaying_rate()
     alpha = terms.alpha[-1]
     assume(terms.alpha[start:] == alpha, "a constant beta; corollary2 allows one that rises")
     assume(p > 0, "more than one example")
@@ -144,8 +244,8 @@ def corollary1(
 
 
 def _power_law(terms: Terms) -> tuple[float, float]:
-    """A and ln(B / μ), for the least α with αₜ ≤ α / t from the second step on."""
-    c, p, d2, log_e = terms.decaying_steps()
+    """Return Corollary 2's A and ln(B / μ), for the least α with αₜ ≤ α / t from the second step on."""
+    c, p, d2, log_e = terms.decaying_rate()
     alpha = float((terms.alpha * terms.counts)[1:].max(initial=1e-300))
     return p + alpha * d2, log_e + math.log((c * terms.Y + alpha * terms.Z) / (p + alpha * d2))
 
@@ -153,8 +253,30 @@ def _power_law(terms: Terms) -> tuple[float, float]:
 def corollary2(
     constants: Constants, optimizer: Optimizer, *, steps: int, schedule: Changes | None = None, start: float = 1
 ) -> StabilityBound:
-    """For lr = c / t and 1 − βₜ ≤ α / t: (2M t₀ + B (T / t₀)^A) / n, with A = p + α D₂ and B = μ E (c Y + α Z) / A.
+    """Return Corollary 2's bound for the rate c / t and 1 − βₜ ≤ α / t.
 
+    It is (2M t₀ + B (T / t₀)^A) / n, with A = p + α D₂ and B = μ E (c Y + α Z) / A.
+
+    Parameters
+    ----------
+    constants : Constants
+        What is known of the loss.
+    optimizer : Optimizer
+        AdamW, AdamL2 or RMSprop, with ``convention="paper"``, ``batch_size=1`` and no momentum.
+    steps : int
+        T, the number of steps.
+    schedule : dict, optional
+        Settings that change with the step, such as `paper_schedule` gives.
+    start : float, default 1
+        t₀, the last step at which the twins are taken to be equal.
+
+    Returns
+    -------
+    StabilityBound
+        A bound on the mean difference in any one example's loss.
+
+    Examples
+    --------
     >>> from sde_sim import RMSprop, stability
     >>> optimizer = RMSprop(lr=0.1, eps=1, convention="paper", batch_size=1)
     >>> schedule = stability.paper_schedule(optimizer, alpha=0.1)
@@ -171,8 +293,28 @@ def corollary2(
 def corollary3(
     constants: Constants, optimizer: Optimizer, *, steps: int, schedule: Changes | None = None
 ) -> StabilityBound:
-    """Corollary 2 at its best start, t₀ = (A B / 2M)^(1/(A+1)) T^(A/(A+1)), kept within 1 and min(n, T).
+    """Return Corollary 2's bound at its best start.
 
+    That is t₀ = (A B / 2M)^(1/(A+1)) T^(A/(A+1)), kept within 1 and min(n, T).
+
+    Parameters
+    ----------
+    constants : Constants
+        What is known of the loss.
+    optimizer : Optimizer
+        AdamW, AdamL2 or RMSprop, with ``convention="paper"``, ``batch_size=1`` and no momentum.
+    steps : int
+        T, the number of steps.
+    schedule : dict, optional
+        Settings that change with the step, such as `paper_schedule` gives.
+
+    Returns
+    -------
+    StabilityBound
+        A bound on the mean difference in any one example's loss.
+
+    Examples
+    --------
     >>> from sde_sim import RMSprop, stability
     >>> optimizer = RMSprop(lr=0.1, eps=1, convention="paper", batch_size=1)
     >>> schedule = stability.paper_schedule(optimizer, alpha=0.1)
@@ -187,25 +329,44 @@ def corollary3(
     return _loss_bound("Corollary 3", log_distance, start, constants, steps)
 
 
-def _constant_steps(constants: Constants, optimizer: Optimizer) -> tuple[Terms, float, float, float]:
-    """Also η, 1 − β, and what is left of 1 for the first entry of R, squared."""
-    terms = Terms(constants, optimizer, 2, None)
+class _ConstantRate(NamedTuple):
+    terms: Terms
+    eta: float
+    alpha: float
+    room: float  # 1 less the squares of all the entries of R but the first
+
+
+def _constant_rate(constants: Constants, optimizer: Optimizer) -> _ConstantRate:
+    terms = Terms(constants, optimizer, 2, None)  # the first step's β is not the lasting one
     eta = float(terms.eta[1])
     alpha = float(terms.alpha[1])
-    return terms, eta, alpha, 1 - (eta * terms.V(alpha)) ** 2 - (alpha * terms.W) ** 2 - (1 - alpha) ** 2
+    room = 1 - (eta * terms.V(alpha)) ** 2 - (alpha * terms.W) ** 2 - (1 - alpha) ** 2
+    return _ConstantRate(terms, eta, alpha, room)
 
 
 def adamw_window(constants: Constants, optimizer: Optimizer) -> tuple[float, float]:
-    """The weight decays, low < λ ≤ high, for which the recursion's matrix R has a Frobenius norm below 1.
+    """Return the weight decays for which `adamw_bound` holds: the recursion's matrix R has a Frobenius norm below 1.
 
-    With k = 1 − η²V² − (1 − β)²W² − β², they are U + (1 − √k) / η and 1 / η.
+    Parameters
+    ----------
+    constants : Constants
+        What is known of the loss.
+    optimizer : Optimizer
+        AdamW, AdamL2 or RMSprop, with ``convention="paper"``, ``batch_size=1`` and no momentum.
 
+    Returns
+    -------
+    low, high : float
+        The range is low < λ ≤ high. With k = 1 − η²V² − (1 − β)²W² − β², they are U + (1 − √k) / η and 1 / η.
+
+    Examples
+    --------
     >>> from sde_sim import AdamW, stability
     >>> optimizer = AdamW(lr=0.1, betas=(0, 0.5), eps=1, convention="paper", batch_size=1)
     >>> [round(end, 2) for end in adamw_window(stability.cosine_task(radius=0.5).constants, optimizer)]
     [1.7, 10.0]
     """
-    terms, eta, alpha, room = _constant_steps(constants, optimizer)
+    terms, eta, alpha, room = _constant_rate(constants, optimizer)
     assume(
         room > 0,
         f"lr^2 V^2 + (1 - beta)^2 W^2 + beta^2 < 1, and it is {1 - room:.6g}: raise betas[1] or eps, or lower lr",
@@ -216,16 +377,32 @@ def adamw_window(constants: Constants, optimizer: Optimizer) -> tuple[float, flo
 
 
 def adamw_bound(constants: Constants, optimizer: Optimizer, *, sharp: bool = False) -> StabilityBound:
-    """At every step, Δ ≤ ‖(η Y, (1 − β) Z)‖ / (n (1 − ‖R‖_F)), for a weight decay inside `adamw_window`.
+    """Return a bound that holds at every step, for a constant rate and a weight decay inside `adamw_window`.
 
-    `sharp` gives the recursion's fixed point instead, (Y + V Z) / (n (λ − U − V W)). It is not in the paper.
+    It is Δ ≤ ‖(η Y, (1 − β) Z)‖ / (n (1 − ‖R‖_F)), where R is the recursion's matrix.
 
+    Parameters
+    ----------
+    constants : Constants
+        What is known of the loss.
+    optimizer : Optimizer
+        AdamW, AdamL2 or RMSprop, with ``convention="paper"``, ``batch_size=1`` and no momentum.
+    sharp : bool, default False
+        Give the recursion's fixed point instead, (Y + V Z) / (n (λ − U − V W)). That is not in the paper.
+
+    Returns
+    -------
+    StabilityBound
+        A bound on the mean distance between the twins' weights.
+
+    Examples
+    --------
     >>> from sde_sim import AdamW, stability
     >>> optimizer = AdamW(lr=0.1, weight_decay=5, betas=(0, 0.5), eps=1, convention="paper", batch_size=1)
     >>> round(adamw_bound(stability.cosine_task(radius=0.5).constants, optimizer, sharp=True).value, 4)
     0.0075
     """
-    terms, eta, alpha, room = _constant_steps(constants, optimizer)
+    terms, eta, alpha, room = _constant_rate(constants, optimizer)
     decay = terms.decay
     u = terms.U(alpha)
     v = terms.V(alpha)

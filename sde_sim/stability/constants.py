@@ -1,10 +1,13 @@
 """The constants of the stability paper, and the assumptions under which its theorems hold."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
@@ -16,8 +19,25 @@ from sde_sim.optimizers.schedule import Changes, Schedule
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Constants:
-    """For n `examples`: ‖∇f‖ ≤ μ (`lipschitz`), ∇f is L-Lipschitz (`smoothness`), |f| ≤ M, and v ≥ λ₁ (`least_v`).
+    """What the stability bounds assume about each example's loss f.
 
+    Parameters
+    ----------
+    examples : int
+        n, the size of the training set.
+    lipschitz : float
+        μ, a bound on ‖∇f‖.
+    smoothness : float
+        L, the Lipschitz constant of ∇f.
+    loss_bound : float
+        M, a bound on |f|.
+    least_v : float, default 0
+        λ₁, a lower bound on the optimizer's second moment v.
+    estimated : bool, default False
+        Whether these come from a run, and so are not guarantees.
+
+    Examples
+    --------
     >>> Constants(examples=30, lipschitz=1, smoothness=2, loss_bound=3)
     n = 30, mu = 1, L = 2, M = 3, least v = 0
     """
@@ -41,17 +61,30 @@ class Constants:
 
     def __repr__(self) -> str:
         values = f"mu = {self.lipschitz:.3g}, L = {self.smoothness:.3g}, M = {self.loss_bound:.3g}"
-        label = " (estimates from a run, not guarantees)" * self.estimated
+        label = " (estimates from a run, not guarantees)" if self.estimated else ""
         return f"n = {self.examples:,}, {values}, least v = {self.least_v:.3g}{label}"
 
 
-def assume(holds: Any, assumption: str) -> None:
+def assume(holds: ArrayLike, assumption: str) -> None:
     if not np.all(holds):
         raise InputError(f"This bound assumes {assumption}.")
 
 
+class DecayingRate(NamedTuple):
+    """The constants of Theorem 4, for the rate η = c / t."""
+
+    c: float
+    exponent: float  # p = c √D₁
+    d2: float  # D₂
+    log_e: float  # ln E
+
+
 class Terms:
-    """The paper's U, V, W, Y and Z, and the step sizes η and shares α = 1 − β of steps 1 to T."""
+    """The coefficients of the paper's recursion, for an optimizer that meets its assumptions.
+
+    U, V, W, Y and Z have the paper's names; `bounds.recursion` shows where each stands. `eta` holds the rates of steps
+    1 to T, and `alpha` holds 1 − β, where β is the decay rate of v.
+    """
 
     def __init__(self, constants: Constants, optimizer: Optimizer, steps: int, schedule: Changes | None) -> None:
         if not isinstance(constants, Constants):
@@ -68,30 +101,29 @@ class Terms:
         self.steps = check.count("steps", steps)
         require_memory(400 * self.steps, f"A bound over {self.steps:,} steps")
         varying, counts = Schedule(settings, schedule, self.steps).settings_over(0, self.steps)
-        c = varying.moment_coefficients(counts)
-        assume(c.beta1 == 0, "no momentum: betas[0] = 0")
+        coefficients = varying.moment_coefficients(counts)
+        assume(coefficients.beta1 == 0, "no momentum: betas[0] = 0")
         self.counts = np.arange(1, self.steps + 1)
         self.eta = np.broadcast_to(varying.lr * settings.lr_scale, self.steps)
-        self.alpha = np.broadcast_to(c.square_weight, self.steps)
+        self.alpha = np.broadcast_to(coefficients.square_weight, self.steps)
         self.decay = float(settings.weight_decay)
         assume(self.eta * self.decay <= 1 + 1e-12, "lr x weight_decay <= 1")
-        self._floor = constants.least_v + c.eps_inside
+        self._floor = constants.least_v + coefficients.eps_inside
         self._mu = constants.lipschitz
         assume(self._floor > 1e-150, "least_v + eps > 0")
-        self._shared = 1 - 1 / constants.examples  # the chance that the twins draw the same example
+        self._same_example = 1 - 1 / constants.examples  # the chance that the twins draw the same example
         self._smoothness = constants.smoothness
-        self.W = 2 * self._shared * constants.smoothness * self._mu
+        self.W = 2 * self._same_example * constants.smoothness * self._mu
         self.Y = 2 * self._mu / math.sqrt(self._floor)
         self.Z = 2 * self._mu**2
 
     def U(self, alpha: float | Array) -> Any:
-        return self._shared * self._smoothness / math.sqrt(self._floor) * (1 + self._mu**2 * alpha / self._floor)
+        return self._same_example * self._smoothness / math.sqrt(self._floor) * (1 + self._mu**2 * alpha / self._floor)
 
     def V(self, alpha: float | Array) -> Any:
-        return self._shared * self._mu * (1 - alpha) / (2 * self._floor**1.5)
+        return self._same_example * self._mu * (1 - alpha) / (2 * self._floor**1.5)
 
-    def decaying_steps(self) -> tuple[float, float, float, float]:
-        """For η = c / t: c, the exponent p = c √D₁, D₂, and ln E."""
+    def decaying_rate(self) -> DecayingRate:
         assume(self.decay == 0, "no weight decay; adamw_bound and recursion allow it")
         c = float(self.eta[0])
         assume(
@@ -99,12 +131,27 @@ class Terms:
             "lr = c / t at step t, as paper_schedule gives",
         )
         exponent = c * math.hypot(self.U(1.0), self.V(0.0))
-        return c, exponent, math.hypot(self.W, 1) + (self.W**2 + 1) / 2, math.pi**2 / 12 * exponent * exponent
+        d2 = math.hypot(self.W, 1) + (self.W**2 + 1) / 2
+        return DecayingRate(c, exponent, d2, log_e=math.pi**2 / 12 * exponent * exponent)
 
 
 def paper_schedule(optimizer: Optimizer, *, alpha: float | None = None) -> dict[str, Any]:
-    """The schedule of Theorem 4: lr / t at step t from 1, and with `alpha` in (0, 1] also β = 1 − alpha / t.
+    """Return the schedule of Theorem 4, in which the rate is lr / t at step t, counted from 1.
 
+    Parameters
+    ----------
+    optimizer : Optimizer
+        Its `lr` is the first rate.
+    alpha : float, optional
+        In (0, 1]. If it is given, the decay rate of v also follows β = 1 − alpha / t.
+
+    Returns
+    -------
+    dict
+        A `schedule` for `twin_runs` and the bounds.
+
+    Examples
+    --------
     >>> from sde_sim import RMSprop
     >>> paper_schedule(RMSprop(lr=0.5, batch_size=1))["lr"](1)
     0.25

@@ -1,5 +1,7 @@
 """The stability paper's ODE for the adaptive method, its Equations 5 to 7."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -38,11 +40,32 @@ def adaptive_flow(
     m0: ArrayLike | None = None,
     v0: ArrayLike | None = None,
 ) -> Flow:
-    """Solve ẋ = −m / √(v + eps), ṁ = p(t) (∇F − m), v̇ = q(t) (∇F² − v) from times[0], with SciPy's LSODA.
+    """Solve ẋ = −m / √(v + eps), ṁ = p(t) (∇F − m), v̇ = q(t) (∇F² − v), with SciPy's LSODA.
 
-    It is the limit of the method without noise, with p = (1 − β₁) / lr and q = (1 − β₂) / lr. By default
-    m and v start at the gradient and its square.
+    This is the limit of Adam without noise as the learning rate falls, with p = (1 − β₁) / lr and q = (1 − β₂) / lr.
 
+    Parameters
+    ----------
+    gradient : Quadratic or callable
+        The loss, or a function from a point to ∇F there.
+    x0 : array_like
+        The point at ``times[0]``.
+    times : array_like
+        The increasing times at which the solution is wanted.
+    p, q : float or callable
+        The rates at which m and v relax: numbers, or functions of the time.
+    eps : float, default 1e-8
+        Keeps the denominator from zero.
+    m0, v0 : array_like, optional
+        Where m and v start. By default they are the gradient and its square.
+
+    Returns
+    -------
+    Flow
+        It holds `times`, and `x`, `m` and `v` with a row for each time.
+
+    Examples
+    --------
     >>> adaptive_flow(lambda x: [3.0], x0=[0.0], times=[0, 2], p=1.0, q=1.0).x.round(6)
     array([[ 0.],
            [-2.]])
@@ -57,19 +80,20 @@ def adaptive_flow(
         loss.curvature.require_basis("The adaptive flow")
         start = check.vector("x0", x0, gradient.dim)
 
-    def slope(x: Array) -> Array:
+    def gradient_at(x: Array) -> Array:
         if isinstance(gradient, Quadratic):
             return loss.gradient(x)
         return check.vector("The gradient", gradient(x), x.size)
 
     def drift(time: float, state: Array) -> Array:
-        _, m, v = state.reshape(3, -1)
-        g = slope(state[: start.size])
-        first, second = (check.number(name, r(time) if callable(r) else r, least=0) for name, r in (("p", p), ("q", q)))
-        return np.concatenate([-m / np.sqrt(np.abs(v) + eps), first * (g - m), second * (g * g - v)])
+        x, m, v = state.reshape(3, -1)
+        g = gradient_at(x)
+        m_rate = check.number("p", p(time) if callable(p) else p, least=0)
+        v_rate = check.number("q", q(time) if callable(q) else q, least=0)
+        return np.concatenate([-m / np.sqrt(np.abs(v) + eps), m_rate * (g - m), v_rate * (g * g - v)])
 
-    m = slope(start) if m0 is None else check.vector("m0", m0, start.size)
-    v = slope(start) ** 2 if v0 is None else check.covariance_like("v0", v0, start.size)
+    m = gradient_at(start) if m0 is None else check.vector("m0", m0, start.size)
+    v = gradient_at(start) ** 2 if v0 is None else check.covariance_like("v0", v0, start.size)
     options = {"t_eval": grid, "method": "LSODA", "rtol": 1e-9, "atol": 1e-12}
     solution = scipy.integrate.solve_ivp(drift, grid[[0, -1]], np.concatenate([start, m, v]), **options)
     if not solution.success:

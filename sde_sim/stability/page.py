@@ -1,11 +1,10 @@
-"""Twin runs.
+"""The plot of twin runs, and the report of `sde-sim stability`."""
 
-The page of `stability`.
-"""
+from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -21,14 +20,31 @@ if TYPE_CHECKING:
 _NAMES = {"distance": "distance in x", "v_distance": "distance in v", "gap": "|train − test| loss"}
 
 
-def twins(runs: TwinRuns, *, quantity: str = "distance", label: str | None = None, ax: "Axes | None" = None) -> "Axes":
-    """A curve of the twin runs, or a layer's distance: its mean, in a band of one standard deviation over trials.
+def twins(runs: TwinRuns, *, quantity: str = "distance", label: str | None = None, ax: Axes | None = None) -> Axes:
+    """Plot a curve of twin runs: its mean over the trials, in a band of one standard deviation.
 
+    Parameters
+    ----------
+    runs : TwinRuns
+        The result of `stability.twin_runs`.
+    quantity : str, default "distance"
+        "distance", "v_distance", "train_loss", "test_loss", "gap", or the name of a layer for its distance.
+    label : str, optional
+        The curve's name in the legend. By default it is the optimizer's.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
     >>> from sde_sim import SGD, stability
     >>> twins(stability.twin_runs(stability.cosine_task(), SGD(batch_size=1), steps=50, rng=0)).get_xlabel()
     'step'
     """
-    mean, spread = runs.band(quantity)
+    mean, deviation = runs.band(quantity)
     style = optimizer_style(runs.optimizer.name)
     ax = axes_or_new(ax)
     label = optimizer_title(runs.optimizer) if label is None else label
@@ -37,9 +53,9 @@ def twins(runs: TwinRuns, *, quantity: str = "distance", label: str | None = Non
     every = max(mean.size // 6, 1)
     style["fillstyle"] = ("full", "none", "left", "top")[earlier % 4]
     (line,) = ax.plot(runs.steps, mean, linestyle=dashes, markevery=every, markersize=6, label=plain(label), **style)
-    lower = mean - spread if mean.min() < 0 else (mean - spread).clip(0)
-    ax.fill_between(runs.steps, lower, mean + spread, color=style["color"], alpha=0.1, linewidth=0)
-    remember(line, label, x=runs.steps, y=mean, lower=lower, upper=mean + spread)
+    lower = mean - deviation if mean.min() < 0 else (mean - deviation).clip(0)
+    ax.fill_between(runs.steps, lower, mean + deviation, color=style["color"], alpha=0.1, linewidth=0)
+    remember(line, label, x=runs.steps, y=mean, lower=lower, upper=mean + deviation)
     name = _NAMES.get(quantity, quantity.replace("_", " ")) if quantity in QUANTITIES else f"distance in {quantity}"
     ax.set(xlabel="step", ylabel=plain(name))
     legend(ax, handlelength=3)
@@ -47,10 +63,14 @@ def twins(runs: TwinRuns, *, quantity: str = "distance", label: str | None = Non
 
 
 def final_values(runs: TwinRuns) -> dict[str, float]:
-    """Each curve's last mean, and its standard error."""
-    ends = {name: [float(part[-1]) for part in runs.band(name)] for name in QUANTITIES}
-    errors = {f"{name}_standard_error": spread / np.sqrt(len(runs.distance)) for name, (_, spread) in ends.items()}
-    return {name: mean for name, (mean, _) in ends.items()} | errors
+    """Return each curve's last mean, and its standard error."""
+    means = {}
+    errors = {}
+    for name in QUANTITIES:
+        mean, deviation = runs.band(name)
+        means[name] = float(mean[-1])
+        errors[f"{name}_standard_error"] = float(deviation[-1] / np.sqrt(len(runs.distance)))
+    return means | errors
 
 
 def stability_page(task: str, results: Mapping[str, TwinRuns]) -> Page:
@@ -59,7 +79,7 @@ def stability_page(task: str, results: Mapping[str, TwinRuns]) -> Page:
     best, *others = sorted(finals, key=lambda label: finals[label]["distance"])
     wins = [f"{label} in {(results[best].distance[:, -1] < results[label].distance[:, -1]).sum()}" for label in others]
 
-    def draw(quantity: str, ax: Any) -> None:
+    def draw(quantity: str, ax: Axes) -> None:
         for label, runs in results.items():
             twins(runs, quantity=quantity, label=label, ax=ax)
 

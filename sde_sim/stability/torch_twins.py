@@ -1,6 +1,5 @@
 """Twins of any PyTorch model, stepped by the same update rules as everything else in the package.
 
-*Twins* are two copies of a model that start from the same weights, and train on data that differ in one example.
 An *updater* applies the optimizer's rule to one tensor of weights, and holds the rule's state for it.
 """
 
@@ -32,7 +31,7 @@ from sde_sim.problems.pytorch.module_state import Replica, checked_model, traina
 from sde_sim.problems.pytorch.problem import TorchProblem
 from sde_sim.problems.pytorch.random_state import global_generators, seeded
 
-from .twins import SECOND_MOMENT
+from .twins import SECOND_MOMENT, Distances, Losses, Probe
 
 _EVALUATION_BATCH_SIZE = 500
 _TORCH_NAMES = {"power": "pow", "fabs": "abs"}  # where they differ from NumPy's
@@ -115,33 +114,33 @@ class TorchTwins:
                             updater.step(coefficients, weight, gradient)
 
     @torch.no_grad()
-    def distances(self) -> tuple[dict[str, float], float]:
+    def distances(self) -> Distances:
         squares_by_layer: dict[str, float] = defaultdict(float)
         first, second = (twin.replica.weights for twin in self._twins)
         for name, weight in first.items():
             squares_by_layer[name.rpartition(".")[0] or name] += (weight - second[name]).square().sum().item()
         v_distance = _distance(self._second_moments(0), self._second_moments(1))
-        return {layer: math.sqrt(squares) for layer, squares in squares_by_layer.items()}, v_distance
+        return Distances({layer: math.sqrt(squares) for layer, squares in squares_by_layer.items()}, v_distance)
 
-    def losses(self, members: Array) -> tuple[float, float]:
+    def losses(self, members: Array) -> Losses:
         test = self._data.test
         with self._first_twin_in_eval_mode() as problem:
             test_loss = math.nan if test is None else _mean_loss(problem, test, np.arange(len(test)))
-            return _mean_loss(problem, self._data.train, members), test_loss
+            return Losses(_mean_loss(problem, self._data.train, members), test_loss)
 
     def least_second_moment(self) -> float:
         return min(v.min().item() for twin in range(2) for v in self._second_moments(twin))
 
     @torch_setting(torch.backends.cudnn, "enabled", False)  # its recurrent layers have no gradients in eval mode
-    def probe(self, row: int, reach: float) -> tuple[float, float, float]:
+    def probe(self, row: int, distance: float) -> Probe:
         example = self._data.train.take([row, row])  # twice has the same mean as once, on which a model may fail
         with self._first_twin_in_eval_mode() as problem:
             before = problem.minibatch_gradient(example, seed=0)
             norm = _norm(before.tensors)
             for weight, gradient in zip(problem.weights, before.tensors, strict=True):
-                weight.data.add_(gradient, alpha=reach / (norm or 1))
+                weight.data.add_(gradient, alpha=distance / (norm or 1))
             after = problem.minibatch_gradient(example, seed=0)
-        return before.loss.item(), norm, _distance(after.tensors, before.tensors) / reach
+        return Probe(before.loss.item(), norm, _distance(after.tensors, before.tensors) / distance)
 
     def _draw_seed(self) -> int:
         return int(self._rng.integers(2**63))

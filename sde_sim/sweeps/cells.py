@@ -1,7 +1,4 @@
-"""Quadratic functions of a run's law, with standard errors from its groups of paths.
-
-The cells that take real work: what identifies one, and how a worker computes it.
-"""
+"""The cells of a sweep that take real work: what identifies one in a store, and how a worker computes it."""
 
 import hashlib
 import json
@@ -27,41 +24,26 @@ from sde_sim.verdict.evidence import AGREE, DISAGREE, INCONCLUSIVE
 
 from .closed_forms import SUMS, law_sums
 
-
-def trace_and_loss(run: RunRecord, problem: QuadraticLoss) -> dict[str, float]:
-    moments = run.moments
-    variances, deviations = moments.variances_along(problem.curvature.axes)
-    counts = np.ones(variances.size) if problem.multiplicities is None else problem.multiplicities
-    slope = counts * problem.gradient(run.estimate.mean)
-    loss_deviations = deviations @ (counts * problem.curvatures) / 2 + moments.mean_errors @ moments.axes.into(slope)
-    known = 1.0 if moments.groups > 1 else np.nan
-    return {
-        "trace_simulated": float(variances @ counts),
-        "trace_standard_error": known * float(np.linalg.norm(deviations @ counts)),
-        "excess_loss_simulated": problem.excess_loss(run.estimate),
-        "excess_loss_standard_error": known * float(np.linalg.norm(loss_deviations)),
-    }
-
-
-Record = dict[str, Any]
+Record = dict[str, Any]  # a cell's results, as its JSON file holds them
 MEASURED = ("trace_simulated", "trace_standard_error", "excess_loss_simulated", "excess_loss_standard_error")
 JUDGED = ("max_relative_error", "sampling_error", "mean_error")
 
 
 def fingerprint(problem: QuadraticLoss) -> str:
+    """Return a hash of all that defines a problem."""
     digest = hashlib.sha256()
-    for name, part in sorted(problem.defining_arrays().items()):
-        array = np.ascontiguousarray(part)
+    for name, value in sorted(problem.defining_arrays().items()):
+        array = np.ascontiguousarray(value)
         digest.update(f"{name}{array.shape}".encode())
         digest.update(array.view(np.uint8).data)
     return digest.hexdigest()
 
 
 def revision(problem: QuadraticLoss, model: str) -> int:
-    """1 where cells that were stored without one may be wrong, so that they are computed again and the others kept.
+    """Return the revision in the keys of this problem's cells, which is 0 or 1.
 
-    Those cells took stated curvatures for rounding, kept a center's dead weights, and left out the leak into quiet
-    directions.
+    A store may hold cells of revision 0 that are wrong for three kinds of problem: curvatures at the size of rounding,
+    inactive weights at a center, and collinear noise. Those get new keys, and so are computed again.
     """
     curvatures = np.abs(problem.curvature.signed)
     stated = ~problem.curvature.zeros_among(problem.curvature.signed)
@@ -75,18 +57,19 @@ def revision(problem: QuadraticLoss, model: str) -> int:
     )
 
 
-def own_rule(optimizer: Optimizer) -> str:
+def rule_digest(optimizer: Optimizer) -> str:
+    """Return the hash of a user's update rule, or an empty string for a built-in one."""
     settings = unwrap_optimizer(optimizer, settling=False)
     return "" if settings.is_builtin else settings.rule().digest
 
 
-def _digest(*parts: Any) -> str:
+def _digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
 class Cell:
-    """A closed form, or with `measure` a run. Its key and seed come from its parameters, never from its place."""
+    """A closed form, or with `measure` a run. Its key and seed come from its settings, not its place in the grid."""
 
     problem: str  # its fingerprint
     optimizer: Optimizer
@@ -99,13 +82,9 @@ class Cell:
     rule: str = ""  # a user's rule's digest, as the sender sees it
 
     @property
-    def _subject(self) -> list[Any]:
-        return [
-            self.problem,
-            self.optimizer.name,
-            unwrap_optimizer(self.optimizer, settling=False).identity(),
-            self.noise,
-        ]
+    def _subject(self) -> list[object]:
+        settings = unwrap_optimizer(self.optimizer, settling=False).identity()
+        return [self.problem, self.optimizer.name, settings, self.noise]
 
     @property
     def key(self) -> str:
@@ -114,7 +93,7 @@ class Cell:
 
     @property
     def run_key(self) -> str:
-        """Cells that differ only in what they compare a run with share that run."""
+        """The key of its run. Cells that differ only in what they compare a run with share that run."""
         options = {name: value for name, value in self.options if name != "tolerance"}
         model = None if self.measure == "optimizer" else self.model
         return _digest(self._subject, model, self.measure, options, self.root_seed)
@@ -124,7 +103,7 @@ class Cell:
         return int(self.run_key[:8], 16) >> 1  # netCDF's integers have 31 bits
 
     def accepts(self, record: object) -> bool:
-        """Whether a stored record has all that such a cell computes, and nothing of another type."""
+        """Return whether a stored record has all that such a cell computes, and nothing of another type."""
         if not isinstance(record, dict):
             return False
         numbers = {name for name, value in record.items() if type(value) in (int, float)}
@@ -146,14 +125,16 @@ def _is_curve(curve: Any) -> bool:
     return True
 
 
-def compute(problems: dict[str, QuadraticLoss], cells: list[Cell]) -> list[Record]:
-    """The cells share a run. One thread each makes the numbers the same on any pool, and fills it without crowding."""
+def compute(problem: QuadraticLoss, cells: list[Cell]) -> list[Record]:
+    """Return the records of cells that share a run.
+
+    A job takes one thread, so that the numbers are the same on any pool, and the pool is filled without crowding.
+    """
     from sde_sim._support.blas import single_threaded_blas
 
-    problem = problems[cells[0].problem]
     first = cells[0]
     try:
-        if first.rule != own_rule(first.optimizer):
+        if first.rule != rule_digest(first.optimizer):
             raise InputError(
                 f"A worker sees another update for {first.optimizer.label} than the sweep does. Is a constant set "
                 'under `if __name__ == "__main__"`, or has the worker another file, or another Python?'
@@ -169,6 +150,7 @@ def compute(problems: dict[str, QuadraticLoss], cells: list[Cell]) -> list[Recor
 
 
 def cell_law(problem: QuadraticLoss, cell: Cell) -> GaussianLaw:
+    """Return the stationary law by the cell's model."""
     if cell.model == "predict":
         return predicted_law(problem.with_noise(cell.noise or "problem"), unwrap_optimizer(cell.optimizer))
     if not MODELS[cell.model].linear:
@@ -178,16 +160,16 @@ def cell_law(problem: QuadraticLoss, cell: Cell) -> GaussianLaw:
 
 
 def reference_law(problem: QuadraticLoss, cell: Cell) -> GaussianLaw | None:
-    return derived_law(
-        with_models_noise(problem, cell.model, cell.noise), unwrap_optimizer(cell.optimizer, settling=False), cell.model
-    )
+    """Return that law by a route that does not use the SDE, where there is one."""
+    optimizer = unwrap_optimizer(cell.optimizer, settling=False)
+    return derived_law(with_models_noise(problem, cell.model, cell.noise), optimizer, cell.model)
 
 
 def _closed_form(problem: QuadraticLoss, cell: Cell) -> Record:
     law = cell_law(problem, cell)
     if cell.model == "predict":
-        live = ActiveProblem(with_models_noise(problem, cell.model, cell.noise), unwrap_optimizer(cell.optimizer))
-        process = solve_stationary_state(live.problem, live.optimizer).frozen_process()
+        active = ActiveProblem(with_models_noise(problem, cell.model, cell.noise), unwrap_optimizer(cell.optimizer))
+        process = solve_stationary_state(active.problem, active.optimizer).frozen_process()
     else:
         process = build_sde(problem, unwrap_optimizer(cell.optimizer), cell.model, cell.noise)
     return law_sums(problem, law, process.relaxation_times.max())
@@ -203,11 +185,27 @@ def _run(problem: QuadraticLoss, cell: Cell) -> Run:
 
 
 def _measurements(problem: QuadraticLoss, run: RunRecord) -> Record:
-    record: Record = trace_and_loss(run, problem)
+    record: Record = _trace_and_loss(run, problem)
     try:
         return record | {"kl_curve": asdict(kl_curve(run))}
     except TooFewSamplesError as error:
         return record | {"kl_refusal": str(error)}
+
+
+def _trace_and_loss(run: RunRecord, problem: QuadraticLoss) -> dict[str, float]:
+    """Return the run's total variance and excess loss, with standard errors from its groups of paths."""
+    moments = run.moments
+    variances, deviations = moments.variances_along(problem.curvature.axes)
+    counts = np.ones(variances.size) if problem.multiplicities is None else problem.multiplicities
+    slope = counts * problem.gradient(run.estimate.mean)
+    loss_deviations = deviations @ (counts * problem.curvatures) / 2 + moments.mean_errors @ moments.axes.into(slope)
+    known = 1.0 if moments.groups > 1 else np.nan  # one group gives no error
+    return {
+        "trace_simulated": float(variances @ counts),
+        "trace_standard_error": known * float(np.linalg.norm(deviations @ counts)),
+        "excess_loss_simulated": problem.excess_loss(run.estimate),
+        "excess_loss_standard_error": known * float(np.linalg.norm(loss_deviations)),
+    }
 
 
 def _verdict(problem: QuadraticLoss, cell: Cell, run: Run) -> Record:
@@ -215,5 +213,5 @@ def _verdict(problem: QuadraticLoss, cell: Cell, run: Run) -> Record:
         law = (reference_law(problem, cell) if cell.measure == "sde" else None) or cell_law(problem, cell)
     except ValueError:  # the closed form's own cell says why
         return {}
-    check = compare(run, wrap_gaussian(law), tolerance=dict(cell.options).get("tolerance", 0.05))
-    return {name: getattr(check, name) for name in ("verdict", *JUDGED)}
+    comparison = compare(run, wrap_gaussian(law), tolerance=dict(cell.options).get("tolerance", 0.05))
+    return {name: getattr(comparison, name) for name in ("verdict", *JUDGED)}

@@ -1,4 +1,7 @@
-"""What a bound and a sweep's other variables need of a law."""
+"""The *sums* of a law: the few numbers from which a sweep works out its bounds and other variables.
+
+For independent modes they are computed in bulk, for every weight decay at once.
+"""
 
 import numpy as np
 
@@ -11,52 +14,51 @@ from sde_sim.problems import QuadraticLoss
 from sde_sim.theory.lemma4 import modal_law
 from sde_sim.theory.models import is_modal, with_models_noise
 
+# "spread_loss" is the excess loss that comes from the covariance, and "mean_loss" that from the mean.
 SUMS = ("log_determinant", "trace", "squared_mean", "spread_loss", "mean_loss", "relaxation_time")
-PROBE_SUMS = ("probe_log_variance", "probe_covariance", "probe_trace_variance")  # of the estimates of ln det and trace
+# The variances and the covariance, across Lanczos probes, of the estimates of ln det and of the trace.
+PROBE_SUMS = ("probe_log_variance", "probe_covariance", "probe_trace_variance")
 
 
-def scales(model: str) -> bool:
-    """Whether lr and the batch size enter only as the factor lr / batch_size on the covariance."""
+def scales_with_lr_over_batch(model: str) -> bool:
+    """Return whether lr and the batch size enter only as the factor lr / batch_size on the covariance."""
     return model in ("paper", "diagonal")
 
 
 def has_modal_sums(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str, noise: str | None) -> bool:
+    """Return whether `modal_sums` covers this case."""
     covered = Theory.SDE in optimizer.theories and not optimizer.shuffles
     return covered and is_modal(with_models_noise(problem, model, noise), optimizer, model)
 
 
 def modal_sums(problem: QuadraticLoss, optimizer: OptimizerSettings, decays: Array) -> dict[str, Array]:
-    """For each weight decay, at lr / batch_size = 1. It is NaN where nothing confines the paths."""
+    """Return the sums for each weight decay, at lr / batch_size = 1. They are NaN where nothing confines the paths."""
     sigma = problem.curvatures
     location = problem.location
     counts = np.ones(sigma.size) if problem.multiplicities is None else problem.multiplicities
     squares = counts * np.square(problem.curvature.axes.into(location))
+    mean_shrinks = problem.minimum is not None and location.any()
     membership = _membership(problem)
     sums = {name: np.full(decays.size, np.nan) for name in SUMS + PROBE_SUMS}
     confined = np.flatnonzero((decays > 0) | (sigma.min() > 0))
-    for part in slices(confined.size, max(2**15 // sigma.size, 1)):
-        rows = confined[part]
+    for chunk in slices(confined.size, max(2**15 // sigma.size, 1)):
+        rows = confined[chunk]
         variances, shrinkage, rates = modal_law(sigma, optimizer, decays[rows, None])
         with np.errstate(divide="ignore"):
             logs = np.log(variances)
-        moved = problem.minimum is not None and location.any()
-        found = (
-            logs @ counts,
-            variances @ counts,
-            np.square(shrinkage) @ squares if moved else squares.sum(),
-            variances @ (counts * sigma) / 2,
-            np.square(1 - shrinkage) @ (squares * sigma) / 2 if moved else 0.0,
-            1 / rates.min(axis=1),
-        )
-        for name, values in zip(SUMS, found, strict=True):
-            sums[name][rows] = values
+        sums["log_determinant"][rows] = logs @ counts
+        sums["trace"][rows] = variances @ counts
+        sums["squared_mean"][rows] = np.square(shrinkage) @ squares if mean_shrinks else squares.sum()
+        sums["spread_loss"][rows] = variances @ (counts * sigma) / 2
+        sums["mean_loss"][rows] = np.square(1 - shrinkage) @ (squares * sigma) / 2 if mean_shrinks else 0.0
+        sums["relaxation_time"][rows] = 1 / rates.min(axis=1)
         for name, values in _probe_sums(membership, variances).items():
             sums[name][rows] = values
     return sums
 
 
 def _membership(problem: QuadraticLoss) -> Array | None:
-    """Each node's dimensions, in the column of its probe. None without several probes."""
+    """Return a matrix with each node's multiplicity in the column of its probe, or None without several probes."""
     curvature = problem.curvature
     count = curvature.probe_count or 0
     if curvature.multiplicities is None or count < 2:
@@ -65,29 +67,36 @@ def _membership(problem: QuadraticLoss) -> Array | None:
 
 
 def _probe_sums(membership: Array | None, variances: Array) -> dict[str, Array]:
-    """For one law's variances, or for each row of them."""
+    """Return the `PROBE_SUMS` for one law's variances, or for each row of them."""
     if membership is None:
         return {}
     probes = membership.shape[1]
     logs = np.log(np.where(variances > 0, variances, np.nan))
-    a, b = (shares - shares.mean(axis=-1, keepdims=True) for shares in (logs @ membership, variances @ membership))
+    log_det, trace = (sums - sums.mean(axis=-1, keepdims=True) for sums in (logs @ membership, variances @ membership))
+    products = (log_det * log_det, log_det * trace, trace * trace)
     return {
-        name: product.sum(axis=-1) * probes / (probes - 1)
-        for name, product in zip(PROBE_SUMS, (a * a, a * b, b * b), strict=True)
+        name: product.sum(axis=-1) * probes / (probes - 1) for name, product in zip(PROBE_SUMS, products, strict=True)
     }
 
 
 def law_sums(problem: QuadraticLoss, law: GaussianLaw, relaxation_time: float) -> dict[str, float]:
-    parts = kl_statistics(law)
+    """Return the sums of any one law."""
+    statistics = kl_statistics(law)
     mean_loss = problem.excess_loss_at(law.mean)
-    losses = (problem.excess_loss(law) - mean_loss, mean_loss)
-    found = (parts.log_determinant, parts.trace, parts.squared_distance, *losses, relaxation_time)
-    spreads = {name: float(value) for name, value in _probe_sums(_membership(problem), law.eigenvalues).items()}
-    return dict(zip(SUMS, found, strict=True)) | spreads
+    probe_sums = _probe_sums(_membership(problem), law.eigenvalues)
+    return {
+        "log_determinant": statistics.log_determinant,
+        "trace": statistics.trace,
+        "squared_mean": statistics.squared_distance,
+        "spread_loss": problem.excess_loss(law) - mean_loss,
+        "mean_loss": mean_loss,
+        "relaxation_time": relaxation_time,
+        **{name: float(value) for name, value in probe_sums.items()},
+    }
 
 
-def rescaled(sums: dict[str, Array], factor: Array, dim: int) -> dict[str, Array]:
-    """For a covariance `factor` times as large."""
+def rescaled(sums: dict[str, Array], factor: float | Array, dim: int) -> dict[str, Array]:
+    """Return the sums for a covariance `factor` times as large."""
     powers = {"trace": 1, "spread_loss": 1, "probe_covariance": 1, "probe_trace_variance": 2}
     scaled = {name: values * factor ** powers.get(name, 0) for name, values in sums.items()}
     return scaled | {"log_determinant": sums["log_determinant"] + dim * np.log(factor)}

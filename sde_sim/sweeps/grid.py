@@ -1,9 +1,9 @@
-"""A sweep's arguments as checked axes."""
+"""A sweep's arguments as checked axes, and the table of the settings that it takes."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,30 +23,52 @@ RUN = ("tolerance", "paths", "steps", "burn_in", "dt", "method", "dtype")
 DEFAULTS: dict[str, Any] = {"model": "paper", "prior_variance": 0.1, "samples": None, "failure_probability": 0.05}
 
 
-def _prior_variance(name: str, value: Any) -> Any:
+class SettingType(NamedTuple):
+    """What a setting holds. Flags and TOML files are parsed by `kind`, and every value then goes through `check`."""
+
+    kind: type  # float, int, str, bool, or tuple for a pair of numbers
+    check: Callable[[str, Any], object] | None = None  # None leaves it to the optimizers that have the setting
+
+
+def _prior_variance(name: str, value: object) -> object:
     return value if isinstance(value, str) and value == "best" else check.number(name, value, above=0)
 
 
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "model": partial(check.choice, options=(*MODELS, "predict")),
-    "noise": partial(check.choice, options=("hessian", "problem")),
-    "weight_decay": partial(checked_setting, zero_allowed=True),
-    "lr_scale": partial(checked_setting, zero_allowed=False),
-    "lr": partial(check.number, above=0),
-    "batch_size": check.count,
-    "prior_variance": _prior_variance,
-    "samples": lambda name, value: value if value is None else check.count(name, value),  # None: each problem's own
-    "failure_probability": partial(check.number, above=0, below=1),
-    "tolerance": lambda _, value: check.tolerance(value),
-    "paths": check.count,
-    "steps": check.count,
-    "burn_in": partial(check.count, least=0),
-    "dt": partial(check.number, above=0),
-    "method": partial(check.choice, options=("euler", "exact")),
-    "dtype": lambda _, value: check.precision(value),
+def _samples(name: str, value: object) -> int | None:
+    return None if value is None else check.count(name, value)  # None stands for each problem's own
+
+
+_TYPES = {
+    "optimizer": SettingType(str),
+    "model": SettingType(str, partial(check.choice, options=(*MODELS, "predict"))),
+    "noise": SettingType(str, partial(check.choice, options=("hessian", "problem"))),
+    "weight_decay": SettingType(float, partial(checked_setting, zero_allowed=True)),
+    "lr_scale": SettingType(float, partial(checked_setting, zero_allowed=False)),
+    "lr": SettingType(float, partial(check.number, above=0)),
+    "batch_size": SettingType(int, check.count),
+    "sampling": SettingType(str),
+    "convention": SettingType(str),
+    "betas": SettingType(tuple),
+    "amsgrad": SettingType(bool),
+    "nesterov": SettingType(bool),
+    "prior_variance": SettingType(float, _prior_variance),
+    "samples": SettingType(int, _samples),
+    "failure_probability": SettingType(float, partial(check.number, above=0, below=1)),
+    "tolerance": SettingType(float, lambda _, value: check.tolerance(value)),
+    "paths": SettingType(int, check.count),
+    "steps": SettingType(int, check.count),
+    "burn_in": SettingType(int, partial(check.count, least=0)),
+    "dt": SettingType(float, partial(check.number, above=0)),
+    "method": SettingType(str, partial(check.choice, options=("euler", "exact"))),
+    "dtype": SettingType(str, lambda _, value: check.precision(value)),
 }
-OPTIMIZER_SETTINGS = {field.name for kind in OPTIMIZERS.values() for field in fields(kind)}
-SETTINGS = sorted(OPTIMIZER_SETTINGS | _CHECKS.keys())
+_OPTIMIZER_SETTINGS = {field.name for kind in OPTIMIZERS.values() for field in fields(kind)}
+SETTINGS = sorted((_OPTIMIZER_SETTINGS | _TYPES.keys()) - {"optimizer"})
+
+
+def setting_type(name: str) -> SettingType:
+    """Return a setting's type. Any that is not in the table is a number of some optimizer's."""
+    return _TYPES.get(name, SettingType(float))
 
 
 @dataclass(frozen=True)
@@ -58,97 +80,106 @@ class Grid:
 
     @property
     def outer(self) -> list[str]:
+        """The settings that are looped over, because no formula is vectorised over them."""
         return [name for name in self.values if name not in SCALING + BOUND]
 
     @property
     def samples(self) -> list[list[int]]:
-        """For each problem, n along the axis of `samples`."""
+        """The sizes of the training set: a list along the axis of `samples`, for each problem."""
         given = self.values["samples"]
         return [[sample_count(problem.samples, value)[0] for value in given] for problem in self.problems.values()]
 
     def optimizer_at(self, point: dict[str, Any]) -> Optimizer:
+        """Return the optimizer with the settings that this point of the grid gives it."""
         base = self.optimizers[point["problem"], point["optimizer"]]
         # A user's optimizer may have a field such as `steps`, but here that name is the run's.
         own = base.__dataclass_fields__.keys() - {*RUN, *BOUND, "model", "noise", "problem", "optimizer"}
         return replace(base, **{name: value for name, value in point.items() if name in own})
 
 
-def make_grid(subject: Any, optimizer: Any, settings: dict[str, Any]) -> Grid:
+def make_grid(subject: object, optimizer: Any, settings: dict[str, Any]) -> Grid:
+    """Check `sweep`'s arguments, and return them as a grid."""
     settings = {name: value for name, value in settings.items() if value is not None}
-    labelled = (
-        {str(label): entry for label, entry in subject.items()} if isinstance(subject, Mapping) else {"": subject}
-    )
-    pairs = {label: entry if isinstance(entry, tuple) else (entry, None) for label, entry in labelled.items()}
-    if not pairs or not all(len(pair) == 2 and isinstance(pair[0], Quadratic) for pair in pairs.values()):
-        raise InputError(
-            "sweep takes a Quadratic, or a dict from labels to Quadratics or (Quadratic, optimizer) pairs."
-        )
+    pairs = _problems_with_optimizers(subject)
     if any((own is None) == (optimizer is None) for _, own in pairs.values()):
         raise InputError(
             "Give an optimizer, such as sde_sim.AdamW: either with every problem or as the second argument."
         )
-    optimizers: dict[tuple[str, str], Optimizer] = {}
-    for label, (_, own) in pairs.items():
-        choices = [
-            _base(each, settings)
-            for each in (optimizer if is_axis(optimizer) else [own if optimizer is None else optimizer])
-        ]
-        names = distinct("optimizer", [each.name if own is None else "" for each in choices])
-        optimizers |= {(label, name): each for name, each in zip(names, choices, strict=True)}
-    known = {*SETTINGS, *(field.name for each in optimizers.values() for field in fields(each))}
+    if optimizer is None:
+        names = [""]
+        optimizers = {(label, ""): _as_optimizer(own, settings) for label, (_, own) in pairs.items()}
+    else:
+        choices = [_as_optimizer(choice, settings) for choice in _as_list(optimizer)]
+        names = distinct("optimizer", [choice.name for choice in choices])
+        optimizers = {(label, choice.name): choice for label in pairs for choice in choices}
+
+    known = {*SETTINGS, *(field.name for choice in optimizers.values() for field in fields(choice))}
     for key in settings.keys() - known:
         raise unknown_key(key, [*sorted(known), "simulate", "store", "executor", "rng", "progress"])
     require_room(len(pairs), len(names), *(len(given) for given in settings.values() if is_axis(given)))
     values: dict[str, list[Any]] = {"problem": list(pairs), "optimizer": names}
-    for name, given in (settings | DEFAULTS | settings).items():
-        listed = (given.tolist() if hasattr(given, "tolist") else list(given)) if is_axis(given) else [given]
-        values[name] = distinct(name, [_checked(name, value, optimizers.values()) for value in listed])
-    axes = ["problem"] * isinstance(subject, Mapping) + ["optimizer"] * is_axis(optimizer)
-    axes += [name for name, given in settings.items() if is_axis(given)]
-    grid = Grid(values, axes, {label: unwrap_quadratic(pair[0]) for label, pair in pairs.items()}, optimizers)
+    defaults = {name: value for name, value in DEFAULTS.items() if name not in settings}
+    for name, given in (settings | defaults).items():
+        values[name] = distinct(name, [_checked(name, value, optimizers.values()) for value in _as_list(given)])
+
+    axes = ["problem"] if isinstance(subject, Mapping) else []
+    axes += [name for name, given in ({"optimizer": optimizer} | settings).items() if is_axis(given)]
+    problems = {label: unwrap_quadratic(problem) for label, (problem, _) in pairs.items()}
+    grid = Grid(values, axes, problems, optimizers)
     _require_fitting_groups(grid)
     return grid
 
 
+def _as_list(given: Any) -> list[Any]:
+    if not is_axis(given):
+        return [given]
+    return list(given.tolist() if hasattr(given, "tolist") else given)
+
+
+def _problems_with_optimizers(subject: object) -> dict[str, tuple[Quadratic, object]]:
+    """Return each problem with its own optimizer, or with None, by its label. A lone problem's label is empty."""
+    entries = {str(label): entry for label, entry in subject.items()} if isinstance(subject, Mapping) else {"": subject}
+    pairs = {label: entry if isinstance(entry, tuple) else (entry, None) for label, entry in entries.items()}
+    if not pairs or not all(len(pair) == 2 and isinstance(pair[0], Quadratic) for pair in pairs.values()):
+        raise InputError(
+            "sweep takes a Quadratic, or a dict from labels to Quadratics or (Quadratic, optimizer) pairs."
+        )
+    return pairs
+
+
+def _as_optimizer(choice: object, settings: dict[str, Any]) -> Optimizer:
+    """Return an instance for an optimizer's name, class or instance."""
+    if isinstance(choice, str):
+        choice = OPTIMIZERS[check.choice("optimizer", choice, OPTIMIZERS)]
+    if isinstance(choice, type) and issubclass(choice, Optimizer):
+        if "batch_size" not in settings:
+            raise InputError("Give batch_size: it sets the gradient noise.")
+        choice = choice(batch_size=1)
+    return unwrap_optimizer(choice, settling=False).given
+
+
+def _checked(name: str, value: object, optimizers: Iterable[Optimizer]) -> object:
+    if check_value := setting_type(name).check:
+        return check_value(name, value.item() if isinstance(value, np.generic) else value)
+    change: dict[str, Any] = {name: value}
+    for optimizer in optimizers:
+        if name in optimizer.__dataclass_fields__:
+            return getattr(replace(optimizer, **change), name)
+    raise InputError(f"None of the optimizers in this sweep has {name}. Leave it out.")
+
+
 def _require_fitting_groups(grid: Grid) -> None:
-    """At once, rather than as a failure in every cell."""
-    names = "weight_decay", "lr_scale"
+    """Check the settings that have a value for each coordinate now, rather than fail in every cell."""
     for (label, key), optimizer in grid.optimizers.items():
-        for name in names:
-            given = grid.values.get(name, [getattr(optimizer, name)])
-            if isinstance(getattr(optimizer, name), PerCoordinate) and not any(
-                isinstance(value, PerCoordinate) for value in given
-            ):
+        for name in ("weight_decay", "lr_scale"):
+            own = getattr(optimizer, name)
+            by_coordinate = [value for value in grid.values.get(name, [own]) if isinstance(value, PerCoordinate)]
+            if isinstance(own, PerCoordinate) and not by_coordinate:
                 raise InputError(
                     f"The optimizer's {name} has a value for each coordinate, and one number in its place would undo "
                     f"its groups. To scale it, sweep a list of tuples: {name}=[tuple(k * np.array(optimizer.{name})) "
                     "for k in factors]."
                 )
-            for value in given:
-                if isinstance(value, PerCoordinate):
-                    require_fit(
-                        grid.problems[label],
-                        unwrap_optimizer(
-                            grid.optimizer_at({"problem": label, "optimizer": key, name: value}), settling=False
-                        ),
-                    )
-
-
-def _base(optimizer: Any, settings: dict[str, Any]) -> Optimizer:
-    if isinstance(optimizer, str):
-        optimizer = OPTIMIZERS[check.choice("optimizer", optimizer, OPTIMIZERS)]
-    if isinstance(optimizer, type) and issubclass(optimizer, Optimizer):
-        if "batch_size" not in settings:
-            raise InputError("Give batch_size: it sets the gradient noise.")
-        optimizer = optimizer(batch_size=1)
-    unwrap_optimizer(optimizer, settling=False)
-    return optimizer  # type: ignore[no-any-return, unused-ignore]
-
-
-def _checked(name: str, value: Any, optimizers: Iterable[Optimizer]) -> Any:
-    if name in _CHECKS:
-        return _CHECKS[name](name, value.item() if isinstance(value, np.generic) else value)
-    for optimizer in optimizers:
-        if name in optimizer.__dataclass_fields__:
-            return getattr(replace(optimizer, **{name: value}), name)
-    raise InputError(f"None of the optimizers in this sweep has {name}. Leave it out.")
+            for value in by_coordinate:
+                changed = grid.optimizer_at({"problem": label, "optimizer": key, name: value})
+                require_fit(grid.problems[label], unwrap_optimizer(changed, settling=False))

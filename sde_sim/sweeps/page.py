@@ -1,19 +1,25 @@
-"""The page of `sweep`."""
+"""The report and the JSON document of `sde-sim sweep`."""
+
+from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from sde_sim.problems import Quadratic
 from sde_sim.report.figures import legend_below, setting_label
 from sde_sim.report.page import Page, Panel, plain_document, problem_record
-from sde_sim.sweeps.tables import tidy
 
 from .plot import curves, heatmap_among
+from .tables import tidy
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from xarray import Dataset
 
 _MOST_ROWS = 24
 _MOST_CURVES = 6
@@ -32,105 +38,142 @@ _MEASURED_COLUMNS = {
 }
 
 
-def sweep_page(lines: Sequence[str], dataset: Any) -> Page:
+def sweep_page(lines: Sequence[str], dataset: Dataset) -> Page:
+    """Return the report. `lines` describe the problems."""
     # An optimizer that no theory covers has only its measured bound.
     measured_only = "gap_bound_simulated" in dataset and bool(dataset.gap_bound.isnull().all())
     bound = "gap_bound_simulated" if measured_only else "gap_bound"
     bounds = dataset[bound].values.ravel()
-    axes = list(dataset[bound].dims)
-
-    def cell(flat: int) -> Any:
-        return dataset.isel(dict(zip(axes, np.unravel_index(flat, dataset.gap_bound.shape), strict=True)))
-
-    def place(one: Any) -> str:
-        return ", ".join(setting_label(name, one[name].item()) for name in axes) or "the one cell"
-
+    axes = [str(name) for name in dataset[bound].dims]
     ranked = np.argsort(bounds, kind="stable")
-    titles = _MEASURED_COLUMNS if measured_only else _COLUMNS
-    columns = [name for name in titles if name in dataset]
-    shown = [*map(cell, ranked[:_MOST_ROWS] if bounds.size > _MOST_ROWS else range(bounds.size))]
-    answer = "No cell has a finite gap bound."
     lowest = bounds[ranked[0]]
+
+    def cell_at(flat_index: int) -> Dataset:
+        return dataset.isel(dict(zip(axes, np.unravel_index(flat_index, dataset[bound].shape), strict=True)))
+
+    answer = "No cell has a finite gap bound."
+    panels: list[Panel] = []
+    caption = ""
     if math.isfinite(lowest):
-        answer = f"The lowest gap bound is {lowest:.4g}{' (vacuous)' * bool(lowest >= 1)}, at {place(cell(ranked[0]))}."
-    notes = []
-    if bounds.size > _MOST_ROWS:
-        notes.append(
-            f"These are the {_MOST_ROWS} lowest bounds of {bounds.size:,} cells. All are in sweep.csv, which --out "
-            "writes beside the report."
-        )
-    if "prior_variance" in axes:
-        notes.append(
-            'Each bound holds for a prior fixed beforehand. To choose the prior, use "best", which pays for it.'
-        )
-    fixed = [
-        setting_label(name, dataset[name].item()) for name in _SETTINGS if name in dataset and dataset[name].ndim == 0
-    ]
+        vacuous = " (vacuous)" if lowest >= 1 else ""
+        where = _labels(cell_at(ranked[0]), axes) or "the one cell"
+        answer = f"The lowest gap bound is {lowest:.4g}{vacuous}, at {where}."
+        panels, caption = _panels(dataset, bound)
     if "verdict" in dataset and (verdicts := Counter(filter(None, dataset.verdict.values.ravel()))):
         answer += " Verdicts: " + ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common()) + "."
-    failures = Counter(filter(None, dataset.failure.values.ravel()))
-    if failures:
-        notes.append(f"{failures.total():,} of {bounds.size:,} cells lack some values. The commonest reasons:")
-    notes += [f"{count:,} cell(s): {reason}" for reason, count in failures.most_common(3)]
-    panels, caption = _panels(dataset, bound) if math.isfinite(lowest) else ([], "")
+
+    lines = list(lines)
+    if fixed := [name for name in _SETTINGS if name in dataset and dataset[name].ndim == 0]:
+        lines.append(f"Fixed: {_labels(dataset, fixed)}")
+    sizes = " x ".join(f"{dataset.sizes[name]} {name}" for name in axes)
+    lines.append(f"Cells: {sizes or 1}, seed {dataset.attrs['seed']}")
+
+    titles = _MEASURED_COLUMNS if measured_only else _COLUMNS
+    columns = [name for name in titles if name in dataset]
+    rows = []
+    for flat_index in ranked[:_MOST_ROWS] if bounds.size > _MOST_ROWS else range(bounds.size):
+        cell = cell_at(flat_index)
+        settings = [_setting_text(name, cell[name].item()) for name in axes]
+        rows.append(settings + [_value_text(cell[name].item()) for name in columns])
     return Page(
         answer=answer,
-        lines=[
-            *lines,
-            *([f"Fixed: {', '.join(fixed)}"] if fixed else []),
-            f"Cells: {' x '.join(f'{dataset.sizes[name]} {name}' for name in axes) or 1}, seed {dataset.attrs['seed']}",
-        ],
+        lines=lines,
         header=[*(name.replace("_", " ") for name in axes), *(titles[name] for name in columns)],
-        rows=[
-            [*(_setting(name, one[name].item()) for name in axes), *(_shown(one[name].item()) for name in columns)]
-            for one in shown
-        ],
-        notes=[*notes, *dataset.attrs["notes"].splitlines(), "Each Hessian is held fixed as the settings change."],
+        rows=rows,
+        notes=_notes(dataset),
         panels=panels,
         caption=caption,
     )
 
 
-def _setting(name: str, value: Any) -> str:
-    return setting_label(name, value).removeprefix(f"{name.replace('_', ' ')} " * (name != "problem"))
+def _labels(cell: Dataset, names: Sequence[str]) -> str:
+    return ", ".join(setting_label(name, cell[name].item()) for name in names)
 
 
-def _shown(value: Any) -> str:
-    return value if isinstance(value, str) else "-" if math.isnan(value) else f"{value:.5g}"
+def _setting_text(name: str, value: object) -> str:
+    """Return a setting's label without its name, which the column's title has."""
+    label = setting_label(name, value)
+    return label if name == "problem" else label.removeprefix(f"{name.replace('_', ' ')} ")
 
 
-def _panels(dataset: Any, bound: str) -> tuple[list[Panel], str]:
-    """Curves along the longest numeric axis, and maps over the two longest. Other axes are held at their middle."""
-    axes = sorted(dataset.gap_bound.dims, key=lambda name: (dataset[name].dtype.kind not in "if", -dataset.sizes[name]))
+def _value_text(value: str | float) -> str:
+    if isinstance(value, str):
+        return value
+    return "-" if math.isnan(value) else f"{value:.5g}"
+
+
+def _notes(dataset: Dataset) -> list[str]:
+    cells = dataset.gap_bound.size
+    notes = []
+    if cells > _MOST_ROWS:
+        notes.append(
+            f"These are the {_MOST_ROWS} lowest bounds of {cells:,} cells. All are in sweep.csv, which --out "
+            "writes beside the report."
+        )
+    if "prior_variance" in dataset.dims:
+        notes.append(
+            'Each bound holds for a prior fixed beforehand. To choose the prior, use "best", which pays for it.'
+        )
+    if failures := Counter(filter(None, dataset.failure.values.ravel())):
+        notes.append(f"{failures.total():,} of {cells:,} cells lack some values. The commonest reasons:")
+        notes += [f"{count:,} cell(s): {reason}" for reason, count in failures.most_common(3)]
+    return [*notes, *dataset.attrs["notes"].splitlines(), "Each Hessian is held fixed as the settings change."]
+
+
+def _panels(dataset: Dataset, bound: str) -> tuple[list[Panel], str]:
+    """Return curves along the longest numeric axis and maps over the two longest, with their caption."""
+    numeric = {str(name): dataset[name].dtype.kind in "if" for name in dataset.gap_bound.dims}
+    axes = sorted(numeric, key=lambda name: (not numeric[name], -dataset.sizes[name]))
     if not axes:
         return [], ""
     x, *others = axes
+    panels = _curve_panels(dataset, x, others)
+    if others and numeric[others[0]]:
+        panels += _map_panels(dataset, bound, x, others[0], others[1:])
+    sentences = []
+    if bound == "gap_bound":
+        sentences.append("Lines are closed forms.")
+    if "verdict" in dataset:
+        sentences.append("Points are measured, with bands of two standard errors.")
+    return panels, " ".join(sentences)
 
-    def held(names: list[str]) -> tuple[Any, str]:
-        part = dataset.isel({name: dataset.sizes[name] // 2 for name in names})
-        return part, ", ".join(setting_label(name, part[name].item()) for name in names)
 
+def _at_middle(dataset: Dataset, names: list[str]) -> Dataset:
+    return dataset.isel({name: dataset.sizes[name] // 2 for name in names})
+
+
+def _curve_panels(dataset: Dataset, x: str, others: list[str]) -> list[Panel]:
+    """Draw a curve for each setting of the shortest other axes, and hold the longer ones at their middle."""
     drawn = list(others)
+    held = []
     while math.prod(dataset.sizes[name] for name in drawn) > _MOST_CURVES:
-        drawn.pop(0)
-    part, title = held([name for name in others if name not in drawn])
-    variables = [name for name in ("gap_bound", "kl", "trace", "excess_loss") if name in part]
-    panels = [Panel(partial(lambda y, ax: legend_below(curves(part, x=x, y=y, ax=ax)), y), title) for y in variables]
-    if others and dataset[y := others[0]].dtype.kind in "if":
-        plane, where = held([name for name in others[1:] if name != "optimizer"])
-        maps = {"": plane}
-        if "optimizer" in axes[2:]:
-            maps = {setting_label("optimizer", name): plane.sel(optimizer=name) for name in plane.optimizer.values}
-        for label, grid in maps.items():
-            draw = partial(
-                lambda grid, ax: heatmap_among(grid, plane[bound].values, x=x, y=y, value=bound, ax=ax), grid
-            )
-            panels.append(Panel(draw, ", ".join(filter(None, [label, where]))))
-    closed = "Lines are closed forms. " * (bound == "gap_bound")
-    measured = "Points are measured, with bands of two standard errors." * ("verdict" in dataset)
-    return panels, (closed + measured).strip()
+        held.append(drawn.pop(0))
+    shown = _at_middle(dataset, held)
+
+    def draw(y: str, ax: Axes) -> None:
+        legend_below(curves(shown, x=x, y=y, ax=ax))
+
+    variables = [name for name in ("gap_bound", "kl", "trace", "excess_loss") if name in shown]
+    return [Panel(partial(draw, y), _labels(shown, held)) for y in variables]
 
 
-def sweep_document(problems: dict[str, Quadratic], settings: dict[str, Any], dataset: Any) -> str:
+def _map_panels(dataset: Dataset, bound: str, x: str, y: str, others: list[str]) -> list[Panel]:
+    """Draw a map for each optimizer on one colour scale, and hold the other axes at their middle."""
+    held = [name for name in others if name != "optimizer"]
+    shown = _at_middle(dataset, held)
+    maps = {"": shown}
+    if "optimizer" in others:
+        maps = {setting_label("optimizer", name): shown.sel(optimizer=name) for name in shown.optimizer.values}
+
+    def draw(plane: Dataset, ax: Axes) -> None:
+        heatmap_among(plane, shown[bound].values, x=x, y=y, value=bound, ax=ax)
+
+    return [
+        Panel(partial(draw, plane), ", ".join(filter(None, [label, _labels(shown, held)])))
+        for label, plane in maps.items()
+    ]
+
+
+def sweep_document(problems: dict[str, Quadratic], settings: Mapping[str, object], dataset: Dataset) -> str:
     subjects = {label: problem_record(problem) for label, problem in problems.items()}
     return plain_document("sweep", settings, tidy(dataset).to_dict("records"), problems=subjects)

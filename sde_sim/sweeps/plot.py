@@ -1,6 +1,9 @@
-"""Sweeps: curves with bands, and heat maps."""
+"""Plots of a sweep: curves with error bands, and heat maps."""
+
+from __future__ import annotations
 
 from collections import Counter
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,135 +22,178 @@ from sde_sim.report.figures import (
     setting_label,
 )
 
+from .tables import as_dataset
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.lines import Line2D
+    from xarray import DataArray, Dataset
 
-_NAMES = {"kl": "KL", "lr": "learning rate", "kl_simulated": "KL, measured", "trace": "trace of the covariance"}
-_NAMES |= {"gap_bound_simulated": "gap bound, measured"}
+_NAMES = {
+    "kl": "KL",
+    "lr": "learning rate",
+    "trace": "trace of the covariance",
+    "kl_simulated": "KL, measured",
+    "gap_bound_simulated": "gap bound, measured",
+}
 
 
 def _name(variable: str) -> str:
     return _NAMES.get(variable, variable.replace("_", " "))
 
 
-def _chosen(dataset: Any, name: str) -> tuple[Any, str]:
-    """The sweep and the name of the variable to draw. One variable may be passed in place of both."""
-    if hasattr(dataset, "to_dataset"):
-        return dataset.to_dataset(name=(name := dataset.name or "value")), name
-    if not hasattr(dataset, "data_vars"):
-        raise InputError(f"Expected a sweep's Dataset or one of its variables, got a {type(dataset).__name__}.")
-    return dataset, check.choice("The variable", name, [key for key in dataset if dataset[key].dtype.kind == "f"])
+def _sweep_and_variable(table: object, name: str) -> tuple[Dataset, str]:
+    """Return the sweep and the name of the variable to draw. One variable may be passed in place of both."""
+    import xarray
+
+    if isinstance(table, xarray.DataArray):
+        dataset = as_dataset(table)
+        return dataset, str(next(iter(dataset)))
+    if not isinstance(table, xarray.Dataset):
+        raise InputError(f"Expected a sweep's Dataset or one of its variables, got a {type(table).__name__}.")
+    return table, check.choice("The variable", name, [str(key) for key in table if table[key].dtype.kind == "f"])
 
 
 def _scale(values: Array) -> dict[str, Any]:
-    """Logarithmic for values that span more than a decade unevenly; symmetric-log if zero is among them."""
+    """Return the arguments of `set_xscale`: logarithmic for values that span more than a decade unevenly."""
     numbers = np.unique(values[np.isfinite(values)]) if values.dtype.kind in "if" else np.empty(0)
     positive = numbers[numbers > 0]
     gaps = np.diff(numbers)
-    if (
-        not positive.size
-        or numbers[0] < 0
-        or positive[-1] <= 10 * positive[0]
-        or (gaps.size > 1 and np.ptp(gaps) < 0.1 * gaps[0])
-    ):
+    evenly_spaced = gaps.size > 1 and np.ptp(gaps) < 0.1 * gaps[0]
+    if not positive.size or numbers[0] < 0 or positive[-1] <= 10 * positive[0] or evenly_spaced:
         return {"value": "linear"}
-    return (
-        {"value": "log"}
-        if numbers[0] > 0
-        else {"value": "symlog", "linthresh": 10 ** np.floor(np.log10(positive[0])), "linscale": 0.5}
-    )
+    if numbers[0] > 0:
+        return {"value": "log"}
+    return {"value": "symlog", "linthresh": 10 ** np.floor(np.log10(positive[0])), "linscale": 0.5}  # it shows zero
 
 
-def curves(dataset: Any, *, x: str, y: str = "kl", ax: "Axes | None" = None) -> "Axes":
-    """A sweep's variable `y` along its axis `x`, with one curve for each setting of the other axes.
+def curves(dataset: Dataset | DataArray, *, x: str, y: str = "kl", ax: Axes | None = None) -> Axes:
+    """Plot a sweep's variable along one axis, with a curve for each setting of the other axes.
 
     Measured values are points. Bands are two standard errors, of a measurement or across Lanczos probes.
 
+    Parameters
+    ----------
+    dataset : xarray.Dataset or xarray.DataArray
+        A sweep, or one of its variables.
+    x : str
+        The axis.
+    y : str, default "kl"
+        The variable.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
     >>> from sde_sim import AdamW, Quadratic, sweep
     >>> grid = sweep(Quadratic.from_diagonal([1.0]), AdamW, weight_decay=[0.01, 0.1, 1], batch_size=[16, 64])
     >>> len(curves(grid, x="weight_decay").lines)
     2
     """
-    dataset, y = _chosen(dataset, y)
+    dataset, y = _sweep_and_variable(dataset, y)
     variable = dataset[y]
-    others = [name for name in variable.dims if name != check.choice("x", x, variable.dims)]
+    check.choice("x", x, variable.dims)
+    others = [str(name) for name in variable.dims if name != x]
     numeric = dataset[x].dtype.kind in "if"
+    if numeric:
+        dataset = dataset.sortby(x)
+    positions = dataset[x].values if numeric else np.arange(dataset.sizes[x])
     ax = axes_or_new(ax)
-    dataset = dataset.sortby(x) if numeric else dataset
-    drawn = Counter[Any]()
-    places = dataset[x].values if numeric else np.arange(dataset.sizes[x])
+    drawn = Counter[str | None]()  # the curves so far of each optimizer, which share its colour
     for index in np.ndindex(*(dataset.sizes[name] for name in others)):
         row = dataset.isel(dict(zip(others, index, strict=True)))
         optimizer = row.optimizer.item() if "optimizer" in row.coords and row.optimizer.ndim == 0 else None
-        label = ", ".join(setting_label(name, row[name].item()) for name in others) or setting_label(
-            "optimizer", optimizer
-        )
-        style = optimizer_style(optimizer)
-        values = row[y].values
-        if np.isnan(values).all() and f"{y}_simulated" in row:  # no theory covers it, so the line joins the points
-            values = row[f"{y}_simulated"].values
-            label = ", ".join(filter(None, [label, "measured"]))
-        fingerprints: dict[str, Any] = {
-            "markevery": max(places.size // 8, 1),
-            "markersize": 6,
-            "markerfacecolor": "none",
-            "markeredgewidth": 0.7,
-        }
+        label = ", ".join(setting_label(name, row[name].item()) for name in others)
         dashes = DASHES[drawn[optimizer] % len(DASHES)] if numeric else "none"
-        (line,) = ax.plot(places, values, linestyle=dashes, label=plain(label), **style, **fingerprints)
+        curve = _Curve(ax, row, x, positions, optimizer_style(optimizer))
+        curve.draw(y, label or setting_label("optimizer", optimizer), dashes)
         drawn[optimizer] += 1
-        own_error = (
-            f"{y}_probe_error" if f"{y}_simulated" in row or f"{y}_probe_error" in row else f"{y}_standard_error"
-        )
-        _band(ax, line, label, row, x, places, values, own_error)
-        if f"{y}_simulated" in row:
-            values = row[f"{y}_simulated"].values
-            (points,) = ax.plot(places, values, linestyle="none", markersize=3, **style)
-            _band(
-                ax,
-                points,
-                label.removesuffix(", measured") + ", measured",
-                row,
-                x,
-                places,
-                values,
-                f"{y}_standard_error",
-            )
+
     ax.set(xlabel=_name(x), ylabel=_name(y))
     ax.set_xscale(**_scale(dataset[x].values))
     heights = variable.fillna(dataset.get(f"{y}_simulated", variable)).values
     ax.set_yscale("log" if _scale(heights)["value"] == "log" else "linear")
     if not numeric:
-        ax.set_xticks(
-            places, [plain(setting_label(x, value)) for value in dataset[x].values.tolist()], rotation=20, ha="right"
-        )
+        labels = [plain(setting_label(x, value)) for value in dataset[x].values.tolist()]
+        ax.set_xticks(positions, labels, rotation=20, ha="right")
     legend(ax, handlelength=3.5)
     label_log_axes(ax)
     return ax
 
 
-def _band(ax: "Axes", line: Any, label: str, row: Any, x: str, places: Array, values: Array, error: str) -> None:
-    limits = {}
-    if error in row:
-        limits = {"lower": values - 2 * row[error].values, "upper": values + 2 * row[error].values}
-        ax.fill_between(places, limits["lower"], limits["upper"], color=line.get_color(), alpha=0.2, linewidth=0)
-    remember(line, label, x=row[x].values, y=values, **limits)
+@dataclass(frozen=True)
+class _Curve:
+    """One row of a sweep along its axis `x`, and where and how to draw it."""
+
+    ax: Axes
+    row: Dataset
+    x: str
+    positions: Array
+    style: dict[str, Any]
+
+    def draw(self, y: str, label: str, dashes: object) -> None:
+        """Draw the closed form as a line, and any measured values as points."""
+        measured = self.row[f"{y}_simulated"].values if f"{y}_simulated" in self.row else None
+        values = self.row[y].values
+        line_label = label
+        if measured is not None and np.isnan(values).all():  # no theory covers it, so the line joins the points
+            values = measured
+            line_label = f"{label}, measured" if label else "measured"
+        markers: dict[str, Any] = {"markersize": 6, "markerfacecolor": "none", "markeredgewidth": 0.7}
+        markers["markevery"] = max(values.size // 8, 1)
+        (line,) = self.ax.plot(
+            self.positions, values, linestyle=dashes, label=plain(line_label), **self.style, **markers
+        )
+        from_probes = measured is not None or f"{y}_probe_error" in self.row
+        self._band(line, line_label, values, f"{y}_probe_error" if from_probes else f"{y}_standard_error")
+        if measured is not None:
+            (points,) = self.ax.plot(self.positions, measured, linestyle="none", markersize=3, **self.style)
+            self._band(points, f"{label}, measured", measured, f"{y}_standard_error")
+
+    def _band(self, line: Line2D, label: str, values: Array, error: str) -> None:
+        limits = {}
+        if error in self.row:
+            half_width = 2 * self.row[error].values
+            limits = {"lower": values - half_width, "upper": values + half_width}
+            self.ax.fill_between(self.positions, *limits.values(), color=line.get_color(), alpha=0.2, linewidth=0)
+        remember(line, label, x=self.row[self.x].values, y=values, **limits)
 
 
-def heatmap(dataset: Any, *, x: str, y: str, value: str = "kl", ax: "Axes | None" = None) -> "Axes":
-    """A sweep's variable over two axes. Select any others first. Cells with no finite value are hatched.
+def heatmap(dataset: Dataset | DataArray, *, x: str, y: str, value: str = "kl", ax: Axes | None = None) -> Axes:
+    """Plot a sweep's variable over two axes. Cells with no finite value are hatched.
 
+    Parameters
+    ----------
+    dataset : xarray.Dataset or xarray.DataArray
+        A sweep, or one of its variables.
+    x, y : str
+        The two axes. Select one value of any others first, with ``.sel``.
+    value : str, default "kl"
+        The variable.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
     >>> from sde_sim import AdamW, Quadratic, sweep
     >>> grid = sweep(Quadratic.from_diagonal([1.0]), AdamW, weight_decay=[0.01, 0.1, 1], batch_size=[16, 64])
     >>> heatmap(grid, x="weight_decay", y="batch_size").get_ylabel()
     'batch size'
     """
-    dataset, value = _chosen(dataset, value)
+    dataset, value = _sweep_and_variable(dataset, value)
     return heatmap_among(dataset, dataset[value].values, x=x, y=y, value=value, ax=ax)
 
 
-def heatmap_among(dataset: Any, all_values: Array, *, x: str, y: str, value: str, ax: "Axes | None") -> "Axes":
-    """On the colour scale of `all_values`, so that several maps can be compared."""
+def heatmap_among(dataset: Dataset, all_values: Array, *, x: str, y: str, value: str, ax: Axes | None) -> Axes:
+    """Draw a heat map on the colour scale of `all_values`, so that several maps can be compared."""
     variable = dataset[value]
     variable = variable.squeeze([name for name, size in variable.sizes.items() if size == 1 and name not in (x, y)])
     if sorted(variable.dims) != sorted((x, y)):

@@ -18,11 +18,13 @@ FORMAT = Format("sweep store", 1)
 
 @dataclass(frozen=True)
 class Store:
+    """The cells of an open store. Without a folder it keeps nothing."""
+
     folder: Path | None
     seed: int  # of the sweep that made it, for a later one that names none
 
     def get(self, cell: Cell) -> Record | None:
-        """A damaged cell is computed again."""
+        """Return a cell's record, or None if it is missing or damaged and so must be computed."""
         if self.folder is None:
             return None
         try:
@@ -32,7 +34,7 @@ class Store:
         return record if cell.accepts(record) else None
 
     def put(self, cell: Cell, record: Record) -> None:
-        """Failures are not kept: they are quick to find again, and some depend on the machine."""
+        """Keep a record. Failures are not kept: they are quick to find again, and may be the machine's."""
         if self.folder is not None and "failure" not in record:
             _write(self.folder / f"{cell.key}.json", record)
 
@@ -47,8 +49,8 @@ def _write(path: Path, record: Record) -> None:
 
 
 @contextmanager
-def opened(path: str | os.PathLike[str] | None, fingerprints: dict[str, str], seed: int) -> Iterator[Store]:
-    """The lock is the operating system's, so it ends with the process, however that ends."""
+def open_store(path: str | os.PathLike[str] | None, fingerprints: dict[str, str], seed: int) -> Iterator[Store]:
+    """Open and lock a store. The lock is the operating system's, so it ends with the process, however that ends."""
     if path is None:
         yield Store(None, seed)
         return
@@ -64,8 +66,8 @@ def opened(path: str | os.PathLike[str] | None, fingerprints: dict[str, str], se
     except Timeout as error:
         raise InputError(f"The store {folder} is in use by another sweep. Wait for it, or name another.") from error
     with lock:
-        fresh: Record = {FORMAT_KEY: FORMAT.stamp, "version": __version__, "seed": seed, "problems": {}}
-        record = _read_manifest(manifest, fingerprints) if manifest.exists() else fresh
+        new: Record = {FORMAT_KEY: FORMAT.stamp, "version": __version__, "seed": seed, "problems": {}}
+        record = _read_manifest(manifest, fingerprints) if manifest.exists() else new
         if (problems := record["problems"] | fingerprints) != record["problems"]:
             _write(manifest, record | {"problems": problems})
         (folder / "cells").mkdir(exist_ok=True)
@@ -75,15 +77,17 @@ def opened(path: str | os.PathLike[str] | None, fingerprints: dict[str, str], se
 def _read_manifest(path: Path, fingerprints: dict[str, str]) -> Record:
     try:
         record: Record = json.loads(path.read_bytes())
-        FORMAT.version_of(record[FORMAT_KEY])
+        FORMAT.parse_version(record[FORMAT_KEY])
         known = record["problems"]
         if type(record.get("seed")) is not int:
             raise ValueError("it has no seed.")
-        if not isinstance(known, dict) or not all(isinstance(mark, str) for mark in known.values()):
+        if not isinstance(known, dict) or not all(isinstance(fingerprint, str) for fingerprint in known.values()):
             raise ValueError("its problems are not a table of fingerprints.")
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is not the manifest of a store that can be used: {error}") from error
-    relabelled = any(label and known.get(label, mark) != mark for label, mark in fingerprints.items())
+    relabelled = any(
+        label and known.get(label, fingerprint) != fingerprint for label, fingerprint in fingerprints.items()
+    )
     replaced = "" in fingerprints and fingerprints[""] not in known.values()
     if relabelled or replaced or not set(known.values()) & set(fingerprints.values()):
         raise InputError(f"The store {path.parent} belongs to another problem. Name another folder.")

@@ -23,14 +23,24 @@ _ATTRIBUTE_COLUMNS = {
 }
 
 
+def as_dataset(table: xarray.Dataset | xarray.DataArray) -> xarray.Dataset:
+    """Return a sweep as it is, and one of its variables as a sweep of that variable alone."""
+    import xarray
+
+    return table.to_dataset(name=table.name or "value") if isinstance(table, xarray.DataArray) else table
+
+
 def tidy(table: xarray.Dataset | xarray.DataArray | pandas.DataFrame) -> pandas.DataFrame:
     """Return a frame with one row for each cell, whose first columns are the cell's settings."""
-    if hasattr(table, "coords"):
-        dataset = table if hasattr(table, "data_vars") else table.to_dataset(name=table.name or "value")
+    import pandas
+    import xarray
+
+    if isinstance(table, xarray.Dataset | xarray.DataArray):
+        dataset = as_dataset(table)
         frame = dataset.to_dataframe().reset_index() if dataset.dims else dataset.expand_dims("cell").to_dataframe()
         settings = dict.fromkeys([*dataset.dims, *dataset.coords])
         return frame[[*settings, *dataset.data_vars]]
-    if hasattr(table, "to_csv"):
+    if isinstance(table, pandas.DataFrame | pandas.Series):
         return table.reset_index(drop=table.index.names == [None])
     raise InputError(f"Expected a sweep's Dataset or a pandas DataFrame, got a {type(table).__name__}.")
 

@@ -1,8 +1,10 @@
-"""The weight decay with the lowest bound."""
+"""`best_weight_decay`: the weight decay with the lowest bound."""
+
+from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -16,11 +18,17 @@ from sde_sim.problems import Quadratic
 
 from .sweep import sweep
 
-_POINTS, _ZOOMS = 33, 4  # each zoom narrows the search 16 times
+if TYPE_CHECKING:
+    import xarray
+
+_POINTS = 33
+_ZOOMS = 4  # each narrows the search 16 times
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class BestWeightDecay:
+    """The result of `best_weight_decay`. ρ is the prior's variance."""
+
     weight_decay: float
     value: float  # of the objective
     gap_bound: float
@@ -39,9 +47,15 @@ class BestWeightDecay:
         return "\n".join([summary(f"Best weight decay: {self.weight_decay:.4g}", rows), *self.notes])
 
 
+class _Minimum(NamedTuple):
+    cell: xarray.Dataset
+    value: float  # of the objective
+    borders_on_failure: bool  # a neighbouring cell has no law
+
+
 def best_weight_decay(
     problem: Quadratic,
-    optimizer: Any,
+    optimizer: object,
     *,
     objective: str = "bound",
     low: float = 1e-5,
@@ -49,10 +63,29 @@ def best_weight_decay(
     prior_variance: float = 0.1,
     **settings: Any,
 ) -> BestWeightDecay:
-    """The λ in [low, high] that minimises the gap bound, or with `objective="bound+loss"` that plus the excess loss.
+    """Find the weight decay that minimises the gap bound. The Hessian is held fixed as the decay changes.
 
-    `optimizer` and `settings` are as in `sweep`, without lists. The Hessian is held fixed as λ changes.
+    Parameters
+    ----------
+    problem : Quadratic
+        The loss.
+    optimizer : class, name or instance
+        As in `sweep`, but not a list.
+    objective : {"bound", "bound+loss"}, default "bound"
+        Whether to minimise the gap bound, or that plus the excess loss.
+    low, high : float, default 1e-5 and 100
+        The range that is searched.
+    prior_variance : float, default 0.1
+        The variance of the PAC-Bayes prior.
+    **settings
+        As in `sweep`, with one value for each.
 
+    Returns
+    -------
+    BestWeightDecay
+
+    Examples
+    --------
     >>> from sde_sim import AdamW
     >>> best = best_weight_decay(Quadratic.from_diagonal([1.0], minimum=[3.0]), AdamW(batch_size=64))
     >>> round(best.weight_decay), best.at_end
@@ -75,39 +108,42 @@ def best_weight_decay(
             "each. Sweep a list of such tuples instead."
         )
 
-    def search(prior: float) -> tuple[Any, float, bool]:
-        """The best cell, its value, and whether it borders on cells that have none."""
+    def search(prior: float) -> _Minimum:
         ends = low, high
         for _ in range(_ZOOMS):
-            cells = sweep(
-                problem, optimizer, weight_decay=np.geomspace(*ends, _POINTS), prior_variance=prior, **settings
-            )
-            values = (cells.gap_bound + cells.excess_loss * (objective != "bound")).values
+            decays = np.geomspace(*ends, _POINTS)
+            cells = sweep(problem, optimizer, weight_decay=decays, prior_variance=prior, **settings)
+            values = cells.gap_bound.values
+            if objective == "bound+loss":
+                values = values + cells.excess_loss.values
             if not np.isfinite(values).any():
                 raise InputError(f"No weight decay has a finite bound. {cells.failure.values[0] or cells.notes}")
             best = int(np.nanargmin(values))
-            around = [max(best - 1, 0), min(best + 1, _POINTS - 1)]
-            if math.isclose(*(ends := tuple(cells.weight_decay.values[around])), rel_tol=1e-9):
+            neighbours = [max(best - 1, 0), min(best + 1, _POINTS - 1)]
+            ends = tuple(decays[neighbours])
+            if math.isclose(*ends, rel_tol=1e-9):
                 break
-        return cells.isel(weight_decay=best), float(values[best]), bool(np.isnan(values[around]).any())
+        return _Minimum(cells.isel(weight_decay=best), float(values[best]), bool(np.isnan(values[neighbours]).any()))
 
-    found = {prior: search(prior) for prior in (rho / 10, rho, rho * 10)}
-    cell, value, cut_off = found[rho]
+    minima = {prior: search(prior) for prior in (rho / 10, rho, rho * 10)}
+    cell = minima[rho].cell
     decay = float(cell.weight_decay)
     bound = float(cell.gap_bound)
     at_end = {low: "low", high: "high"}.get(decay)
-    notes = {
-        f"The best is the {at_end} end of the range, so it is no interior optimum.": at_end,
-        "The model gives no law just beyond this weight decay.": cut_off,
-        "The bound there is vacuous: it is 1 or more.": bound >= 1,
-        "The Hessian is held fixed. Training with another weight decay would end at another Hessian.": True,
-    }
+    notes = []
+    if at_end:
+        notes.append(f"The best is the {at_end} end of the range, so it is no interior optimum.")
+    if minima[rho].borders_on_failure:
+        notes.append("The model gives no law just beyond this weight decay.")
+    if bound >= 1:
+        notes.append("The bound there is vacuous: it is 1 or more.")
+    notes.append("The Hessian is held fixed. Training with another weight decay would end at another Hessian.")
     return BestWeightDecay(
         weight_decay=decay,
-        value=value,
+        value=minima[rho].value,
         gap_bound=bound,
         excess_loss=float(cell.excess_loss),
         at_end=at_end,
-        by_prior_variance={prior: float(best.weight_decay) for prior, (best, *_) in found.items()},
-        notes=(*(note for note, holds in notes.items() if holds), *cell.notes.splitlines()),
+        by_prior_variance={prior: float(minimum.cell.weight_decay) for prior, minimum in minima.items()},
+        notes=(*notes, *cell.notes.splitlines()),
     )

@@ -52,7 +52,7 @@ def self_consistent_sde(problem: QuadraticLoss, optimizer: OptimizerSettings) ->
 
 
 def _missing_variance_notes(process: LinearProcess, predicted: GaussianLaw) -> tuple[str, ...]:
-    share = process.stationary().covariance.seen_from(predicted.whitening().matrix).eigenvalues().min(initial=1.0)
+    share = process.stationary().covariance.in_basis(predicted.whitening().matrix).eigenvalues().min(initial=1.0)
     if share >= _LEAST_SHARE:
         return ()
     return (
@@ -181,7 +181,7 @@ def derived_law(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str
         basis = axes.columns(one.size)
         to_weights = root_q.matrix @ basis
         covariance = Dense(
-            symmetrised(to_weights @ (source.seen_from(basis).matrix / np.add.outer(rates, rates)) @ to_weights.T)
+            symmetrised(to_weights @ (source.in_basis(basis).matrix / np.add.outer(rates, rates)) @ to_weights.T)
         )
     mean = problem.location
     if problem.minimum is not None:

@@ -1,4 +1,4 @@
-"""The page of `validate` and `bound`."""
+"""The report and the JSON records of `sde-sim validate` and `sde-sim bound`."""
 
 from collections.abc import Sequence
 from dataclasses import fields
@@ -23,55 +23,67 @@ _INTEGRATOR_AGREES = "Only the integrator was tested, and it agrees with its own
 
 
 def findings_page(source: str, quadratic: Quadratic, findings: Sequence[Finding], seed: int | None) -> Page:
+    """Return the report, with a column for each optimizer's finding."""
     problem = unwrap_quadratic(quadratic)
     first = findings[0]
-    checks = [finding.comparison for finding in findings if finding.comparison is not None]
     reference = "Lemma 4" if first.is_lemma4 else f'the "{first.model}" model'
-    columns = [_simulation_rows(finding) + _closed_form_rows(finding, problem) for finding in findings]
-    remarks = {finding.optimizer.label: _remarks(finding) for finding in findings}
-    shared = [
-        r for r in remarks[first.optimizer.label] if len(remarks) > 1 and all(r in own for own in remarks.values())
-    ]
-    whose = "an" if first.model == "self-consistent" else "the paper's"
-    scope = "one mode" if checks and checks[0].pooled else "all directions"
-    caption = f"One point for each principal axis, or for 60 evenly spaced by rank. Bars are 99% limits for {scope}."
+    comparisons = [finding.comparison for finding in findings if finding.comparison is not None]
     answer = f"PAC-Bayes bounds from {reference}"
-    if checks:
-        verdict = worst(*(check.verdict for check in checks))
+    panels = []
+    if comparisons:
+        verdict = worst(*(comparison.verdict for comparison in comparisons))
         integrator_only = any(finding.tested == "integrator" for finding in findings)
         answer = _INTEGRATOR_AGREES if integrator_only and verdict == AGREE else _ANSWERS[verdict].format(reference)
+        panels = [
+            Panel(partial(simulated_against_closed_form, findings, as_ratio), source) for as_ratio in (False, True)
+        ]
+
+    notes = _remarks_by_optimizer(findings)
+    if problem.curvature.has_basis and not problem.location_is_given:
+        notes.append("No minimum was given, so x* is 0.")
+    whose = "an" if first.model == "self-consistent" else "the paper's"
+    notes.append(f"This describes {whose} SDE, not torch.optim. For that, run: sde-sim reality")
+
+    columns = [_simulation_rows(finding) + _closed_form_rows(finding, problem) for finding in findings]
+    labels = [label for label, _ in columns[0]]
+    scope = "one mode" if comparisons and comparisons[0].pooled else "all directions"
     return Page(
         answer=answer,
         lines=[*describe(source, quadratic), describe_settings(first.optimizer, seed)],
-        header=["", *remarks],
-        rows=[[cells[0][0], *(value for _, value in cells)] for cells in zip(*columns, strict=True)],
-        notes=[
-            *(f"{label}: {remark}" for label, own in remarks.items() for remark in own if remark not in shared),
-            *shared,
-            *["No minimum was given, so x* is 0."] * (problem.curvature.has_basis and not problem.location_is_given),
-            f"This describes {whose} SDE, not torch.optim. For that, run: sde-sim reality",
-        ],
-        panels=[
-            Panel(partial(simulated_against_closed_form, findings, ratio), source) for ratio in (False, True) if checks
-        ],
-        caption=caption,
+        header=["", *(finding.optimizer.label for finding in findings)],
+        rows=[[label, *(column[row][1] for column in columns)] for row, label in enumerate(labels)],
+        notes=notes,
+        panels=panels,
+        caption=f"One point for each principal axis, or for 60 evenly spaced by rank. Bars are 99% limits for {scope}.",
     )
 
 
+def _remarks_by_optimizer(findings: Sequence[Finding]) -> list[str]:
+    """Return each optimizer's remarks under its label, and then once those that several optimizers all share."""
+    remarks = {finding.optimizer.label: _remarks(finding) for finding in findings}
+    first, *others = remarks.values()
+    shared = [remark for remark in first if others and all(remark in other for other in others)]
+    return [f"{label}: {remark}" for label, own in remarks.items() for remark in own if remark not in shared] + shared
+
+
 def _simulation_rows(finding: Finding) -> list[tuple[str, str]]:
-    if (check := finding.comparison) is None:
+    """Return the label and the value of each row about the verdict."""
+    if (comparison := finding.comparison) is None:
         return []
-    measure = "  RMS error, less noise" if check.pooled else "  largest error in any direction"
-    return [
-        (f"Verdict ({'pooled, ' * check.pooled}99% confidence)", check.verdict),
-        (f"Covariance (tolerance {100 * check.tolerance:g}%)", check.covariance_verdict),
-        (measure, f"{check.rms_relative_error if check.pooled else check.max_relative_error:.1%}"),
-        ("  sampling error" + " of one mode" * check.pooled, f"+/- {check.sampling_error:.1%}"),
-        ("  step-size bias", f"{check.step_bias:.1%}"),
-        (f"Mean (tolerance {check.tolerance:g} sd)", check.mean_verdict),
-        (measure, f"{check.mean_error:.3f} sd"),
-        *([("  at most", f"{check.mean_interval[1]:.3f} sd")] if check.mean_interval else []),
+    pooled = comparison.pooled
+    measure = "  RMS error, less noise" if pooled else "  largest error in any direction"
+    rows = [
+        ("Verdict (pooled, 99% confidence)" if pooled else "Verdict (99% confidence)", comparison.verdict),
+        (f"Covariance (tolerance {100 * comparison.tolerance:g}%)", comparison.covariance_verdict),
+        (measure, f"{comparison.rms_relative_error if pooled else comparison.max_relative_error:.1%}"),
+        ("  sampling error of one mode" if pooled else "  sampling error", f"+/- {comparison.sampling_error:.1%}"),
+        ("  step-size bias", f"{comparison.step_bias:.1%}"),
+        (f"Mean (tolerance {comparison.tolerance:g} sd)", comparison.mean_verdict),
+        (measure, f"{comparison.mean_error:.3f} sd"),
     ]
+    if comparison.mean_interval:
+        rows.append(("  at most", f"{comparison.mean_interval[1]:.3f} sd"))
+    return rows
 
 
 def _closed_form_rows(finding: Finding, problem: QuadraticLoss) -> list[tuple[str, str]]:
@@ -101,7 +113,9 @@ def _closed_form_rows(finding: Finding, problem: QuadraticLoss) -> list[tuple[st
     if bound.union_penalty:
         rows.append(("  price of choosing the prior", f"{bound.union_penalty:.3g}"))
     rows.append(("  bound on test minus training risk", _bound_text(bound)))
-    return rows + ([("  bound on test risk", _bound_text(finding.certificate))] if finding.certificate else [])
+    if finding.certificate:
+        rows.append(("  bound on test risk", _bound_text(finding.certificate)))
+    return rows
 
 
 def _bound_text(bound: Bound) -> str:
@@ -110,17 +124,19 @@ def _bound_text(bound: Bound) -> str:
 
 def _remarks(finding: Finding) -> list[str]:
     run = finding.run
-    check = finding.comparison
-    if run is None or check is None:
-        return notes(finding)
-    plain = "plain Euler steps" if run["method"] == "euler" else "exact steps"
-    steps = f"steps, shortcut: {run['shortcut']}" if run["shortcut"] else plain
-    return [
-        "{paths:,} paths x {steps:,} {0} ({backend} on {device}, {seconds:.1f} s).".format(steps, **run),
-        *([check.reason] if check.verdict != AGREE or check.pooled else []),
-        *([f"{check.pinned:,} modes are pinned (zero variance) and were left out."] if check.pinned else []),
-        *notes(finding),
-    ]
+    comparison = finding.comparison
+    if run is None or comparison is None:
+        return _notes(finding)
+    kind = "plain Euler steps" if run["method"] == "euler" else "exact steps"
+    if run["shortcut"]:
+        kind = f"steps, shortcut: {run['shortcut']}"
+    machine = f"{run['backend']} on {run['device']}, {run['seconds']:.1f} s"
+    remarks = [f"{run['paths']:,} paths x {run['steps']:,} {kind} ({machine})."]
+    if comparison.verdict != AGREE or comparison.pooled:
+        remarks.append(comparison.reason)
+    if comparison.pinned:
+        remarks.append(f"{comparison.pinned:,} modes are pinned (zero variance) and were left out.")
+    return remarks + _notes(finding)
 
 
 def finding_record(finding: Finding) -> dict[str, Any]:
@@ -143,7 +159,7 @@ def finding_record(finding: Finding) -> dict[str, Any]:
         "excess_loss": finding.excess_loss,
         "mean_distance": finding.mean_distance,
         "mean_distance_sd": finding.mean_distance_sd,
-        "notes": notes(finding),
+        "notes": _notes(finding),
     }
     if (comparison := finding.comparison) is None:
         return record
@@ -159,9 +175,10 @@ def finding_record(finding: Finding) -> dict[str, Any]:
     }
 
 
-def notes(finding: Finding) -> list[str]:
-    return [
-        note
-        for note in (*finding.bound.notes, finding.kl_refusal, INTEGRATOR_ONLY * (finding.tested == "integrator"))
-        if note
-    ]
+def _notes(finding: Finding) -> list[str]:
+    notes = list(finding.bound.notes)
+    if finding.kl_refusal:
+        notes.append(finding.kl_refusal)
+    if finding.tested == "integrator":
+        notes.append(INTEGRATOR_ONLY)
+    return notes

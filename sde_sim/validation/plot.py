@@ -1,7 +1,6 @@
-"""Laws and runs: variances, clouds of paths, and relaxation.
+"""Plots of laws and runs: variances, clouds of paths and relaxation, and the figures of `validate` and `reality`."""
 
-The figures of `validate` and `reality`.
-"""
+from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -36,9 +35,16 @@ from .study import Finding
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_CLOUD = 1000
-_TRAILS = 2
-_TRAIL_LENGTH = 150
+_IN_BRIEF = {
+    "paper": "Lemma 4",
+    "diagonal": "v = diag H",
+    "self-consistent": "the real v, fixed",
+    "nonlinear": "SDE in x, m and v",
+    "predict": "the update, linearised",
+}
+_MOST_POINTS = 1000
+_PATHS_DRAWN = 2
+_PATH_LENGTH = 150  # records
 _INSIDE_95 = np.sqrt(-2 * np.log(0.05))  # the radius that holds 95% of a standard normal in the plane
 
 
@@ -49,19 +55,33 @@ def _optimizer_of(subject: Run | Gaussian) -> str | None:
 
 
 def _label(subject: Run | Gaussian, label: str | None) -> str:
+    if label is not None:
+        return label
     kind = "measured" if isinstance(subject, Run) else "closed form"
-    return (
-        ", ".join(filter(None, [setting_label("optimizer", _optimizer_of(subject)), kind])) if label is None else label
-    )
+    optimizer = setting_label("optimizer", _optimizer_of(subject))
+    return f"{optimizer}, {kind}" if optimizer else kind
 
 
-def variances(
-    problem: Quadratic, subject: Run | Gaussian, *, label: str | None = None, ax: "Axes | None" = None
-) -> "Axes":
-    """The variance along each eigenvector of the Hessian against its curvature.
+def variances(problem: Quadratic, subject: Run | Gaussian, *, label: str | None = None, ax: Axes | None = None) -> Axes:
+    """Plot the variance along each eigenvector of the Hessian against its curvature. Zero curvatures are left out.
 
-    A law is a line, and a run is points with bars of two standard errors. Zero curvatures are left out.
+    Parameters
+    ----------
+    problem : Quadratic
+        The loss.
+    subject : Gaussian or Run
+        A law is drawn as a line, and a run as points with bars of two standard errors.
+    label : str, optional
+        The name in the legend.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw.
 
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
     >>> from sde_sim import AdamW, lemma4
     >>> problem = Quadratic.from_diagonal([0.1, 1, 10])
     >>> variances(problem, lemma4(problem, AdamW(batch_size=64))).get_xlabel()
@@ -83,12 +103,12 @@ def variances(
     if isinstance(subject, Run):
         values, deviations = unwrap_run(subject).moments.variances_along(axes)
         y = values[shown]
-        reach = 2 * np.linalg.norm(deviations[:, shown], axis=0)
-        points = ax.errorbar(x, y, reach, linestyle="none", markersize=4, label=plain(label), **style).lines[0]
-        remember(points, label, x=x, y=y, lower=y - reach, upper=y + reach)
+        half_width = 2 * np.linalg.norm(deviations[:, shown], axis=0)
+        points = ax.errorbar(x, y, half_width, linestyle="none", markersize=4, label=plain(label), **style).lines[0]
+        remember(points, label, x=x, y=y, lower=y - half_width, upper=y + half_width)
     else:
         y = axes.variances(unwrap_gaussian(law).covariance)[shown]
-        markers = {
+        markers: dict[str, Any] = {
             "markevery": max(x.size // 8, 1),
             "markerfacecolor": "none",
             "markersize": 7,
@@ -113,12 +133,29 @@ def paths(
     law: Gaussian | None = None,
     coordinates: tuple[int, int] = (0, 1),
     label: str | None = None,
-    ax: "Axes | None" = None,
-) -> "Axes":
-    """The end states in two coordinates, the beginning of two recorded paths, and ellipses that hold 95%.
+    ax: Axes | None = None,
+) -> Axes:
+    """Plot the end states in two coordinates, the beginning of two recorded paths, and ellipses that hold 95%.
 
-    The dashed ellipse is the run's estimate, and the solid one the `law`.
+    Parameters
+    ----------
+    run : Run
+        A run with ``keep_final=True`` or `record_every`. Its estimate is the dashed ellipse.
+    law : Gaussian, optional
+        A law, which is the solid ellipse.
+    coordinates : (int, int), default (0, 1)
+        The coordinates on the two axes.
+    label : str, optional
+        The name in the legend.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw.
 
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
     >>> from sde_sim import simulate
     >>> process = OrnsteinUhlenbeck([1.0, 2.0], [1.0, 1.0])
     >>> paths(simulate(process, steps=100, rng=0), law=process.stationary()).get_ylabel()
@@ -130,11 +167,13 @@ def paths(
     if len(pair) != 2 or (run.final is None and run.trajectories is None):
         raise InputError("paths needs two coordinates, and a run with keep_final=True or record_every.")
     ax = axes_or_new(ax)
-    trails = np.empty((0, 0, 2)) if run.trajectories is None else run.trajectories[:_TRAIL_LENGTH, :_TRAILS, pair]
-    for index in range(trails.shape[1]):
-        x, y = trails[:, index].T
+    beginnings = (
+        np.empty((0, 0, 2)) if run.trajectories is None else run.trajectories[:_PATH_LENGTH, :_PATHS_DRAWN, pair]
+    )
+    for index in range(beginnings.shape[1]):
+        x, y = beginnings[:, index].T
         remember(ax.plot(x, y, color=style["color"], linewidth=0.5, alpha=0.5)[0], f"{label}, path {index}", x=x, y=y)
-    x, y = (run.final if run.final is not None else np.asarray(run.trajectories)[-1])[:_CLOUD, pair].T
+    x, y = (run.final if run.final is not None else np.asarray(run.trajectories)[-1])[:_MOST_POINTS, pair].T
     remember(ax.scatter(x, y, s=7, alpha=0.45, linewidths=0, label=plain(label), **style), label, x=x, y=y)
     for shape, dashes, name in ((run.estimate, "--", f"{label}, ellipse"), (law, "-", "closed form")):
         if shape is not None:
@@ -148,9 +187,8 @@ def paths(
 def _ellipse(law: Gaussian, pair: list[int]) -> Array:
     covariance = np.diag(law.variances[pair]) if law.is_diagonal else law.covariance[np.ix_(pair, pair)]
     angles = np.linspace(0, 2 * np.pi, 121)
-    return law.mean[pair, None] + _INSIDE_95 * Dense(covariance).root().matrix @ np.array(
-        [np.cos(angles), np.sin(angles)]
-    )
+    circle = np.array([np.cos(angles), np.sin(angles)])
+    return law.mean[pair, None] + _INSIDE_95 * Dense(covariance).root().matrix @ circle
 
 
 def relaxation(
@@ -159,12 +197,29 @@ def relaxation(
     process: OrnsteinUhlenbeck | None = None,
     coordinate: int = 0,
     label: str | None = None,
-    ax: "Axes | None" = None,
-) -> "Axes":
-    """One coordinate's mean over time, in a band of one standard deviation across the paths.
+    ax: Axes | None = None,
+) -> Axes:
+    """Plot one coordinate's mean over time, in a band of one standard deviation across the paths.
 
-    With `process`, its closed form from the same start is dashed. The run needs `record_every`.
+    Parameters
+    ----------
+    run : Run
+        A run with `record_every`.
+    process : OrnsteinUhlenbeck, optional
+        Its closed form from the same start is dashed.
+    coordinate : int, default 0
+        The coordinate to show.
+    label : str, optional
+        The name in the legend.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw.
 
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
     >>> from sde_sim import simulate
     >>> process = OrnsteinUhlenbeck([1.0], [1.0], start=[5.0])
     >>> relaxation(simulate(process, burn_in=0, steps=200, record_every=5, rng=0), process=process).get_ylabel()
@@ -179,35 +234,28 @@ def relaxation(
     times = run.times
     values = run.trajectories[..., index]
     mean = values.mean(axis=1)
-    spread = values.std(axis=1)
+    deviation = values.std(axis=1)
     (line,) = ax.plot(times, mean, markevery=max(times.size // 8, 1), markersize=4, label=plain(label), **style)
-    ax.fill_between(times, mean - spread, mean + spread, color=style["color"], alpha=0.2, linewidth=0)
-    remember(line, label, x=times, y=mean, lower=mean - spread, upper=mean + spread)
+    ax.fill_between(times, mean - deviation, mean + deviation, color=style["color"], alpha=0.2, linewidth=0)
+    remember(line, label, x=times, y=mean, lower=mean - deviation, upper=mean + deviation)
     if process is not None:
         if unwrap_run(run).start.ndim > 1 or not isinstance(process, OrnsteinUhlenbeck):
             raise InputError("A closed form needs a linear process and one starting point. Leave process out.")
         times = times[some_by_rank(times, 100)]
         laws = [process.at(time, x0=unwrap_run(run).start) for time in times]
-        mean, spread = np.array([(law.mean[index], np.sqrt(law.variances[index])) for law in laws]).T
-        lines = ax.plot(times, np.transpose([mean, mean - spread, mean + spread]), "--", color="0.15", linewidth=0.8)
-        remember(lines[0], "closed form", x=times, y=mean, lower=mean - spread, upper=mean + spread)
+        mean, deviation = np.array([(law.mean[index], np.sqrt(law.variances[index])) for law in laws]).T
+        lines = ax.plot(
+            times, np.transpose([mean, mean - deviation, mean + deviation]), "--", color="0.15", linewidth=0.8
+        )
+        remember(lines[0], "closed form", x=times, y=mean, lower=mean - deviation, upper=mean + deviation)
         lines[0].set_label("_" if "closed form" in ax.get_legend_handles_labels()[1] else "closed form")
     ax.set(xlabel="time (steps × lr)", ylabel=f"x[{index}]")
     legend(ax)
     return ax
 
 
-_IN_BRIEF = {
-    "paper": "Lemma 4",
-    "diagonal": "v = diag H",
-    "self-consistent": "the real v, fixed",
-    "nonlinear": "SDE in x, m and v",
-    "predict": "the update, linearised",
-}
-
-
-def simulated_against_closed_form(findings: Sequence[Finding], as_ratio: bool, ax: "Axes") -> None:
-    """Variances along the closed form's principal axes."""
+def simulated_against_closed_form(findings: Sequence[Finding], as_ratio: bool, ax: Axes) -> None:
+    """Plot the simulated variances along the closed form's principal axes, or their ratios to the closed form's."""
     name = "Lemma 4" if findings[0].is_lemma4 else "closed form"
     for finding in findings:
         check = finding.comparison
@@ -216,10 +264,9 @@ def simulated_against_closed_form(findings: Sequence[Finding], as_ratio: bool, a
         label = f"{finding.optimizer.label}: {check.verdict}"
         shown = some_by_rank(axes.reference)
         reference = axes.reference[shown]
-        simulated, lower, upper = (
-            part[shown] / reference**as_ratio for part in (axes.simulated, axes.lower, axes.upper)
-        )
-        top = np.minimum(upper, 3 * np.maximum(simulated, reference ** (not as_ratio)))  # it may be infinite
+        unit = reference if as_ratio else 1.0
+        simulated, lower, upper = (values[shown] / unit for values in (axes.simulated, axes.lower, axes.upper))
+        top = np.minimum(upper, 3 * np.maximum(simulated, reference / unit))  # the upper limit may be infinite
         bars = np.maximum([simulated - lower, top - simulated], 0)
         style: dict[str, Any] = optimizer_style(finding.optimizer.name) | {
             "linestyle": "none",
@@ -244,17 +291,18 @@ def simulated_against_closed_form(findings: Sequence[Finding], as_ratio: bool, a
     label_log_axes(ax)
 
 
-def models_against_optimizer(results: Sequence[Measured], ax: "Axes") -> None:
+def models_against_optimizer(results: Sequence[Measured], ax: Axes) -> None:
+    """Plot the range of each model's variance over the measured one, in a row for each model."""
     for index, result in enumerate(results):
         style = optimizer_style(result.optimizer.name)
         label = optimizer_title(result.optimizer)
         ax.plot([], [], markersize=4, label=label, **style)
         for row, account in enumerate(result.accounts):
-            place = row + 0.28 * (index - (len(results) - 1) / 2)
+            height = row + 0.28 * (index - (len(results) - 1) / 2)
             if account.refusal:
                 ax.text(
                     0.5,
-                    place,
+                    height,
                     f"{label}: refused",
                     color=style["color"],
                     va="center",
@@ -263,7 +311,7 @@ def models_against_optimizer(results: Sequence[Measured], ax: "Axes") -> None:
                 )
             else:
                 ends = np.array([account.lowest_ratio, account.highest_ratio])
-                remember(ax.plot(ends, [place, place], markersize=4, **style)[0], label, x=ends, y=account.model)
+                remember(ax.plot(ends, [height, height], markersize=4, **style)[0], label, x=ends, y=account.model)
     models = [account.model for account in results[0].accounts]
     ax.axvspan(0.95, 1.05, color="0.92", zorder=0)
     ax.set_yticks(range(len(models)), [f"{model}\n({_IN_BRIEF[model]})" for model in models], fontsize="small")

@@ -1,4 +1,6 @@
-"""Every model against a run of the real optimizer."""
+"""`reality`: every model against a run of the real optimizer."""
+
+from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -67,7 +69,7 @@ class Measured:
 
     @property
     def note(self) -> str | None:
-        """If some models are shown for other batches than the run's."""
+        """A caveat, if some models are shown for another sampling than the run's."""
         shown = any(account.model in MODELS and not account.refusal for account in self.accounts)
         return _INDEPENDENT if shown and self.optimizer.sampling == "shuffle" else None
 
@@ -111,10 +113,33 @@ def reality(
 ) -> Reality:
     """Run each real optimizer, and set each SDE model and `predict` against it, as `sde-sim reality` does.
 
-    A model that does not cover an optimizer gives its reason. The lengths are `run_optimizer`'s; if given, they
-    count optimizer steps in the nonlinear SDE too. Against a shuffled run, the SDE models are those for sampling
-    with replacement, and the result's `note` says so.
+    A model that does not cover an optimizer gives its reason. Against a shuffled run, the SDE models are those for
+    sampling with replacement, and the result's `note` says so.
 
+    Parameters
+    ----------
+    problem : Quadratic
+        The loss and its gradient noise.
+    optimizers : Optimizer or sequence of them
+        The optimizers to run.
+    prior_variance : float, default 0.1
+        The variance of the prior, for the KL divergences.
+    paths, steps, burn_in : int, optional
+        As in `run_optimizer`. If given, they count optimizer steps in the nonlinear SDE too.
+    threads : int, optional
+        The number of threads. By default it is the number of cores.
+    progress : bool, optional
+        Whether to show progress. By default it is shown once a run has taken two seconds.
+    rng : int or numpy.random.Generator, optional
+        The seed.
+
+    Returns
+    -------
+    Reality
+        One result for each optimizer, whose `accounts` hold one entry for each model.
+
+    Examples
+    --------
     >>> from sde_sim import SGD
     >>> (sgd,) = reality(Quadratic.from_diagonal([1.0]), SGD(lr=0.5, batch_size=1), rng=0)
     >>> {account.model: account for account in sgd.accounts}["predict"].lowest_ratio > 0.98
@@ -130,7 +155,7 @@ def reality(
     seed, key = seed_and_key(rng)
     seed = key if seed is None else seed
     options = {"paths": paths, "steps": steps, "burn_in": burn_in, "threads": threads, "progress": progress}
-    return Reality(tuple(_measure(problem, each, rho, seed, options) for each in chosen), seed)
+    return Reality(tuple(_measure(problem, optimizer, rho, seed, options) for optimizer in chosen), seed)
 
 
 def _measure(problem: Quadratic, optimizer: Optimizer, rho: float, seed: int, options: dict[str, Any]) -> Measured:
@@ -145,7 +170,7 @@ def _measure(problem: Quadratic, optimizer: Optimizer, rho: float, seed: int, op
         if not isinstance(process, NonlinearSDE):
             return process.stationary()
         dt = optimizer.lr if options["steps"] or options["burn_in"] else None
-        # Noise of its own, so that it does not agree with the run by sharing its luck.
+        # Noise of its own, so that it does not agree with the run by sharing its sampling error.
         return simulate(process, dt=dt, keep_final=False, rng=[seed, 1], **options).estimate
 
     def account(model: str) -> Account:
@@ -180,5 +205,8 @@ def _measure(problem: Quadratic, optimizer: Optimizer, rho: float, seed: int, op
 
 
 def _discrepancy(law: GaussianLaw, measured: GaussianLaw) -> tuple[Array, float]:
-    frame = choose_whitener(measured, law)
-    return frame.covariance(law.covariance).eigenvalues(), float(np.linalg.norm(frame.vector(law.mean - measured.mean)))
+    """Return the ratios of the law's variances to the measured ones, and the means' distance in deviations."""
+    whitener = choose_whitener(measured, law)
+    return whitener.covariance(law.covariance).eigenvalues(), float(
+        np.linalg.norm(whitener.vector(law.mean - measured.mean))
+    )

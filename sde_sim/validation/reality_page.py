@@ -1,4 +1,4 @@
-"""The page of `reality`."""
+"""The report and the JSON records of `sde-sim reality`."""
 
 from collections import defaultdict
 from dataclasses import asdict
@@ -23,7 +23,7 @@ _MEANINGS = {
 
 def reality_page(source: str, problem: Quadratic, results: Reality) -> Page:
     first = results[0]
-    unsettled = " But the run had not settled: see the notes." * any(result.warning for result in results)
+    unsettled = " But the run had not settled: see the notes." if any(result.warning for result in results) else ""
     lines = [*describe(source, problem), describe_settings(first.optimizer, results.seed)]
     notes = [*dict.fromkeys(result.note for result in results if result.note)]
     notes += [note for result in results for note in _notes(result)]
@@ -85,6 +85,7 @@ def _notes(result: Measured) -> list[str]:
 
 
 def _range(results: Reality, model: str) -> str:
+    """Return, in words, the range of one model's variance ratios over all the optimizers."""
     accounts = [account for result in results for account in result.accounts if account.model == model]
     ends = [end for account in accounts for end in (account.lowest_ratio, account.highest_ratio) if end is not None]
     return f"{min(ends):.2f} to {max(ends):.2f} times" if ends else "no answer"

@@ -1,9 +1,6 @@
-"""A summary of a Hessian's eigenvalues, as they were given.
+"""A Hessian's eigenvalues as they were given: their summary, their plot, and the report of `sde-sim spectrum`."""
 
-A Hessian's spectrum.
-
-The page of `spectrum`.
-"""
+from __future__ import annotations
 
 import math
 from dataclasses import dataclass
@@ -20,6 +17,8 @@ from sde_sim.report.page import Page, Panel
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_LABELS = {"below_one": "below 1 in size", "negative": "negative", "zero": "zero"}
 
 
 @dataclass(frozen=True)
@@ -45,11 +44,24 @@ def summarise_spectrum(problem: Quadratic) -> SpectrumSummary:
     return SpectrumSummary(float(values.min()), float(values.max()), curvature.probe_count, shares, errors)
 
 
-def spectrum(problem: Quadratic, *, cumulative: bool = False, ax: "Axes | None" = None) -> "Axes":
-    """The density of the eigenvalues as given, smoothed, as in the paper's Figure 1.
+def spectrum(problem: Quadratic, *, cumulative: bool = False, ax: Axes | None = None) -> Axes:
+    """Plot the smoothed density of a Hessian's eigenvalues as they were given, as in the paper's Figure 1.
 
-    `cumulative` shows instead the share that lies below each size, which resolves the bulk near zero.
+    Parameters
+    ----------
+    problem : Quadratic
+        The loss.
+    cumulative : bool, default False
+        Show instead the share that lies below each size, which resolves the bulk near zero.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw.
 
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
     >>> spectrum(Quadratic.from_spectrum([0.01, 5], multiplicities=[99, 1])).get_ylabel()
     'density'
     """
@@ -79,9 +91,6 @@ def spectrum(problem: Quadratic, *, cumulative: bool = False, ax: "Axes | None" 
     return ax
 
 
-_LABELS = {"below_one": "below 1 in size", "negative": "negative", "zero": "zero"}
-
-
 def spectrum_page(source: str, problem: Quadratic, summary: SpectrumSummary) -> Page:
     errors = summary.standard_errors
     shares = {name: f"{100 * share:.6g}%" for name, share in summary.shares.items()}
@@ -100,7 +109,7 @@ def spectrum_page(source: str, problem: Quadratic, summary: SpectrumSummary) -> 
             [label, shares[name] + (f" +/- {100 * errors[name]:.2g}%" if errors else "")]
             for name, label in _LABELS.items()
         ],
-        notes=[lanczos] * bool(summary.probes),
+        notes=[lanczos] if summary.probes else [],
         panels=[
             Panel(lambda ax: spectrum(problem, ax=ax), source),
             Panel(lambda ax: spectrum(problem, cumulative=True, ax=ax), source),

@@ -24,7 +24,7 @@ _RECORDED = ("paths", "steps", "burn_in", "method", "shortcut", "jump", "backend
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """Numbers only, so that a large problem's arrays can go. The last five fields come from a simulation."""
+    """What `study` found. It holds no large arrays. The last five fields come from a simulation."""
 
     optimizer: Optimizer
     model: str
@@ -56,15 +56,16 @@ def study(
     tolerance: float = 0.05,
     run_options: dict[str, Any] | None = None,
 ) -> Finding:
-    """The closed forms and, given `run_options`, a simulation."""
+    """Work out the law and its bounds and, given `run_options`, test the law against a simulation."""
     loss = unwrap_quadratic(problem)
     settings = unwrap_optimizer(optimizer)
-    is_lemma4 = (
-        model == "paper" and Theory.LEMMA4 in settings.theories and (noise == "hessian" or problem.noise is None)
-    )
-    law = (
-        lemma4(problem, optimizer) if is_lemma4 else wrap_gaussian(build_sde(loss, settings, model, noise).stationary())
-    )
+    noise_is_hessian = noise == "hessian" or problem.noise is None
+    is_lemma4 = model == "paper" and Theory.LEMMA4 in settings.theories and noise_is_hessian
+    if is_lemma4:
+        law = lemma4(problem, optimizer)
+    else:
+        law = wrap_gaussian(build_sde(loss, settings, model, noise).stationary())
+
     confidence: dict[str, Any] = {"samples": samples, "failure_probability": failure_probability}
     bound = gap_bound(law, prior_variance=prior_variance, **confidence)
     rho = bound.prior_variance
@@ -88,9 +89,9 @@ def study(
     )
     if run_options is None:
         return finding
-    run = simulate(
-        wrap_sde(build_sde(loss, settings, model, noise)), tolerance=tolerance, keep_final=False, **run_options
-    )
+
+    process = wrap_sde(build_sde(loss, settings, model, noise))
+    run = simulate(process, tolerance=tolerance, keep_final=False, **run_options)
     derived = None if is_lemma4 else derived_law(with_models_noise(loss, model, noise), settings, model)
     reference = law if is_lemma4 else derived and wrap_gaussian(derived)
     finding = replace(
@@ -106,11 +107,12 @@ def study(
 
 
 def run_settings(run: Run) -> dict[str, Any]:
+    """Return the settings of a run that a report records."""
     return {name: getattr(run, name) for name in _RECORDED} | {"dt_min": np.min(run.dt), "dt_max": np.max(run.dt)}
 
 
 def _distances(law: GaussianLaw, shift: Array) -> tuple[float, float]:
-    """The shift's length, and its length in the law's standard deviations, pinned directions aside."""
+    """Return a shift's length, and its length in the law's standard deviations where the law has any variance."""
     values, axes = law.principal_components
     squares = np.square(axes.into(shift))
     length = sum_over_modes(squares, law.multiplicities) ** 0.5

@@ -49,10 +49,10 @@ class MatrixWhitener:
         return vector @ self.matrix
 
     def covariance(self, covariance: Operator) -> Operator:
-        return covariance.seen_from(self.matrix)
+        return covariance.in_basis(self.matrix)
 
     def variance_outside_support(self, covariance: Operator) -> float:
-        return float(covariance.seen_from(self._degenerate).diagonal().max(initial=0))
+        return float(covariance.in_basis(self._degenerate).diagonal().max(initial=0))
 
 
 Whitener = DiagonalWhitener | MatrixWhitener

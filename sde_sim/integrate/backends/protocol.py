@@ -72,16 +72,16 @@ class Launcher(Generic[Ensemble_co]):
 
 @dataclass(frozen=True, eq=False)
 class AffineStep:
-    """The map x → x + change x + offset + spread z, for standard normal z. Vectors stand for diagonal matrices."""
+    """The map x → x + change x + offset + noise_factor z, for standard normal z. A vector stands for a diagonal."""
 
     change: Array
     offset: Array
-    spread: Array
+    noise_factor: Array
     thinning: int  # A back end need only sum the moments once in this many steps.
 
     def part(self, modes: slice) -> "AffineStep":
         """Return the step of some coordinates. Coupled ones are never divided, so their `modes` are all of them."""
-        return AffineStep(self.change[modes], self.offset[modes], self.spread[modes], self.thinning)
+        return AffineStep(self.change[modes], self.offset[modes], self.noise_factor[modes], self.thinning)
 
 
 class Backend(Protocol):

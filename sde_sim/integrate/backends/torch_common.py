@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from sde_sim._support.checks import Array
-from sde_sim._support.devices import fitting_on, has_float64
+from sde_sim._support.devices import count_that_fits, has_float64
 from sde_sim.errors import InputError
 from sde_sim.integrate.driver import Announce
 from sde_sim.integrate.moments import centre_sums, pool_paths
@@ -32,7 +32,7 @@ class TorchBackend:
         """Take one block at a time, which the device's own parallelism fills."""
         states = 2**18 if self.target.type == "cpu" else 2**24
         if self.target.type == "cuda":
-            states = fitting_on(self.target, _BYTES_PER_STATE, states)
+            states = count_that_fits(self.target, _BYTES_PER_STATE, states)
         return Capacity(workers=1, smallest_block=states, largest_block=max(states, 256 * size) if dense else states)
 
     @contextmanager

@@ -43,11 +43,13 @@ class SdeintEnsemble:
         points = to_device(start, self._anchor_device)
         self._anchor = points[0].clone()
         self._shifts = (points - self._anchor).to(precision).to(device)
-        spread = to_device(step.spread, device, precision)
-        mixing = spread if spread.ndim == 2 else None
+        noise_factor = to_device(step.noise_factor, device, precision)
+        mixing = noise_factor if noise_factor.ndim == 2 else None
         # With diagonal noise and only f and g, torchsde's check of the SDE draws nothing from torch's global generator.
-        diffusion = spread if mixing is None else spread.new_ones(len(spread))
-        self._sde = LinearSDE(-self._change.to(precision).to(device), diffusion, spread.new_zeros(len(spread)))
+        diffusion = noise_factor if mixing is None else noise_factor.new_ones(len(noise_factor))
+        self._sde = LinearSDE(
+            -self._change.to(precision).to(device), diffusion, noise_factor.new_zeros(len(noise_factor))
+        )
         self._brownian = UnitIncrements(self._shifts, mixing, block, key)
         self._edges = block.edges
         self._thinning = step.thinning

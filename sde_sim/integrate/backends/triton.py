@@ -1,7 +1,4 @@
-"""The state that the fused kernel works on.
-
-The fused GPU back end, for diagonal processes.
-"""
+"""The GPU back end for diagonal linear processes, which runs the fused kernel of `triton_kernel.py`."""
 
 import os
 from contextlib import nullcontext
@@ -25,13 +22,17 @@ _LONGEST_CALL = 2**30  # steps; the kernel counts them in 32 bits
 
 
 class FusedEnsemble:
+    """A block of paths on the GPU. `triton_kernel.py` says what the rows of its two state arrays hold."""
+
     def __init__(
         self, step: AffineStep, start: Array, block: Block, key: int, device: torch.device, dtype: str
     ) -> None:
         self._block = block
         self._device = device
         self._key = int(np.uint64(key).view(np.int64))
-        self._coefficients = torch.stack([to_device(part, device) for part in (step.change, step.offset, step.spread)])
+        self._coefficients = torch.stack(
+            [to_device(part, device) for part in (step.change, step.offset, step.noise_factor)]
+        )
         self._exact = torch.zeros((4, *block.shape), dtype=torch.float64, device=device)
         self._working = torch.zeros((3, *block.shape), dtype=getattr(torch, dtype), device=device)
         self._exact[0] = to_device(start, device)
@@ -83,10 +84,12 @@ class FusedEnsemble:
 
     def moments(self, last: bool = True) -> tuple[Array, Array]:
         anchor, origin, total, squares = self._exact
-        unfolded = self._clock % self._period
+        steps_since_recentring = self._clock % self._period
         gap = anchor - origin
-        shift = (total + unfolded * gap + self._working[1]) / self._clock
-        second = (squares + gap * (unfolded * gap + 2 * self._working[1]) + self._working[2]) / self._clock
+        shift = (total + steps_since_recentring * gap + self._working[1]) / self._clock
+        second = (
+            squares + gap * (steps_since_recentring * gap + 2 * self._working[1]) + self._working[2]
+        ) / self._clock
         return pool_paths((origin + shift).cpu().numpy(), (second - shift**2).cpu().numpy(), self._block.edges)
 
 
@@ -102,7 +105,7 @@ class TritonBackend(TorchBackend):
         return FusedEnsemble(step, start, block, key, self.target, self.dtype)
 
     def require_launch(self) -> None:
-        """A first launch builds C code and compiles for this GPU, and nothing short of trying shows that it can."""
+        """Try a launch. The first one builds C code and compiles for this GPU, and nothing else shows that it can."""
         zero = np.zeros(1)
         try:
             self.launch(AffineStep(zero, zero, zero, 1), zero[None], Block(slice(0, 1), np.arange(2)), 0).advance(1)

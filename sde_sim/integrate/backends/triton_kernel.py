@@ -1,4 +1,8 @@
-"""The fused kernel. A thread keeps one coordinate of one path in registers for all the steps of a call."""
+"""The fused GPU kernel. A thread keeps one coordinate of one path, its *lane*, in registers for a whole call.
+
+A point is a float64 *anchor* plus a *shift* in the working precision. Every few steps the kernel *recentres*: it moves
+the anchor to the point, and adds the shift's running sums to the float64 ones, which are taken about an *origin*.
+"""
 
 import triton
 import triton.language as tl
@@ -12,7 +16,7 @@ OPTIONS = {"num_warps": 4, "enable_fp_fusion": True}  # Triton 3.10 turns fusion
 
 @triton.jit
 def _normal_pair(high, low, DTYPE: tl.constexpr, FAST: tl.constexpr):
-    """Box-Muller. The radius comes from 32 bits, so no draw exceeds 6.77."""
+    """Return two normal draws by Box and Muller's method. The radius comes from 32 bits, so none exceeds 6.77."""
     uniform = (high.to(DTYPE) + 0.5) * 2.0**-32
     angle = (low.to(tl.int32, bitcast=True).to(DTYPE) + 0.5) * tl.full((), 3.141592653589793 * 2.0**-31, DTYPE)
     if FAST:
@@ -28,16 +32,16 @@ def _normal_pair(high, low, DTYPE: tl.constexpr, FAST: tl.constexpr):
 
 
 @triton.jit
-def _step(shift, total, squares, change, spread, push, normal):
-    shift += tl.fma(change, shift, tl.fma(spread, normal, push))
+def _step(shift, total, squares, change, noise_factor, drift, normal):
+    shift += tl.fma(change, shift, tl.fma(noise_factor, normal, drift))
     return shift, total + shift, tl.fma(shift, shift, squares)
 
 
 @triton.jit(do_not_specialize=["lanes", "size", "first_path", "first_coordinate", "skip", "end", "phase", "period"])
 def advance(
-    coefficients,  # float64 (3, size): change, offset, spread
+    coefficients,  # float64 (3, size): change, offset, noise_factor
     exact,  # float64 (4, lanes): anchor, origin, total, squares
-    working,  # (3, lanes): shift, and its total and squares since the last fold
+    working,  # (3, lanes): shift, and its total and squares since the last recentring
     counters,  # int64: the key, and the index of the first quad
     lanes,
     size,
@@ -45,12 +49,12 @@ def advance(
     first_coordinate,
     skip,  # steps of the first quad that an earlier call took
     end,  # skip plus the steps to take
-    phase,  # quads since the last fold
-    period,  # quads between folds
+    phase,  # quads since the last recentring
+    period,  # quads between recentrings
     BLOCK: tl.constexpr,
     FAST: tl.constexpr,
 ):
-    """A quad is four steps, which share one Philox call on (quad low, quad high, path, coordinate)."""
+    """Take `end - skip` steps. A *quad* is four steps, which share one call of the Philox generator."""
     DTYPE: tl.constexpr = working.dtype.element_ty
     lane = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     live = lane < lanes
@@ -60,7 +64,7 @@ def advance(
     exact_change = tl.load(coefficients + column)
     offset = tl.load(coefficients + size + column)
     change = exact_change.to(DTYPE)
-    spread = tl.load(coefficients + 2 * size + column).to(DTYPE)
+    noise_factor = tl.load(coefficients + 2 * size + column).to(DTYPE)
     wide = exact + lane
     narrow = working + lane
     row = lanes.to(tl.int64)
@@ -71,7 +75,7 @@ def advance(
     shift = tl.load(narrow, live, 0.0)
     total = tl.load(narrow + row, live, 0.0)
     squares = tl.load(narrow + 2 * row, live, 0.0)
-    push = tl.fma(exact_change, anchor, offset).to(DTYPE)
+    drift = tl.fma(exact_change, anchor, offset).to(DTYPE)
     key = tl.load(counters)
     quad = tl.load(counters + 1)
     zero = tl.zeros((BLOCK,), tl.uint32)
@@ -82,13 +86,13 @@ def advance(
         z0, z1 = _normal_pair(a, b, DTYPE, FAST)
         z2, z3 = _normal_pair(c, d, DTYPE, FAST)
         if now >= skip:
-            shift, total, squares = _step(shift, total, squares, change, spread, push, z0)
+            shift, total, squares = _step(shift, total, squares, change, noise_factor, drift, z0)
         if (now + 1 >= skip) & (now + 1 < end):
-            shift, total, squares = _step(shift, total, squares, change, spread, push, z1)
+            shift, total, squares = _step(shift, total, squares, change, noise_factor, drift, z1)
         if (now + 2 >= skip) & (now + 2 < end):
-            shift, total, squares = _step(shift, total, squares, change, spread, push, z2)
+            shift, total, squares = _step(shift, total, squares, change, noise_factor, drift, z2)
         if now + 3 < end:
-            shift, total, squares = _step(shift, total, squares, change, spread, push, z3)
+            shift, total, squares = _step(shift, total, squares, change, noise_factor, drift, z3)
             phase += 1
         if phase == period:
             gap = anchor - origin
@@ -96,7 +100,7 @@ def advance(
             exact_total += 4 * period * gap + partial
             exact_squares += gap * (4 * period * gap + 2 * partial) + squares.to(tl.float64)
             anchor += shift.to(tl.float64)
-            push = tl.fma(exact_change, anchor, offset).to(DTYPE)
+            drift = tl.fma(exact_change, anchor, offset).to(DTYPE)
             shift, total, squares = tl.zeros_like(shift), tl.zeros_like(shift), tl.zeros_like(shift)
             phase -= period
         now += 4

@@ -206,7 +206,7 @@ def _in_eigenbasis(chain: Chain) -> Chain | None:
     if process.drift_formulas.symmetric_axes is None:
         return None
     rates, basis = process.drift_formulas.symmetric_axes
-    noise = process.noise_covariance.seen_from(basis)
+    noise = process.noise_covariance.in_basis(basis)
     if not noise.is_uncorrelated(1e-6):
         return None
     variances = noise.diagonal()

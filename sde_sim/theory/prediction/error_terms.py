@@ -48,7 +48,7 @@ def shuffling_error_terms(step: ShuffledStep) -> ErrorTerms:
     whiten = lr * law.whitening().matrix
 
     def share(part: Array) -> float:
-        return float(np.abs(Dense(part).seen_from(whiten).eigenvalues()).max(initial=0.0))
+        return float(np.abs(Dense(part).in_basis(whiten).eigenvalues()).max(initial=0.0))
 
     without_w = step.fixed_v_covariance + _covariance_from_gradient_noise(step, _uncancelled(step))
     return ErrorTerms(

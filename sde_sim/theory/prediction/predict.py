@@ -198,7 +198,7 @@ def inactive_weights(problem: QuadraticLoss) -> Array:
 
 
 def with_inactive_weights_at_rest(problem: QuadraticLoss, optimizer: OptimizerSettings) -> QuadraticLoss:
-    """No gradient can point their decay, so a center has them at zero."""
+    """Move a center's inactive weights to zero if they decay, since no gradient can balance that."""
     decaying = inactive_weights(problem) & (optimizer.weight_decay > 0)
     if not problem.is_center or not decaying.any():
         return problem

@@ -79,8 +79,8 @@ def second_order_terms(system: RegularisedQuadratic, point: FixedPoint, linear: 
     without_w = Dense(lr**2 * lyapunov_by_doubling(change[x_and_m, x_and_m], direct)[:size, :size])
     return SecondOrder(
         covariance=covariance,
-        product_share=from_product.seen_from(whiten).eigenvalues().max(initial=0.0),
-        w_share=1 - without_w.seen_from(whiten).eigenvalues().min(initial=1.0),
+        product_share=from_product.in_basis(whiten).eigenvalues().max(initial=0.0),
+        w_share=1 - without_w.in_basis(whiten).eigenvalues().min(initial=1.0),
     )
 
 

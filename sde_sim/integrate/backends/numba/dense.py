@@ -47,11 +47,11 @@ class DenseEnsemble:
     def __init__(self, step: AffineStep, start: Array, block: Block, key: int, dtype: str) -> None:
         self._layout = layout = PairLayout(block)
         rows = 2 * layout.pairs
-        noise_sources = step.spread.shape[-1]
-        if step.spread.ndim == 2:
-            noise_matrix, noise_scales, noise_rows = step.spread, np.empty(0), rows
+        noise_sources = step.noise_factor.shape[-1]
+        if step.noise_factor.ndim == 2:
+            noise_matrix, noise_scales, noise_rows = step.noise_factor, np.empty(0), rows
         else:
-            noise_matrix, noise_scales, noise_rows = np.empty((0, 0)), step.spread, 0
+            noise_matrix, noise_scales, noise_rows = np.empty((0, 0)), step.noise_factor, 0
         halves, normals = scratch()
         self._streams = layout.streams(key, noise_sources)
         self._state = DenseState(

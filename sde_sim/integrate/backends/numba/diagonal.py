@@ -35,7 +35,7 @@ class DiagonalEnsemble:
         self._working = aligned_empty((layout.tiles, working_size), dtype)
         self._exact = aligned_empty((layout.tiles, _EXACT_SIZE))
         # Copies have one type, so the kernel is compiled once.
-        coefficients = np.array([step.change, step.offset, step.spread], np.float64)
+        coefficients = np.array([step.change, step.offset, step.noise_factor], np.float64)
         starts = np.array(start[:1] if start.strides[0] == 0 else start, np.float64, order="C")
         _load(self._working, self._exact, coefficients, starts, layout.skipped, layout.pairs)
         self._clock = 0

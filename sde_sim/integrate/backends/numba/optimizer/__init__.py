@@ -22,7 +22,7 @@ __all__ = ["GradientNoise", "OptimizerBackend"]
 class OptimizerBackend(NumbaBackend):
     """A back end that reads its `AffineStep` as the minibatch gradient, change·x + offset + spread·z."""
 
-    training: OptimizerSpec = field(kw_only=True)
+    spec: OptimizerSpec = field(kw_only=True)
     noise: GradientNoise = field(kw_only=True)
     full_matrix: bool = field(kw_only=True)
 
@@ -30,8 +30,8 @@ class OptimizerBackend(NumbaBackend):
         self, step: AffineStep, start: Array, block: Block, key: int
     ) -> DiagonalOptimizerEnsemble | DenseOptimizerEnsemble:
         if step.change.ndim == 1:
-            return DiagonalOptimizerEnsemble(step, start, block, key, self.dtype, self.training, self.noise)
-        return DenseOptimizerEnsemble(step, start, block, key, self.dtype, self.training, self.noise, self.full_matrix)
+            return DiagonalOptimizerEnsemble(step, start, block, key, self.dtype, self.spec, self.noise)
+        return DenseOptimizerEnsemble(step, start, block, key, self.dtype, self.spec, self.noise, self.full_matrix)
 
     def _compile(self, dense: bool) -> None:
         noise = self.noise

@@ -62,7 +62,7 @@ class DenseOptimizerEnsemble(DenseEnsemble):
         self._coefficients = CoefficientTable(spec, dtype)
         groups = np.tile(spec.groups(block.coordinates), rows).astype(dtype)
         noise_sizes = aligned_zeros(shape, dtype)
-        noise_sizes[:] = np.linalg.norm(step.spread, axis=1) * np.sqrt(noise.sde_length)
+        noise_sizes[:] = np.linalg.norm(step.noise_factor, axis=1) * np.sqrt(noise.sde_length)
 
         rule_state: Array | full_matrix.Moments
         if is_full_matrix:
@@ -72,7 +72,7 @@ class DenseOptimizerEnsemble(DenseEnsemble):
         table, flat = np.empty((1, 1), dtype), np.empty(1, dtype)  # only their types matter
         self._optimizer = _Optimizer(
             move_address=address_of(
-                move, table, 0, groups, flat, flat, flat, flat, rule_state, self._coefficients.runaway
+                move, table, 0, groups, flat, flat, flat, flat, rule_state, self._coefficients.divergence_distance
             ),
             groups=groups,
             state=rule_state,
@@ -116,7 +116,7 @@ class DenseOptimizerEnsemble(DenseEnsemble):
             self._noise_sums,
             table,
             timing,
-            self._coefficients.runaway,
+            self._coefficients.divergence_distance,
         )
         return int(finite_steps)
 

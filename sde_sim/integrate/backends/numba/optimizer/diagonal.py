@@ -72,7 +72,9 @@ class DiagonalOptimizerEnsemble(DiagonalEnsemble):
         timing = steps, self._clock % self._period, self._period
         self._clock += steps
         arrays = self._streams, self._working, self._exact, *self._scratch
-        return int(self._kernel(*arrays, table, *timing, self._minibatch_factor, self._coefficients.runaway))
+        return int(
+            self._kernel(*arrays, table, *timing, self._minibatch_factor, self._coefficients.divergence_distance)
+        )
 
 
 def _advance(
