@@ -16,6 +16,7 @@ from sde_sim.sweeps.grid import setting_type
 from .options import BOTH
 
 _SWITCHES = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_SPACINGS: dict[str, Callable[..., Array]] = {"lin": np.linspace, "log": np.geomspace}
 _DEEPEST = 2  # a list of pairs
 
 
@@ -133,7 +134,7 @@ def _range(name: str, text: str) -> _Range:
     kind, *rest = text.split(":")
     try:
         low, high, count = map(float, rest)
-        spacing: Callable[..., Array] = {"lin": np.linspace, "log": np.geomspace}[kind]
+        spacing = _SPACINGS[kind]
     except (ValueError, KeyError) as error:
         raise _bad_number(name, text) from error
     for end in (low, high):

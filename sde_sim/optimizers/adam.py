@@ -97,7 +97,7 @@ class Adam(Adaptive):
 
     @property
     def _steady_after(self) -> float:
-        return FORGOTTEN / (1 - max(self.betas))
+        return FORGOTTEN / (1 - float(np.max(self.betas)))
 
     @property
     def _theories(self) -> frozenset[Theory]:

@@ -196,7 +196,7 @@ def heatmap_among(dataset: Dataset, all_values: Array, *, x: str, y: str, value:
     """Draw a heat map on the colour scale of `all_values`, so that several maps can be compared."""
     variable = dataset[value]
     variable = variable.squeeze([name for name, size in variable.sizes.items() if size == 1 and name not in (x, y)])
-    if sorted(variable.dims) != sorted((x, y)):
+    if sorted(map(str, variable.dims)) != sorted((x, y)):
         raise InputError(
             f"A heat map needs just the axes {x!r} and {y!r}, and this has {variable.dims}. Use .sel first."
         )

@@ -143,7 +143,7 @@ def _sweep_quadratics(problem: object, arguments: SweepArguments) -> xarray.Data
 
 
 class _Destination(NamedTuple):
-    index: tuple[int, ...]  # of one entry, or of a whole table over lr and batch size
+    position: tuple[int, ...]  # of one entry, or of a whole table over lr and batch size
     factor: float | Array  # on the covariance of the cell's law
 
 
@@ -215,7 +215,7 @@ class _Results:
     def enter(self, cell: Cell, record: Record) -> None:
         """Copy a cell's record to wherever it belongs."""
         for index, factor in self.destinations[cell]:
-            failure = self.arrays["failure"][(*index, ...)]
+            failure = self.arrays["failure"][..., None][index]  # a view, even of one entry
             # A closed form's reason comes first, whichever ends first.
             if reason := record.get("failure") or record.get("kl_refusal"):
                 failure[(failure == "") | (cell.measure is None)] = reason

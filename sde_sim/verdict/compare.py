@@ -1,7 +1,8 @@
 """`compare`: does a simulation match a Gaussian law, or is the difference more than chance?
 
 Along any direction, the variance ratio is the run's variance over the law's. A run agrees with the law if every
-ratio is within a tolerance of 1, and its mean is within as many standard deviations of the law's. There are three steps:
+ratio is within a tolerance of 1, and its mean is within as many standard deviations of the law's.
+There are three steps:
 
 1. A statistical test puts confidence intervals about both, and holds them against the tolerance. It looks in every
    direction (`directions.py`), or pools the modes if they are independent and very many (`pooled.py`).

@@ -42,7 +42,7 @@ def should_pool(run: RunRecord, law: GaussianLaw) -> bool:
     """Return whether the modes are independent, and so many that they are judged as a population."""
     if law.mean.size <= POOLED_ABOVE or not (law.is_diagonal and run.estimate.is_diagonal):
         return False
-    return np.count_nonzero(law.variances > 0) >= _FEWEST_MODES
+    return int(np.count_nonzero(law.variances > 0)) >= _FEWEST_MODES
 
 
 class Average(NamedTuple):

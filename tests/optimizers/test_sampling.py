@@ -9,6 +9,7 @@ import pytest
 import sde_sim as ss
 from sde_sim.optimizers import OPTIMIZERS, unwrap_optimizer
 from sde_sim.problems.batching import Batching
+from sde_sim.theory.models import MODELS
 
 SHUFFLED = ss.AdamW(lr=0.01, weight_decay=0.1, batch_size=16, sampling="shuffle")
 
@@ -49,9 +50,10 @@ def test_an_epochs_moments_are_those_of_all_the_orders():
     orders = np.array(list(permutations(values)))
     epoch = Batching(examples=6, batch_size=4, sampling="shuffle")
     means = np.array([orders[:, :4].mean(axis=1), orders[:, 4:].mean(axis=1)])
-    expected = [[epoch.variance(4), epoch.between], [epoch.between, epoch.variance(2)]]
+    between = epoch.covariance_between_batches
+    expected = [[epoch.variance(4), between], [between, epoch.variance(2)]]
     assert np.cov(means, bias=True) == pytest.approx(values.var() * np.array(expected))
-    assert np.mean(means**3) == pytest.approx(epoch.factors().third * np.mean(values**3))
+    assert np.mean(means**3) == pytest.approx(epoch.shuffled_noise_factors().third * np.mean(values**3))
 
 
 @pytest.mark.parametrize("use", [ss.predict, ss.run_optimizer, ss.reality])
@@ -73,7 +75,7 @@ def test_what_assumes_independent_batches_refuses(problem):
     task = ss.stability.cosine_task()
     uses = [
         lambda: ss.lemma4(problem, SHUFFLED),
-        *(lambda model=model: ss.sde(problem, SHUFFLED, model=model) for model in ss.models.MODELS),
+        *(lambda model=model: ss.sde(problem, SHUFFLED, model=model) for model in MODELS),
         lambda: ss.stability.twin_runs(task, SHUFFLED, steps=5),
         lambda: ss.convergence.run(objective, prescription, x0=x0),
         lambda: unwrap_optimizer(SHUFFLED).require(ss.optimizers.Theory.STABILITY),

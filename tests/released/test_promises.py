@@ -45,7 +45,8 @@ def test_names_and_arguments(release):
 def test_flags(release):
     commands = typer.main.get_command(app).commands
     for name, flags in read(release / "interface.json")["commands"].items():
-        assert set(flags) <= {flag for option in commands[name].params for flag in option.opts}
+        offered = {flag for option in commands[name].params for flag in (*option.opts, *option.secondary_opts)}
+        assert set(flags) <= offered | {"--help"}
 
 
 def test_problems(release):
@@ -63,11 +64,13 @@ def test_runs_open_whole_and_survive_the_present_format(release, name):
     old.save(release / "again.npz")
     with np.load(release / name) as stored:
         settings = json.loads(str(stored["settings"]))
+        plan = settings.get("plan")  # `run 1` keeps the step there
+        dt = plan["own_dt"] or plan["step_size"] if plan else settings["dt"]
         for run in (old, ss.load_run(release / "again.npz")):
             assert run.estimate.variances.tolist() == expected["variances"]
             assert ss.compare(run, law).verdict == expected["verdict"]
             assert {key: getattr(run, key) for key in settings["run"]} == settings["run"]
-            assert run.dt == (settings["plan"]["own_dt"] or settings["plan"]["step_size"])
+            assert run.dt == dt
             for kept in ("final", "times", "trajectories"):
                 np.testing.assert_equal(getattr(run, kept), stored.get(kept))
 

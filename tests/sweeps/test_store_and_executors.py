@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import pickle
 import shlex
 import signal
 import subprocess
@@ -42,14 +43,16 @@ def wait_until(condition):
 
 
 class Elsewhere(Executor):
-    """One worker that cannot see our files."""
+    """One worker that gets nothing but the bytes of each call."""
 
     def __init__(self):
-        self.payloads = self.calls = 0
+        self.problems = []
 
-    def submit(self, function, digest, path, payload, job):
-        self.payloads, self.calls, future = self.payloads + bool(payload), self.calls + 1, Future()
-        future.set_result(function(digest, f"{path}-absent", payload, job))
+    def submit(self, *call):
+        function, problem, job = pickle.loads(pickle.dumps(call))
+        self.problems.append(problem)
+        future = Future()
+        future.set_result(function(problem, job))
         return future
 
 
@@ -57,15 +60,16 @@ def test_a_wider_grid_reuses_cells_and_the_stores_seed(tmp_path, serial):
     sweep(weight_decay=[0.5, 0.3], store=tmp_path)
     counting = Elsewhere()
     wider = sweep(weight_decay=[0.3, 0.4, 0.5], prior_variance=[1.0, 0.1], store=tmp_path, rng=None, executor=counting)
-    assert counting.calls <= 2 and stored(tmp_path) == 3  # one cell, asked again if the problem had to follow
+    assert len(counting.problems) == 1 and stored(tmp_path) == 3
     xarray.testing.assert_equal(wider.sel(prior_variance=0.1), serial.sel(weight_decay=[0.3, 0.4, 0.5]))
     assert sweep(weight_decay=[0.3], rng=6).kl_simulated.item() != wider.kl_simulated.values[0, 1]
 
 
-def test_a_remote_worker_gets_the_problem_once():
+def test_a_remote_worker_gets_only_each_jobs_own_problem():
     worker = Elsewhere()
-    assert (sweep(ss.Quadratic.from_diagonal([1.0, 3.0]), executor=worker).verdict == "agree").all()
-    assert worker.payloads == 1
+    problems = {"small": ss.Quadratic.from_diagonal([1.0]), "large": ss.Quadratic.from_diagonal([1.0, 3.0])}
+    assert (sweep(problems, executor=worker).verdict == "agree").all()
+    assert [problem.dim for problem in worker.problems] == 12 * [1] + 12 * [2]
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import sde_sim as ss
-from sde_sim.theory import lemma4 as assembly
+from sde_sim.laws.linear_process import LinearProcess
 
 ADAMW = ss.AdamW(weight_decay=0.1, batch_size=64)
 
@@ -54,9 +54,8 @@ def test_validate_catches_a_fault_planted_in_any_models_sde(cli, monkeypatch, op
     words = ["validate", "h.npz", *options.split(), "--seed", 0, "--json"]
     outcome = cli(*words)
     assert (outcome.status, outcome.json["results"][0]["tested"]) == (0, "model")
-    monkeypatch.setattr(
-        assembly, "OrnsteinUhlenbeck", lambda a, b, *rest, **more: ss.OrnsteinUhlenbeck(a, 1.1 * b, *rest, **more)
-    )
+    build = LinearProcess.checked
+    monkeypatch.setattr(LinearProcess, "checked", lambda a, b, *rest, **more: build(a, 1.1 * b, *rest, **more))
     assert cli(*words).status == 1
     grid = ss.sweep(ss.load_quadratic("h.npz"), ADAMW, model="diagonal", simulate=True, rng=0)
     assert grid.verdict == "disagree"

@@ -36,8 +36,8 @@ class Preconditioner:
         coefficients = MomentCoefficients(*map(float, settings.moment_coefficients()))
         if (settings.adaptive or coefficients.beta1) and not any(self._states):
             raise OutOfRangeError(
-                f"This {settings.label} has no state yet, and a forecast starts from it. Train for some hundreds of steps "
-                "first, or load the checkpoint's with optimizer.load_state_dict."
+                f"This {settings.label} has no state yet, and a forecast starts from it. Train for some hundreds of "
+                "steps first, or load the checkpoint's with optimizer.load_state_dict."
             )
         self.stateless = [name for name, state in zip(setup.weights, self._states, strict=True) if not state]
         self.rule = UpdateRule(

@@ -29,8 +29,8 @@ from .second_order import lags_of_motion
 class ComposedTransition:
     """Many steps of z ← Φ z + B ξ, as one.
 
-    Its fields are the blocks of a power of Φ, augmented with a constant ξ and a running sum. Powers stay accurate for slow modes,
-    where sums through the inverse of I − Φ would cancel to nothing.
+    Its fields are the blocks of a power of Φ, augmented with a constant ξ and a running sum. Powers stay
+    accurate for slow modes, where sums through the inverse of I − Φ would cancel to nothing.
     """
 
     steps: int
