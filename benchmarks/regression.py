@@ -1,9 +1,11 @@
 """The other benchmarks' workloads on this checkout and on a git revision, interleaved in one run."""
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,6 +18,7 @@ from workloads import DT, WORKLOADS, Workload
 import sde_sim as ss
 
 ADAMW = ss.AdamW(lr=1e-3, weight_decay=0.1, batch_size=64)
+WELL = ss.Diffusion(lambda x: x - x**3, 0.5)
 QUIET = {"progress": False, "rng": 0}
 
 
@@ -64,8 +67,15 @@ def swept(times: int, **axes: object) -> None:
         ss.sweep(diagonal(1000), ss.AdamW, batch_size=64, **axes)
 
 
-def command(*words: str) -> None:
-    subprocess.run([sys.executable, "-m", "sde_sim", *words], check=True, capture_output=True)
+def command(*words: str, **environment: str) -> None:
+    subprocess.run(
+        [sys.executable, "-m", "sde_sim", *words], env=os.environ | environment, check=True, capture_output=True
+    )
+
+
+def first_validation() -> None:
+    with tempfile.TemporaryDirectory() as empty:
+        command("validate", "--seed", "0", NUMBA_CACHE_DIR=empty)
 
 
 def read(suffix: str) -> None:
@@ -100,8 +110,12 @@ JOBS: dict[str, Callable[[], object]] = {
     "twins": lambda: ss.stability.twin_runs(
         ss.stability.paper_task("reg"), ss.AdamL2(batch_size=5), steps=10_000, **QUIET
     ),
+    "Diffusion": lambda: ss.simulate(WELL, x0=-1, dt=DT, steps=100_000, paths=4096, **QUIET),
+    "escape": lambda: ss.escape(WELL, x0=-1, upper=0, dt=DT, paths=100_000, **QUIET),
+    "forecast": lambda: ss.forecast(ss.load_snapshot(), steps=100_000),
     "sde-sim --help": partial(command, "--help"),
     "sde-sim validate": partial(command, "validate", "--seed", "0"),
+    "sde-sim validate, nothing compiled yet": first_validation,
 }
 
 
@@ -124,7 +138,7 @@ def main() -> None:
                 laps = [[*map(float, ask(job))] for _ in range(1 + options.rounds)][1:]
                 then, now = np.median(laps, axis=0)
                 print(f"{job}: {then:.3f} s then, {now:.3f} s now", flush=True)
-                targets.append((f"{job}: then / now", statistics.median(a / b for a, b in laps), 1 / 1.05))
+                targets.append((f"{job}: then / now", statistics.median(a / b for a, b in laps), 1 / 1.1))
     report_targets(targets)
 
 

@@ -3,13 +3,16 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import sde_sim as ss
+from sde_sim.integrate import solvers
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page.read_text("utf-8") for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]}
 CODE = re.compile(r"```python\n(.*?)```", re.DOTALL)
+CHECKED = ("tutorial.md", "CONTRIBUTING.md")  # by tests of their own
 
 
 @pytest.fixture
@@ -22,9 +25,27 @@ def run_page(tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("page", [name for name, text in PAGES.items() if CODE.search(text) and name != "tutorial.md"])
+@pytest.mark.parametrize("page", [name for name, text in PAGES.items() if CODE.search(text) and name not in CHECKED])
 def test_a_pages_code_runs(page, run_page):
     run_page(page)  # it fails by raising
+
+
+def test_the_solver_in_contributing_runs_on_every_ensemble(run_page):
+    try:
+        names = run_page("CONTRIBUTING.md")
+        settings = {"method": "trapezoid", "dt": 0.5, "burn_in": 40, "steps": 1000, "paths": 1024, "rng": 0}
+        uncompilable = ss.Diffusion(drift=lambda x: -np.array([float(str(x[0]))]), diffusion=1.0)
+        runs = [
+            names["run"],
+            ss.simulate(uncompilable, **settings | {"steps": 400, "paths": 256}),
+            ss.simulate(names["process"], backend="torchsde", **settings),
+        ]
+    finally:
+        solvers.SOLVERS.pop("trapezoid", None)
+    # The step is x ← (1 − h + h²/2) x + (1 − h/2) dW.
+    variance = 0.5 * 0.75**2 / (1 - 0.625**2)
+    assert [run.backend for run in runs] == ["numba", "arrays", "torchsde"]
+    assert [run.estimate.variances[0] for run in runs] == pytest.approx([variance] * 3, rel=0.025)
 
 
 def test_the_tutorial_quotes_what_its_code_gives(run_page):

@@ -8,9 +8,12 @@ import numpy as np
 import pytest
 
 import sde_sim as ss
+from sde_sim.laws.linear_process import LinearProcess
 from sde_sim.validation import study as validation
 
 REFERENCE = ["--lr", 0.01, "--weight-decay", 0.5, "--batch-size", 32]
+
+ADAMW = ss.AdamW(weight_decay=0.1, batch_size=64)
 
 
 @pytest.fixture
@@ -125,3 +128,46 @@ def test_info(cli):
     facts = cli("info", "--json").json
     assert facts["numpy"] == np.__version__ and facts["cores"] >= 1 and facts["devices"].startswith("cpu")
     assert "back end numba" in cli("info").out
+
+
+@pytest.mark.parametrize(
+    "options",
+    ["--optimizer sgd", "--model diagonal", "--noise problem", "--optimizer sgd --momentum 0.5 --noise problem"],
+)
+@pytest.mark.parametrize("noise", [[[2, 1], [1, 3]], [2, 3]], ids=["matrix", "diagonal"])
+def test_validate_catches_a_fault_planted_in_any_models_sde(cli, monkeypatch, options, noise):
+    np.savez("h.npz", hessian=[[4, 1], [1, 1]], minimum=[1, -2], noise=noise)
+    words = ["validate", "h.npz", *options.split(), "--seed", 0, "--json"]
+    outcome = cli(*words)
+    assert (outcome.status, outcome.json["results"][0]["tested"]) == (0, "model")
+    build = LinearProcess.checked
+    monkeypatch.setattr(LinearProcess, "checked", lambda a, b, *rest, **more: build(a, 1.1 * b, *rest, **more))
+    assert cli(*words).status == 1
+    grid = ss.sweep(ss.load_quadratic("h.npz"), ADAMW, model="diagonal", simulate=True, rng=0)
+    assert grid.verdict == "disagree"
+
+
+def test_where_no_formula_exists_validate_says_what_it_tested(cli):
+    outcome = cli("validate", "--model", "self-consistent", "--optimizer", "adamw", "--seed", 0)
+    assert outcome.status == 0 and outcome.out.startswith("Only the integrator was tested")
+
+
+def test_a_problem_knows_its_examples_keeps_them_and_passes_them_on(cli):
+    table = np.random.default_rng(0).normal(size=(300, 3))
+    ss.Quadratic.from_least_squares(table[:, 1:], table[:, 0]).save("rows.npz")
+    ss.Quadratic.from_diagonal([1, 2], samples=40).save("told.npz")
+    np.savez("own.npz", hessian=np.eye(2), samples=70)
+    np.save("bare.npy", np.eye(2))
+    sizes = {"rows.npz": 300, "told.npz": 40, "own.npz": 70, "bare.npy": 50_000}
+    grid = ss.sweep({name: ss.load_quadratic(name) for name in sizes}, ADAMW, lr=[1e-3, 1e-2])
+    for name, n in sizes.items():
+        bound = ss.pac_bayes.gap_bound(ss.sde(ss.load_quadratic(name), ADAMW).stationary())
+        expected = 4 * np.sqrt((bound.kl + np.log(2 * n / 0.05)) / n)
+        result = cli("bound", name, "--json").json["results"][0]
+        found = bound.value, result["gap_bound"], grid.gap_bound.sel(problem=name, lr=1e-3).item()
+        assert found == pytest.approx([expected] * 3)
+        assert grid.samples.sel(problem=name) == n
+        said = " ".join(bound.notes), " ".join(result["notes"]), grid.attrs["notes"].replace(f"{name}: ", "@")
+        assert ["assumed" in said[0], "assumed" in said[1], "@" in said[2]] == [n == 50_000] * 3
+    assert ss.example_quadratic().samples == 442
+    assert ss.pac_bayes.gap_bound(ss.lemma4(ss.load_quadratic("bare.npy"), ADAMW), samples=9).notes == ()

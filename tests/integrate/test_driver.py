@@ -11,6 +11,7 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import sde_sim as ss
+from sde_sim._support import progress
 from sde_sim.integrate.driver import Block, Observer, drive
 
 
@@ -97,3 +98,14 @@ def test_an_observer_that_is_done_stops_its_block():
     observer, blocks = FirstPassage(), [Block(slice(0, 1), np.array([first, first + 1])) for first in range(3)]
     drive(lambda block: Counter(), [observer], blocks, steps=100, workers=2, progress=False)
     assert observer.result() == {0: 30, 1: 50, 2: 80}
+
+
+@pytest.mark.parametrize("terminal", ["", "1"])
+def test_the_time_left_is_shown_however_little_is_done(monkeypatch, capsys, terminal):
+    monkeypatch.setenv("FORCE_COLOR", terminal) if terminal else monkeypatch.delenv("FORCE_COLOR", raising=False)
+    monkeypatch.setattr(progress.time, "monotonic", lambda: now)
+    now = 0.0
+    with progress.Progress(None) as display:
+        now = 3.0
+        display.update(3 / 36_003)
+    assert "about 10 hours left" in capsys.readouterr().err

@@ -79,3 +79,12 @@ def test_paths_start_at_the_minimum_not_at_the_mean(reference_problem):
 def test_bad_requests(options, cause):
     with pytest.raises(ss.InputError, match=cause):
         ss.simulate(ss.OrnsteinUhlenbeck([1.0, 4.0], 1.0), **options)
+
+
+def test_the_limit_counts_a_minibatchs_cost():
+    table = np.random.default_rng(0).normal(size=(200, 11))
+    problem = ss.Quadratic.from_least_squares(table[:, 1:], table[:, 0])
+    with pytest.raises(ss.InputError, match="lower batch_size"):
+        ss.run_optimizer(problem, ss.SGD(lr=1e-3, batch_size=4096))
+    with pytest.raises(ss.InputError, match="Give burn_in"):
+        ss.run_optimizer(problem, ss.SGD(lr=1e-4, batch_size=4096), steps=1)

@@ -101,3 +101,12 @@ def test_excess_loss_is_the_mean_loss_of_samples(reference_problem):
     shifts = law.sample(200_000, rng=0) - reference_problem.minimum
     losses = np.einsum("ni,ij,nj->n", shifts, reference_problem.hessian, shifts) / 2
     assert reference_problem.excess_loss(law) == pytest.approx(losses.mean(), abs=5 * losses.std() / np.sqrt(2e5))
+
+
+@pytest.mark.parametrize("make", [ss.Quadratic.from_spectrum, ss.Quadratic.from_diagonal])
+def test_stated_curvatures_are_not_rounding(make):
+    values = np.array([1e-20, 1e-17, 100.0])
+    ratios = 1e-3 * np.sqrt(values) / (128 * (values + 0.1)) / 0.1
+    law = ss.lemma4(make(values), ss.AdamL2(weight_decay=0.1, batch_size=64))
+    assert ss.pac_bayes.kl(law) == pytest.approx((ratios - np.log(ratios) - 1).sum() / 2)
+    assert make([-1e-17, 1e-17, 100.0]).curvatures.tolist() == [0, 0, 100]

@@ -1,8 +1,10 @@
 """What the reports say, and whether it can be read."""
 
+import csv
 import shutil
 
 import numpy as np
+import pandas
 import pytest
 
 import sde_sim as ss
@@ -43,3 +45,17 @@ def test_no_number_is_cut_off_on_a_phone(cli, tmp_path):
         page.goto((tmp_path / "out" / "sweep.html").as_uri())
         ends = page.eval_on_selector_all("td", "cells => cells.map(cell => cell.getBoundingClientRect().right)")
     assert len(ends) > 100 and max(ends) <= 390
+
+
+def test_a_carriage_return_stays_inside_its_cell(tmp_path):
+    ss.export.to_csv(pandas.DataFrame({"label": ["a\r=1+1"], "kl": [2.0]}), tmp_path / "t.csv")
+    with open(tmp_path / "t.csv", newline="") as stream:
+        assert list(csv.reader(stream)) == [["label", "kl"], ["a\r=1+1", "2.0"]]
+
+
+def test_greek_and_symbols_reach_latex_as_commands():
+    table = ss.export.to_latex(pandas.DataFrame({"β₂ ε μ": ["λ Σ Α ≤ x²\r−"]}))
+    assert table.isascii() and "\r" not in table
+    assert (
+        r"$\beta$\textsubscript{2} $\varepsilon$ $\mu$" in table and r"$\lambda$ $\Sigma$ $\mathrm{A}$ $\le$" in table
+    )

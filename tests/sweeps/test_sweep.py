@@ -3,6 +3,7 @@ import pytest
 import scipy.optimize
 
 import sde_sim as ss
+from sde_sim._support import progress
 
 MATRIX = ss.Quadratic.from_matrix([[4, 1], [1, 1]], minimum=[1, -2], noise=[[1, 0], [0, 2]])
 PROBLEMS = {
@@ -155,3 +156,24 @@ def test_notes_and_error_bars_are_those_of_the_cells_own_law():
 
 def test_a_geometric_range_of_counts_is_whole():
     assert ss.sweep(MATRIX, ss.AdamW, batch_size=np.geomspace(4, 256, 7)).batch_size.values.tolist()[:3] == [4, 8, 16]
+
+
+def test_a_sweep_over_decay_says_that_a_center_does_not_move():
+    centred, free = (ss.Quadratic.from_diagonal([1.0], **{place: 1.0}) for place in ("center", "minimum"))
+    notes = [
+        ss.sweep(problem, ss.AdamW(batch_size=64), weight_decay=[0.1, 0.2]).attrs["notes"]
+        for problem in (centred, free)
+    ]
+    assert ["does not move the mean" in note for note in notes] == [True, False]
+
+
+def test_a_sweep_counts_the_progress_inside_its_cells(monkeypatch):
+    seen, update = [], progress.Progress.update
+
+    def recording(self, done):
+        seen.extend([done] * (self._label == "Sweeping"))
+        update(self, done)
+
+    monkeypatch.setattr(progress.Progress, "update", recording)
+    ss.sweep(ss.Quadratic.from_diagonal([1.0]), ss.AdamW(batch_size=1), simulate=True, steps=10**6, burn_in=0)
+    assert any(0 < done < 1 for done in seen)

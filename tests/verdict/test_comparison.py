@@ -124,3 +124,22 @@ def test_a_run_made_for_a_tighter_tolerance_decides_at_it(reference_problem, met
     law = ss.lemma4(reference_problem, optimizer)
     assert ss.compare(run, law, tolerance=0.01).verdict == "agree"
     assert ss.compare(run, ss.Gaussian(law.mean, 1.025 * law.covariance), tolerance=0.01).verdict == "disagree"
+
+
+def test_only_agree_is_true():
+    process = ss.OrnsteinUhlenbeck([2.0], [1.0])
+    run, short = ss.simulate(process, rng=0), ss.simulate(process, steps=3, paths=8, rng=0)
+    checks = [
+        ss.compare(run, process.stationary()),
+        ss.compare(run, ss.Gaussian(0, 1)),
+        ss.compare(short, run.estimate),
+    ]
+    assert {check.verdict: bool(check) for check in checks} == {"agree": True, "disagree": False, "inconclusive": False}
+
+
+def test_a_run_from_a_gpu_is_judged_on_a_machine_without_that_gpu(tmp_path, rotate):
+    process = ss.OrnsteinUhlenbeck(rotate(np.linspace(1, 2, 512)), 1.0)
+    run = ss.simulate(process, dt=0.1, steps=2, burn_in=0, paths=2, rng=0)
+    vars(run)["device"] = "cuda:99"
+    run.save(tmp_path / "run.npz")
+    assert ss.compare(ss.load_run(tmp_path / "run.npz"), process.stationary()).verdict == "inconclusive"

@@ -1,6 +1,5 @@
-"""Long runs, awkward settings, damaged stores and closed pipes."""
+"""What the commands do with settings out of reach, strange TOML, damaged stores and closed pipes."""
 
-import csv
 import json
 import os
 import subprocess
@@ -9,11 +8,9 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import pandas
 import pytest
 
 import sde_sim as ss
-from sde_sim._support import progress
 from sde_sim.cli import study_file
 
 SWEEP = ["sweep", "h.npy", "--optimizer", "adamw", "--lr", 0.01, "--simulate", "--seed", 0, "--out", "out", "--json"]
@@ -28,38 +25,6 @@ def hessian(tmp_path):
 def test_a_tolerance_out_of_reach_is_refused(cli, tolerance, words):
     outcome = cli("validate", "--tolerance", tolerance)
     assert outcome.status == 2 and words in outcome.err
-
-
-def test_the_limit_counts_a_minibatchs_cost():
-    table = np.random.default_rng(0).normal(size=(200, 11))
-    problem = ss.Quadratic.from_least_squares(table[:, 1:], table[:, 0])
-    with pytest.raises(ss.InputError, match="lower batch_size"):
-        ss.run_optimizer(problem, ss.SGD(lr=1e-3, batch_size=4096))
-    with pytest.raises(ss.InputError, match="Give burn_in"):
-        ss.run_optimizer(problem, ss.SGD(lr=1e-4, batch_size=4096), steps=1)
-
-
-@pytest.mark.parametrize("terminal", ["", "1"])
-def test_the_time_left_is_shown_however_little_is_done(monkeypatch, capsys, terminal):
-    monkeypatch.setenv("FORCE_COLOR", terminal) if terminal else monkeypatch.delenv("FORCE_COLOR", raising=False)
-    monkeypatch.setattr(progress.time, "monotonic", lambda: now)
-    now = 0.0
-    with progress.Progress(None) as display:
-        now = 3.0
-        display.update(3 / 36_003)
-    assert "about 10 hours left" in capsys.readouterr().err
-
-
-def test_a_sweep_counts_the_progress_inside_its_cells(monkeypatch):
-    seen, update = [], progress.Progress.update
-
-    def recording(self, done):
-        seen.extend([done] * (self._label == "Sweeping"))
-        update(self, done)
-
-    monkeypatch.setattr(progress.Progress, "update", recording)
-    ss.sweep(ss.Quadratic.from_diagonal([1.0]), ss.AdamW(batch_size=1), simulate=True, steps=10**6, burn_in=0)
-    assert any(0 < done < 1 for done in seen)
 
 
 def test_too_large_a_grid_is_refused_before_any_axis_is_built(cli, monkeypatch):
@@ -112,20 +77,6 @@ def test_strange_toml_is_bad_input(cli, toml, words):
     Path("s.toml").write_text(toml)
     outcome = cli("sweep", "s.toml")
     assert outcome.status == 2 and words in outcome.err
-
-
-def test_a_carriage_return_stays_inside_its_cell(tmp_path):
-    ss.export.to_csv(pandas.DataFrame({"label": ["a\r=1+1"], "kl": [2.0]}), tmp_path / "t.csv")
-    with open(tmp_path / "t.csv", newline="") as stream:
-        assert list(csv.reader(stream)) == [["label", "kl"], ["a\r=1+1", "2.0"]]
-
-
-def test_greek_and_symbols_reach_latex_as_commands():
-    table = ss.export.to_latex(pandas.DataFrame({"β₂ ε μ": ["λ Σ Α ≤ x²\r−"]}))
-    assert table.isascii() and "\r" not in table
-    assert (
-        r"$\beta$\textsubscript{2} $\varepsilon$ $\mu$" in table and r"$\lambda$ $\Sigma$ $\mathrm{A}$ $\le$" in table
-    )
 
 
 def test_a_stored_cell_that_was_edited_is_computed_again(cli):
