@@ -1,7 +1,11 @@
 """Copies of a real training run, each with its own batches and the user's own optimizer, and their noise loss.
 
-The *noise loss* is the copies' mean loss, less the loss of their mean output. A copy's *gap* is its loss above the
-tangent to the loss at that mean output. The tangents average to zero, so the mean gap is the noise loss.
+This measures what `forecast` predicts, so that a forecast can be checked. The *noise loss* is the copies' mean loss,
+less the loss of their mean output: the part of the loss that is due to the batches drawn. A copy's *gap* is its loss
+above the tangent to the loss at that mean output. The tangents average to zero, so the mean gap is the noise loss.
+
+A batch's `loss_weight` is the number of examples or tokens that its loss is a mean over. A problem is `running` while
+it may change its buffers, and `frozen` while it may not. `train=None` leaves each module in its own mode.
 """
 
 import inspect
@@ -43,7 +47,7 @@ class TrainingCopy:
         self._rng = rng
         self._batch_rows = setup.batching.rows(rng)
         self._step = 0
-        # The optimizers' copies hold the replica's weights, and share the model's modules.
+        # With this memo, deepcopy gives the optimizers this copy's weights, and does not copy the model again.
         memo = self.problem.replica.copies | {id(module): module for module in setup.model.modules()}
         self._optimizers = [copy_optimizer(optimizer, memo) for optimizer in setup.optimizers]
         self._groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
@@ -70,7 +74,7 @@ class TrainingCopy:
     def _backward(self, minibatch: list[Batch], seed: int) -> float:
         """Fill `.grad` as the user's loop would, and return the loss.
 
-        Unlike in `minibatch_gradient`, a sum stays a sum, sparse gradients stay sparse, and unused weights have none.
+        A loss that sums stays a sum, sparse gradients stay sparse, and unused weights get none.
         """
         self._clear_gradients()
         loss, loss_weight = self.problem.minibatch_loss(minibatch, seed)
@@ -111,7 +115,7 @@ class CopyEnsemble:
 @dataclass(frozen=True, eq=False)
 class Records:
     losses: Array  # (records, copies)
-    gaps: Array  # (records, copies), not yet corrected for the number of copies
+    gaps: Array  # (records, copies), before Bessel's factor n / (n − 1) for n copies
     data_errors: Array  # (records,): the gaps' standard error from the choice of examples
 
 
@@ -137,6 +141,7 @@ class NoiseLossObserver(Observer[CopyEnsemble, Records]):
         self._save_steps = save_steps
         self._batches = [batch for batch_rows in rows_by_batch for batch in setup.examples.take(batch_rows)]
         self._seeds = rng.integers(2**62, size=len(self._batches)).tolist()
+        # A model with dropout or augmentation is `random`, and never shows all that its data can give.
         self._unseen_fraction = 1.0 if setup.random else 1 - len(rows) / examples
         self._mean_model = setup.new_problem()
         self._losses: list[Array] = []
@@ -213,6 +218,7 @@ class NoiseLossObserver(Observer[CopyEnsemble, Records]):
             raise DivergenceError(f"The copies diverged by step {step:,}. Lower the rate, or give max_grad_norm.")
         if step == 0:  # the copies are still equal, and anything else is rounding
             gaps = np.zeros(gaps.shape)
+        # This is the variance of a weighted mean over the batches, with the finite-population correction.
         shares = loss_weights / loss_weights.sum()
         deviations = shares * (gaps.mean(axis=1) - shares @ gaps.mean(axis=1))
         variance = self._unseen_fraction * deviations @ deviations * len(shares) / max(len(shares) - 1, 1)

@@ -168,7 +168,7 @@ def _plan_linear(
             device,
             dtype=options.dtype,
             size=chain.size,
-            dense=chain.coupled,
+            coupled=chain.coupled,
             paths=length.paths,
             steps=length.total_steps,
         )

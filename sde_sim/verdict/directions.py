@@ -3,6 +3,8 @@
 It works in whitened coordinates, in which the law is N(0, I). There the eigenvalues of the run's covariance span the
 ratios of its variance to the law's over all directions, and the length of its mean is the largest error in any
 direction, in standard deviations. Degenerate directions, in which the law has no variance, are left out.
+
+The *chain* is the process as the run steps it. Euler's steps only inflate a linear SDE's covariance, by the *bias*.
 """
 
 import math
@@ -78,8 +80,9 @@ def examine_every_direction(run: RunRecord, law: GaussianLaw, tolerance: float, 
     sampling_error = float(max((upper - estimate).eigenvalues().max(), (estimate - lower).eigenvalues().max()))
     bias = chain - continuous
     step_bias = float(np.abs(bias.eigenvalues()).max())
-    if is_chain_law(np.abs(chain.eigenvalues() - 1).max(), step_bias):
+    if is_chain_law(np.abs(chain.eigenvalues() - 1).max(), step_bias):  # The caller's law allows for the step.
         bias = 0.0 * bias
+    # The transient's terms are shares of the chain's covariance.
     lower_before_bias = lower - transient.excess * chain
     lower_ratios = (lower_before_bias - bias).eigenvalues()
     upper_ratios = (upper + transient.deficit * chain).eigenvalues()
@@ -87,6 +90,7 @@ def examine_every_direction(run: RunRecord, law: GaussianLaw, tolerance: float, 
 
     # The mean's interval is the sampling error, widened by the initial transient.
     shift = whiten.vector(moments.mean - moments.axes.into(law.mean))
+    # These are the principal variances of the mean's sampling error.
     mean_noise = whiten.covariance(moments.mean_noise).eigenvalues()
     nearest, farthest = 0.0, math.inf
     if moments.groups >= FEWEST_GROUPS:
@@ -99,7 +103,7 @@ def examine_every_direction(run: RunRecord, law: GaussianLaw, tolerance: float, 
     # If a verdict is inconclusive, find what stands in its way.
     largest_error = float(np.abs(ratios - 1).max())
     step_limited = False
-    excess_width = 0.0
+    excess_width = 0.0  # the factor by which the intervals would have to shrink
     if covariance_verdict == INCONCLUSIVE:
         firm_without_bias = _judge_ratios(lower_before_bias.eigenvalues(), upper_ratios, tolerance) != INCONCLUSIVE
         step_limited = firm_without_bias or bias.eigenvalues().max() > tolerance / 2
@@ -138,6 +142,7 @@ def _sampling_limits(moments: Moments, whiten: Whitener, estimate: Operator) -> 
         zero = 0 * estimate
         return zero, zero + Diagonal(np.full(len(estimate.array), UNBOUNDED))
     if isinstance(whiten, MatrixWhitener) and not moments.is_diagonal:
+        # Each group of paths gives one deviation of the covariance, so these are (groups, d, d).
         errors = whiten.matrix.T @ (moments.covariance_errors @ whiten.matrix)
         lower, upper = covariance_limits(estimate.matrix, errors)
         return as_operator(lower), as_operator(upper)
@@ -161,4 +166,5 @@ def _decisive_half_width(largest_error: float, sampling_error: float, tolerance:
 
 
 def _inf_if_unbounded(value: float) -> float:
+    """Return inf for a limit that came from `UNBOUNDED`, the huge number that stands for it, and was then rescaled."""
     return float(value) if value < math.sqrt(UNBOUNDED) else math.inf

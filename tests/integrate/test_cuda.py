@@ -122,7 +122,7 @@ def test_auto_takes_triton_only_if_it_can_launch(cuda, monkeypatch):
     from sde_sim.integrate.backends import triton_kernel as kernel
 
     def chosen(size):
-        return backends.fastest_backend(None, dtype="float32", size=size, dense=False, paths=4, steps=10**9)
+        return backends.fastest_backend(None, dtype="float32", size=size, coupled=False, paths=4, steps=10**9)
 
     assert chosen(10**7) == ss.simulate(LINE, backend="auto", device=cuda, **SHORT).backend == "triton"
 

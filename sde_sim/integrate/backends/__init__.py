@@ -21,9 +21,9 @@ def open_backend(name: str, *, device: Device, dtype: str, threads: int | None) 
     return backend
 
 
-def fastest_backend(device: Device, *, dtype: str, size: int, dense: bool, paths: int, steps: int) -> str:
+def fastest_backend(device: Device, *, dtype: str, size: int, coupled: bool, paths: int, steps: int) -> str:
     """Return the back end that `backend="auto"` stands for. A device that was named is always used."""
-    states = paths * size * (1 + size / 40 if dense else 1)
+    states = paths * size * (1 + size / 40 if coupled else 1)
     if device is None:
         wants_gpu = states * steps >= _FEWEST_GPU_UPDATES and installed("torch")
         kind = "cuda" if wants_gpu and import_module("torch").cuda.is_available() else "cpu"
@@ -31,7 +31,7 @@ def fastest_backend(device: Device, *, dtype: str, size: int, dense: bool, paths
         kind = str(device).partition(":")[0]
     if kind == "cpu":
         return "numba"
-    if kind == "cuda" and not dense and _can_open("triton", device, dtype):
+    if kind == "cuda" and not coupled and _can_open("triton", device, dtype):
         return "triton"
     if device is not None or (states >= _FEWEST_SDEINT_STATES and installed("torchsde")):
         return "torchsde"

@@ -16,7 +16,7 @@ Ensemble_co = TypeVar("Ensemble_co", bound=Ensemble, covariant=True)
 
 # The fused kernels keep a point as a float64 anchor plus a shift in the working precision, so that float32 resolves
 # the noise however far the mean is from zero. They move the anchor to the point once in this many steps, and more
-# often during the burn-in, when the shifts are large.
+# often during the burn-in, when the shifts are large. A back end that works in float64 alone may ignore this.
 BURN_IN_PERIOD = 16
 SAMPLING_PERIOD = 64
 
@@ -52,7 +52,10 @@ class Launcher(Generic[Ensemble_co]):
         options: RunOptions,
         activity: str,
     ) -> None:
-        """Step the blocks from `start`, which is one point or one for each path, past the observers."""
+        """Step the blocks from `start`, which is one point or one for each path, past the observers.
+
+        `activity` names the run in the progress display.
+        """
 
         def launch(block: Block) -> Ensemble_co:
             points = start if start.ndim == 1 else start[block.paths]
@@ -79,9 +82,11 @@ class AffineStep:
     noise_factor: Array
     thinning: int  # A back end need only sum the moments once in this many steps.
 
-    def part(self, modes: slice) -> "AffineStep":
-        """Return the step of some coordinates. Coupled ones are never divided, so their `modes` are all of them."""
-        return AffineStep(self.change[modes], self.offset[modes], self.noise_factor[modes], self.thinning)
+    def part(self, coordinates: slice) -> "AffineStep":
+        """Return the step of some coordinates. Coupled ones are never divided, so the slice then takes them all."""
+        return AffineStep(
+            self.change[coordinates], self.offset[coordinates], self.noise_factor[coordinates], self.thinning
+        )
 
 
 class Backend(Protocol):
@@ -93,13 +98,17 @@ class Backend(Protocol):
     @property
     def device(self) -> str: ...
 
-    def capacity(self, size: int, dense: bool) -> Capacity: ...
+    def capacity(self, size: int, coupled: bool) -> Capacity:
+        """Return how to cut a run whose points have `size` coordinates, which are `coupled` or else independent."""
 
-    def session(self, dense: bool, announce: Announce) -> AbstractContextManager[None]:
-        """Return a context that the calling thread holds for the length of a run."""
+    def session(self, coupled: bool, announce: Announce) -> AbstractContextManager[None]:
+        """Return a context that the calling thread holds for the length of a run. `announce` prints a message."""
 
     def launch(self, step: AffineStep, start: Array, block: Block, key: int) -> PathEnsemble:
-        """Start an ensemble. `start` has the block's shape, and `key` is the run's 64-bit seed."""
+        """Start an ensemble. `start` has the block's shape, and `key` is the run's 64-bit seed.
+
+        It needs `advance`, `positions`, `begin_observing` and `moments`, which `driver.py` describes.
+        """
 
 
 def fused_launcher(

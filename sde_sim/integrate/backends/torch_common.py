@@ -1,4 +1,8 @@
-"""What the back ends on torch devices share: their capacity, and sums of moments over tensors."""
+"""What the back ends on torch devices share: their capacity, and sums of moments over tensors.
+
+The sums are taken about a fixed *origin* near the paths, which keeps their digits. A point arrives as a float64
+*anchor* that all the paths share, plus its own *shift*. Group g has the paths from `edges[g]` up to `edges[g + 1]`.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,11 +19,14 @@ from sde_sim.integrate.moments import centre_sums, pool_paths
 
 from .protocol import Capacity
 
-_BYTES_PER_STATE = 160
+_BYTES_PER_STATE = 160  # for one coordinate of one path, with its sums and a step's temporaries
+_FEWEST_COUPLED_PATHS = 256  # in a block, since a matrix product with fewer rows is slow
 
 
 @dataclass
 class TorchBackend:
+    """The base of the torchsde and Triton back ends, which add a `name` and `launch`."""
+
     target: torch.device
     dtype: str
     threads: int | None
@@ -28,15 +35,16 @@ class TorchBackend:
     def device(self) -> str:
         return str(self.target)
 
-    def capacity(self, size: int, dense: bool) -> Capacity:
+    def capacity(self, size: int, coupled: bool) -> Capacity:
         """Take one block at a time, which the device's own parallelism fills."""
         states = 2**18 if self.target.type == "cpu" else 2**24
         if self.target.type == "cuda":
             states = count_that_fits(self.target, _BYTES_PER_STATE, states)
-        return Capacity(workers=1, smallest_block=states, largest_block=max(states, 256 * size) if dense else states)
+        largest = max(states, _FEWEST_COUPLED_PATHS * size) if coupled else states
+        return Capacity(workers=1, smallest_block=states, largest_block=largest)
 
     @contextmanager
-    def session(self, dense: bool, announce: Announce) -> Iterator[None]:
+    def session(self, coupled: bool, announce: Announce) -> Iterator[None]:
         threads_before = torch.get_num_threads()
         try:
             if self.threads:

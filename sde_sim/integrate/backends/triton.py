@@ -96,10 +96,10 @@ class FusedEnsemble:
 class TritonBackend(TorchBackend):
     name = "triton"
 
-    def capacity(self, size: int, dense: bool) -> Capacity:
-        if dense:
+    def capacity(self, size: int, coupled: bool) -> Capacity:
+        if coupled:
             raise InputError('The triton back end takes only diagonal processes. Use backend="torchsde" for this one.')
-        return super().capacity(size, dense)
+        return super().capacity(size, coupled)
 
     def launch(self, step: AffineStep, start: Array, block: Block, key: int) -> PathEnsemble:
         return FusedEnsemble(step, start, block, key, self.target, self.dtype)

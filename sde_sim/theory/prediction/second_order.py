@@ -1,7 +1,13 @@
 """Second-order terms, for directions in which the gradient has little or no noise, as with collinear features.
 
-A step is Q (1 − w) m, where w is the relative fluctuation of 1 / Q. Along such a direction m has no part, so the
-weights move there by w alone, and two products that the linearised step lacks come to matter:
+The package's `__init__.py` defines the symbols, and `linearised.py` the step that is corrected here. Its state has
+three parts: x, the displacement over lr; m, the preconditioned momentum; and w, the relative fluctuation of Adam's
+denominator √v + eps. With ξ the gradient noise, it is
+
+    state ← Φ state + from_noise ξ + from_squares (ξ² − E ξ²),        where `change` is Φ − I.
+
+The real step in x is (1 − w) m. Along a direction without noise m has no part, so x moves there through w alone, and
+two products that the linear step lacks come to matter:
 
 - The *product* w m, taken coordinate by coordinate, carries the other directions' noise into it.
 - The square of the weights' own motion adds to the square of the noise in driving w, and falls as w rises.
@@ -23,11 +29,11 @@ from sde_sim.linalg.lyapunov import doubled_change, lyapunov_by_doubling
 from .fixed_point import FixedPoint, RegularisedQuadratic
 from .linearised import Fluctuations, LinearStep, assembled
 
-COLLINEAR_BELOW = 0.1  # an eigenvalue of the noise's correlation matrix
-_NEGLIGIBLE = 0.005  # of the noise in any direction
-_BLOCKS_PER_OCTAVE = 4
+COLLINEAR_BELOW = 0.1  # With an eigenvalue of the noise's correlation matrix below this, the terms are added.
+_NEGLIGIBLE = 0.005  # The product carries about Var w of the noise, which is dropped below this share of the least.
+_BLOCKS_PER_OCTAVE = 4  # Lags are summed in blocks, whose length doubles with each octave.
 _OCTAVES = 40
-_FORGOTTEN = 1e-6
+_FORGOTTEN = 1e-6  # the autocorrelation of w at which that sum stops
 _FEWEST_LAGS = 256  # a mode that lasts longer moves too little to drive w
 
 
@@ -85,7 +91,7 @@ def second_order_terms(system: RegularisedQuadratic, point: FixedPoint, linear: 
 
 
 def lags_of_motion(system: RegularisedQuadratic) -> int:
-    """Return the number of lags over which the motion's autocovariance is summed."""
+    """Return the number of lags over which the motion's autocovariance is summed: six of the momentum's times."""
     return max(_FEWEST_LAGS, math.ceil(6 / (1 - system.coefficients.beta1)))
 
 
@@ -124,7 +130,9 @@ class _Motion:
     def heavy_tails(self) -> Array | float:
         """Return what non-Gaussian noise adds to `squares`.
 
-        An outlying example raises g² once by itself, and again through the motion that it sets off.
+        An outlying example raises g² once by itself, and again through the motion that it sets off. With rₖ
+        its part in the gradient k steps later, this is the fourth cumulant of Σ rₖ² less that of r₀² alone. The
+        cumulant is the examples' covariance less its Gaussian part, and a mean of b examples has 1 / b³ of it.
         """
         examples = self._system.problem.examples
         if examples is None:
@@ -141,7 +149,11 @@ class _Motion:
         return added / float(batch) ** 3 - 2 / batch * gaussian
 
     def feedback(self) -> Array:
-        """Return ∂ E gᵢ² / ∂ wⱼ. A larger v shortens the steps, which calms the motion and so lowers v again."""
+        """Return ∂ E gᵢ² / ∂ wⱼ. A larger v shortens the steps, which calms the motion and so lowers v again.
+
+        Raising wⱼ adds −wⱼ mⱼ to each step. Summed over the lags, that changes E gᵢ² by twice the response of gᵢ to an
+        impulse on xⱼ, times the covariance of gᵢ with that earlier mⱼ.
+        """
         size = self._size
         impulses = np.eye(3 * size, size) * self._system.scale
         both = self._in_gradients(np.hstack([impulses, self._state_covariance[:, size : 2 * size]]))

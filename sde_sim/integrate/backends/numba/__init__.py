@@ -49,35 +49,35 @@ class NumbaBackend:
     name: str = "numba"
     device: str = "cpu"
 
-    def capacity(self, size: int, dense: bool) -> Capacity:
-        if not dense:
+    def capacity(self, size: int, coupled: bool) -> Capacity:
+        if not coupled:
             return Capacity(self.threads, WIDTH, 2**16)
         # Small blocks stay in cache, but a product needs some hundred rows to repay packing the matrix.
         return Capacity(self.threads, max(WIDTH, 8 * size), max(2**13, 256 * size))
 
     @contextmanager
-    def session(self, dense: bool, announce: Callable[[str], None]) -> Iterator[None]:
+    def session(self, coupled: bool, announce: Callable[[str], None]) -> Iterator[None]:
         # Compile here rather than in a worker, where Ctrl-C cannot reach.
         with announcing_compilation(announce):
-            self._compile(dense)
-        with single_threaded_blas() if dense else nullcontext():
+            self._compile(coupled)
+        with single_threaded_blas() if coupled else nullcontext():
             yield
 
     def launch(self, step: AffineStep, start: Array, block: Block, key: int) -> PathEnsemble:
         ensemble_class = DiagonalEnsemble if step.change.ndim == 1 else DenseEnsemble
         return ensemble_class(step, start, block, key, self.dtype)
 
-    def _compile(self, dense: bool) -> None:
+    def _compile(self, coupled: bool) -> None:
         """Call once each kernel that the run will call."""
-        ensemble = self.launch(*smallest_launch(dense))
+        ensemble = self.launch(*smallest_launch(coupled))
         ensemble.begin_observing()
         ensemble.advance(1)
         ensemble.moments()
 
 
-def smallest_launch(dense: bool) -> tuple[AffineStep, Array, Block, int]:
+def smallest_launch(coupled: bool) -> tuple[AffineStep, Array, Block, int]:
     """Return the arguments of `launch` for two paths of one coordinate."""
-    zero = np.zeros((1, 1) if dense else 1)
+    zero = np.zeros((1, 1) if coupled else 1)
     step = AffineStep(zero, np.zeros(1), zero, 1)
     return step, np.zeros((2, 1)), Block(slice(0, 1), np.array([0, 2])), 0
 

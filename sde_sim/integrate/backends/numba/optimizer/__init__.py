@@ -33,10 +33,10 @@ class OptimizerBackend(NumbaBackend):
             return DiagonalOptimizerEnsemble(step, start, block, key, self.dtype, self.spec, self.noise)
         return DenseOptimizerEnsemble(step, start, block, key, self.dtype, self.spec, self.noise, self.full_matrix)
 
-    def _compile(self, dense: bool) -> None:
+    def _compile(self, coupled: bool) -> None:
         noise = self.noise
         if noise.examples is not None:
             noise = replace(noise, examples=Examples(np.zeros((1, 1)), np.zeros(1)))
-        ensemble = replace(self, noise=noise).launch(*smallest_launch(dense))
+        ensemble = replace(self, noise=noise).launch(*smallest_launch(coupled))
         ensemble.take_steps(np.zeros((1, 1), self.dtype), 0)
         ensemble.begin_observing()
