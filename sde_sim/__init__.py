@@ -36,11 +36,17 @@ from .verdict.compare import Comparison, compare
 
 if TYPE_CHECKING:
     from . import convergence, export, pac_bayes, plot, stability
+    from .solver_orders.study import order_study
     from .sweeps.sweep import sweep
     from .sweeps.weight_decay import best_weight_decay
     from .validation.reality import reality
 
-_LAZY = {"reality": ".validation.reality", "sweep": ".sweeps.sweep", "best_weight_decay": ".sweeps.weight_decay"}
+_LAZY = {
+    "order_study": ".solver_orders.study",
+    "reality": ".validation.reality",
+    "sweep": ".sweeps.sweep",
+    "best_weight_decay": ".sweeps.weight_decay",
+}
 
 __all__ = [
     "SGD",
@@ -79,6 +85,7 @@ __all__ = [
     "load_quadratic",
     "load_run",
     "load_snapshot",
+    "order_study",
     "pac_bayes",
     "plot",
     "predict",

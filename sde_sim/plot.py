@@ -3,9 +3,22 @@
 from .first_passage.plot import survival
 from .forecasting.page import forecast
 from .report.figures import save
+from .solver_orders.plot import orders
 from .stability.page import twins
 from .sweeps.plot import curves, heatmap
 from .validation.plot import paths, relaxation, variances
 from .validation.spectrum import spectrum
 
-__all__ = ["curves", "forecast", "heatmap", "paths", "relaxation", "save", "spectrum", "survival", "twins", "variances"]
+__all__ = [
+    "curves",
+    "forecast",
+    "heatmap",
+    "orders",
+    "paths",
+    "relaxation",
+    "save",
+    "spectrum",
+    "survival",
+    "twins",
+    "variances",
+]

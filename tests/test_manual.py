@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import sde_sim as ss
@@ -33,15 +32,15 @@ def test_a_pages_code_runs(page, run_page):
 def test_the_solver_in_contributing_runs_on_every_ensemble(run_page):
     try:
         names = run_page("CONTRIBUTING.md")
-        settings = {"method": "trapezoid", "dt": 0.5, "burn_in": 40, "steps": 1000, "paths": 1024, "rng": 0}
-        uncompilable = ss.Diffusion(drift=lambda x: -np.array([float(str(x[0]))]), diffusion=1.0)
+        settings = {"method": "midpoint", "dt": 0.5, "burn_in": 40, "steps": 1000, "paths": 1024, "rng": 0}
+        uncompilable = ss.Diffusion(drift=lambda x: -float(str(x)), diffusion=1.0)
         runs = [
             names["run"],
             ss.simulate(uncompilable, **settings | {"steps": 400, "paths": 256}),
             ss.simulate(names["process"], backend="torchsde", **settings),
         ]
     finally:
-        solvers.SOLVERS.pop("trapezoid", None)
+        solvers.SOLVERS.pop("midpoint", None)
     # The step is x ← (1 − h + h²/2) x + (1 − h/2) dW.
     variance = 0.5 * 0.75**2 / (1 - 0.625**2)
     assert [run.backend for run in runs] == ["numba", "arrays", "torchsde"]

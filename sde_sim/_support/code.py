@@ -63,6 +63,7 @@ def rebound(function: Callable[..., Any], replacements: Mapping[str, object], su
     cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
     closure = tuple(CellType(replacements[name]) if name in replacements else cell for name, cell in cells)
     copy = FunctionType(code, {**function.__globals__, **replacements}, None, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
     copy.__qualname__ = f"{function.__qualname__}_{suffix}" if suffix else function.__qualname__
     return copy
 

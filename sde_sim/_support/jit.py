@@ -11,6 +11,7 @@ import pickle
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from enum import Enum, EnumMeta
 from types import CodeType, ModuleType
 from typing import Any, TypeAlias
 
@@ -94,6 +95,10 @@ def _describe(value: object, attributes: list[str], seen: dict[object, int]) -> 
         instructions, constants = _instructions(value)
         yield instructions, value.co_names, value.co_freevars, value.co_varnames[: value.co_argcount]
         yield from _describe(constants, attributes, seen)
+    elif isinstance(value, Enum):
+        yield from _describe(value.value, attributes, seen)
+    elif isinstance(value, EnumMeta):  # Pickle would keep only its name.
+        yield from _describe(tuple(value.__members__.items()), attributes, seen)
     elif isinstance(value, tuple):
         yield getattr(value, "_fields", len(value))
         for item in value:

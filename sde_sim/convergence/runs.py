@@ -241,7 +241,9 @@ def _starts(x0: ArrayLike, paths: int) -> Array:
 
 def _as_problem(subject: Objective | Quadratic, start: Array) -> Problem:
     if isinstance(subject, Objective):
-        return ObjectiveLoss(subject)
+        objective = ObjectiveLoss(subject)
+        objective.require_own_noise(start[0])
+        return objective
     if not isinstance(subject, Quadratic):
         raise InputError(f"Expected a Quadratic or an Objective, got a {type(subject).__name__}.")
     loss = unwrap_quadratic(subject)

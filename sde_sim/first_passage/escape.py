@@ -1,9 +1,9 @@
-"""`escape`: how long paths take to leave a region. It checks its arguments into a stepper and an event."""
+"""`escape`: how long paths take to leave a region. `watches.py` runs them once the arguments are checked."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,25 +13,21 @@ from sde_sim._support.checks import Array, Seed, frozen
 from sde_sim._support.memory import require_memory
 from sde_sim._support.text import brief, warn
 from sde_sim.errors import AssumptionWarning, InputError
-from sde_sim.integrate.events import Ball, Box, Event, LossLevel, Stopping
+from sde_sim.integrate.events import Ball, Box, Event, LossLevel
 from sde_sim.integrate.optimizer_stepper import problem_and_start
 from sde_sim.integrate.options import RunOptions
-from sde_sim.integrate.sde import SDE, Diffusion
-from sde_sim.integrate.solvers import EulerMaruyama, Solver
-from sde_sim.laws.linear_process import LinearProcess
-from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck, unwrap_process
+from sde_sim.integrate.sde import Diffusion
+from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 from sde_sim.optimizers import Optimizer, unwrap_optimizer
 from sde_sim.problems import Objective, Problem, Quadratic, unwrap_quadratic
 from sde_sim.problems.objective import ObjectiveLoss
 from sde_sim.problems.problem import checked_tail_index
 
-from .passage import PassagePlan, Passages
 from .result import Escape
+from .watches import OptimizerWatch, ProcessWatch
 
 _DEFAULT_PATHS = 1024
 _DEFAULT_STEP = 0.01  # of a linear process's fastest relaxation time
-_LARGEST_QUIET_BIAS = 0.05  # A larger relative error from the step gets a note.
-_FEWEST_STEPS = 20  # that a path should take on average
 _BYTES_PER_STATE = 400
 
 
@@ -46,6 +42,7 @@ def escape(
     loss_above: float | None = None,
     loss: Quadratic | Objective | None = None,
     dt: float | None = None,
+    method: str | None = None,
     paths: int | None = None,
     max_time: float | None = None,
     tail_index: float | None = None,
@@ -75,6 +72,8 @@ def escape(
         The loss that `loss_above` refers to, for a process.
     dt : float, optional
         A process's step size. Crossings between steps are counted, so the error is of order dt, and not √dt.
+    method : str, optional
+        A process's solver, as in `simulate`.
     paths : int, default 1024
         The number of paths.
     max_time : float, optional
@@ -87,7 +86,7 @@ def escape(
     Returns
     -------
     Escape
-        Each path's time, and their mean with its standard error.
+        Each path's time and the wall that it met, and the mean time with its standard error.
 
     Examples
     --------
@@ -99,29 +98,25 @@ def escape(
     region = _Region(lower=lower, upper=upper, radius=radius, loss_above=loss_above)
     options = RunOptions.checked(paths=paths, dt=dt, threads=threads, progress=progress, rng=rng)
     max_time = None if max_time in (None, math.inf) else check.number("max_time", max_time, above=0)
-    solver = None
+    watch: ProcessWatch | OptimizerWatch
     if isinstance(subject, Diffusion | OrnsteinUhlenbeck):
         if optimizer is not None or tail_index is not None:
             raise InputError("An optimizer and a tail_index go with a problem, and this is a process. Leave them out.")
         start, options = options.with_start(
             x0, np.zeros(subject.dim) if isinstance(subject, Diffusion) else subject.start
         )
-        solver = _solver(subject, start, options.dt)
-        dt = solver.dt
+        dt = _step_size(subject, options.dt)
         event = region.event(start, _checked_loss(loss, start.shape[-1]))
-        start = _for_each_path(start, options)
-        generator = np.random.default_rng(options.key)
-        stopping = Stopping(event, survival_weights=1 / (1 - generator.random(len(start))))
-        options = replace(options, key=int(generator.integers(2**64, dtype=np.uint64)))
-        plan = PassagePlan.for_solver(solver, stopping, start.shape, options.threads)
+        watch = ProcessWatch(subject, method, dt, event, _for_each_path(start, options), options)
     elif isinstance(subject, Quadratic | Objective):
         settings = unwrap_optimizer(optimizer, settling=False)
-        if dt is not None or loss is not None:
-            raise InputError("An optimizer takes its own steps on the problem's own loss. Leave out dt and loss.")
+        if dt is not None or loss is not None or method is not None:
+            raise InputError(
+                "An optimizer takes its own steps on the problem's own loss. Leave out dt, method and loss."
+            )
         problem, start, options = problem_and_start(subject, settings, x0, checked_tail_index(tail_index), options)
         event = region.event(start, problem)
-        start = _for_each_path(start, options)
-        plan = PassagePlan.for_optimizer(problem, settings, event, start.shape)
+        watch = OptimizerWatch(problem, settings, event, _for_each_path(start, options), options)
     else:
         raise InputError(
             f"escape takes a Diffusion or a linear SDE, or a problem and an optimizer, not a {type(subject).__name__}."
@@ -129,7 +124,7 @@ def escape(
 
     step_time = dt or 1.0
     steps = math.inf if max_time is None else math.ceil(min(max_time / step_time, 1e18) * (1 - 1e-12))
-    passages = plan.run(start, steps, options)
+    plan, passages, step_notes = watch.run(steps)
     was_cut_short = passages.steps < steps and bool(np.isinf(passages.exit_step).any())
     time_watched = passages.steps * step_time if was_cut_short else max_time or math.inf
     # An optimizer is outside at the end of its step. A process's crossing is dated to the middle of the step.
@@ -138,15 +133,16 @@ def escape(
 
     notes = []
     if censored := int((~escaped).sum()):
-        notes.append(_censoring_note(censored, was_cut_short, max_time, plan.most_steps(len(start)) * step_time))
-    if solver is not None:
-        is_exact = isinstance(subject, OrnsteinUhlenbeck) and subject.is_diagonal
-        notes += _step_notes(solver, is_exact, start, passages)
+        notes.append(_censoring_note(censored, was_cut_short, max_time, plan.most_steps(len(times)) * step_time))
+    notes += step_notes
     for note in notes:
         warn(note, AssumptionWarning)
+    walls, coordinates = _walls(event)
     return Escape(
         times=frozen(np.minimum(times, time_watched)),
         escaped=frozen(escaped),
+        wall=frozen(np.where(escaped, walls[passages.boundary], "")),
+        coordinate=frozen(np.where(escaped, coordinates[passages.boundary], -1)),
         max_time=time_watched,
         dt=dt,
         backend=plan.launcher.backend,
@@ -156,23 +152,22 @@ def escape(
     )
 
 
-def _solver(subject: Diffusion | OrnsteinUhlenbeck, start: Array, dt: float | None) -> Solver:
+def _step_size(subject: Diffusion | OrnsteinUhlenbeck, dt: float | None) -> float:
+    limit = math.inf if isinstance(subject, Diffusion) else subject.max_stable_dt
     if dt is None:
-        if isinstance(subject, Diffusion) or not 0 < subject.max_stable_dt < math.inf:
+        if not 0 < limit < math.inf:
             raise InputError("Nothing says how fast this process moves. Give dt.")
-        dt = _DEFAULT_STEP * subject.max_stable_dt / 2
-    if isinstance(subject, Diffusion):
-        return EulerMaruyama(SDE.from_diffusion(subject, start), dt)
-    process = unwrap_process(subject)
-    if process.multiplicities is not None:
-        raise InputError("A spectrum's nodes each stand for many coordinates, and only one of them would be watched.")
-    if dt >= (limit := process.max_stable_dt):
+        return _DEFAULT_STEP * limit / 2
+    if dt >= limit:
         raise InputError(f"dt = {dt:g} is past the stability limit. Any dt below {limit:.6g} is stable.")
-    if process.is_diagonal:
-        # With these coefficients, an Euler step is the exact transition.
-        exact = process.transition(dt)
-        process = LinearProcess.checked(-exact.change / dt, np.sqrt(exact.covariance / dt), exact.offset / dt)
-    return EulerMaruyama(SDE.from_linear(process, start), dt)
+    return dt
+
+
+def _walls(event: Event) -> tuple[Array, Array]:
+    """Return, for each boundary, the name of the argument that set it, and its coordinate or −1."""
+    if isinstance(event, Box):
+        return np.where(event.sides > 0, "lower", "upper"), event.axes
+    return np.array(["radius" if isinstance(event, Ball) else "loss_above"]), np.array([-1])
 
 
 def _checked_loss(loss: Quadratic | Objective | None, size: int) -> Problem | None:
@@ -258,17 +253,3 @@ def _censoring_note(censored: int, was_cut_short: bool, max_time: float | None, 
         cause = f"max_time = {max_time:g} was cut short, as it could take hours"
     remedy = f"A max_time up to {0.99 * longest_time:.3g} is run as given, and a longer one with fewer paths."
     return f"{note} {cause}. {remedy}"
-
-
-def _step_notes(solver: Solver, is_exact: bool, start: Array, passages: Passages) -> list[str]:
-    """Return a note if the step may have changed the times, judged by the slopes where the paths start and leave."""
-    mean_steps = float(np.minimum(passages.exit_step + 0.5, passages.steps).mean())
-    bias = solver.sde.euler_bias(0.0, np.r_[start[:8], passages.last_inside[:8]], solver.dt)
-    if not is_exact:
-        # A biased variance is a wrong temperature, and Kramers' law multiplies that by the height of the barrier.
-        bias *= 1 + math.log1p(2 * bias * mean_steps)
-    if bias > _LARGEST_QUIET_BIAS:
-        return [f"The step size alone may change the times by some {min(bias, 1):.0%}. Lower dt, and compare."]
-    if mean_steps < _FEWEST_STEPS:
-        return [f"A path takes only {mean_steps:.1f} steps on average, which is too coarse. Lower dt."]
-    return []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,12 +25,17 @@ class Escape:
         One for each path. A censored path's is `max_time`.
     escaped : numpy.ndarray
         Whether each path left.
+    wall : numpy.ndarray
+        The wall that each path met, by the argument that set it: "lower", "upper", "radius" or "loss_above". A
+        censored path's is "".
+    coordinate : numpy.ndarray
+        The coordinate in which each path left a box, and otherwise −1.
     max_time : float
         For how long the paths would have been watched.
     dt : float or None
         A process's step size. It is None for an optimizer.
     backend : str
-        "numba" for the fused kernel, or "arrays" for NumPy.
+        "numba" for the fused kernel, or "arrays" for NumPy. "arrays+numba" is NumPy with compiled functions.
     seed : int or None
         As `rng`, it repeats the run.
     optimizer : str or None
@@ -40,6 +46,8 @@ class Escape:
 
     times: Array
     escaped: Array
+    wall: Array
+    coordinate: Array
     max_time: float
     dt: float | None
     backend: str
@@ -69,6 +77,14 @@ class Escape:
         half_width = self.standard_error * float(scipy.special.stdtrit(max(len(self.times) - 1, 1), 0.975))
         return max(self.mean - half_width, 0.0), math.inf if self.censored else self.mean + half_width
 
+    def _shares_by_wall(self) -> str | None:
+        """Say how the paths that left divide among the commonest walls, if they met more than one."""
+        counts = Counter(zip(self.wall[self.escaped].tolist(), self.coordinate[self.escaped].tolist(), strict=True))
+        if len(counts) < 2:
+            return None
+        shares = [f"{wall}[{index}] {count / counts.total():.1%}" for (wall, index), count in counts.most_common(4)]
+        return ", ".join(shares if len(counts) <= 4 else [*shares, "..."])
+
     def __repr__(self) -> str:
         unit = " steps" if self.dt is None else ""
         mean = f"at least {self.mean:.5g}" if self.censored else f"{self.mean:.5g}"
@@ -79,6 +95,7 @@ class Escape:
             "mean time": mean + unit,
             "median": f"{median:.5g}{unit}" if math.isfinite(median) else f"over {self.max_time:.5g}{unit}",
             "censored": f"{self.censored:,} at {self.max_time:.6g}{unit}" if self.censored else "none",
+            "walls": self._shares_by_wall(),
             "dt": self.dt,
             "back end": self.backend,
             "seed": None if self.seed is None else str(self.seed),

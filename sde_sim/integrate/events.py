@@ -14,26 +14,29 @@ import numpy as np
 from sde_sim._support.checks import Array
 from sde_sim.problems import Problem
 
-from .driver import Ensemble
+from .driver import PathEnsemble
 
 
 @dataclass(frozen=True, eq=False)
 class NoiseIncrement:
-    """The noise that a step adds to each path: `scale` × (`mixing` @ z) for standard normal z."""
+    """The noise that a step adds to each path: `root` times standard normal numbers."""
 
-    scale: Array  # (paths, d)
-    mixing: Array | None = None  # None stands for the identity.
+    root: Array  # (paths, d), or if it is a matrix (paths, d, noises) or (d, noises)
+    is_matrix: bool
 
     def variances(self) -> Array:
         """Return its variance in each coordinate."""
-        squares = np.square(self.scale)
-        return squares if self.mixing is None else squares * np.square(self.mixing).sum(axis=1)
+        squares = np.square(self.root)
+        return np.asarray(squares.sum(axis=-1) if self.is_matrix else squares)
 
     def variance_along(self, directions: Array) -> Array:
         """Return, as a column, the variance of its dot product with each path's direction."""
-        loads = directions * self.scale
-        if self.mixing is not None:
-            loads = loads @ self.mixing
+        if not self.is_matrix:
+            loads = directions * self.root
+        elif self.root.ndim == 2:
+            loads = directions @ self.root
+        else:
+            loads = np.einsum("pi,pik->pk", directions, self.root)
         return np.asarray(np.square(loads).sum(axis=1, keepdims=True))
 
 
@@ -61,7 +64,7 @@ class Box(NamedTuple):
         return np.asarray(self.sides * (points[:, self.axes] - self.levels))
 
     def distance_variance(self, points: Array, noise: NoiseIncrement) -> Array:
-        return noise.variances()[:, self.axes]
+        return noise.variances()[..., self.axes]
 
 
 class Ball(NamedTuple):
@@ -109,13 +112,13 @@ class Stopping:
 class Exits:
     """What has become of the paths of one block."""
 
-    def __init__(self, start: Array) -> None:
-        self.exit_step = np.full(len(start), np.inf)  # the step in which each path stopped, from 0; infinite until then
-        self.last_inside = np.array(start)
+    def __init__(self, paths: int) -> None:
+        self.exit_step = np.full(paths, np.inf)  # the step in which each path stopped, from 0; infinite until then
+        self.boundary = np.zeros(paths, int)  # the one at which it stopped
         self.path_steps = 0  # the steps taken so far, summed over the paths
 
 
-class StoppingEnsemble(Ensemble, Protocol):
+class StoppingEnsemble(PathEnsemble, Protocol):
     """An ensemble that was given a `Stopping`."""
 
     exits: Exits

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,10 +22,18 @@ from .observers import Quantiles, StreamedMoments, Trajectories, error_dtype
 from .options import RunOptions
 from .planning.lengths import RunLength
 from .run import Run
-from .systematic_errors import MeasuredErrors, SystematicErrors
+from .systematic_errors import MeasuredErrors, NoLaw, SystematicErrors
 
 _MOST_FINAL_VALUES = 2**24  # By default, more end states than this are not kept.
 _BYTES_PER_STATE = 160  # of a block that is being stepped, with its set-up
+_VARIANCES_ONLY = (
+    "The coordinates act on each other, but are too many for a covariance matrix, so only their variances were kept."
+)
+
+
+class Review(NamedTuple):
+    step_bias: float = 0.0  # the largest relative error that the step size is known to leave
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -41,7 +50,8 @@ class RunPlan:
     # What to measure, beyond what the options ask for.
     errors: SystematicErrors | None = None  # Without this model of them, the run measures its own.
     last_change: int = 0  # the step at which a schedule last changes a setting
-    step_bias: Callable[[Array], float] | None = None  # estimates the step's bias from the end states
+    observers: tuple[Observer[PathEnsemble, object], ...] = ()
+    review: Callable[[], Review] = Review  # It is called after the last step, to judge what those observers saw.
     control_variates: ControlVariates | None = None
     has_quantiles: bool = False
     linear_process: LinearProcess | None = None  # for the closed form of the autocorrelation
@@ -81,17 +91,16 @@ def execute(plan: RunPlan) -> Run:
     recorded_steps = range(length.burn_in, end + 1, options.record_every) if options.record_every else range(0)
     keep_final = options.keep_final
     if keep_final is None:
-        keep_final = plan.step_bias is not None or length.paths * plan.size <= _MOST_FINAL_VALUES
-    needs_final = keep_final or plan.step_bias is not None
-    _require_memory(plan, len(recorded_steps), needs_final)
+        keep_final = length.paths * plan.size <= _MOST_FINAL_VALUES
+    _require_memory(plan, len(recorded_steps), keep_final)
 
     observed_steps = length.whole_periods(length.steps)
     begin = end - observed_steps
     trajectories = Trajectories(recorded_steps, length.paths, plan.size)
-    final = Trajectories(range(end, end + 1) if needs_final else range(0), length.paths, plan.size)
+    final = Trajectories(range(end, end + 1) if keep_final else range(0), length.paths, plan.size)
     whole_run = StreamedMoments(begin, end, plan.observed_size, edges)
     first_half = StreamedMoments(None, begin + length.whole_periods((observed_steps + 1) // 2), plan.size, edges)
-    observers: list[Observer[PathEnsemble, object]] = [trajectories, final, whole_run]
+    observers: list[Observer[PathEnsemble, object]] = [trajectories, final, whole_run, *plan.observers]
     if plan.errors is None:  # Geweke's test then compares the first half with the whole.
         observers.append(first_half)
     lagged = quantiles = None
@@ -103,19 +112,23 @@ def execute(plan: RunPlan) -> Run:
         quantiles = Quantiles(length, plan.size)
         observers.append(quantiles)
     _step_paths(plan, observers)
+    step_bias, notes = plan.review()
 
     moments = whole_run.result()
     if plan.control_variates is not None:
         moments = plan.control_variates.corrected(moments)
     moments = replace(moments, axes=plan.axes)
     errors = plan.errors
+    if plan.launcher.drops_correlations:
+        errors = NoLaw(_VARIANCES_ONLY)
+        notes += (_VARIANCES_ONLY,)
     if errors is None:
-        step_bias = plan.step_bias(final.result()[0]) if plan.step_bias else 0.0
         errors = MeasuredErrors.from_halves(
             moments, first_half.result(), plan.start, length, plan.last_change, step_bias
         )
+    provenance = replace(plan.provenance, notes=plan.provenance.notes + notes)
     return Run(
-        estimate=wrap_gaussian(moments.law(plan.multiplicities, plan.provenance)),
+        estimate=wrap_gaussian(moments.law(plan.multiplicities, provenance)),
         final=plan.axes.out_of(final.result()[0]) if keep_final else None,
         times=np.array(recorded_steps) * plan.dt if recorded_steps else None,
         trajectories=trajectories.result() if recorded_steps else None,
@@ -168,7 +181,7 @@ def _blocks(plan: RunPlan) -> list[Block]:
     if states > count * capacity.largest_block:
         count = capacity.workers * -(-states // (capacity.workers * capacity.largest_block))
     divides_unevenly = plan.size < 16 * count and count <= groups
-    coordinate_ranges = 1 if plan.launcher.coupled or divides_unevenly else min(count, plan.size)
+    coordinate_ranges = min(count, plan.size) if plan.launcher.cuts_coordinates and not divides_unevenly else 1
     path_ranges = min(-(-count // coordinate_ranges), groups)
     coordinate_edges = even_edges(plan.size, coordinate_ranges).tolist()
     first_groups = even_edges(groups, path_ranges)
@@ -192,7 +205,7 @@ def _require_memory(plan: RunPlan, records: int, keeps_final: bool) -> None:
     what = f"Recording {records:,} x {paths:,} x {size:,} values (times x paths x d)"
     require_memory(8 * records * paths * size, what, "Raise record_every, or lower paths or steps")
 
-    smallest_block = -(-paths // groups) * (size if coupled else 1)
+    smallest_block = -(-paths // groups) * (1 if plan.launcher.cuts_coordinates else size)
     for_stepping = _BYTES_PER_STATE * smallest_block * min(plan.launcher.capacity.workers, groups)
     if coupled:
         for_moments = 16 * groups * plan.observed_size**2
@@ -202,4 +215,8 @@ def _require_memory(plan: RunPlan, records: int, keeps_final: bool) -> None:
         for_moments *= 2  # for the first half of the run too
     for_states = 8 * (records + 1 if keeps_final else records) * paths * size
     what = f"A run of {paths:,} paths in d = {size:,}"
-    require_memory(for_stepping + for_moments + for_states, what, "Lower paths or pass keep_final=False")
+    require_memory(
+        for_stepping + for_moments + for_states,
+        what,
+        "Lower paths or pass keep_final=False" if keeps_final else "Lower paths",
+    )

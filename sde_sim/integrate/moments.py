@@ -10,6 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from sde_sim._support.checks import Array
+from sde_sim._support.memory import memory_limit
 from sde_sim.laws.gaussian import UNKNOWN, GaussianLaw, Provenance
 from sde_sim.linalg import COORDINATES, Axes, Operator, as_operator, symmetrised
 
@@ -85,6 +86,31 @@ def group_count(paths: int, size: int, coupled: bool) -> int:
         if size <= largest_size:
             return min(paths, groups)
     return min(paths, 8)
+
+
+def covariance_fits(size: int) -> bool:
+    """Return whether the groups' covariance matrices fit in memory, for the whole of a run and for its first half."""
+    return 32 * group_count(2**62, size, coupled=True) * size**2 < memory_limit()
+
+
+class VarianceSums:
+    """Each path's sums of its deviations from an origin, and of their squares."""
+
+    def __init__(self, edges: Array, origin: Array) -> None:
+        self._edges = edges
+        self._origin = origin.copy()
+        self._count = 0
+        self._totals, self._squares = np.zeros((2, edges[-1] - edges[0], origin.size))
+
+    def add(self, points: Array) -> None:
+        deviations = points - self._origin
+        self._totals += deviations
+        self._squares += np.square(deviations, out=deviations)
+        self._count += 1
+
+    def moments(self, last: bool = True) -> tuple[Array, Array]:
+        shifts = self._totals / self._count
+        return pool_paths(self._origin + shifts, self._squares / self._count - shifts**2, self._edges)
 
 
 def pool_paths(means: Array, variances: Array, edges: Array) -> tuple[Array, Array]:

@@ -1,23 +1,29 @@
-"""An optimizer on any `Problem`, as a stepper. Only its update rule is compiled, and its gradients come from Python."""
+"""An optimizer on any `Problem`, as a stepper, and the choice of the fastest way to run it."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
-from sde_sim.errors import InputError
+from sde_sim.errors import DivergenceError, InputError
 from sde_sim.optimizers import OptimizerSettings
 from sde_sim.optimizers.schedule import CoefficientTable, OptimizerSpec
 from sde_sim.problems import Objective, Problem, Quadratic, unwrap_quadratic
-from sde_sim.problems.objective import ObjectiveLoss
+from sde_sim.problems.objective import ObjectiveLoss, TracedGradient
 from sde_sim.problems.problem import HeavyTailed, is_heavy
 from sde_sim.theory.prediction.fixed_point import require_weights
 from sde_sim.theory.prediction.predict import gradient_at_location
 
+from .backends.protocol import Launcher
+from .ensemble import numpy_launcher
+from .events import Stopping, StoppingEnsemble
 from .options import RunOptions
 from .solvers import Stepper
+from .traced_steps import TracedStep, trace_optimizer, trace_rule
+from .verification import FastPathDiffers, Sample, agree, verify_rule
 
 
 class OptimizerStepper(Stepper):
@@ -45,7 +51,7 @@ class OptimizerStepper(Stepper):
     def keep_paths(self, kept: Array) -> None:
         self._state.keep(np.repeat(kept, self._size))
 
-    def draw_noise(self, x: Array, rng: np.random.Generator) -> Array:
+    def draw_noise(self, step: int, x: Array, rng: np.random.Generator) -> Array:
         return self._problem.minibatch_gradient(x, self._batch_size, rng)
 
     def step(self, t: float, x: Array, gradient: Array) -> Array:
@@ -57,6 +63,76 @@ class OptimizerStepper(Stepper):
 
         self._coefficients.advance(1, take_one_step)
         return moved
+
+    def divergence(self, step: int, before: Array) -> DivergenceError:
+        return self._spec.divergence(step)
+
+
+@dataclass(frozen=True, eq=False)
+class OptimizerRoute:
+    """One way to run an optimizer on a problem: with plain calls, with a compiled gradient, or with a traced step."""
+
+    problem: Problem
+    spec: OptimizerSpec
+    batch_size: int
+    traced: TracedGradient | None = None
+    traced_step: TracedStep | None = None
+
+    def accelerated(self, start: Array, *, may_compile: bool) -> Self:
+        """Return the route with an Objective's gradient traced, or else compiled if that is worth Numba's seconds."""
+        from .backends.numba.functions import compile_gradient  # Numba is slow to import.
+
+        loss = self.problem
+        if not isinstance(loss, ObjectiveLoss):
+            return self
+        points = np.atleast_2d(start)[:1]
+        traced = TracedGradient.from_loss(loss, points.shape[1])
+        if traced is not None and (step := trace_optimizer(traced, self.spec, self.batch_size)):
+            return replace(self, traced=traced, traced_step=step)
+        if not may_compile or loss.objective.vectorised:
+            return self
+        loop = compile_gradient(loss.objective.stochastic_gradient)
+        try:
+            loop(np.array(points), 1, np.random.default_rng(0))
+        except Exception:  # Numba compiles at the first call, and its errors have no common base.
+            return self
+        return replace(self, problem=ObjectiveLoss(loss.objective, loop))
+
+    def launcher(self, size: int, threads: int, stopping: Stopping | None = None) -> Launcher[StoppingEnsemble]:
+        from .backends.numba.ensemble import numba_launcher
+
+        stepper = OptimizerStepper(self.problem, self.spec, self.batch_size)
+        fused = numba_launcher(stepper, self.traced_step, size, threads, stopping=stopping)
+        backend = "arrays+numba" if self.is_compiled else "arrays"
+        independent = self.traced is not None and self.traced.entrywise
+        return fused or numpy_launcher(stepper, size, backend, independent=independent, stopping=stopping)
+
+    @property
+    def is_compiled(self) -> bool:
+        return isinstance(self.problem, ObjectiveLoss) and self.problem.compiled_gradient is not None
+
+    def verify(self, samples: list[Sample]) -> None:
+        """Check at these points that the gradient and the update are what Python gives."""
+        rng = np.random.default_rng(0)
+
+        def gradient(points: Array) -> Array:
+            return self.problem.minibatch_gradient(points, self.batch_size, rng)
+
+        for _, points in samples:
+            if not self._gradients_agree(points):
+                raise FastPathDiffers
+        verify_rule(self.spec, samples, gradient, self.traced and trace_rule(self.spec))
+
+    def _gradients_agree(self, points: Array) -> bool:
+        if self.traced is not None:
+            try:
+                return agree(*self.traced.with_same_draws(points))
+            except ValueError:  # It asked for other draws than in its trace. A real error will show in the plain run.
+                return False
+        if isinstance(self.problem, ObjectiveLoss) and self.is_compiled:
+            routes = self.problem, ObjectiveLoss(self.problem.objective)
+            return agree(*(route.minibatch_gradient(points, 2, np.random.default_rng(0)) for route in routes))
+        return True
 
 
 def problem_and_start(
@@ -80,6 +156,7 @@ def problem_and_start(
         start, options = options.with_start(points, np.zeros(points.shape[-1]))
         optimizer.require_size(start.shape[-1])
         problem = ObjectiveLoss(subject)
+        problem.require_own_noise(np.atleast_2d(start)[0])
     else:
         quadratic = unwrap_quadratic(subject)
         require_weights(quadratic, optimizer)

@@ -1,5 +1,6 @@
 """The arguments that every kind of run takes."""
 
+import math
 import numbers
 import secrets
 import time
@@ -102,6 +103,17 @@ class RunOptions:
     def for_pilot(self) -> Self:
         """Return the options for a pilot run. Its noise is its own, so that the plan is independent of the real run."""
         return replace(self, record_every=None, max_lag=None, keep_final=False, key=self.key ^ (2**64 - 1))
+
+
+def whole_steps(until: float, dt: float) -> int:
+    """Return the number of steps of length dt that reach `until`, which must be whole."""
+    steps = check.number("until / dt", until / dt, most=2.0**62)
+    if not math.isclose(steps, round(steps), rel_tol=1e-9):
+        raise InputError(
+            f"dt = {dt:g} does not divide until = {until:g}. The nearest shorter step that does is "
+            f"{until:g} / {math.ceil(steps)}."
+        )
+    return round(steps)
 
 
 def optional_count(name: str, value: int | None, least: int = 1) -> int | None:

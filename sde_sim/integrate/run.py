@@ -44,7 +44,7 @@ class Run:
         With a `tail_index`, it maps a level to each coordinate's quantile.
     paths, steps, burn_in : int
     method : str
-        "euler", "exact", or "optimizer" for the real update.
+        The solver's name, "exact", or "optimizer" for the real update.
     shortcut : str or None
         The shortcut that was taken, or None for plain steps.
     jump : int
@@ -85,6 +85,12 @@ class Run:
     def dt(self) -> float | Array:
         """The step size. With per-mode steps there is one for each mode."""
         return self._dt if self._rates is None else self._dt / self._rates
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What limits the result, if anything does."""
+        notes = unwrap_gaussian(self.estimate).provenance.notes
+        return notes if self.autocorrelation is None else notes + self.autocorrelation.notes
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the run to a versioned file, which `load_run` reads back whole.
@@ -152,12 +158,11 @@ class Run:
             rows |= {"mean": self.estimate.mean, "variances": self.estimate.variances}
         if self.quantiles is not None:
             rows |= {f"{level:.0%} quantile": self.quantiles[level] for level in (0.05, 0.5, 0.95)}
-        notes = unwrap_gaussian(self.estimate).provenance.notes
         if self.autocorrelation is not None:
             rows["mixing time"] = self.autocorrelation.mixing_time
-            notes += self.autocorrelation.notes
-        rows["note"] = " ".join(notes)
-        return summary(f"Run of {self.paths:,} paths, d = {self.estimate.dim:,}", rows)
+        return "\n  Note: ".join(
+            [summary(f"Run of {self.paths:,} paths, d = {self.estimate.dim:,}", rows), *self.notes]
+        )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
@@ -19,14 +20,15 @@ from sde_sim.theory.assumptions import checkpoint_notes, emit_warnings
 from sde_sim.theory.prediction.fixed_point import require_weights
 from sde_sim.theory.prediction.predict import with_inactive_weights_at_rest
 
-from .ensemble import numpy_launcher
-from .execution import RunPlan, execute
+from .execution import Review, RunPlan, execute
 from .optimizer_plans import QuadraticPlanner
-from .optimizer_stepper import OptimizerStepper, problem_and_start
-from .options import RunOptions
+from .optimizer_stepper import OptimizerRoute, problem_and_start
+from .options import RunOptions, core_count
 from .planning.lengths import RunLength
 from .run import Run, RunRecord, unwrap_run
+from .solver_runs import WORTH_COMPILING
 from .systematic_errors import LinearErrors, NoLaw
+from .verification import SAMPLED_PATHS, Sample, Samples, fastest_verified, sampled_steps
 
 _NUMPY_PATHS = 64  # the default, for a problem whose gradients come from Python
 _NEARLY_SETTLED = 0.2  # the largest initial transient at which a run's own estimate stands for the stationary law
@@ -120,7 +122,7 @@ def run_optimizer(
         raise InputError(
             "An Objective and a tail_index run in float64, elementwise. Leave out dtype and preconditioner."
         )
-    return execute(_plan_in_numpy(problem, scheduled, x0, tail_index, options))
+    return _run_on_any_problem(problem, scheduled, x0, tail_index, options)
 
 
 def _run_fused(
@@ -131,10 +133,28 @@ def _run_fused(
     problem = with_inactive_weights_at_rest(problem, schedule.optimizer)
     start, options = options.with_start(x0, problem.location)
     planner = QuadraticPlanner(problem, schedule, start, full_matrix, options)
-    run = execute(planner.plan())
+    plan = planner.plan()
+    if not schedule.optimizer.is_builtin:
+        route = OptimizerRoute(
+            problem, OptimizerSpec.from_schedule(schedule, plan.length.total_steps), schedule.optimizer.batch_size
+        )
+        plan = _with_verification(plan, route)
+    run = execute(plan)
     if problem.checkpoint is None:
         return run
     return _with_checkpoint_notes(run, problem, planner.gradient_at_location)
+
+
+def _with_verification(plan: RunPlan, route: OptimizerRoute) -> RunPlan:
+    """Check the route against Python at the start, before any work is lost, and again at points of the run."""
+    route.verify([Sample(0, np.resize(plan.start, (SAMPLED_PATHS, plan.size)))])
+    samples = Samples(sampled_steps(plan.length.total_steps), min(SAMPLED_PATHS, plan.length.paths), plan.size)
+
+    def review() -> Review:
+        route.verify(samples.result())
+        return Review()
+
+    return replace(plan, observers=(samples,), review=review)
 
 
 def _with_checkpoint_notes(run: Run, problem: QuadraticLoss, gradient_at_location: Array | float) -> Run:
@@ -153,14 +173,14 @@ def _best_known_law(run: RunRecord) -> GaussianLaw | None:
     return run.stationary_laws()[0] if isinstance(run.errors, LinearErrors) else None
 
 
-def _plan_in_numpy(
+def _run_on_any_problem(
     subject: Quadratic | Objective,
     schedule: Schedule,
     x0: ArrayLike | None,
     tail_index: float | None,
     options: RunOptions,
-) -> RunPlan:
-    """Plan a run whose gradients come from Python: on an `Objective`, or with heavy-tailed noise."""
+) -> Run:
+    """Run where the quadratics' own kernels cannot: on an `Objective`, or with heavy-tailed noise."""
     optimizer = schedule.optimizer
     problem, start, options = problem_and_start(subject, optimizer, x0, tail_index, options)
     if isinstance(subject, Objective):
@@ -182,16 +202,23 @@ def _plan_in_numpy(
         if options.max_lag:
             raise InputError(f"{why_no_law} There is then no autocorrelation either. Leave out max_lag.")
         notes = (why_no_law,)
-    return RunPlan(
-        launcher=numpy_launcher(OptimizerStepper(problem, spec, optimizer.batch_size)),
-        start=start,
-        length=length,
-        options=options,
-        activity=f"Running {optimizer.label}",
-        errors=NoLaw(why_no_law) if why_no_law else None,
-        last_change=schedule.last_change,
-        has_quantiles=tail_index is not None,
-        method="optimizer",
-        dt=optimizer.lr,
-        provenance=Provenance(optimizer=optimizer.name, notes=notes),
-    )
+
+    def run(route: OptimizerRoute) -> Run:
+        plan = RunPlan(
+            launcher=route.launcher(start.shape[-1], options.threads or core_count()),
+            start=start,
+            length=length,
+            options=options,
+            activity=f"Running {optimizer.label}",
+            errors=NoLaw(why_no_law) if why_no_law else None,
+            last_change=schedule.last_change,
+            has_quantiles=tail_index is not None,
+            method="optimizer",
+            dt=optimizer.lr,
+            provenance=Provenance(optimizer=optimizer.name, notes=notes),
+        )
+        return execute(_with_verification(plan, route))
+
+    plain = OptimizerRoute(problem, spec, optimizer.batch_size)
+    calls = length.paths * length.total_steps * optimizer.batch_size
+    return fastest_verified(run, plain.accelerated(start, may_compile=calls > WORTH_COMPILING), plain)

@@ -1,9 +1,9 @@
-"""`simulate`: running an SDE. Each of the three kinds of process gets a plan of its own, and `execute` runs it."""
+"""`simulate`: running an SDE. A linear one is planned here, and `solver_runs.py` takes any other."""
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, cast
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,23 +19,16 @@ from sde_sim.linalg.decomposition import decomposing_on
 from sde_sim.theory.nonlinear import NonlinearSDE
 
 from .backends import BACKENDS, fastest_backend, open_backend
-from .backends.protocol import AffineStep, Launcher, fused_launcher
-from .driver import PathEnsemble
-from .ensemble import numpy_launcher
+from .backends.protocol import AffineStep, fused_launcher
 from .execution import RunPlan, execute
 from .optimizer_plans import plan_nonlinear_sde
-from .options import RunOptions, core_count
+from .options import RunOptions, whole_steps
 from .planning.chain import Chain, choose_chain
-from .planning.lengths import RunLength, default_paths
 from .run import Run
-from .sde import SDE, Diffusion
+from .sde import Diffusion, linear_as_diffusion
+from .solver_runs import run_solver
 from .solvers import SOLVERS
 from .systematic_errors import LinearErrors
-
-if TYPE_CHECKING:
-    from .backends.torch_common import TorchBackend
-
-_THINNING = 7  # for a `Diffusion`; it is odd, so that it cannot fall in step with an oscillation of period two
 
 
 def simulate(
@@ -44,10 +37,12 @@ def simulate(
     paths: int | None = None,
     steps: int | None = None,
     dt: float | None = None,
+    until: float | None = None,
     burn_in: int | None = None,
     tolerance: float = 0.05,
     x0: ArrayLike | None = None,
-    method: str = "euler",
+    method: str | None = None,
+    increments: ArrayLike | None = None,
     shortcut: str | None = "auto",
     record_every: int | None = None,
     max_lag: int | None = None,
@@ -69,15 +64,20 @@ def simulate(
         What `sde(problem, optimizer)` returns, or a process of your own.
     paths, steps, burn_in : int, optional
         The number of paths, of steps that are averaged over, and of steps before those. By default they are chosen so
-        that `compare` at `tolerance` is decisive. A `Diffusion` needs `steps`, and has no burn-in by default.
+        that `compare` at `tolerance` is decisive. A `Diffusion` needs `steps` or `until`, and has no default burn-in.
     dt : float, optional
         The step size. By default its bias is a fifth of the tolerance. A `Diffusion` needs it.
+    until : float, optional
+        The time at which the paths end, in place of `steps`. They start at 0, and `dt` must divide it.
     tolerance : float, default 0.05
         The tolerance that the default lengths and step are to suit.
     x0 : array_like, optional
         One point, or a row for each path. The default is the process's `start`, or zero for a `Diffusion`.
-    method : {"euler", "exact"}
-        Euler–Maruyama steps, or for a linear SDE its exact transition.
+    method : {"euler", "milstein", "heun", "srk", "exact"}, optional
+        The solver: Euler–Maruyama, Milstein, Heun, or a Runge–Kutta method of strong order 1.5 for additive noise.
+        "exact" is a linear SDE's own transition. The default is "euler", or "heun" in Stratonovich's sense.
+    increments : array_like, shape (steps, paths, noises), optional
+        Your own Brownian increments, each of variance dt. They give the numbers of steps and paths.
     shortcut : {"auto", None}
         "auto" lets a stiff or large problem take a shortcut, which the result names. None forces plain steps, and so
         does giving `dt`, `record_every` or `max_lag`.
@@ -92,7 +92,7 @@ def simulate(
     backend : {"numba", "torchsde", "triton", "auto"}
         "numba" runs on the CPU, "torchsde" on any torch device, and "triton" runs diagonal linear processes on a CUDA
         GPU. "auto" takes the fastest one present. Each has noise of its own for a given seed. The "nonlinear" model
-        needs "numba". If Numba cannot compile a `Diffusion`, it runs in NumPy, and the result says "arrays".
+        needs "numba". A `Diffusion` whose functions cannot be fused runs in NumPy, and the result says "arrays".
     device : str or torch.device, optional
         The device for a torch back end.
     dtype : {"float64", "float32"}
@@ -139,16 +139,24 @@ def simulate(
         raise InputError(f"simulate takes a process, such as sde(problem, optimizer), not a {type(process).__name__}.")
     start, options = options.with_start(x0, np.zeros(process.dim) if isinstance(process, Diffusion) else process.start)
     check.choice("backend", backend, (*BACKENDS, "auto"))
-    if isinstance(process, Diffusion):
-        return execute(_plan_diffusion(process, start, options, method, backend, device))
-    check.choice("method", method, ("euler", "exact"))
     if isinstance(process, OrnsteinUhlenbeck):
-        return execute(_plan_linear(unwrap_process(process), start, options, method, backend, device))
+        linear = unwrap_process(process)
+        method = check.choice("method", method or "euler", (*SOLVERS, "exact"))
+        if method == "exact" and increments is not None:
+            raise InputError('The exact transition is not a function of the increments. Use method="srk".')
+        if method == "exact" or (method == "euler" and increments is None):
+            return execute(_plan_linear(linear, start, _with_end(options, until, None), method, backend, device))
+        process = linear_as_diffusion(linear)
+    if isinstance(process, Diffusion):
+        given = None if increments is None else _checked_increments(increments, process, options.paths)
+        if given is not None:
+            options = replace(options, paths=given.shape[1])
+        return run_solver(process, start, _with_end(options, until, given), method, given, backend, device)
     if backend not in ("numba", "auto") or str(device) not in ("None", "cpu"):
         raise InputError('The "nonlinear" model runs on the CPU only, with backend="numba".')
-    if method != "euler":
-        raise InputError('The "nonlinear" model has no exact transition. Use method="euler".')
-    return execute(plan_nonlinear_sde(process, start, options))
+    if method not in (None, "euler") or increments is not None:
+        raise InputError('The "nonlinear" model has no exact transition or other method, and takes no increments.')
+    return execute(plan_nonlinear_sde(process, start, _with_end(options, until, None)))
 
 
 def _plan_linear(
@@ -220,45 +228,36 @@ def _coupled_step(chain: Chain, thinning: int) -> AffineStep:
     return AffineStep(transition.change, transition.offset, root, thinning)
 
 
-def _plan_diffusion(
-    process: Diffusion, start: Array, options: RunOptions, method: str, backend_name: str, device: Device
-) -> RunPlan:
-    """Plan a user's SDE: a solver, in the torch ensemble, or else in the Numba one if its functions compile."""
+def _with_end(options: RunOptions, until: float | None, increments: Array | None) -> RunOptions:
+    """Return the options with the steps, and any dt and paths, that an end time or the increments imply."""
+    burn_in = options.burn_in or 0
+    totals = {} if options.steps is None else {"burn_in + steps": burn_in + options.steps}
     dt = options.dt
-    if dt is None or options.steps is None:
-        raise InputError("Nothing says how fast a Diffusion moves or relaxes. Give dt and steps.")
-    if method == "exact":
-        raise InputError('A Diffusion has no exact transition. Use method="euler".')
-    make_solver = SOLVERS[check.choice("method", method, SOLVERS)]
-    if backend_name == "triton":
-        raise InputError('The triton back end takes only linear processes. Use backend="torchsde".')
-    if backend_name == "auto":
-        backend_name = "numba" if str(device) in ("None", "cpu") else "torchsde"
-    backend = open_backend(backend_name, device=device, dtype=options.dtype, threads=options.threads)
-    length = RunLength.as_given(options, default_paths(process.dim, coupled=False), _THINNING)
+    if increments is not None:
+        totals["increments"] = len(increments)
+    if until is not None:
+        until = check.number("until", until, above=0)
+        if dt is None and not totals:
+            raise InputError("until needs dt, or a number of steps.")
+        dt = dt or until / next(iter(totals.values()))
+        totals["until / dt"] = whole_steps(until, dt)
+    if until is None and increments is None:
+        return options
+    if len(set(totals.values())) > 1:
+        counts = " and ".join(f"{name} gives {count:,}" for name, count in totals.items())
+        raise InputError(f"The number of steps is given twice: {counts}. Leave one out.")
+    total = next(iter(totals.values()))
+    if total <= burn_in:
+        raise InputError(f"burn_in = {burn_in:,} leaves nothing of the run's {total:,} steps. Lower it.")
+    return replace(options, dt=dt, steps=total - burn_in, burn_in=burn_in, allows_shortcut=False)
 
-    launcher: Launcher[PathEnsemble]
-    if backend_name == "torchsde":
-        from .backends.torch_ensemble import tensor_sde, torch_launcher
 
-        torch_backend = cast("TorchBackend", backend)
-        solver = make_solver(tensor_sde(process, torch_backend), dt)
-        launcher = torch_launcher(solver, process.dim, length.thinning, torch_backend)
-    else:
-        from .backends.numba.ensemble import numba_launcher
-
-        if options.dtype != "float64":
-            raise InputError('On the CPU a Diffusion runs in float64. Leave dtype out, or use backend="torchsde".')
-        solver = make_solver(SDE.from_diffusion(process, start), dt)
-        threads = options.threads or core_count()
-        compiled = numba_launcher(solver, (length.paths, process.dim), threads, thinning=length.thinning)
-        launcher = compiled or numpy_launcher(solver)
-    return RunPlan(
-        launcher=launcher,
-        start=start,
-        length=length,
-        options=options,
-        step_bias=lambda final: solver.sde.euler_bias(length.total_steps * dt, final, dt),
-        method=method,
-        dt=dt,
-    )
+def _checked_increments(increments: ArrayLike, process: Diffusion, paths: int | None) -> Array:
+    array = check.real_array("increments", increments)
+    noises = process.noises or process.dim
+    if array.ndim != 3 or array.shape[1:] != (paths or array.shape[1], noises):
+        raise InputError(
+            f"increments has shape {array.shape}, but must have the shape (steps, paths, noises), which here is "
+            f"(steps, {paths or 'paths'}, {noises})."
+        )
+    return array

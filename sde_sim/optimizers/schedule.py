@@ -120,6 +120,9 @@ class OptimizerSpec:
             advice=advice,
         )
 
+    def divergence(self, step: int) -> DivergenceError:
+        return DivergenceError(f"The run diverged at step {step:,}. {self.advice}")
+
     def require_size(self, weights: int) -> None:
         require_size(self.scale, self.decay, weights, "model", "trainable weight")
 
@@ -156,6 +159,4 @@ class CoefficientTable:
         """Run the next steps. `kernel` takes a table and a count, and returns how many steps stayed finite."""
         for table, taken in self.tables(steps):
             if (finite_steps := kernel(table, taken)) < taken:
-                raise DivergenceError(
-                    f"The run diverged at step {self._done + finite_steps + 1:,}. {self._spec.advice}"
-                )
+                raise self._spec.divergence(self._done + finite_steps + 1)

@@ -12,6 +12,7 @@ from sde_sim._support.memory import require_memory
 from sde_sim._support.text import summary
 from sde_sim.integrate.driver import Block, Observer, drive
 from sde_sim.integrate.options import core_count, optional_count, seed_and_key
+from sde_sim.integrate.verification import Sample, sampled_steps, verify_rule
 from sde_sim.optimizers import Optimizer, unwrap_optimizer
 from sde_sim.optimizers.base import optimizer_title
 from sde_sim.optimizers.schedule import Changes, OptimizerSpec, Schedule
@@ -125,6 +126,10 @@ def twin_runs(
     workers = (optional_count("threads", threads) or core_count()) if factory.thread_safe else 1
     spec = OptimizerSpec.from_schedule(Schedule(settings, schedule, steps), steps)
     require_memory(64 * optimizer.batch_size, f"A batch of {optimizer.batch_size:,} examples")
+
+    # The twins' own gradients stay inside their kernels, so a user's update is checked on stand-ins for them.
+    stand_ins = np.random.default_rng(0).normal(size=(1, max(settings.per_coordinate.values(), default=4)))
+    verify_rule(spec, [Sample(step, stand_ins) for step in sampled_steps(steps)], gradient=np.sin)
 
     def launch(block: Block) -> Trial:
         generator = np.random.default_rng([key, block.paths.start])

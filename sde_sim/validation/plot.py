@@ -17,6 +17,7 @@ from sde_sim.linalg import Dense
 from sde_sim.optimizers.base import optimizer_title
 from sde_sim.problems import Quadratic, unwrap_quadratic
 from sde_sim.report.figures import (
+    PALETTE,
     axes_or_new,
     label_log_axes,
     legend,
@@ -44,6 +45,7 @@ _IN_BRIEF = {
 }
 _MOST_POINTS = 1000
 _PATHS_DRAWN = 2
+_PATHS_AGAINST_TIME = 20
 _PATH_LENGTH = 150  # records
 _INSIDE_95 = np.sqrt(-2 * np.log(0.05))  # the radius that holds 95% of a standard normal in the plane
 
@@ -131,20 +133,23 @@ def paths(
     run: Run,
     *,
     law: Gaussian | None = None,
-    coordinates: tuple[int, int] = (0, 1),
+    coordinates: int | tuple[int, int] | None = None,
     label: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Plot the end states in two coordinates, the beginning of two recorded paths, and ellipses that hold 95%.
+    """Plot a run's paths: one coordinate against time, or two coordinates against each other.
+
+    Against time it shows up to 20 paths, and the mean of all. In the plane it shows the end states, the beginning of
+    two paths, and ellipses that hold 95%.
 
     Parameters
     ----------
     run : Run
-        A run with ``keep_final=True`` or `record_every`. Its estimate is the dashed ellipse.
+        A run with `record_every`. In the plane ``keep_final=True`` will do, and the estimate is the dashed ellipse.
     law : Gaussian, optional
         A law, which is the solid ellipse.
-    coordinates : (int, int), default (0, 1)
-        The coordinates on the two axes.
+    coordinates : int or (int, int), optional
+        One coordinate, or a pair. By default they are the first two, or the only one.
     label : str, optional
         The name in the legend.
     ax : matplotlib.axes.Axes, optional
@@ -163,7 +168,11 @@ def paths(
     """
     style = optimizer_style(_optimizer_of(run))
     label = _label(run, label)
-    pair = [_coordinate(i, run) for i in coordinates]
+    if coordinates is None:
+        coordinates = (0, 1) if run.estimate.mean.size > 1 else 0
+    pair = [_coordinate(i, run) for i in np.atleast_1d(coordinates)]
+    if len(pair) == 1:
+        return _paths_against_time(run, pair[0], law, label, ax)
     if len(pair) != 2 or (run.final is None and run.trajectories is None):
         raise InputError("paths needs two coordinates, and a run with keep_final=True or record_every.")
     ax = axes_or_new(ax)
@@ -181,6 +190,25 @@ def paths(
             remember(ax.plot(x, y, linestyle=dashes, color=style["color"], linewidth=1.2)[0], name, x=x, y=y)
     ax.set(xlabel=f"x[{pair[0]}]", ylabel=f"x[{pair[1]}]")
     legend(ax, markerscale=2)
+    return ax
+
+
+def _paths_against_time(run: Run, coordinate: int, law: Gaussian | None, label: str, ax: Axes | None) -> Axes:
+    if run.trajectories is None or run.times is None:
+        raise InputError("Paths against time need a run with record_every, such as record_every=1.")
+    if law is not None:
+        raise InputError("A law is drawn only in the plane. Leave it out, or give two coordinates.")
+    ax = axes_or_new(ax)
+    colour = optimizer_style(run.optimizer)["color"] if run.optimizer else PALETTE[0][0]
+    values = run.trajectories[..., coordinate]
+    for index, path in enumerate(values.T[:_PATHS_AGAINST_TIME]):
+        (line,) = ax.plot(run.times, path, color=colour, linewidth=0.6, alpha=0.5)
+        remember(line, f"{label}, path {index}", x=run.times, y=path)
+    name = f"mean of {run.paths:,} paths"
+    (line,) = ax.plot(run.times, values.mean(axis=1), color="0.1", linewidth=1.5, label=name)
+    remember(line, f"{label}, {name}", x=run.times, y=values.mean(axis=1))
+    ax.set(xlabel="time (steps × lr)" if run.optimizer else "time", ylabel=f"x[{coordinate}]")
+    legend(ax)
     return ax
 
 

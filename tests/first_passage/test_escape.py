@@ -38,18 +38,19 @@ def test_the_mean_matches_quadrature_to_two_percent(case):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_intervals_cover(case):
+def test_the_intervals_cover(case, monkeypatch):
+    monkeypatch.setattr("sde_sim.first_passage.watches.ProcessWatch._step_notes", lambda *_: [])  # for speed
     escape, exact = CASES[case]
     low, high = np.transpose([escape(dt=0.004, paths=128, threads=1, rng=seed).interval for seed in range(300)])
     assert 0.9 <= ((low < exact) & (exact < high)).mean() <= 0.99
 
 
 def test_each_region_and_each_path_gives_the_same_law():
-    unknown_to_numba = ss.Diffusion(partial(np.multiply, -1), 1.0)
+    untraceable = ss.Diffusion(lambda x: -np.interp(x, [-9, 9], [-9, 9]), 1.0)
     for process, region, backend in [
         (OU, {"radius": 1}, "numba"),
         (OU, {"loss_above": 0.5, "loss": BOWL}, "arrays"),
-        (unknown_to_numba, {"lower": -1, "upper": 1}, "arrays"),
+        (untraceable, {"lower": -1, "upper": 1}, "arrays+numba"),
     ]:
         out = ss.escape(process, dt=0.005, paths=10_000, rng=0, **region)
         assert out.backend == backend
@@ -73,6 +74,30 @@ def test_crossings_between_long_steps_are_counted():
         out = ss.escape(process, upper=[np.inf, 1], dt=0.5, max_time=2, paths=50_000, rng=0)
     assert scipy.stats.binomtest(out.censored, 50_000, 1 - 2 * scipy.stats.norm.sf(1 / np.sqrt(2))).pvalue > 1e-4
     assert out.times.max() == out.max_time == 2 and out.interval[1] == np.inf and "at least" in repr(out)
+
+
+@pytest.mark.parametrize("route", ["numba", "arrays"])
+def test_the_walls_that_are_met_and_the_times_under_matrix_noise(route, monkeypatch):
+    if route == "arrays":
+        monkeypatch.setattr("sde_sim.first_passage.passage.trace_solver", lambda *_, **__: None)
+    mixing = np.array([[0.6, 0.8, 0.0], [1.0, 1.0, 1.0]])
+    for diffusion in (mixing, lambda t, x: (1 + 0 * x[0]) * mixing):
+        free = ss.Diffusion(lambda t, x: 0 * x, diffusion, dim=2, noises=3)
+        out = ss.escape(free, lower=[-np.inf, -1], upper=[np.inf, 3], dt=0.02, paths=20_000, rng=0)
+        assert out.backend == route and (out.coordinate == 1).all() and "lower[1] 7" in repr(out)
+        assert scipy.stats.binomtest((out.wall == "upper").sum(), 20_000, 1 / 4).pvalue > 1e-4
+        assert abs(out.mean - 1) < 4 * out.standard_error
+    out = ss.escape(free, radius=2, dt=0.005, paths=10_000, rng=0)
+    assert abs(out.mean - 1) < 4 * out.standard_error and set(out.wall) == {"radius"}
+
+
+def test_time_and_stratonovichs_sense():
+    # ln X is a Brownian motion of variance t², so P(X stays below e until 1) is that of |N(0, 1)| < 1.
+    process = ss.Diffusion(lambda t, x: 0 * x, lambda t, x: np.sqrt(2 * t) * x, calculus="stratonovich")
+    with pytest.warns(ss.AssumptionWarning, match="lower bound"):
+        out = ss.escape(process, x0=1, upper=np.e, dt=0.002, max_time=1, paths=20_000, rng=0)
+    assert scipy.stats.binomtest(out.censored, 20_000, 1 - 2 * scipy.stats.norm.sf(1)).pvalue > 1e-4
+    assert set(out.wall[~out.escaped]) == {""}
 
 
 def test_one_seed_gives_the_same_times_on_any_threads():

@@ -8,7 +8,7 @@ import scipy
 
 import sde_sim as ss
 from sde_sim._support.code import fingerprint
-from sde_sim.integrate.sde import is_elementwise
+from sde_sim.integrate.terms import PlainTerm, TracedTerm
 
 RISK = 1e-4
 
@@ -18,13 +18,15 @@ class Uncompilable:
         self.function = function
 
     def __call__(self, x):
-        return self.function(x)
+        return self.function(np.array(x, float)[()])
 
 
 @pytest.fixture(params=["numba", "arrays", "torchsde"])
-def simulate(request):
+def simulate(request, monkeypatch):
     def run(drift, diffusion, dim=1, **options):
-        process = ss.Diffusion(Uncompilable(drift) if request.param == "arrays" else drift, diffusion, dim=dim)
+        if request.param == "arrays":
+            monkeypatch.setattr("sde_sim.integrate.solver_runs.trace_solver", lambda *_, **__: None)
+        process = ss.Diffusion(drift, diffusion, dim=dim)
         result = ss.simulate(process, backend=request.param.replace("arrays", "numba"), **{"rng": 0} | options)
         assert result.backend == request.param
         return result
@@ -62,7 +64,7 @@ def test_a_long_step_refutes_no_law_and_confirms_none():
     for law in (process.stationary(), process.euler_stationary(0.3)):
         check = ss.compare(run, law)
         assert check.verdict == "inconclusive" and "Lower dt" in check.reason
-    assert check.step_bias == pytest.approx(0.3 / 1.7, rel=1e-3)
+    assert check.step_bias == pytest.approx(0.3 / 1.7, rel=0.1)  # It is measured, by a short pilot.
     np.testing.assert_allclose(run.estimate.variances, 1 / 1.7, rtol=0.01)
 
 
@@ -82,7 +84,8 @@ def in_place(x):
         (in_place, 2, "numba"),
         (lambda x: -x * max(1.0, np.sum(x**2) / 10), 2, "numba"),
         (lambda x: [-x[0]], 1, "numba"),
-        (lambda x: -scipy.special.erf(x), 2, "arrays"),
+        (lambda x: -scipy.special.erf(x), 2, "numba"),
+        (lambda x: -np.sort(x.astype(float)), 2, "arrays"),
     ],
 )
 def test_without_noise_each_way_of_writing_takes_eulers_steps(drift, dim, backend):
@@ -94,10 +97,14 @@ def test_without_noise_each_way_of_writing_takes_eulers_steps(drift, dim, backen
     np.testing.assert_allclose(run.final, [x] * 3, rtol=1e-12)
 
 
-def test_only_what_acts_entry_by_entry_is_taken_for_elementwise():
-    assert is_elementwise(lambda x: np.where(x > 0, np.sin(x), -(x**3)))
+def test_only_what_acts_entry_by_entry_is_taken_for_entrywise():
+    def is_entrywise(function):
+        term = TracedTerm.from_plain(PlainTerm("diffusion", function, (3,), takes_time=False), 3)
+        return term is not None and term.entrywise
+
+    assert is_entrywise(lambda x: np.where(x > 0, np.sin(x), -(x**3)))
     others = [np.sum, np.cumsum, np.flip, lambda x: x @ x, lambda x: x[0], lambda x: x * np.ones(2), branching]
-    assert not any(map(is_elementwise, others))
+    assert not any(map(is_entrywise, others))
 
 
 def test_a_changed_parameter_is_compiled_again():
@@ -137,7 +144,7 @@ def fails_later(x):
         (lambda x: x[0], 2, r"shape \(\)"),
         (lambda x: np.ones(3), 2, r"shape \(3,\)"),
         (lambda x: None, 1, "drift"),
-        (lambda x: np.log(x - 1), 1, "gives .nan. at the start"),
+        (lambda x: np.log(x - 1), 1, "gives .nan. at x = .0., at the start"),
         (lambda x: np.sqrt(x + 0.1), 1, "no longer finite"),
         (fails_later, 1, "too far"),
         (Uncompilable(fails_later), 1, "too far"),
@@ -161,6 +168,6 @@ def test_what_cannot_be_run_is_refused():
         with pytest.raises(ss.InputError, match=words):
             ss.simulate(process, **{"dt": 0.1, "steps": 5} | options)
     with pytest.raises(ss.InputError, match=r"torch\.where"):
-        ss.simulate(ss.Diffusion(branching, 1.0), dt=0.1, steps=5, backend="torchsde")
+        ss.simulate(ss.Diffusion(fails_later, 1.0), dt=0.1, steps=5, backend="torchsde")
     with pytest.raises(ss.InputError, match="length 2"):
         ss.Diffusion(np.negative, [1, 2, 3], dim=2)

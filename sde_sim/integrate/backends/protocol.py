@@ -37,10 +37,16 @@ class Launcher(Generic[Ensemble_co]):
     launch: Callable[[Block, Array, int], Ensemble_co]  # from a block, its paths' starting points and the run's key
     backend: str
     coupled: bool  # If so, a block holds all the coordinates, and its moments are a covariance matrix.
+    whole_points: bool = False  # A block holds all the coordinates in any case.
+    drops_correlations: bool = False  # The coordinates act on each other, but are too many for a covariance matrix.
     capacity: Capacity
     session: Session = nullcontext
     device: str = "cpu"
     dtype: str = "float64"
+
+    @property
+    def cuts_coordinates(self) -> bool:
+        return not (self.coupled or self.whole_points)
 
     def run(
         self,

@@ -79,7 +79,7 @@ def inlined(function: Callable[..., Any]) -> Kernel:
 
 def inlined_user_function(function: Callable[..., Any]) -> Kernel:
     """Do as `inlined`, more slowly, for a function that may allocate, or have defaults, keywords or mistakes."""
-    options: dict[str, Any] = _HELPER_OPTIONS | {"_nrt": True}
+    options: dict[str, Any] = _HELPER_OPTIONS | {"_nrt": True, "boundscheck": True}
     return numba.njit(**options)(function)
 
 

@@ -78,6 +78,13 @@ class OptimizerState:
         return bool(self._kernel(table, step, self._groups, None, x, gradient, None, self._state.ravel(), limit))
 
 
+def compiled_update(rule: Rule, table: Array, groups: Array, x: Array, gradient: Array, state: Array) -> Array:
+    """Return what the compiled update gives for the table's first row: a row of changes, and then the new state."""
+    results = np.vstack([np.zeros(x.size), state])
+    move_all(rule)(table, 0, np.array(groups, order="C"), x, results[0], gradient, None, results[1:].ravel(), np.inf)
+    return results
+
+
 def move_all(rule: Rule) -> Kernel:
     """Return the kernel that takes one step of the rule over flat arrays."""
     return specialised(_move_all, rule)

@@ -1,0 +1,65 @@
+"""The pilot at half the step notes an error above 5%, and stays quiet below it."""
+
+import numpy as np
+import pytest
+
+import sde_sim as ss
+from sde_sim.integrate.brownian import Brownian, CoarseBrownian
+
+DECAY = ss.Diffusion(lambda x: -x, 1.0)
+pytestmark = pytest.mark.filterwarnings("ignore::sde_sim.AssumptionWarning")
+
+
+@pytest.mark.parametrize("backend", ["numba", "torchsde"])
+@pytest.mark.parametrize("dt", [0.01, 0.07, 0.14, 0.5])
+def test_the_measured_bias_is_that_of_eulers_step(dt, backend):
+    run = ss.simulate(DECAY, dt=dt, burn_in=200, steps=1500, backend=backend, rng=0)
+    exact = dt / (2 - dt)
+    assert ss.compare(run, ss.Gaussian(0, 0.5)).step_bias == pytest.approx(exact, rel=0.2)
+    assert bool(run.notes) == (exact > 0.05)
+
+
+def test_only_a_gross_error_is_also_a_warning(recwarn):
+    assert "Note: The step size alone moves a variance by about" in repr(ss.simulate(DECAY, dt=0.2, steps=500, rng=0))
+    assert not recwarn.list
+    with pytest.warns(ss.AssumptionWarning, match="over 100%"):
+        ss.simulate(DECAY, dt=1.9, steps=500, rng=0)
+
+
+def test_a_long_run_is_judged_where_and_when_it_ends():
+    stiffening = ss.Diffusion(lambda t, x: -x * (1 if t < 150 else 40), 1.0)
+    assert not ss.simulate(stiffening, dt=0.01, until=140, rng=0).notes
+    assert ss.simulate(stiffening, dt=0.01, until=200, rng=0).notes
+
+
+def test_a_kink_does_not_refute_the_true_law():
+    run = ss.simulate(ss.Diffusion(lambda x: -np.sign(x), 1.0), dt=0.2, steps=20_000, burn_in=2000, rng=0)
+    assert ss.compare(run, ss.Gaussian(0, 0.5)).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(("noise", "exact"), [(0.125, 41.034280), (0.0625, 277.054579)])
+def test_kramers_problem_is_right_and_quiet(noise, exact):
+    out = ss.escape(ss.Diffusion(lambda x: x - x**3, (2 * noise) ** 0.5), x0=-1, upper=1, dt=0.01, paths=10_000, rng=0)
+    assert abs(out.mean - exact) < 4 * out.standard_error and out.notes == ()
+
+
+@pytest.mark.parametrize(
+    ("sde", "x0"),
+    [
+        (ss.Diffusion(lambda x: -75 * x * np.exp(-x * x / 0.08), 1.0), 0.8),
+        (ss.Diffusion(lambda x: 800 * (x - 0.5) * np.exp(-((x - 0.5) ** 2) / 0.005), 1.0), 0.0),
+        (ss.Diffusion(lambda x: 0 * x, lambda x: 1 - 0.8 * (abs(x) > 0.8)), 0.0),
+    ],
+    ids=["narrow well", "barrier", "noise drops"],
+)
+def test_a_steep_interior_gets_a_note(sde, x0):
+    assert "step size alone" in ss.escape(sde, x0=x0, lower=-1, upper=1, dt=0.01, paths=8000, rng=0).notes[0]
+
+
+def test_two_half_steps_make_a_whole_ones_increment_and_area():
+    normals = list(np.random.default_rng(0).normal(size=(4, 200_000)))
+    whole = CoarseBrownian(0.3, has_levy_area=True).increment(0, normals)
+    np.testing.assert_allclose(np.cov(*whole), [[0.3, 0], [0, 0.3 / 12]], rtol=0.015, atol=5e-4)
+    first, second = (Brownian(0.15, has_levy_area=True).increment(0, pair) for pair in (normals[:2], normals[2:]))
+    mean_of_w = (first.dw / 2 + first.levy_area + first.dw + second.dw / 2 + second.levy_area) / 2
+    np.testing.assert_allclose(whole.dw / 2 + whole.levy_area, mean_of_w, atol=1e-14)
