@@ -47,8 +47,8 @@ def spiral(calculus: str) -> Equation:
 
 
 def crossed(calculus: str) -> Equation:
-    """Each coordinate sets the size of the other's noise, which does not commute."""
-    process = ss.Diffusion(lambda x: x, lambda x: 0.7 * np.array([x[1], -x[0]]), dim=2, calculus=calculus)
+    """Each noise's size depends on both coordinates, so that they do not commute."""
+    process = ss.Diffusion(lambda x: x, lambda x: 0.5 * np.array([x[0] + x[1], x[1] - x[0]]), dim=2, calculus=calculus)
     return Equation(process, [1.0, 0.5], ("euler",) if calculus == "ito" else ("heun",))
 
 
@@ -84,7 +84,7 @@ def orders(figure: Figure, quick: bool) -> list[str]:
             )
             weak_paths = 200_000 if equation.exact else 50_000
             weak = ss.order_study(
-                equation.process, method=method, dt=2.0 ** -np.arange(3, 6), paths=weak_paths, **settings
+                equation.process, method=method, dt=2.0 ** -np.arange(4, 7), paths=weak_paths, **settings
             )
             ss.plot.orders(strong, ax=top)
             ss.plot.orders(weak, error="weak", ax=bottom)
@@ -116,11 +116,14 @@ def step_notes(quick: bool) -> list[str]:
         )
 
     def mean_time(name: str, process: ss.Diffusion, exact: float, dt: float, **region: float) -> tuple:
-        error = (
-            ss.escape(process, dt=dt, paths=20_000 if quick else 200_000, progress=False, rng=0, **region).mean / exact
-            - 1
+        paths = 10_000 if quick else 50_000
+        many = ss.escape(process, dt=dt, paths=paths, max_time=30 * exact, progress=False, rng=0, **region)
+        assert many.censored <= paths / 1000
+        return (
+            name,
+            abs(many.mean / exact - 1),
+            lambda seed: ss.escape(process, dt=dt, progress=False, rng=seed, **region),
         )
-        return name, abs(error), lambda seed: ss.escape(process, dt=dt, progress=False, rng=seed, **region)
 
     cases = [(dt, *variance(dt)) for dt in (0.01, 0.06, 0.16, 0.5)]
     cases += [

@@ -171,3 +171,9 @@ def generator(rng: Seed) -> np.random.Generator:
         return np.random.default_rng(rng)
     except (TypeError, ValueError) as error:
         raise InputError(f"rng must be a non-negative integer seed, a Generator or None, got {rng!r}.") from error
+
+
+def agree(values: Array, expected: Array, rounding: float = 0.0) -> bool:
+    """Return whether two arrays, with a row for each point, agree to nine digits of each column's largest value."""
+    size = np.abs(np.nan_to_num(expected, posinf=0, neginf=0)).max(axis=0)
+    return bool(np.isclose(values, expected, rtol=0, atol=1e-9 * size + rounding, equal_nan=True).all())

@@ -12,4 +12,6 @@ Five pieces make up a run:
 
 `simulate` and `run_optimizer` check their arguments into `RunOptions`, make a `RunPlan` of them, and `execute` it.
 Linear SDEs, and optimizers on quadratics, take a fast path: their kernels fuse the step, the noise and the sums.
+Users' functions are traced, so that a whole step becomes one program (`traced_steps`), and every run holds that
+against plain Python (`verification`).
 """

@@ -111,7 +111,7 @@ class NumpyEnsemble:
         self._active = self._active[inside]
         self._distances = self._distances[inside]
         self._survival_weights = self._survival_weights[inside]
-        self._stepper.keep_paths(inside)
+        self._stepper.keep_paths(np.asarray(inside))
 
     def _signed_distance(self, event: Event) -> Array:
         distances = event.signed_distance(self.x)

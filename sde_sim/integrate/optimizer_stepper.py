@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
-from sde_sim._support.checks import Array
+from sde_sim._support.checks import Array, agree
 from sde_sim.errors import DivergenceError, InputError
 from sde_sim.optimizers import OptimizerSettings
 from sde_sim.optimizers.schedule import CoefficientTable, OptimizerSpec
@@ -23,7 +23,7 @@ from .events import Stopping, StoppingEnsemble
 from .options import RunOptions
 from .solvers import Stepper
 from .traced_steps import TracedStep, trace_optimizer, trace_rule
-from .verification import FastPathDiffers, Sample, agree, verify_rule
+from .verification import FastPathDiffers, Sample, verify_rule
 
 
 class OptimizerStepper(Stepper):
@@ -80,7 +80,7 @@ class OptimizerRoute:
 
     def accelerated(self, start: Array, *, may_compile: bool) -> Self:
         """Return the route with an Objective's gradient traced, or else compiled if that is worth Numba's seconds."""
-        from .backends.numba.functions import compile_gradient  # Numba is slow to import.
+        from sde_sim.tracing.untraced import compile_gradient  # Numba is slow to import.
 
         loss = self.problem
         if not isinstance(loss, ObjectiveLoss):
@@ -92,6 +92,8 @@ class OptimizerRoute:
         if not may_compile or loss.objective.vectorised:
             return self
         loop = compile_gradient(loss.objective.stochastic_gradient)
+        if loop is None:
+            return self
         try:
             loop(np.array(points), 1, np.random.default_rng(0))
         except Exception:  # Numba compiles at the first call, and its errors have no common base.
@@ -121,7 +123,7 @@ class OptimizerRoute:
         for _, points in samples:
             if not self._gradients_agree(points):
                 raise FastPathDiffers
-        verify_rule(self.spec, samples, gradient, self.traced and trace_rule(self.spec))
+        verify_rule(self.spec, samples, gradient, trace_rule(self.spec) if self.traced else None)
 
     def _gradients_agree(self, points: Array) -> bool:
         if self.traced is not None:
@@ -131,7 +133,8 @@ class OptimizerRoute:
                 return False
         if isinstance(self.problem, ObjectiveLoss) and self.is_compiled:
             routes = self.problem, ObjectiveLoss(self.problem.objective)
-            return agree(*(route.minibatch_gradient(points, 2, np.random.default_rng(0)) for route in routes))
+            compiled, plain = (route.minibatch_gradient(points, 2, np.random.default_rng(0)) for route in routes)
+            return agree(compiled, plain)
         return True
 
 

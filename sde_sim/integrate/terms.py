@@ -193,7 +193,7 @@ class CompiledTerm:
     @classmethod
     def from_plain(cls, plain: PlainTerm, start: Array) -> Self | None:
         """Return None if Numba cannot compile the function."""
-        from .backends.numba.functions import compile_term  # Numba is slow to import.
+        from sde_sim.tracing.untraced import compile_term  # Numba is slow to import.
 
         loop = compile_term(plain.function, takes_time=plain.takes_time, takes_a_number=plain.takes_a_number)
         if loop is None:

@@ -20,7 +20,6 @@ from sde_sim.tracing.symbols import Entries, Symbol, call_on_symbols, input_arra
 from sde_sim.tracing.trace import flattened, trace, trace_user_function
 
 from .solvers import Solver
-from .verification import rule_arguments
 
 DRAWS = 8  # The kernel draws this many numbers of a stream at a time. Draw k of stream s is input DRAWS · s + k.
 _LONGEST_TABLE = 2**13  # steps
@@ -129,7 +128,7 @@ def trace_rule(spec: OptimizerSpec) -> Program | None:
 
     def run(update: Callable[..., Value], graph: Graph) -> list[Value]:
         symbols = list(input_array(graph, 0, (columns + 4 + len(rule.state),)))
-        c = rule_arguments(rule, symbols[:columns], *symbols[columns : columns + 2])
+        c = rule.settings(symbols[:columns], *symbols[columns : columns + 2])
         return flattened(update(c, *symbols[columns + 2 :]), (1 + len(rule.state),))
 
     return trace_user_function(rule.update, run)

@@ -8,13 +8,12 @@ repeated on plain calls. If two plain calls differ too, the function is not one 
 from __future__ import annotations
 
 import math
-from collections import namedtuple
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from sde_sim._support.checks import Array
+from sde_sim._support.checks import Array, agree
 from sde_sim._support.text import brief
 from sde_sim.errors import InputError
 from sde_sim.optimizers.rule import Rule, as_table, is_builtin
@@ -30,7 +29,6 @@ Result = TypeVar("Result")
 SAMPLED_PATHS = 4
 _SAMPLED_STEPS = 10
 _SAMPLED_COORDINATES = 4  # for an update rule, which treats each alone
-_AGREEMENT = 1e-9
 _ROUNDING = 1e-14
 
 
@@ -79,12 +77,6 @@ class Samples(Observer[PathEnsemble, list[Sample]]):
         return [Sample(step, points) for step, points in self._points.items()]
 
 
-def agree(fast: Array, plain: Array, rounding: float = 0.0) -> bool:
-    """Return whether two arrays of values, with a row for each point, differ by no more than rounding."""
-    size = np.abs(np.nan_to_num(plain, posinf=0, neginf=0)).max(axis=0)
-    return bool(np.isclose(fast, plain, rtol=0, atol=_AGREEMENT * size + rounding, equal_nan=True).all())
-
-
 def verify_solver(solver: Solver, samples: Iterable[Sample]) -> None:
     """Check at these points that the terms are the user's functions, and that the method suits the noise."""
     sde = solver.sde
@@ -105,18 +97,6 @@ def verify_solver(solver: Solver, samples: Iterable[Sample]) -> None:
                 "It may not draw random numbers or keep a state: an SDE's noise is diffusion times dW."
             )
         solver.require_suitable(sde, t, np.vstack([points, sde.probes[1:3]]) if len(points) < 2 else points)
-
-
-def rule_arguments(rule: Rule, row: Sequence[float], scale: float = 1.0, decay: float = 0.0) -> tuple[object, ...]:
-    """Return the `c` that an update reads, from a row of its table and one coordinate's own settings."""
-    numbers = iter(row)
-    values = {
-        name: next(numbers) if width is None else tuple(next(numbers) for _ in range(width))
-        for name, width in rule.widths
-    }
-    if rule.grouped:
-        values |= {"lr": values["lr"] * scale, "weight_decay": decay}  # type: ignore[operator]
-    return namedtuple("Coefficients", values, rename=True)(*values.values())
 
 
 def verify_rule(
@@ -140,14 +120,14 @@ def verify_rule(
         x = points[0, chosen]
         g = gradient(points[:1])[0, chosen]
         row = table[0].tolist()
-        arguments = [(rule_arguments(rule, row, *groups[:, i]), x[i], g[i], *state[:, i]) for i in range(len(chosen))]
-        expected = _updates_in_python(rule, arguments)
+        arguments = [(rule.settings(row, *groups[:, i]), x[i], g[i], *state[:, i]) for i in range(len(chosen))]
         if traced is None:
             actual = compiled_update(rule, table, groups, x, g, state)
         else:
             actual = np.array(
                 [np.broadcast_to(output, x.shape) for output in traced.evaluate([*row, *groups, x, g, *state])]
             )
+        expected = _updates_in_python(rule, arguments)
         state = expected.T[1:]
         if agree(actual.T, expected):
             continue

@@ -2,7 +2,8 @@
 
 import inspect
 import numbers
-from collections.abc import Callable, Mapping
+from collections import namedtuple
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
@@ -63,6 +64,17 @@ class Rule:
     def digest(self) -> str:
         """A hash that changes with the rule's code, and with any helper or constant that the code reads."""
         return fingerprint(self.update, self.widths, self.grouped, self.sees_noise)
+
+    def settings(self, row: Sequence[Number], scale: Number, decay: Number) -> Coefficients:
+        """Return the `c` that `update` reads, from a row of the table and one coordinate's own settings."""
+        numbers = iter(row)
+        values: dict[str, Number] = {
+            name: next(numbers) if width is None else tuple(next(numbers) for _ in range(width))
+            for name, width in self.widths
+        }
+        if self.grouped:
+            values |= {"lr": values["lr"] * scale, "weight_decay": decay}
+        return namedtuple("Coefficients", values, rename=True)._make(values.values())
 
     def initial_state(self, size: int, dtype: str = "float64") -> Array:
         """Return the state of `size` coordinates, with one row for each name."""

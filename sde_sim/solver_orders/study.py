@@ -134,8 +134,8 @@ def order_study(
 
     Examples
     --------
-    >>> gbm = Diffusion(drift=lambda t, x: 0.5 * x, diffusion=lambda t, x: x)
-    >>> settings = dict(x0=1, until=1, dt=[2**-6, 2**-7, 2**-8], exact=lambda t, w: np.exp(w), rng=0)
+    >>> gbm = Diffusion(drift=lambda t, x: x / 8, diffusion=lambda t, x: x / 2)
+    >>> settings = dict(x0=1, until=1, dt=[2**-6, 2**-7, 2**-8], exact=lambda t, w: np.exp(w / 2), rng=0)
     >>> [round(order_study(gbm, method=name, **settings).strong_order, 1) for name in ("euler", "milstein")]
     [0.5, 1.0]
     """

@@ -74,7 +74,7 @@ def _accepting_symbols(value: object) -> object:
     if value is np:
         return _NumPy()
     name = getattr(value, "__name__", "")
-    ufunc = vars(np).get(_NUMPY_NAMES.get(name, name))
+    ufunc = vars(np).get(_NUMPY_NAMES.get(name, name), value)
     if not callable(value) or vars(math).get(name) is not value or not isinstance(ufunc, np.ufunc):
         return value
 

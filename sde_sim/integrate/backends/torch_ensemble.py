@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from sde_sim._support.checks import Array
+from sde_sim._support.checks import Array, agree
 from sde_sim.errors import InputError
 from sde_sim.integrate.brownian import GivenBrownian
 from sde_sim.integrate.driver import Block
@@ -21,7 +21,6 @@ from sde_sim.integrate.moments import covariance_fits
 from sde_sim.integrate.sde import SDE, Diffusion, diffusion_shape
 from sde_sim.integrate.solvers import Solver
 from sde_sim.integrate.terms import ConstantTerm, Function, PlainTerm, Term, TracedTerm, takes_time
-from sde_sim.integrate.verification import agree
 from sde_sim.tracing.program import Constant, Operation, Program, Value
 
 from .protocol import Capacity, Launcher
@@ -101,7 +100,7 @@ class _TensorProgram:
     def __call__(self, t: float, points: torch.Tensor) -> torch.Tensor:
         def call(operation: Operation, *operands: torch.Tensor) -> torch.Tensor:
             if operation is np.where:
-                return torch.where(operands[0] != 0, *operands[1:])
+                return torch.where(operands[0] != 0, operands[1], operands[2])
             name = _TORCH_NAMES.get(operation.__name__, operation.__name__)
             result: torch.Tensor = (getattr(torch, name, None) or getattr(torch.special, name))(*operands)
             return result.to(points.dtype)

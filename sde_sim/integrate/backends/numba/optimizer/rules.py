@@ -80,7 +80,7 @@ class OptimizerState:
 
 def compiled_update(rule: Rule, table: Array, groups: Array, x: Array, gradient: Array, state: Array) -> Array:
     """Return what the compiled update gives for the table's first row: a row of changes, and then the new state."""
-    results = np.vstack([np.zeros(x.size), state])
+    results = np.array([np.zeros(x.size), *state])
     move_all(rule)(table, 0, np.array(groups, order="C"), x, results[0], gradient, None, results[1:].ravel(), np.inf)
     return results
 

@@ -14,15 +14,13 @@ from sde_sim._support.checks import Array
 from sde_sim._support.code import converted, plain_function
 from sde_sim._support.jit import Kernel
 
-from .compiler import inlined
-
 
 def _compiled(function: Callable[..., Any]) -> Kernel | None:
     plain = plain_function(function)
     return plain and converted(plain, numba.njit(boundscheck=True, error_model="numpy"))
 
 
-@inlined
+@numba.njit
 def _add_value(value: Any, total: Array) -> None:
     entries = np.asarray(value).ravel()
     if entries.size != 1 and entries.size != total.size:
