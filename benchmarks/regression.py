@@ -19,6 +19,12 @@ import sde_sim as ss
 
 ADAMW = ss.AdamW(lr=1e-3, weight_decay=0.1, batch_size=64)
 WELL = ss.Diffusion(lambda x: x - x**3, 0.5)
+QUARTIC = ss.Objective(
+    loss=lambda x: (x**4).sum(axis=1) / 4,
+    gradient=lambda x: x**3,
+    stochastic_gradient=lambda x, rng: x**3 + rng.normal(size=x.shape),
+    vectorised=True,
+)
 QUIET = {"progress": False, "rng": 0}
 
 
@@ -111,6 +117,9 @@ JOBS: dict[str, Callable[[], object]] = {
         ss.stability.paper_task("reg"), ss.AdamL2(batch_size=5), steps=10_000, **QUIET
     ),
     "Diffusion": lambda: ss.simulate(WELL, x0=-1, dt=DT, steps=100_000, paths=4096, **QUIET),
+    "Objective": lambda: ss.run_optimizer(
+        QUARTIC, ss.AdamW(batch_size=1), x0=np.ones(8), steps=5000, paths=1024, **QUIET
+    ),
     "escape": lambda: ss.escape(WELL, x0=-1, upper=0, dt=DT, paths=100_000, **QUIET),
     "forecast": lambda: ss.forecast(ss.load_snapshot(), steps=100_000),
     "sde-sim --help": partial(command, "--help"),

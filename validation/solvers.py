@@ -83,9 +83,9 @@ def orders(figure: Figure, quick: bool) -> list[str]:
                 equation.process, method=method, dt=strong_steps, paths=2000 if quick else 8000, **settings
             )
             weak_paths = 200_000 if equation.exact else 50_000
-            weak = ss.order_study(
-                equation.process, method=method, dt=2.0 ** -np.arange(4, 7), paths=weak_paths, **settings
-            )
+            # An error of the second order is lost in the noise at steps where one of the first shows best.
+            weak_steps = 2.0 ** -np.arange(5, 8) * 2**strong.expected_weak_order
+            weak = ss.order_study(equation.process, method=method, dt=weak_steps, paths=weak_paths, **settings)
             ss.plot.orders(strong, ax=top)
             ss.plot.orders(weak, error="weak", ax=bottom)
             row = [name, method]
@@ -97,6 +97,8 @@ def orders(figure: Figure, quick: bool) -> list[str]:
                 if not order >= expected - WITHIN:
                     failures.append(f"{method} on {name}: the {kind} order is {order:.2f}, not {expected:g}")
             rows.append(row)
+        for panel in (top, bottom):
+            panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), fontsize="small")
     print_table(["equation", "method", "strong order", "theory", "weak order", "theory"], rows)
     return failures
 
@@ -147,7 +149,7 @@ def step_notes(quick: bool) -> list[str]:
 def main() -> None:
     options = parser(__doc__).parse_args()
     warnings.simplefilter("ignore", ss.AssumptionWarning)
-    figure = Figure(figsize=(11 if options.quick else 30, 7), layout="constrained")
+    figure = Figure(figsize=(11 if options.quick else 30, 9), layout="constrained")
     failures = orders(figure, options.quick) + step_notes(options.quick)
     finish(figure, options.out / "solvers.png", failures)
 

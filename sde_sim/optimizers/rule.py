@@ -74,7 +74,8 @@ class Rule:
         }
         if self.grouped:
             values |= {"lr": values["lr"] * scale, "weight_decay": decay}
-        return namedtuple("Coefficients", values, rename=True)._make(values.values())
+        fields = namedtuple("fields", values, rename=True)  # type: ignore[misc]
+        return fields(*values.values())
 
     def initial_state(self, size: int, dtype: str = "float64") -> Array:
         """Return the state of `size` coordinates, with one row for each name."""

@@ -74,14 +74,14 @@ def _accepting_symbols(value: object) -> object:
     if value is np:
         return _NumPy()
     name = getattr(value, "__name__", "")
-    ufunc = vars(np).get(_NUMPY_NAMES.get(name, name), value)
-    if not callable(value) or vars(math).get(name) is not value or not isinstance(ufunc, np.ufunc):
+    ufunc = vars(np).get(_NUMPY_NAMES.get(name, name))
+    if vars(math).get(name) is not value or not isinstance(ufunc, np.ufunc):
         return value
 
     def call(*arguments: Value) -> Value:
         is_symbolic = any(isinstance(argument, Symbol) for argument in arguments)
         # math.log takes a base where np.log takes an array for its output.
-        return ufunc(*arguments) if is_symbolic and len(arguments) == ufunc.nin else value(*arguments)
+        return ufunc(*arguments) if is_symbolic and len(arguments) == ufunc.nin else getattr(math, name)(*arguments)
 
     return call
 
