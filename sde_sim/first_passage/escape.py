@@ -19,7 +19,7 @@ from sde_sim.integrate.options import RunOptions
 from sde_sim.integrate.sde import Diffusion
 from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 from sde_sim.optimizers import Optimizer, unwrap_optimizer
-from sde_sim.problems import Objective, Problem, Quadratic, unwrap_quadratic
+from sde_sim.problems import Objective, Problem, Quadratic, QuadraticLoss, unwrap_quadratic
 from sde_sim.problems.objective import ObjectiveLoss
 from sde_sim.problems.problem import checked_tail_index
 
@@ -40,6 +40,7 @@ def escape(
     upper: ArrayLike | None = None,
     radius: float | None = None,
     loss_above: float | None = None,
+    loss_below: float | None = None,
     loss: Quadratic | Objective | None = None,
     dt: float | None = None,
     method: str | None = None,
@@ -52,7 +53,8 @@ def escape(
 ) -> Escape:
     """Measure the times at which a process, or an optimizer on a problem, first leaves a region.
 
-    Give one region: a box by `lower` and `upper`, a ball by `radius`, or a level of the loss by `loss_above`.
+    Give one region: a box by `lower` and `upper`, a ball by `radius`, or a level of the loss by `loss_above` or
+    `loss_below`.
 
     Parameters
     ----------
@@ -66,10 +68,10 @@ def escape(
         A limit for every coordinate, or one for each, which may be infinite.
     radius : float, optional
         The radius of a ball about x0.
-    loss_above : float, optional
-        A level of the loss. A quadratic's loss is zero at its minimum.
+    loss_above, loss_below : float, optional
+        A level that the loss rises to, or falls to. A quadratic's loss is zero at its minimum.
     loss : Quadratic or Objective, optional
-        The loss that `loss_above` refers to, for a process.
+        The loss that such a level refers to, for a process.
     dt : float, optional
         A process's step size. Crossings between steps are counted, so the error is of order dt, and not √dt.
     method : str, optional
@@ -95,7 +97,7 @@ def escape(
     >>> 17 < out.mean < 20, out.censored
     (True, 0)
     """
-    region = _Region(lower=lower, upper=upper, radius=radius, loss_above=loss_above)
+    region = _Region(lower=lower, upper=upper, radius=radius, loss_above=loss_above, loss_below=loss_below)
     options = RunOptions.checked(paths=paths, dt=dt, threads=threads, progress=progress, rng=rng)
     max_time = None if max_time in (None, math.inf) else check.number("max_time", max_time, above=0)
     watch: ProcessWatch | OptimizerWatch
@@ -167,7 +169,9 @@ def _walls(event: Event) -> tuple[Array, Array]:
     """Return, for each boundary, the name of the argument that set it, and its coordinate or −1."""
     if isinstance(event, Box):
         return np.where(event.sides > 0, "lower", "upper"), event.axes
-    return np.array(["radius" if isinstance(event, Ball) else "loss_above"]), np.array([-1])
+    if isinstance(event, LossLevel):
+        return np.array(["loss_below" if event.side > 0 else "loss_above"]), np.array([-1])
+    return np.array(["radius"]), np.array([-1])
 
 
 def _checked_loss(loss: Quadratic | Objective | None, size: int) -> Problem | None:
@@ -197,12 +201,13 @@ class _Region:
     upper: ArrayLike | None
     radius: float | None
     loss_above: float | None
+    loss_below: float | None
 
     def event(self, start: Array, problem: Problem | None) -> Event:
         """Return the event of leaving the region, in which every path must start."""
         is_box = self.lower is not None or self.upper is not None
-        if [is_box, self.radius is not None, self.loss_above is not None].count(True) != 1:
-            raise InputError("Give one region to leave: lower and/or upper, or radius, or loss_above.")
+        if is_box + sum(limit is not None for limit in (self.radius, self.loss_above, self.loss_below)) != 1:
+            raise InputError("Give one region to leave: lower and/or upper, or radius, or loss_above, or loss_below.")
         event: Event
         if is_box:
             event = self._box(start.shape[-1])
@@ -212,8 +217,13 @@ class _Region:
             event = Ball(np.array(start), check.number("radius", self.radius, above=0))
         elif problem is None:
             raise InputError("A process has no loss of its own. Give loss=, a Quadratic or an Objective.")
-        else:
+        elif self.loss_below is None:
             event = LossLevel(problem, check.number("loss_above", self.loss_above))
+        else:
+            level = check.number("loss_below", self.loss_below)
+            if isinstance(problem, QuadraticLoss) and level <= 0 and not np.any(problem.gradient_at_location):
+                raise InputError(f"loss_below = {level:g} is never reached, as a quadratic's least loss is 0. Raise it.")
+            event = LossLevel(problem, level, side=1.0)
         _require_inside(event, np.atleast_2d(start))
         return event
 

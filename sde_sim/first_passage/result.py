@@ -26,8 +26,8 @@ class Escape:
     escaped : numpy.ndarray
         Whether each path left.
     wall : numpy.ndarray
-        The wall that each path met, by the argument that set it: "lower", "upper", "radius" or "loss_above". A
-        censored path's is "".
+        The wall that each path met, by the argument that set it: "lower", "upper", "radius", "loss_above" or
+        "loss_below". A censored path's is "".
     coordinate : numpy.ndarray
         The coordinate in which each path left a box, and otherwise −1.
     max_time : float

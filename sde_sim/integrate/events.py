@@ -1,4 +1,4 @@
-"""Events, which say when a path stops: on leaving a box, a ball, or the region below a level of the loss.
+"""Events, which say when a path stops: on leaving a box or a ball, or on reaching a level of the loss.
 
 An SDE's path can cross a boundary and come back within one step. Given its two ends it is nearly a Brownian bridge,
 for which the chance of that is known. So each path has a *survival weight*, which starts at 1 / U for a uniform U and
@@ -80,13 +80,14 @@ class Ball(NamedTuple):
 
 
 class LossLevel(NamedTuple):
-    """The inside is where the loss is below `level`. Distances are measured in units of the loss."""
+    """The boundary is where the loss equals `level`. Distances are measured in units of the loss."""
 
     problem: Problem
     level: float
+    side: float = -1.0  # 1 where the inside lies above the level, and −1 where it lies below
 
     def signed_distance(self, points: Array) -> Array:
-        return self.level - self.problem.loss(points)[:, None]
+        return self.side * (self.problem.loss(points)[:, None] - self.level)
 
     def distance_variance(self, points: Array, noise: NoiseIncrement) -> Array:
         return noise.variance_along(self.problem.gradient(points))

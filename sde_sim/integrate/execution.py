@@ -14,10 +14,12 @@ from sde_sim.laws.linear_process import LinearProcess
 from sde_sim.linalg import COORDINATES, Axes
 
 from .autocorrelation import LaggedProducts
+from .averaging import Average
 from .backends.protocol import Launcher
 from .control_variates import ControlVariates
 from .driver import Block, Observer, PathEnsemble
 from .moments import Moments, group_count
+from .observations import MeansAtSteps, Observation, ObservedFunction, TimeAverage
 from .observers import Quantiles, StreamedMoments, Trajectories, error_dtype
 from .options import RunOptions
 from .planning.lengths import RunLength
@@ -59,6 +61,8 @@ class RunPlan:
     # How the result describes the run.
     method: str
     dt: float
+    times: Callable[[range], Array] | None = None  # from steps to their times, where those are not multiples of dt
+    average: Average | None = None
     rates: Array | None = None  # With per-mode steps, dt is divided by these.
     shortcut: str | None = None
     jump: int = 1
@@ -92,15 +96,20 @@ def execute(plan: RunPlan) -> Run:
     keep_final = options.keep_final
     if keep_final is None:
         keep_final = length.paths * plan.size <= _MOST_FINAL_VALUES
-    _require_memory(plan, len(recorded_steps), keep_final)
+    kept_steps = range(0) if options.observe else recorded_steps
+    if options.observe:
+        plan = replace(plan, launcher=replace(plan.launcher, whole_points=True))
+    _require_memory(plan, len(kept_steps), keep_final)
 
     observed_steps = length.whole_periods(length.steps)
     begin = end - observed_steps
-    trajectories = Trajectories(recorded_steps, length.paths, plan.size)
+    trajectories = Trajectories(kept_steps, length.paths, plan.size)
     final = Trajectories(range(end, end + 1) if keep_final else range(0), length.paths, plan.size)
     whole_run = StreamedMoments(begin, end, plan.observed_size, edges)
     first_half = StreamedMoments(None, begin + length.whole_periods((observed_steps + 1) // 2), plan.size, edges)
-    observers: list[Observer[PathEnsemble, object]] = [trajectories, final, whole_run, *plan.observers]
+    functions = {name: _function_observer(plan, name, recorded_steps, begin) for name in options.observe}
+    observers: list[Observer[PathEnsemble, object]] = [trajectories, final, *functions.values()]
+    observers += [whole_run, *plan.observers]
     if plan.errors is None:  # Geweke's test then compares the first half with the whole.
         observers.append(first_half)
     lagged = quantiles = None
@@ -130,8 +139,10 @@ def execute(plan: RunPlan) -> Run:
     return Run(
         estimate=wrap_gaussian(moments.law(plan.multiplicities, provenance)),
         final=plan.axes.out_of(final.result()[0]) if keep_final else None,
-        times=np.array(recorded_steps) * plan.dt if recorded_steps else None,
-        trajectories=trajectories.result() if recorded_steps else None,
+        times=_times(plan, recorded_steps),
+        trajectories=trajectories.result() if kept_steps else None,
+        observed={name: observer.result() for name, observer in functions.items()},
+        average=plan.average and plan.average.given,
         autocorrelation=lagged.result() if lagged else None,
         quantiles=quantiles.result() if quantiles else None,
         paths=length.paths,
@@ -152,6 +163,19 @@ def execute(plan: RunPlan) -> Run:
         _moments=moments,
         _errors=errors,
     )
+
+
+def _function_observer(plan: RunPlan, name: str, recorded: range, begin: int) -> Observer[PathEnsemble, Observation]:
+    function = ObservedFunction(name, plan.options.observe[name], plan.axes, plan.start)
+    if recorded:
+        return MeansAtSteps(function, recorded, plan.group_edges)
+    return TimeAverage(function, range(begin + 1, plan.length.total_steps + 1), plan.length.paths, plan.options.key)
+
+
+def _times(plan: RunPlan, steps: range) -> Array | None:
+    if not steps:
+        return None
+    return np.array(steps) * plan.dt if plan.times is None else plan.times(steps)
 
 
 def uncorrected_moments(plan: RunPlan) -> Moments:

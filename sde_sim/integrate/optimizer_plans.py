@@ -124,7 +124,8 @@ class QuadraticPlanner:
             length = length.in_whole_epochs(self._epoch.steps_per_epoch, may_lengthen=self._options.steps is None)
         if length.steps < length.period and not isinstance(errors, NoLaw):
             errors = NoLaw(f"The law is an average over an epoch, and steps is less than its {length.period:,}.")
-        return replace(self._plan_for(length, surrogate), errors=errors, last_change=self._schedule.last_change)
+        plan = self._plan_for(length, surrogate)
+        return replace(plan, errors=errors, last_change=self._schedule.last_change, times=self._schedule.times)
 
     def _plan_for(
         self, length: RunLength, surrogate: Surrogate | None = None, with_replacement: bool = False
@@ -136,8 +137,8 @@ class QuadraticPlanner:
         spec = OptimizerSpec.from_schedule(
             self._schedule,
             length.total_steps,
-            divergence_distance=_divergence_distance(self._problem, optimizer, self._start),
-            advice=_divergence_advice(self._problem, at_highest_lr, self._options.dtype),
+            divergence_distance=divergence_distance(self._problem, optimizer, self._start),
+            advice=divergence_advice(self._problem, at_highest_lr, self._options.dtype),
         )
         if self._full_matrix:
             spec = replace(spec, coefficients=self._full_matrix_coefficients)
@@ -183,7 +184,7 @@ def plan_nonlinear_sde(process: NonlinearSDE, start: Array, options: RunOptions)
             steps=length.total_steps,
             scale=optimizer.lr_scale,
             decay=optimizer.weight_decay,
-            divergence_distance=_divergence_distance(problem, optimizer, start),
+            divergence_distance=divergence_distance(problem, optimizer, start),
             advice="The step is too long for the noise along the way, or eps is 0. Lower dt, or use run_optimizer.",
         )
         plan = _fused_plan(problem, optimizer, spec, start, length, options, surrogate, step_length=step_length)
@@ -284,7 +285,7 @@ def _require_full_matrix(problem: QuadraticLoss, optimizer: OptimizerSettings, p
     require_memory(16 * paths * problem.dim**2, f"A full preconditioner for each of {paths:,} paths", "Lower paths")
 
 
-def _divergence_distance(problem: QuadraticLoss, optimizer: OptimizerSettings, start: Array) -> float:
+def divergence_distance(problem: QuadraticLoss, optimizer: OptimizerSettings, start: Array) -> float:
     """Return the distance at which a path has diverged: a trillion times every length in the problem."""
     gain = 1.0 if optimizer.adaptive or not optimizer.theories else optimizer.moment_coefficients().gain
     noise = np.sqrt(problem.noise_covariance.diagonal().max() / optimizer.batch_size)
@@ -292,7 +293,7 @@ def _divergence_distance(problem: QuadraticLoss, optimizer: OptimizerSettings, s
     return 1e12 * float(np.abs(start).max() + np.abs(problem.location).max() + one_step)
 
 
-def _divergence_advice(problem: QuadraticLoss, optimizer: OptimizerSettings, dtype: str) -> str:
+def divergence_advice(problem: QuadraticLoss, optimizer: OptimizerSettings, dtype: str) -> str:
     """Return the likely cause and the remedy, for use if the run diverges."""
     shrinkage = optimizer.lr * np.max(optimizer.lr_scale * optimizer.weight_decay)
     if optimizer.decoupled and shrinkage > 2:

@@ -15,6 +15,8 @@ from sde_sim._support.checks import Array, Seed
 from sde_sim._support.devices import Precision
 from sde_sim.errors import InputError
 
+from .observations import Functions, checked_functions
+
 DEFAULT_TOLERANCE = 0.05  # The default steps suit this tolerance, and shrink in proportion to a tighter one.
 
 
@@ -30,6 +32,7 @@ class RunOptions:
     allows_shortcut: bool
     record_every: int | None
     max_lag: int | None
+    observe: Functions
     keep_final: bool | None
     threads: int | None
     dtype: str
@@ -50,6 +53,7 @@ class RunOptions:
         shortcut: str | None = None,
         record_every: int | None = None,
         max_lag: int | None = None,
+        observe: Functions | None = None,
         keep_final: bool | None = None,
         threads: int | None = None,
         dtype: Precision = "float64",
@@ -69,6 +73,7 @@ class RunOptions:
             allows_shortcut=shortcut == "auto" and dt is None and not follows_paths,
             record_every=optional_count("record_every", record_every),
             max_lag=optional_count("max_lag", max_lag),
+            observe=checked_functions(observe),
             keep_final=keep_final,
             threads=optional_count("threads", threads),
             dtype=check.precision(dtype),
@@ -102,7 +107,8 @@ class RunOptions:
 
     def for_pilot(self) -> Self:
         """Return the options for a pilot run. Its noise is its own, so that the plan is independent of the real run."""
-        return replace(self, record_every=None, max_lag=None, keep_final=False, key=self.key ^ (2**64 - 1))
+        key = self.key ^ (2**64 - 1)
+        return replace(self, record_every=None, max_lag=None, observe={}, keep_final=False, key=key)
 
 
 def whole_steps(until: float, dt: float) -> int:

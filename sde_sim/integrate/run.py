@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from sde_sim._support.archive import Format
@@ -15,12 +15,14 @@ from sde_sim.linalg import COORDINATES, RotatedAxes
 
 from .autocorrelation import Autocorrelation
 from .moments import Moments
+from .observations import Observation
 from .observers import QUANTILE_LEVELS
 from .systematic_errors import KINDS, LinearErrors, NoLaw, SystematicErrors, Transient
 
-FORMAT = Format("run", 2)
+FORMAT = Format("run", 3)
 # The fields of a `Run` that are stored as JSON, those that are stored as arrays, and the arrays of its `Moments`.
 _SETTINGS = "paths steps burn_in method shortcut jump backend device dtype seed seconds optimizer".split()  # noqa: SIM905
+_SETTLED = 0.05  # the largest initial transient of a run that has settled
 _STATES = ("final", "times", "trajectories")
 _MOMENTS = ("mean", "covariance", "mean_errors", "covariance_errors", "shares")
 Json = dict[str, Any]
@@ -37,7 +39,12 @@ class Run:
     final : numpy.ndarray or None
         The end states, with shape (paths, d), if they were kept.
     times, trajectories : numpy.ndarray or None
-        With `record_every`, the recorded times and the states at them, with shape (times, paths, d).
+        With `record_every`, the recorded times and the states at them, with shape (times, paths, d). An optimizer's
+        time is the sum of its learning rates so far. With `observe`, the states are not kept.
+    observed : dict
+        It maps each name in `observe` to an object with that function's `mean` and `standard_error`.
+    average : float, "uniform" or None
+        The running average, if any, that stands for the weights in all these results.
     autocorrelation : Autocorrelation or None
         It is measured with `max_lag`.
     quantiles : dict or None
@@ -61,6 +68,8 @@ class Run:
     final: Array | None
     times: Array | None
     trajectories: Array | None
+    observed: dict[str, Observation] = field(default_factory=dict)
+    average: float | str | None = None
     autocorrelation: Autocorrelation | None = None
     quantiles: dict[float, Array] | None = None
     paths: int
@@ -108,7 +117,8 @@ class Run:
         provenance = unwrap_gaussian(self.estimate).provenance
         error_settings, error_arrays = self._errors.stored()
         settings = {
-            "run": {name: getattr(self, name) for name in _SETTINGS},
+            "run": {name: getattr(self, name) for name in (*_SETTINGS, "average")},
+            "observed": list(self.observed),
             "dt": self._dt,
             "per_mode": self._rates is not None,
             "mean": provenance.mean,
@@ -122,6 +132,11 @@ class Run:
             **{name: getattr(self, name) for name in _STATES},
             **{name: getattr(self._moments, name) for name in _MOMENTS},
             **{f"autocorrelation.{name}": array for name, array in autocorrelation.items()},
+            **{
+                f"observed.{index}.{name}": array
+                for index, observation in enumerate(self.observed.values())
+                for name, array in vars(observation).items()
+            },
             "quantiles": self.quantiles and list(self.quantiles.values()),
             "start": self._start,
             "basis": self._moments.axes.basis,
@@ -144,18 +159,33 @@ class Run:
             dtype=self.dtype,
         )
 
+    def _moment_rows(self) -> dict[str, object]:
+        try:
+            is_settled = self._unwrapped().initial_transient(mode_by_mode=True).size < _SETTLED
+        except InputError:  # There is no stationary law.
+            is_settled = False
+        if is_settled:
+            return {"mean": self.estimate.mean, "variances": self.estimate.variances}
+        rows: dict[str, object] = {"settled": "no, so an average over time is not a stationary law"}
+        if self.final is not None:
+            rows["mean at the end"] = self.final.mean(axis=0)
+            rows["variances at the end"] = self.final.var(axis=0, ddof=1) if self.paths > 1 else None
+        return rows | {"mean over time": self.estimate.mean, "variances over time": self.estimate.variances}
+
     def __repr__(self) -> str:
-        rows = {
+        rows: dict[str, object] = {
             "steps": f"{self.steps:,} after a burn-in of {self.burn_in:,}",
             "method": self.method,
             "dt": self.dt,
+            "average": self.average,
             "shortcut": self.shortcut,
             "jump": f"{self.jump:,} Euler steps in each step" if self.jump > 1 else None,
             "back end": f"{self.backend} on {self.device}, {self.dtype}, {self.seconds:.3g} s",
             "seed": None if self.seed is None else str(self.seed),
         }
         if self.quantiles is None or not isinstance(self._errors, NoLaw):
-            rows |= {"mean": self.estimate.mean, "variances": self.estimate.variances}
+            rows |= self._moment_rows()
+        rows |= {f"observed {name}": observation for name, observation in self.observed.items()}
         if self.quantiles is not None:
             rows |= {f"{level:.0%} quantile": self.quantiles[level] for level in (0.05, 0.5, 0.95)}
         if self.autocorrelation is not None:
@@ -240,11 +270,16 @@ def _restore(settings: Json, arrays: dict[str, Array]) -> Run:
     moments = Moments(**{name: arrays[name] for name in _MOMENTS}, axes=axes)
     errors = settings["errors"]
     provenance = Provenance(mean=settings["mean"], samples=settings["samples"], notes=tuple(settings["notes"]))
-    prefix = "autocorrelation."
-    autocorrelation = {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+
+    def under(prefix: str) -> dict[str, Array]:
+        return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+
+    autocorrelation = under("autocorrelation.")
+    names = settings.get("observed", [])  # Versions 1 and 2 have none, and no average.
     return Run(
         estimate=wrap_gaussian(moments.law(arrays.get("multiplicities"), provenance)),
         **settings["run"] | {name: arrays.get(name) for name in _STATES},
+        observed={name: Observation(**under(f"observed.{index}.")) for index, name in enumerate(names)},
         autocorrelation=Autocorrelation(**autocorrelation) if autocorrelation else None,
         quantiles=dict(zip(QUANTILE_LEVELS, arrays["quantiles"], strict=True)) if "quantiles" in arrays else None,
         _dt=settings["dt"],

@@ -20,7 +20,10 @@ from sde_sim.theory.assumptions import checkpoint_notes, emit_warnings
 from sde_sim.theory.prediction.fixed_point import require_weights
 from sde_sim.theory.prediction.predict import with_inactive_weights_at_rest
 
+from .averaged_runs import UNIFORM_NEVER_SETTLES, with_average
+from .averaging import Average
 from .execution import Review, RunPlan, execute
+from .observations import Functions
 from .optimizer_plans import QuadraticPlanner
 from .optimizer_stepper import OptimizerRoute, problem_and_start
 from .options import RunOptions, core_count
@@ -43,11 +46,13 @@ def run_optimizer(
     burn_in: int | None = None,
     x0: ArrayLike | None = None,
     schedule: Changes | None = None,
+    average: float | str | None = None,
     preconditioner: str = "elementwise",
     shortcut: str | None = "auto",
     tail_index: float | None = None,
     record_every: int | None = None,
     max_lag: int | None = None,
+    observe: Functions | None = None,
     keep_final: bool | None = None,
     threads: int | None = None,
     dtype: Precision = "float64",
@@ -69,6 +74,9 @@ def run_optimizer(
     schedule : dict, optional
         It maps "lr", "betas", "momentum" or "alpha" to its value at each step, burn-in included: an array, or a
         function of the step, from 0. It needs `steps`, and `burn_in` is then 0 by default.
+    average : float or "uniform", optional
+        Report a running average of the weights in place of the weights. It starts at x0. A number is the decay of an
+        exponential average, such as 0.99. "uniform" weighs x0 and every step alike, and needs `steps`.
     preconditioner : {"elementwise", "full"}
         "elementwise" is PyTorch's. With "full", v is the running mean of the matrix g gᵀ, and m is multiplied by the
         inverse of its square root, as Lemma 4 assumes. That costs O(d³) a step.
@@ -78,7 +86,7 @@ def run_optimizer(
     tail_index : float, optional
         An α below 2 makes the gradient noise symmetric α-stable. It needs `steps`, and gives the run `quantiles`.
         Unless the optimizer bounds its steps, as Adam does, x then has no variance, and `compare` refuses the run.
-    record_every, max_lag, keep_final, threads, dtype, progress, rng
+    record_every, max_lag, observe, keep_final, threads, dtype, progress, rng
         As in `simulate`.
 
     Returns
@@ -101,9 +109,10 @@ def run_optimizer(
         paths=paths,
         steps=steps,
         burn_in=burn_in,
-        shortcut=shortcut,
+        shortcut=shortcut if average is None else None,
         record_every=record_every,
         max_lag=max_lag,
+        observe=observe,
         keep_final=keep_final,
         threads=threads,
         dtype=dtype,
@@ -114,26 +123,34 @@ def run_optimizer(
     settings = unwrap_optimizer(optimizer, settling=False)
     if schedule is not None:
         options = options.requiring_steps("A schedule needs a length. Give steps.")
+    averaging = Average.checked(average)
+    if averaging is not None and averaging.decay is None:
+        options = options.requiring_steps(f"{UNIFORM_NEVER_SETTLES} Give steps.")
     scheduled = Schedule(settings, schedule, (options.burn_in or 0) + (options.steps or 0))
     full_matrix = check.choice("preconditioner", preconditioner, ("elementwise", "full")) == "full"
     if not isinstance(problem, Objective) and tail_index is None:
-        return _run_fused(unwrap_quadratic(problem), scheduled, x0, full_matrix, options)
+        return _run_fused(unwrap_quadratic(problem), scheduled, x0, full_matrix, averaging, options)
     if full_matrix or options.dtype != "float64":
         raise InputError(
             "An Objective and a tail_index run in float64, elementwise. Leave out dtype and preconditioner."
         )
-    return _run_on_any_problem(problem, scheduled, x0, tail_index, options)
+    return _run_on_any_problem(problem, scheduled, x0, tail_index, averaging, options)
 
 
 def _run_fused(
-    problem: QuadraticLoss, schedule: Schedule, x0: ArrayLike | None, full_matrix: bool, options: RunOptions
+    problem: QuadraticLoss,
+    schedule: Schedule,
+    x0: ArrayLike | None,
+    full_matrix: bool,
+    average: Average | None,
+    options: RunOptions,
 ) -> Run:
     """Run on a quadratic, in the fused kernels."""
     require_weights(problem, schedule.optimizer)
     problem = with_inactive_weights_at_rest(problem, schedule.optimizer)
     start, options = options.with_start(x0, problem.location)
     planner = QuadraticPlanner(problem, schedule, start, full_matrix, options)
-    plan = planner.plan()
+    plan = with_average(planner.plan(), average)
     if not schedule.optimizer.is_builtin:
         route = OptimizerRoute(
             problem, OptimizerSpec.from_schedule(schedule, plan.length.total_steps), schedule.optimizer.batch_size
@@ -178,6 +195,7 @@ def _run_on_any_problem(
     schedule: Schedule,
     x0: ArrayLike | None,
     tail_index: float | None,
+    average: Average | None,
     options: RunOptions,
 ) -> Run:
     """Run where the quadratics' own kernels cannot: on an `Objective`, or with heavy-tailed noise."""
@@ -215,9 +233,10 @@ def _run_on_any_problem(
             has_quantiles=tail_index is not None,
             method="optimizer",
             dt=optimizer.lr,
+            times=schedule.times,
             provenance=Provenance(optimizer=optimizer.name, notes=notes),
         )
-        return execute(_with_verification(plan, route))
+        return execute(_with_verification(with_average(plan, average), route))
 
     plain = OptimizerRoute(problem, spec, optimizer.batch_size)
     calls = length.paths * length.total_steps * optimizer.batch_size

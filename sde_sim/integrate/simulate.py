@@ -21,6 +21,7 @@ from sde_sim.theory.nonlinear import NonlinearSDE
 from .backends import BACKENDS, fastest_backend, open_backend
 from .backends.protocol import AffineStep, fused_launcher
 from .execution import RunPlan, execute
+from .observations import Functions
 from .optimizer_plans import plan_nonlinear_sde
 from .options import RunOptions, whole_steps
 from .planning.chain import Chain, choose_chain
@@ -46,6 +47,7 @@ def simulate(
     shortcut: str | None = "auto",
     record_every: int | None = None,
     max_lag: int | None = None,
+    observe: Functions | None = None,
     keep_final: bool | None = None,
     threads: int | None = None,
     backend: str = "numba",
@@ -85,6 +87,10 @@ def simulate(
         Keep the states at the end of the burn-in, and then once in this many steps.
     max_lag : int, optional
         Measure the autocorrelation and the mixing time, over lags of up to this many steps.
+    observe : dict, optional
+        It maps names to functions of one point, whose means and standard errors go into the result's `observed`.
+        With `record_every` they are found at each recorded time, and no trajectories are kept. Otherwise they are
+        averages over the steps after the burn-in.
     keep_final : bool, optional
         Whether to keep the end states. By default they are kept up to 2²⁴ values.
     threads : int, optional
@@ -129,6 +135,7 @@ def simulate(
         shortcut=shortcut,
         record_every=record_every,
         max_lag=max_lag,
+        observe=observe,
         keep_final=keep_final,
         threads=threads,
         dtype=dtype,

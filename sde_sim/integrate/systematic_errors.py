@@ -22,8 +22,8 @@ from sde_sim._support.memory import chunks
 from sde_sim.errors import InputError
 from sde_sim.laws.gaussian import GaussianLaw
 from sde_sim.laws.linear_process import LinearProcess
-from sde_sim.laws.transition import decay_integral
-from sde_sim.linalg import Axes
+from sde_sim.laws.transition import Transition, decay_integral, repeated
+from sde_sim.linalg import Axes, as_operator
 from sde_sim.linalg.lyapunov import apply_power, doubled_change
 
 from .moments import FEWEST_GROUPS, Moments
@@ -57,7 +57,10 @@ class Transient:
         if self.is_lower_bound:
             return "The run is too short to show that it has forgotten its start. Raise steps, with 4 paths or more."
         needed = self.elapsed + math.ceil((1 + math.log(max(self.size / target, 1.0))) / self.slowest_rate)
-        return f"The paths have not forgotten their start. Raise burn_in from {burn_in:,} to about {needed:,}."
+        return (
+            f"The paths have not forgotten their start. Raise burn_in from {burn_in:,} to about {needed:,}, "
+            'or for a law at one time pass at="end".'
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +80,10 @@ class SystematicErrors(ABC):
     @abstractmethod
     def initial_transient(self, burn_in: int, steps: int, mode_by_mode: bool) -> Transient:
         """Bound it. The shift is that in the worst direction, or with `mode_by_mode` in the worst independent mode."""
+
+    def step_bias_at(self, step: int) -> float:
+        """Return roughly how far the step size has moved a variance, relatively, or a mean, in deviations, by then."""
+        return self.rough_step_bias
 
     def conditioning(self) -> tuple[float, float]:
         """Return the fastest rate over the slowest, and the longest relaxation time in steps. Both amplify rounding."""
@@ -103,7 +110,7 @@ class NoLaw(SystematicErrors):
         self._refuse()
 
     def _refuse(self) -> NoReturn:
-        raise InputError(f"{self.reason} Read this run from its trajectories or its end states.")
+        raise InputError(f'{self.reason} Read this run from its trajectories or its end states, or compare it with at="end".')
 
 
 class _TransientTerms(NamedTuple):
@@ -151,6 +158,20 @@ class LinearErrors(SystematicErrors):
             work_out = _coupled_transient if self.chain.coupled else _diagonal_transient
             self._cache[burn_in, steps] = work_out(self.chain, burn_in, steps)
         return self._cache[burn_in, steps]
+
+    def step_bias_at(self, step: int) -> float:
+        chain = self.chain
+        if chain.method != "euler" or chain.shortcut:  # Only a run that is meant to settle takes a shortcut.
+            return float(chain.mixing_estimate().biases.max())
+
+        def moments(transition: Transition) -> tuple[Array, Array]:
+            means = np.atleast_2d(as_operator(transition.matrix).apply(chain.start) + transition.offset)
+            return means.mean(axis=0), means.var(axis=0) + as_operator(transition.covariance).diagonal()
+
+        mean, variances = moments(chain.process.transition(step * chain.step_size))
+        stepped_mean, stepped_variances = moments(repeated(chain.transition(chain.process), step))
+        errors = np.maximum(np.abs(stepped_variances - variances), np.abs(stepped_mean - mean) * np.sqrt(variances))
+        return float((errors[variances > 0] / variances[variances > 0]).max(initial=0))
 
     def conditioning(self) -> tuple[float, float]:
         process = self.chain.process

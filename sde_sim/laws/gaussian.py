@@ -18,6 +18,7 @@ from sde_sim._support.memory import require_memory
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError
 from sde_sim.linalg import Axes, Operator, as_operator
+from .distances import Divergence, kl_divergence, wasserstein_distance
 
 Result = TypeVar("Result")
 
@@ -87,6 +88,30 @@ class GaussianLaw:
         values, axes = self.principal_components
         basis = axes.columns(values.size)
         return Whitening(basis[:, values > 0] / np.sqrt(values[values > 0]), basis[:, values == 0])
+
+    def divergence_from(self, other: GaussianLaw) -> Divergence:
+        return kl_divergence(self._shift_from(other), self.covariance, other.covariance, self._counts_with(other))
+
+    def distance_to(self, other: GaussianLaw) -> float:
+        shift = self._shift_from(other)
+        return wasserstein_distance(shift, self.covariance, other.covariance, self._counts_with(other))
+
+    def _shift_from(self, other: GaussianLaw) -> Array:
+        if other.mean.size != self.mean.size:
+            raise InputError(f"The laws have {self.mean.size:,} and {other.mean.size:,} entries. They must match.")
+        kinds = {law.provenance.mean for law in (self, other) if law.mean.any()}
+        if kinds == {"norm", "known"}:
+            raise InputError("Only the norm of one law's mean is known, so it has no distance from the other's.")
+        return self.mean - other.mean
+
+    def _counts_with(self, other: GaussianLaw) -> Array:
+        """Return the multiplicities of the two laws. One that has none takes the other's."""
+        given = [law.multiplicities for law in (self, other) if law.multiplicities is not None]
+        if not given:
+            return np.ones(self.mean.size)
+        if not (np.array_equal(given[0], given[-1]) and self.is_diagonal and other.is_diagonal):
+            raise InputError("Laws with multiplicities must have the same ones, and a vector of variances each.")
+        return given[0]
 
     def with_provenance(self, provenance: Provenance, sensitivities: tuple[Sensitivity[GaussianLaw], ...] = ()) -> Self:
         return replace(self, provenance=provenance, sensitivities=sensitivities)
@@ -182,6 +207,41 @@ class Gaussian:
         require_memory(24 * n * values.size, f"{n:,} samples of {values.size:,} coordinates")
         components = check.generator(rng).standard_normal((n, values.size)) * np.sqrt(values)
         return self.mean + axes.out_of(components)
+
+    def kl(self, other: Gaussian) -> float:
+        """Return the Kullback–Leibler divergence KL(self ‖ other).
+
+        Parameters
+        ----------
+        other : Gaussian
+            A law with as many entries.
+
+        Returns
+        -------
+        float
+            The divergence in nats. It is infinite unless the two laws have the same support.
+
+        Examples
+        --------
+        >>> Gaussian([1.0], [0.5]).kl(Gaussian([0.0], [0.5]))
+        1.0
+        """
+        return sum(self._law.divergence_from(unwrap_gaussian(other)))
+
+    def wasserstein(self, other: Gaussian) -> float:
+        """Return the Wasserstein-2 distance: the least root mean square of ‖x − y‖, for x and y of the two laws.
+
+        Parameters
+        ----------
+        other : Gaussian
+            A law with as many entries.
+
+        Examples
+        --------
+        >>> Gaussian([3.0], [1.0]).wasserstein(Gaussian([0.0], [25.0]))
+        5.0
+        """
+        return self._law.distance_to(unwrap_gaussian(other))
 
     def __repr__(self) -> str:
         kind = "diagonal" if self.is_diagonal else "full"

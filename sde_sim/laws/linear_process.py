@@ -114,7 +114,8 @@ class LinearProcess:
     def max_stable_dt(self) -> float:
         values = self.eigenvalues
         if np.iscomplexobj(values):
-            return float(2 * (1 / values[values != 0]).real.min(initial=np.inf))
+            bounded = values[(values != 0) & (values.real >= 0)]  # A mode that grows has no limit to keep to.
+            return float(2 * (1 / bounded).real.min(initial=np.inf))
         return 2 / self.fastest_rate if self.fastest_rate > 0 else np.inf
 
     def require_stationary(self) -> None:

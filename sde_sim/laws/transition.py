@@ -56,6 +56,21 @@ def squared(step: Transition, times: int) -> Transition:
     return step
 
 
+def repeated(step: Transition, count: int) -> Transition:
+    """Return the one step that equals `count` of these."""
+    if count == 1:
+        return step
+    rest = squared(repeated(step, count // 2), 1)
+    if count % 2 == 0:
+        return rest
+    matrix = as_operator(step.matrix)
+    return Transition(
+        change=(matrix @ as_operator(rest.change)).array + step.change,
+        offset=matrix.apply(rest.offset) + step.offset,
+        covariance=(matrix @ as_operator(rest.covariance) @ matrix.T).array + step.covariance,
+    )
+
+
 def decay_integral(rates: Array, time: float) -> Array:
     """Return the integral of exp(−rate t) from 0 to `time`, also for a rate of zero."""
     is_zero = rates == 0

@@ -271,6 +271,11 @@ class OptimizerSettings:
         return is_builtin(self.update)
 
     @property
+    def is_rotation_invariant(self) -> bool:
+        """Whether the rule is known to act alike in any orthonormal coordinates. A linear one does."""
+        return Theory.PREDICTION in self.theories and not self.adaptive and not self.grouped
+
+    @property
     def schedulable(self) -> tuple[str, ...]:
         """The settings that a schedule may change. In a user's rule, that is any number or tuple of numbers."""
         if self.is_builtin:

@@ -107,6 +107,10 @@ class Theory(Enum):
     SDE = "The SDE models are derived for Adam, RMSprop and SGD, not for {name}. " + _MEASURE
     NONLINEAR_SDE = 'The "nonlinear" model is for AdamW and Adam+L2, not {name}.'
     PREDICTION = "predict needs an update that is smooth and forgets its past, and has none for {name}. " + _MEASURE
+    EVOLUTION = (
+        "evolve has a recursion for SGD, AdamW, Adam+L2 and RMSprop, and none for {name}. "
+        "Measure its loss by run_optimizer, with observe= and record_every."
+    )
     FULL_MATRIX = '{name} has no preconditioner with a matrix form. Leave out preconditioner="full".'
     STABILITY = "This bound assumes a running mean v of g²: AdamW, AdamL2 or RMSprop, not {name}."
 
@@ -120,6 +124,7 @@ class Theory(Enum):
 FOR_INDEPENDENT_BATCHES = {
     Theory.LEMMA4: "Lemma 4 assumes independent batches",
     Theory.SDE: "The SDE models assume independent batches",
+    Theory.EVOLUTION: "evolve assumes independent batches",
     Theory.STABILITY: "The stability bounds assume independent batches",
 }
 

@@ -32,6 +32,7 @@ class Schedule:
             raise InputError(f'schedule must be a dict such as {{"lr": function_of_the_step}}, got {changes!r}.')
         self.optimizer = optimizer
         self._values = {name: self._evaluate(name, source, length) for name, source in (changes or {}).items()}
+        self.names = frozenset(self._values)  # of the settings that change
         self.final = self._final()
         self.last_change = max(map(_last_change, self._values.values()), default=0)
         self._steady_from = self.last_change + self.final.steady_after
@@ -46,7 +47,7 @@ class Schedule:
         require_memory(128 * length, f"A schedule of {length:,} steps")
         values = check.real_array(label, [source(step) for step in range(length)] if callable(source) else source)
         if values.shape != shape:
-            raise InputError(f"{label} gives shape {values.shape}, but burn_in + steps = {length} needs {shape}.")
+            raise InputError(f"{label} gives shape {values.shape}, but {length:,} steps in all need {shape}.")
         if name == "lr":
             _refuse_steps(values < 0, values, f"{label} must be at least 0")
         elif self.optimizer.is_builtin:  # its other settings are decay rates, such as betas
@@ -63,6 +64,12 @@ class Schedule:
     @property
     def highest_lr(self) -> float:
         return float(np.max(self._values.get("lr", 0.0))) or self.optimizer.lr
+
+    def times(self, steps: range) -> Array:
+        """Return the time after each of these steps, which is the sum of the learning rates so far."""
+        if "lr" not in self._values:
+            return np.array(steps) * self.optimizer.lr
+        return np.append(0.0, np.cumsum(self._values["lr"]))[steps]
 
     def settings_over(self, first: int, steps: int) -> tuple[OptimizerSettings, Array]:
         """Return the optimizer with its scheduled settings as arrays over some steps, and those steps' numbers.

@@ -56,7 +56,7 @@ class SGD(Optimizer):
 
     @property
     def _theories(self) -> frozenset[Theory]:
-        return frozenset({Theory.SDE, Theory.PREDICTION})
+        return frozenset({Theory.SDE, Theory.PREDICTION, Theory.EVOLUTION})
 
     @property
     def _title(self) -> str:

@@ -1,4 +1,4 @@
-"""PAC-Bayes bounds for a Gaussian posterior, against the prior N(prior_mean, prior_variance · I).
+"""PAC-Bayes bounds for a Gaussian posterior, against a Gaussian prior, by default N(0, prior_variance · I).
 
 `divergence.py` has the KL divergence of a law, `bounds.py` the bounds that follow from it, and `estimation.py` the KL
 divergence of a simulation.

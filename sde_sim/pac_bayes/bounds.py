@@ -1,6 +1,6 @@
 """PAC-Bayes bounds on how well weights drawn from a law generalise, for a loss in [0, 1].
 
-The law of the trained weights is the posterior. A prior, N(prior_mean, ρ I), is fixed before the data are seen. The
+The law of the trained weights is the posterior. A prior, usually N(0, ρ I), is fixed before the data are seen. The
 smaller the KL divergence from the posterior to the prior, the less the test risk can exceed the training risk. Each
 bound holds for all but a share τ, the failure probability, of the training sets of n samples.
 
@@ -12,7 +12,7 @@ bound holds for all but a share τ, the failure probability, of the training set
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -22,9 +22,9 @@ from numpy.typing import ArrayLike
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim._support.text import summary
-from sde_sim.laws.gaussian import Gaussian, sum_over_modes
+from sde_sim.laws.gaussian import Gaussian, GaussianLaw, sum_over_modes
 
-from .divergence import KLStatistics, kl_notes, kl_statistics, probe_error, unwrap_posterior
+from .divergence import KLStatistics, checked_prior, divergence_notes, kl_notes, kl_statistics, probe_error, unwrap_posterior
 
 ASSUMED_SAMPLES = 50_000
 # The best prior variance is sought among exp(j × _GRID_SPACING), for the integers j up to _GRID_END in size.
@@ -47,6 +47,7 @@ class Bound:
         The terms of the KL that come from the posterior's mean and from its covariance. A certificate is given its
         KL, so it has neither these nor a prior variance.
     prior_variance : float or None
+        It is None for a prior that was given as a Gaussian.
     union_penalty : float
         The nats that are added to the KL for choosing the prior variance after seeing the data.
     samples : int
@@ -104,6 +105,7 @@ def gap_bound(
     samples: int | None = None,
     failure_probability: float = 0.05,
     prior_mean: ArrayLike | None = None,
+    prior: Gaussian | None = None,
 ) -> Bound:
     """Bound the generalisation gap: test risk − training risk ≤ 4 √((KL + ln(2n/τ)) / n).
 
@@ -121,6 +123,8 @@ def gap_bound(
         τ, the chance of a training set for which the bound fails.
     prior_mean : array_like, optional
         By default it is zero. It must not depend on the training data.
+    prior : Gaussian, optional
+        Any Gaussian as the prior, in place of `prior_mean` and `prior_variance`. It must not depend on those data.
 
     Returns
     -------
@@ -132,9 +136,12 @@ def gap_bound(
     0.0681
     """
     posterior = unwrap_posterior(law)
-    statistics = kl_statistics(posterior, prior_mean)
     samples, sample_notes = sample_count(posterior.provenance.samples, samples)
     samples, failure_probability = _checked_confidence(samples, failure_probability)
+    if prior is not None:
+        bound = _gap_bound_for(posterior, checked_prior(prior, prior_variance, prior_mean), samples, failure_probability)
+        return replace(bound, notes=bound.notes + sample_notes)
+    statistics = kl_statistics(posterior, prior_mean)
     if isinstance(prior_variance, str):
         check.choice("prior_variance, if not a number,", prior_variance, ("best",))
         rho, penalty = best_prior(statistics)
@@ -157,6 +164,27 @@ def gap_bound(
         failure_probability=failure_probability,
         kl_standard_error=probe_error(posterior, rho),
         notes=kl_notes(posterior, kl, rho, prior_mean) + sample_notes,
+    )
+
+
+def _gap_bound_for(posterior: GaussianLaw, prior: GaussianLaw, samples: int, failure_probability: float) -> Bound:
+    terms = posterior.divergence_from(prior)
+    kl = sum(terms)
+    notes: tuple[str, ...] = ("The KL is infinite, because the law and the prior do not vary in the same directions.",)
+    if math.isfinite(kl):
+        notes = divergence_notes(posterior, kl, lambda other: sum(other.divergence_from(prior)))
+    if prior.provenance.optimizer is not None:
+        notes += ("The prior is a law of trained weights. The bound holds only if they were trained on other data.",)
+    return Bound(
+        name="Gap bound",
+        value=float(gap(kl, samples, failure_probability)),
+        kl=kl,
+        kl_mean=terms.from_mean,
+        kl_covariance=terms.from_covariance,
+        samples=samples,
+        failure_probability=failure_probability,
+        kl_standard_error=probe_error(posterior, prior.variances) if math.isfinite(kl) else None,
+        notes=notes,
     )
 
 

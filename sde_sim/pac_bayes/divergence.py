@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,10 +20,17 @@ INFINITE_KL_NOTE = (
     "The KL is infinite because the law has zero variance in some directions, which no gradient noise reaches. "
     "Where the noise is the Hessian's, set a floor (--floor) for the curvature; a problem's own must have full rank."
 )
+DEFAULT_PRIOR_VARIANCE = 0.1
 _NOTABLE_CHANGE = 0.003  # A note is given if an undetermined curvature moves the KL by more than this share.
 
 
-def kl(law: Gaussian, *, prior_variance: float = 0.1, prior_mean: ArrayLike | None = None) -> float:
+def kl(
+    law: Gaussian,
+    *,
+    prior_variance: float = DEFAULT_PRIOR_VARIANCE,
+    prior_mean: ArrayLike | None = None,
+    prior: Gaussian | None = None,
+) -> float:
     """Return the KL divergence from a Gaussian law N(μ, M) to the prior N(prior_mean, ρ I).
 
     It is ½ [d ln ρ − ln det M + tr M / ρ + ‖μ − prior_mean‖² / ρ − d].
@@ -35,6 +43,8 @@ def kl(law: Gaussian, *, prior_variance: float = 0.1, prior_mean: ArrayLike | No
         ρ.
     prior_mean : array_like, optional
         By default it is zero.
+    prior : Gaussian, optional
+        Any Gaussian as the prior, in place of those two.
 
     Returns
     -------
@@ -46,6 +56,8 @@ def kl(law: Gaussian, *, prior_variance: float = 0.1, prior_mean: ArrayLike | No
     >>> kl(Gaussian([1.0, 0.0], [0.5, 0.5]), prior_variance=0.5)
     1.0
     """
+    if prior is not None:
+        return sum(unwrap_posterior(law).divergence_from(checked_prior(prior, prior_variance, prior_mean)))
     statistics = kl_statistics(unwrap_posterior(law), prior_mean)
     return float(statistics.kl(check.number("prior_variance", prior_variance, above=0)))
 
@@ -73,6 +85,12 @@ def err_term(law: Gaussian, *, prior_variance: float = 0.1) -> float:
     """
     statistics = kl_statistics(unwrap_posterior(law))
     return float(statistics.err_term(check.number("prior_variance", prior_variance, above=0)))
+
+
+def checked_prior(prior: Gaussian, prior_variance: object, prior_mean: ArrayLike | None) -> GaussianLaw:
+    if prior_mean is not None or prior_variance != DEFAULT_PRIOR_VARIANCE:
+        raise InputError("A prior has its own mean and covariance. Leave out prior_mean and prior_variance.")
+    return unwrap_gaussian(prior)
 
 
 def unwrap_posterior(law: Gaussian) -> GaussianLaw:
@@ -131,7 +149,7 @@ def checked_prior_mean(prior_mean: ArrayLike | None, law: GaussianLaw) -> Array:
     return centre
 
 
-def probe_error(law: GaussianLaw, prior_variance: float) -> float | None:
+def probe_error(law: GaussianLaw, prior_variance: float | Array) -> float | None:
     """Return the standard error of the KL across Lanczos probes, or None without two probes and a finite KL.
 
     Stochastic Lanczos quadrature estimates a large Hessian's spectrum from random probe vectors. Each probe's modes
@@ -148,6 +166,11 @@ def probe_error(law: GaussianLaw, prior_variance: float) -> float | None:
 def kl_notes(
     law: GaussianLaw, divergence: float, prior_variance: float, prior_mean: ArrayLike | None
 ) -> tuple[str, ...]:
+    """Return the `divergence_notes` for the prior N(prior_mean, ρ I)."""
+    return divergence_notes(law, divergence, lambda other: kl_statistics(other, prior_mean).kl(prior_variance))
+
+
+def divergence_notes(law: GaussianLaw, divergence: float, kl_of: Callable[[GaussianLaw], float]) -> tuple[str, ...]:
     """Say what the law's KL, `divergence`, lacks or hangs on, given where its mean and curvatures came from."""
     provenance = law.provenance
     notes = list(provenance.notes)
@@ -161,10 +184,7 @@ def kl_notes(
     if provenance.probes is not None and provenance.probes.max() == 0:
         notes.append("One Lanczos probe gives no error bar.")
     for sensitivity in law.sensitivities:
-        if sensitivity.alternative is None:
-            change = math.inf
-        else:
-            change = kl_statistics(sensitivity.alternative, prior_mean).kl(prior_variance) - divergence
+        change = math.inf if sensitivity.alternative is None else kl_of(sensitivity.alternative) - divergence
         if abs(change) > _NOTABLE_CHANGE * divergence:
             relative_change = change / max(divergence, 1e-300)
             notes.append(sensitivity.message.format(change=f"{change:+.4g} ({relative_change:+.1%})"))

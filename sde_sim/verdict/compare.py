@@ -28,6 +28,7 @@ from sde_sim.laws.gaussian import Gaussian, GaussianLaw, unwrap_gaussian
 
 from .bias import NEGLIGIBLE_SHARE, allow_for_rounding, allow_for_step_bias
 from .directions import examine_every_direction
+from .end_states import EndErrors, end_record, paired_end_records
 from .evidence import AGREE, DISAGREE, INCONCLUSIVE, AxisVariances, Evidence, Judgement
 from .pooled import examine_pooled, should_pool
 
@@ -115,12 +116,12 @@ def unwrap_axis_variances(comparison: Comparison) -> AxisVariances:
 
 
 @overload
-def compare(run: Run, law: Gaussian, *, tolerance: float = ...) -> Comparison: ...
+def compare(run: Run, law: Gaussian | Run, *, tolerance: float = ..., at: str | None = ...) -> Comparison: ...
 @overload
-def compare(run: object, law: object, *, tolerance: float = ...) -> Any: ...
+def compare(run: object, law: object, *, tolerance: float = ..., at: str | None = ...) -> Any: ...
 
 
-def compare(run: object, law: object, *, tolerance: float = 0.05) -> Any:
+def compare(run: object, law: object, *, tolerance: float = 0.05, at: str | None = None) -> Any:
     """Judge a run against a law, in every direction, with 99% confidence over all of them together.
 
     The verdict is "agree" if every variance is within `tolerance` of the law's, relatively, and the mean is within
@@ -139,6 +140,9 @@ def compare(run: object, law: object, *, tolerance: float = 0.05) -> Any:
         is judged by the noise loss over each third of the run.
     tolerance : float, default 0.05
         The largest error that counts as agreement.
+    at : {None, "end"}
+        By default the run's average over time is judged, which suits a stationary law. "end" judges its end states,
+        against a law at that time, such as `evolve` gives. `law` may then be a second run.
 
     Returns
     -------
@@ -153,7 +157,14 @@ def compare(run: object, law: object, *, tolerance: float = 0.05) -> Any:
     >>> compare(run, Gaussian([0], [0.25])).verdict, compare(run, Gaussian([0], [0.3])).verdict
     ('agree', 'disagree')
     """
-    return compare_results(run, law, check.tolerance(tolerance))
+    tolerance = check.tolerance(tolerance)
+    if check.choice("at", at, (None, "end")) is None:
+        return compare_results(run, law, tolerance)
+    if not isinstance(run, Run) or not isinstance(law, Gaussian | Run):
+        raise mismatch(run, law)
+    if isinstance(law, Run):
+        return _compare_run(*paired_end_records(run, law), tolerance)
+    return _compare_run(end_record(run), unwrap_gaussian(law), tolerance)
 
 
 @singledispatch
@@ -168,7 +179,7 @@ def mismatch(run: object, law: object) -> InputError:
     """Return the error for two arguments that cannot be compared."""
     return InputError(
         "compare takes a run and a Gaussian, or the results of continue_training and forecast, in that order; "
-        f"got {type(run).__name__} and {type(law).__name__}."
+        f'got {type(run).__name__} and {type(law).__name__}. With at="end" it takes a run and a Gaussian, or two runs.'
     )
 
 
@@ -265,4 +276,5 @@ def _advise(run: RunRecord, evidence: Evidence, tolerance: float) -> str:
             f"paths={run.paths} and steps={MOST_GAIN * factor * run.steps}."
         )
     times = "1,000 or more" if evidence.excess_width > 30 else f"about {factor}"
-    return f"The intervals cross the tolerance. Raise steps or paths {times} times."
+    lengths = "paths" if isinstance(run.errors, EndErrors) else "steps or paths"
+    return f"The intervals cross the tolerance. Raise {lengths} {times} times."

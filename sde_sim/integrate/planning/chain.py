@@ -158,7 +158,7 @@ def largest_over_paths(values: Array) -> Array:
 
 def choose_chain(process: LinearProcess, start: Array, options: RunOptions, method: str) -> tuple[Chain, RunLength]:
     """Choose whatever the options leave open: the step, any shortcut, and the lengths."""
-    if process.slowest_rate < 0 or None in (options.dt, options.steps, options.burn_in):
+    if None in (options.dt, options.steps, options.burn_in):
         process.require_stationary()
     relative_tolerance = options.relative_tolerance
     if method == "exact":

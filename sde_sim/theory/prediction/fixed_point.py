@@ -1,7 +1,7 @@
 """The mean and the second moment v at which an optimizer rests, for a given covariance of the weights."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +14,7 @@ from sde_sim.optimizers import OptimizerSettings
 from sde_sim.optimizers.rule import MomentCoefficients
 from sde_sim.problems import QuadraticLoss
 from sde_sim.problems.batching import Batching, NoiseFactors
+from sde_sim.problems.curvature import Curvature
 from sde_sim.theory.assumptions import require_fit
 
 _NEAREST_TO_LIMIT = 0.95  # v is never let fall so far that the step comes closer than this to the stability limit
@@ -53,6 +54,18 @@ def require_weights(problem: QuadraticLoss, optimizer: OptimizerSettings) -> Non
     if problem.center_norm is not None:
         raise InputError("What the real optimizer does depends on each weight. Give center, not center_norm.")
     require_fit(problem, optimizer)
+
+
+def in_coordinates(problem: QuadraticLoss, optimizer: OptimizerSettings) -> QuadraticLoss:
+    """Return the problem with a coordinate for each entry, or refuse it as `require_weights` does.
+
+    If the coordinates do not matter to the optimizer, each node of a spectrum serves as one.
+    """
+    if not problem.curvature.has_basis and optimizer.is_rotation_invariant:
+        nodes = problem.curvature
+        problem = replace(problem, curvature=Curvature(values=nodes.values, signed=nodes.signed, policy=nodes.policy))
+    require_weights(problem, optimizer)
+    return problem
 
 
 class RegularisedQuadratic:

@@ -18,7 +18,7 @@ from sde_sim.problems.least_squares import Examples
 from sde_sim.theory.assumptions import checkpoint_notes, emit_warnings, require_confinement, with_provenance
 
 from .error_terms import require_in_range, require_small_error_terms, require_small_second_order, shuffling_error_terms
-from .fixed_point import FixedPoint, RegularisedQuadratic, frozen_process, require_weights
+from .fixed_point import FixedPoint, RegularisedQuadratic, frozen_process, in_coordinates
 from .linearised import Fluctuations, fluctuations
 from .second_order import SecondOrder, second_order_terms
 from .shuffled import ShuffledStep
@@ -59,7 +59,7 @@ def predict(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
     Parameters
     ----------
     problem : Quadratic
-        The loss and its gradient noise. It needs coordinates, so a bare spectrum will not do.
+        The loss and its gradient noise. An adaptive rule needs coordinates, so a spectrum will do only for SGD.
     optimizer : Optimizer
         AdamW, AdamL2, RMSprop or SGD. With ``sampling="shuffle"``, the law is the average over an epoch's steps.
 
@@ -91,14 +91,13 @@ def predict(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
 def predicted_law(problem: QuadraticLoss, optimizer: OptimizerSettings) -> GaussianLaw:
     """Return `predict`'s law, without giving its notes as warnings."""
     optimizer.require(Theory.PREDICTION)
-    require_weights(problem, optimizer)
     return with_provenance(_predicted_law, problem, optimizer)
 
 
 def _predicted_law(problem: QuadraticLoss, optimizer: OptimizerSettings) -> GaussianLaw:
-    active = ActiveProblem(problem, optimizer)
+    active = ActiveProblem(in_coordinates(problem, optimizer), optimizer)
     state = stationary_state_in_range(active.problem, active.optimizer)
-    law = active.whole_law(state.law())
+    law = replace(active.whole_law(state.law()), multiplicities=problem.multiplicities)
     notes = checkpoint_notes(problem, active.among_all(state.resting_gradient), law)
     return law.with_provenance(Provenance(notes=active.notes + notes), ())
 

@@ -1,0 +1,1 @@
+"""The law of an optimizer's weights at each step, from a recursion for their mean and covariance."""

@@ -1,0 +1,81 @@
+"""The recursion for coordinates that act on each other. A step costs O(d³), and O(n d²) more for least squares."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from sde_sim._support.checks import Array
+from sde_sim._support.memory import require_memory
+from sde_sim.laws.gaussian import GaussianLaw
+from sde_sim.linalg import Dense, symmetrised
+from sde_sim.optimizers.rule import Number
+
+from .recursion import take_step
+from .system import System, step_settings
+
+
+class CoupledRecursion:
+    """A `Recursion` that is also its own `JointMoments`, which it keeps in one matrix of blocks."""
+
+    def __init__(self, system: System) -> None:
+        self._system = system
+        size = system.size
+        names = (*system.structure.variables, "g")
+        what = f"The covariance of the optimizer's state in d = {size:,}"
+        require_memory(16 * (len(names) * size) ** 2, what, "Pass the Hessian's diagonal")
+        self._blocks = {name: slice(index * size, (index + 1) * size) for index, name in enumerate(names)}
+        self._matrix = np.zeros((len(names) * size,) * 2)
+        self._hessian = system.hessian.matrix
+        self._curvature = self._hessian + np.diag(system.l2)
+        self._noise = system.noise.matrix / system.batch_size
+        self.means: dict[str, Number] = {name: np.zeros(size) for name in names}
+        self.means["x"] = system.start.mean
+        self._block("x", "x")[:] = system.start.covariance.matrix
+        if system.structure.averaged:
+            self.assign("average", system.start.mean, {"x": 1.0})
+        self.steps_per_call = max(1, int(64 / (1 + (size / 40) ** 2)))
+
+    def _block(self, first: str, second: str) -> Array:
+        return self._matrix[self._blocks[first], self._blocks[second]]
+
+    def covariance(self, first: str, second: str) -> Number:
+        return self._block(first, second).diagonal().copy()
+
+    def assign(self, name: str, mean: Number, factors: Mapping[str, Number]) -> None:
+        rows = sum(factor * self._matrix[:, self._blocks[source]] for source, factor in factors.items()).T
+        own = sum(factor * rows[:, self._blocks[source]] for source, factor in factors.items())
+        self._store(name, mean, rows, own)
+
+    def _store(self, name: str, mean: Array, with_all: Array, own: Array) -> None:
+        self.means[name] = mean
+        self._matrix[self._blocks[name]] = with_all
+        self._matrix[:, self._blocks[name]] = with_all.T
+        self._block(name, name)[:] = symmetrised(own)
+
+    def draw_gradient(self) -> None:
+        system = self._system
+        x = self.means["x"]
+        noise = self._noise
+        if system.examples is not None:
+            at_mean = system.examples.covariance(x + system.modes.location)
+            noise = (at_mean + system.examples.curvature_noise(Dense(self._block("x", "x")))) / system.batch_size
+        rows = self._curvature @ self._matrix[self._blocks["x"]]
+        own = rows[:, self._blocks["x"]] @ self._curvature + noise
+        self._store("g", self._curvature @ x + system.offset, rows, own)
+
+    def add_squared_deviation(self, weight: Number) -> None:
+        self._block("v", "v")[:] += 2 * (weight * self._block("g", "g")) ** 2
+
+    def advance(self, table: Array) -> Array:
+        structure = self._system.structure
+        losses = np.empty(len(table))
+        for k, row in enumerate(table.tolist()):
+            take_step(self, structure, step_settings(row), self._system.modes)
+            mean = self.means[structure.reported]
+            spread = (self._hessian * self._block(structure.reported, structure.reported)).sum()
+            losses[k] = (mean @ self._hessian @ mean + spread) / 2
+        return losses
+
+    def law(self) -> GaussianLaw:
+        name = self._system.structure.reported
+        return GaussianLaw(self.means[name], Dense(self._block(name, name).copy()))

@@ -1,0 +1,167 @@
+"""The recursion for independent coordinates, as machine code.
+
+`take_step` is run once on symbols, and the arithmetic that it leaves is compiled. That code takes one step for a *tile*
+of coordinates, in place. A tile is small enough to stay in the processor's first cache for many steps.
+"""
+
+import ctypes
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import combinations_with_replacement
+
+import numpy as np
+
+from sde_sim._support.checks import Array
+from sde_sim._support.jit import compiled
+from sde_sim._support.memory import require_memory
+from sde_sim.integrate.options import core_count
+from sde_sim.laws.gaussian import GaussianLaw
+from sde_sim.linalg import Diagonal
+from sde_sim.optimizers.rule import Number
+from sde_sim.tracing.machine_code import Layout, compile_program
+from sde_sim.tracing.program import Graph, Program
+from sde_sim.tracing.symbols import input_array
+from sde_sim.tracing.trace import trace
+
+from .recursion import ModeSettings, Structure, take_step
+from .system import TABLE_WIDTH, System, step_settings
+
+Key = tuple[str, ...]  # one name for a mean, and two for a covariance
+_CONSTANTS = ("curvature", "offset", "noise", "loss_weight", *ModeSettings._fields)
+_TILE_BYTES = 24 * 2**10
+_PARTS = 8  # The tiles are summed in this many parts, however many threads there are, so the rounding is the same.
+_UPDATES_PER_CALL = 4e7
+_NEGLIGIBLE = 1e-150  # Smaller moments are set to zero, since subnormal numbers are slow.
+
+
+class _SymbolicMoments:
+    """The `JointMoments` of one coordinate. A covariance that is known to be zero is left out."""
+
+    def __init__(self, values: Mapping[Key, Number], constants: Mapping[str, Number]) -> None:
+        self.means = {key[0]: value for key, value in values.items() if len(key) == 1}
+        self._covariances = {frozenset(key): value for key, value in values.items() if len(key) == 2}
+        self._constants = constants
+
+    def covariance(self, first: str, second: str) -> Number:
+        return self._covariances.get(frozenset((first, second)), 0.0)
+
+    def assign(self, name: str, mean: Number, factors: Mapping[str, Number]) -> None:
+        with_others = {}
+        for other in self.means:
+            pairs = [(factor, frozenset((source, other))) for source, factor in factors.items()]
+            if terms := [factor * self._covariances[pair] for factor, pair in pairs if pair in self._covariances]:
+                with_others[other] = sum(terms[1:], terms[0])
+        terms = [factor * with_others[source] for source, factor in factors.items() if source in with_others]
+        with_others[name] = sum(terms[1:], terms[0])
+        self._covariances |= {frozenset((name, other)): value for other, value in with_others.items()}
+        self.means[name] = mean
+
+    def draw_gradient(self) -> None:
+        curvature = self._constants["curvature"]
+        self.assign("g", curvature * self.means["x"] + self._constants["offset"], {"x": curvature})
+        self._covariances[frozenset("g")] += self._constants["noise"]
+
+    def add_squared_deviation(self, weight: Number) -> None:
+        self._covariances[frozenset("v")] += 2 * weight * weight * self.covariance("g", "g") ** 2
+
+
+def _moment_keys(structure: Structure) -> list[Key]:
+    random = [name for name in structure.variables if name != "v" or structure.v_fluctuates]
+    return [*((name,) for name in structure.variables), *combinations_with_replacement(random, 2)]
+
+
+@cache
+def _traced_step(structure: Structure) -> Program:
+    """Trace a step. A tile's rows are the moments, the loss and the constants, and the step writes all but the last."""
+    keys = _moment_keys(structure)
+
+    def run(graph: Graph) -> list[Number]:
+        row = list(input_array(graph, 0, (TABLE_WIDTH,)))
+        tile = list(input_array(graph, TABLE_WIDTH, (len(keys) + 1 + len(_CONSTANTS),)))
+        constants = dict(zip(_CONSTANTS, tile[len(keys) + 1 :], strict=True))
+        state = _SymbolicMoments(dict(zip(keys, tile, strict=False)), constants)
+        modes = ModeSettings(*(constants[name] for name in ModeSettings._fields))
+        take_step(state, structure, step_settings(row), modes)
+        reported = structure.reported
+        loss = constants["loss_weight"] * (state.means[reported] ** 2 + state.covariance(reported, reported))
+        return [*(state.covariance(*key) if len(key) == 2 else state.means[key[0]] for key in keys), loss]
+
+    return trace(run)
+
+
+class IndependentRecursion:
+    """The `Recursion` of a system whose matrices are all diagonal."""
+
+    def __init__(self, system: System) -> None:
+        self._system = system
+        self._keys = _moment_keys(system.structure)
+        rows = len(self._keys) + 1 + len(_CONSTANTS)
+        lanes = 8
+        while lanes < system.size and 16 * lanes * rows <= _TILE_BYTES:
+            lanes *= 2
+        require_memory(8 * rows * system.size, f"The moments of {system.size:,} coordinates")
+        self._tiles = np.zeros((-(-system.size // lanes), rows, lanes))
+        for row, key in enumerate(self._keys):
+            if set(key) <= {"x", "average"}:
+                self._fill(row, system.start.mean if len(key) == 1 else system.start.variances)
+        constants = {
+            "curvature": system.hessian.array + system.l2,
+            "offset": system.offset,
+            "noise": system.noise.array / system.batch_size,
+            "loss_weight": system.hessian.array * system.multiplicities / 2,
+            **system.modes._asdict(),
+        }
+        for row, name in enumerate(_CONSTANTS, len(self._keys) + 1):
+            self._fill(row, constants[name])
+        layout = Layout(lanes=lanes, shared=TABLE_WIDTH, states=rows, draws=0)
+        self._code = compile_program(_traced_step(system.structure), layout, units=1)
+        self.steps_per_call = int(np.clip(_UPDATES_PER_CALL / system.size, 32, 4096))
+
+    def _fill(self, row: int, values: Array) -> None:
+        """Write a value for each coordinate into a row of the tiles. The lanes that are left over hold zero."""
+        tiles, _, lanes = self._tiles.shape
+        self._tiles[:, row] = np.pad(values, (0, tiles * lanes - values.size)).reshape(tiles, lanes)
+
+    def _read(self, key: Key) -> Array:
+        return self._tiles[:, self._keys.index(key)].ravel()[: self._system.size].copy()
+
+    def advance(self, table: Array) -> Array:
+        shared = np.tile(self._code.shared, (len(table), 1))
+        shared[:, :TABLE_WIDTH] = table
+        parts = np.array_split(self._tiles, min(_PARTS, len(self._tiles)))
+
+        def step_part(tiles: Array) -> Array:
+            return np.asarray(_step_tiles(self._code.function, tiles, shared, len(self._keys)))
+
+        if len(parts) == 1:
+            return step_part(parts[0])
+        with ThreadPoolExecutor(core_count()) as pool:
+            return np.asarray(sum(pool.map(step_part, parts)))
+
+    def law(self) -> GaussianLaw:
+        name = self._system.structure.reported
+        return GaussianLaw(self._read((name,)), Diagonal(np.maximum(self._read((name, name)), 0)))
+
+
+def _step_and_sum(step: "ctypes._FuncPointer", tiles: Array, shared: Array, loss_row: int) -> Array:
+    """Take a step for each row of `shared`, and return the loss after each, summed over the tiles."""
+    losses = np.zeros(len(shared))
+    lanes = tiles.shape[2]
+    for index in range(len(tiles)):
+        address = tiles[index].ctypes.data
+        for k in range(len(shared)):
+            step(shared.ctypes.data + k * shared.strides[0], 0, address, 0, address, 1)
+            total = 0.0
+            for lane in range(lanes):
+                total += tiles[index, loss_row, lane]
+            losses[k] += total
+            if k % 32 == 31:
+                for row in range(loss_row):
+                    for lane in range(lanes):
+                        value = tiles[index, row, lane]
+                        tiles[index, row, lane] = 0.0 if abs(value) < _NEGLIGIBLE else value
+    return losses
+
+
+_step_tiles = compiled(_step_and_sum, nogil=True, fastmath={"reassoc", "nsz"})

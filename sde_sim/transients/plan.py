@@ -1,0 +1,184 @@
+"""From a problem, an optimizer and a start to the `System` that the recursion is run on, and running it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from sde_sim._support import checks as check
+from sde_sim._support.checks import Array
+from sde_sim._support.memory import require_memory
+from sde_sim._support.progress import Progress
+from sde_sim.errors import DivergenceError, InputError
+from sde_sim.integrate.averaging import Average
+from sde_sim.integrate.optimizer_plans import divergence_advice, divergence_distance
+from sde_sim.laws.gaussian import Gaussian, GaussianLaw, unwrap_gaussian
+from sde_sim.linalg import COORDINATES, Axes, Diagonal
+from sde_sim.optimizers import OptimizerSettings, Theory
+from sde_sim.optimizers.schedule import Changes, Schedule
+from sde_sim.problems import QuadraticLoss
+from sde_sim.theory.assumptions import problem_provenance
+from sde_sim.theory.prediction.fixed_point import in_coordinates
+from sde_sim.theory.prediction.predict import gradient_at_location, with_inactive_weights_at_rest
+
+from .coupled import CoupledRecursion
+from .recursion import ModeSettings, Structure
+from .system import Recursion, System
+
+_UNCORRELATED = 1e-12
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class EvolutionPlan:
+    """Everything about an evolution, decided before its first step."""
+
+    problem: QuadraticLoss  # as it was given
+    system: System
+    axes: Axes  # along which the system is written
+    steps: int
+    first_loss: float
+    diverged_loss: float
+
+    @classmethod
+    def checked(
+        cls,
+        problem: QuadraticLoss,
+        optimizer: OptimizerSettings,
+        *,
+        x0: ArrayLike | Gaussian | None,
+        steps: int,
+        schedule: Changes | None = None,
+        average: float | str | None = None,
+    ) -> Self:
+        steps = check.count("steps", steps)
+        require_memory(24 * steps, f"The loss at each of {steps:,} steps", "Lower steps")
+        optimizer.require(Theory.EVOLUTION)
+        scheduled = Schedule(optimizer, schedule, steps)
+        weights = with_inactive_weights_at_rest(in_coordinates(problem, optimizer), optimizer)
+        start = _checked_start(x0, problem, weights.location)
+        system = _system(weights, scheduled, start, Average.checked(average), problem.multiplicities)
+        axes, system = _decoupled(system, weights.curvature.axes, weights.curvatures)
+        distance = divergence_distance(weights, optimizer, np.abs(start.mean) + np.sqrt(start.variances))
+        problem = replace(problem, location=weights.location)
+        return cls(
+            problem=problem,
+            system=system,
+            axes=axes,
+            steps=steps,
+            first_loss=problem.excess_loss(start),
+            diverged_loss=distance**2 * float(problem.curvatures.max()),
+        )
+
+    def start(self) -> Recursion:
+        if not self.system.is_diagonal:
+            return CoupledRecursion(self.system)
+        from .independent import IndependentRecursion  # Numba is slow to import.
+
+        return IndependentRecursion(self.system)
+
+    def stretches(self, recursion: Recursion, first: int, last: int) -> Iterator[Array]:
+        """Advance from step `first` to step `last`, and yield the losses of one stretch of steps after another."""
+        for done in range(first, last, recursion.steps_per_call):
+            with np.errstate(all="ignore"):
+                losses = recursion.advance(self.system.table(done, min(recursion.steps_per_call, last - done)))
+            yield losses
+
+    def losses(self, recursion: Recursion, target: float | None = None, progress: bool | None = False) -> Array:
+        """Return the excess loss at each step from 0. It ends at the first step that reaches any `target`."""
+        parts = [np.array([self.first_loss])]
+        if target is not None and self.first_loss <= target:
+            return parts[0]
+        done = 0
+        with Progress(progress, "Evolving") as display:
+            for losses in self.stretches(recursion, 0, self.steps):
+                reached = np.flatnonzero(losses <= target) if target is not None else []
+                parts.append(losses[: reached[0] + 1] if len(reached) else losses)
+                if (diverged := np.flatnonzero(~(np.abs(parts[-1]) <= self.diverged_loss))).size:
+                    raise DivergenceError(f"The loss diverged at step {done + diverged[0] + 1:,}. {self._advice()}")
+                if len(reached):
+                    break
+                done += len(losses)
+                display.update(done / self.steps)
+        return np.concatenate(parts)
+
+    def _advice(self) -> str:
+        schedule = self.system.schedule
+        optimizer = schedule.optimizer.with_settings(lr=schedule.highest_lr)
+        return divergence_advice(in_coordinates(self.problem, optimizer), optimizer, "float64")
+
+    def law(self, recursion: Recursion, notes: tuple[str, ...] = ()) -> GaussianLaw:
+        """Return the recursion's present law, in the problem's own coordinates."""
+        law = recursion.law()
+        provenance = problem_provenance(self.problem, self.system.schedule.optimizer)
+        return GaussianLaw(
+            self.problem.location + self.axes.out_of(law.mean),
+            self.axes.operator(law.variances) if law.is_diagonal else law.covariance,
+            self.problem.multiplicities,
+            replace(provenance, notes=notes),
+        )
+
+
+def _checked_start(x0: ArrayLike | Gaussian | None, problem: QuadraticLoss, location: Array) -> GaussianLaw:
+    size = location.size
+    no_spread = Diagonal(np.zeros(size))
+    if x0 is None:
+        return GaussianLaw(location, no_spread)
+    if not isinstance(x0, Gaussian):
+        start = GaussianLaw(check.vector("x0", x0, size), no_spread)
+    elif x0.mean.size != size:
+        raise InputError(f"x0 is a Gaussian with {x0.mean.size:,} entries, but the problem has {size:,}.")
+    else:
+        start = unwrap_gaussian(x0)
+    if problem.multiplicities is not None and not start.is_diagonal:
+        raise InputError("A spectrum's nodes stand for many coordinates each, so x0 needs variances, not a matrix.")
+    if start.multiplicities is not None and not np.array_equal(start.multiplicities, problem.multiplicities):  # type: ignore[arg-type]
+        raise InputError("x0 has other multiplicities than the problem. Give the same ones, or none.")
+    if problem.rotated and start.mean.any():
+        raise InputError(
+            "This spectrum kept only the length of its minimum within each node, so the distance from x0 is not "
+            "known. Leave the minimum at zero and give x0 as the distance from it, or start from a mean of zero."
+        )
+    return start
+
+
+def _system(
+    problem: QuadraticLoss, schedule: Schedule, start: GaussianLaw, average: Average | None, counts: Array | None
+) -> System:
+    optimizer = schedule.optimizer
+    ones = np.ones(problem.dim)
+    decay = optimizer.weight_decay * ones
+    l2 = 0 * ones if optimizer.decoupled else decay
+    has_momentum = bool(optimizer.moment_coefficients().beta1) or bool({"momentum", "betas"} & schedule.names)
+    return System(
+        hessian=problem.hessian,
+        l2=l2,
+        offset=gradient_at_location(problem, schedule.final) + l2 * problem.location,
+        noise=problem.noise_covariance,
+        examples=problem.examples,
+        multiplicities=ones if counts is None else counts,
+        modes=ModeSettings(optimizer.lr_scale * ones, decay - l2, problem.location),
+        start=GaussianLaw(start.mean - problem.location, start.covariance),
+        schedule=schedule,
+        average=average,
+        structure=Structure(has_momentum, optimizer.adaptive, average is not None, v_fluctuates=optimizer.adaptive),
+    )
+
+
+def _decoupled(system: System, axes: Axes, curvatures: Array) -> tuple[Axes, System]:
+    """Return the system along the Hessian's eigenvectors if its modes are independent there, and otherwise as it is."""
+    if axes.basis is None or system.examples or not system.schedule.optimizer.is_rotation_invariant:
+        return COORDINATES, system
+    noise = system.noise.in_basis(axes.basis)
+    spread = system.start.covariance.in_basis(axes.basis)
+    if not (noise.is_uncorrelated(_UNCORRELATED) and spread.is_uncorrelated(_UNCORRELATED)):
+        return COORDINATES, system
+    return axes, replace(
+        system,
+        hessian=Diagonal(curvatures),
+        offset=axes.into(system.offset),
+        noise=Diagonal(curvatures if system.noise.array is system.hessian.array else np.abs(noise.diagonal())),
+        modes=system.modes._replace(location=axes.into(system.modes.location)),
+        start=GaussianLaw(axes.into(system.start.mean), Diagonal(np.abs(spread.diagonal()))),
+    )
