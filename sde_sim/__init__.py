@@ -32,6 +32,7 @@ from .problems.loading import example_quadratic, load_quadratic
 from .theory.lemma4 import lemma4
 from .theory.models import sde
 from .theory.prediction.predict import predict
+from .transients.evolve import evolve
 from .verdict.compare import Comparison, compare
 
 if TYPE_CHECKING:
@@ -78,6 +79,7 @@ __all__ = [
     "continue_training",
     "convergence",
     "escape",
+    "evolve",
     "example_quadratic",
     "export",
     "forecast",

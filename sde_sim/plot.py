@@ -5,7 +5,7 @@ from .forecasting.page import forecast
 from .report.figures import save
 from .solver_orders.plot import orders
 from .stability.page import twins
-from .sweeps.plot import curves, heatmap
+from .sweeps.plot import curves, heatmap, steps_to_target
 from .validation.plot import paths, relaxation, variances
 from .validation.spectrum import spectrum
 
@@ -18,6 +18,7 @@ __all__ = [
     "relaxation",
     "save",
     "spectrum",
+    "steps_to_target",
     "survival",
     "twins",
     "variances",

@@ -36,7 +36,7 @@ class Setting:
             )
 
 
-def random_setting(rng: np.random.Generator) -> Setting:
+def random_setting(rng: np.random.Generator, at_minimum: bool) -> Setting:
     def log_uniform(low: float, high: float, size: int | None = None):
         return np.exp(rng.uniform(np.log(low), np.log(high), size))
 
@@ -61,23 +61,23 @@ def random_setting(rng: np.random.Generator) -> Setting:
     beta2 = rng.choice([0.95, 0.99, 0.999])
     rule = rng.choice([ss.AdamW, ss.AdamL2, ss.RMSprop])
     settings |= {"alpha": beta2} if rule is ss.RMSprop else {"betas": (rng.choice([0, 0.9, 0.9, 0.95]), beta2)}
-    x0 = problem.minimum + rng.choice([0, 0.1, 1, 1]) * rng.normal(size=size)
+    x0 = problem.minimum + (0 if at_minimum else log_uniform(0.1, 3)) * rng.normal(size=size)
     rates = settings["lr"] * SCHEDULES[rng.choice(list(SCHEDULES))](np.arange(STEPS) / STEPS)
     return Setting(problem, examples, rule(**settings), x0, rates, 0.99 if rng.random() < 0.2 else None)
 
 
-def torch_losses(setting: Setting, paths: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the mean excess loss of real paths after each step, and its standard error."""
+def torch_losses(setting: Setting, paths: int, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the mean excess loss of real paths after each step, its standard error, and the last variances."""
 
     def tensor(array: np.ndarray) -> torch.Tensor:
-        return torch.tensor(np.diag(array) if array.ndim == 1 else array, dtype=torch.float32)
+        return torch.tensor(np.diag(array) if array.ndim == 1 else array)
 
     ours = setting.optimizer
     generator = torch.Generator().manual_seed(seed)
     hessian = tensor(setting.problem.hessian)
-    minimum = torch.tensor(setting.problem.minimum, dtype=torch.float32)
+    minimum = torch.tensor(setting.problem.minimum)
     root = torch.linalg.cholesky(tensor(setting.problem.gradient_covariance(minimum)) / ours.batch_size)
-    x = torch.tensor(setting.x0, dtype=torch.float32).repeat(paths, 1)
+    x = torch.tensor(setting.x0).repeat(paths, 1)
     average = x.clone()
     if isinstance(ours, ss.RMSprop):
         optimizer = torch.optim.RMSprop([x], alpha=ours.alpha, weight_decay=ours.weight_decay)
@@ -85,7 +85,7 @@ def torch_losses(setting: Setting, paths: int, seed: int) -> tuple[np.ndarray, n
         kind = torch.optim.AdamW if isinstance(ours, ss.AdamW) else torch.optim.Adam
         optimizer = kind([x], betas=ours.betas, weight_decay=ours.weight_decay, fused=True)
     if setting.examples:
-        features, targets = (torch.tensor(array, dtype=torch.float32) for array in setting.examples)
+        features, targets = map(torch.tensor, setting.examples)
     losses = []
     for rate in setting.rates:
         if setting.examples:
@@ -94,10 +94,86 @@ def torch_losses(setting: Setting, paths: int, seed: int) -> tuple[np.ndarray, n
             residuals = (chosen * x[:, None]).sum(dim=2) - targets[rows]
             x.grad = (residuals[..., None] * chosen).mean(dim=1)
         else:
-            x.grad = (x - minimum) @ hessian + torch.randn(x.shape, generator=generator) @ root.T
+            x.grad = (x - minimum) @ hessian + torch.randn(x.shape, generator=generator).double() @ root.T
         optimizer.param_groups[0]["lr"] = float(rate)
         optimizer.step()
         shift = (average.lerp_(x, 1 - setting.average) if setting.average else x) - minimum
-        deviation, mean = torch.std_mean((shift @ hessian * shift) @ torch.ones(len(minimum)) / 2)
+        deviation, mean = torch.std_mean((shift @ hessian * shift) @ torch.full_like(minimum, 0.5))
         losses.append((mean.item(), deviation.item() / paths**0.5))
-    return tuple(np.array(losses).T)
+    return *np.array(losses).T, shift.var(dim=0).numpy()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    lr: float
+    is_noted: bool
+    largest_error: float  # over all the steps
+    beyond_sampling: float  # the same, less three standard errors
+    outside_note: float  # the same again, over the steps that no note names
+    variance_error: float  # the largest of any coordinate at the last step, or NaN if a note names that step
+
+
+def outcome(seed: int, at_minimum: bool, paths: int) -> Outcome:
+    setting = random_setting(np.random.default_rng([at_minimum, seed]), at_minimum)
+    measured, errors, variances = torch_losses(setting, paths, seed)
+    path = setting.evolve()
+    differences = np.abs(path.excess_loss[1:] - measured)
+    beyond = np.maximum(differences - 3 * errors, 0) / measured
+    named = np.array([bool(path.notes) and "note" in str(path.at(step)) for step in range(1, STEPS + 1)])
+    return Outcome(
+        lr=setting.optimizer.lr,
+        is_noted=bool(path.notes),
+        largest_error=(differences / measured).max(),
+        beyond_sampling=beyond.max(),
+        outside_note=beyond[~named].max(initial=0),
+        variance_error=np.nan if named[-1] else np.abs(path.at(STEPS).variances / variances - 1).max(),
+    )
+
+
+def main() -> None:
+    options = parser(__doc__).parse_args()
+    counts, paths = ((12, 4), 1000) if options.quick else ((150, 50), 16_000)
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    rows = []
+    failures = []
+    for at_minimum, ax in enumerate(figure.subplots(1, 2, sharey=True)):
+        start = "at the minimum" if at_minimum else "0.1 to 3 away"
+        outcomes = [outcome(seed, at_minimum, paths) for seed in range(counts[at_minimum])]
+        quiet = [each for each in outcomes if not each.is_noted]
+        worst = max((each.beyond_sampling for each in quiet), default=0)
+        variance_errors = [each.variance_error for each in outcomes]
+        rows.append(
+            [
+                start,
+                f"{len(quiet)} of {len(outcomes)}",
+                f"{max((each.largest_error for each in quiet), default=0):.1%}",
+                f"{worst:.1%}",
+                f"{max(each.outside_note for each in outcomes):.1%}",
+                "{:.1%}, {:.1%}".format(*np.nanquantile(variance_errors, [0.5, 0.95])),
+            ]
+        )
+        if worst > WITHIN:
+            failures.append(f"From a start {start}, a loss with no note is {worst:.1%} off.")
+        if not at_minimum and not options.quick and 3 * len(quiet) < 2 * len(outcomes):
+            failures.append("Over a third of the settings have a note.")
+        for is_noted, label, style in ((False, "no note", "o"), (True, "with a note", "x")):
+            chosen = [each for each in outcomes if each.is_noted == is_noted]
+            ax.loglog([each.lr for each in chosen], [each.largest_error for each in chosen], style, ms=4, label=label)
+        ax.axhline(WITHIN, color="0.5", linewidth=1)
+        ax.set(xlabel="learning rate", title=f"Start {start}")
+    figure.axes[0].set_ylabel("largest relative error of the loss")
+    figure.axes[0].legend()
+    header = [
+        "start",
+        "no note",
+        "largest error",
+        "less 3 s.e.",
+        "at any step with no note",
+        "last variances: 50%, 95%",
+    ]
+    print_table(header, rows)
+    finish(figure, options.out / "evolution_range.png", failures)
+
+
+if __name__ == "__main__":
+    main()

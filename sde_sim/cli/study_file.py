@@ -84,6 +84,8 @@ def parse_settings(given: Mapping[str, Any], problems: int) -> dict[str, Any]:
 def _length(name: str, value: object) -> int:
     """Return the length of a setting's axis, without building any range in it."""
     kind = setting_type(name).kind
+    if name == "x0":  # Its list is one point.
+        return 1
     if not isinstance(value, str) or kind not in (int, float):
         parsed = parse_setting(name, value)
         return len(parsed) if isinstance(parsed, list) else 1
@@ -146,7 +148,7 @@ def _range(name: str, text: str) -> _Range:
 
 
 def _numbers(name: str, text: str) -> list[float | str]:
-    if name == "prior_variance" and text == "best":
+    if (name, text) in (("prior_variance", "best"), ("average", "uniform")):
         return [text]
     if ":" not in text:
         try:

@@ -44,6 +44,9 @@ class Axes:
     nesterov: Annotated[list[str] | None, _axis("SGD's: true, false or both in a list.")] = None
     amsgrad: Annotated[list[str] | None, _axis("Adam's, likewise.")] = None
     eps: Annotated[list[str] | None, _axis("By default as in PyTorch.")] = None
+    average: Annotated[list[str] | None, _axis("Of the weights: decays such as 0.99, 0 for none, or uniform.")] = None
+    x0: Annotated[list[str] | None, _axis("A start, for the law after --steps: one number, or a point.")] = None
+    target_loss: Annotated[list[str] | None, _axis("Find the steps from --x0 to this excess loss.")] = None
     prior_variance: Annotated[list[str] | None, _axis("Numbers, or best. By default 0.1.")] = None
     samples: Annotated[list[str] | None, _axis("By default the file's, or else 50000 is assumed.")] = None
     failure_probability: Annotated[list[str] | None, _axis("By default 0.05.")] = None

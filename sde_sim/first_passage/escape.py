@@ -222,7 +222,9 @@ class _Region:
         else:
             level = check.number("loss_below", self.loss_below)
             if isinstance(problem, QuadraticLoss) and level <= 0 and not np.any(problem.gradient_at_location):
-                raise InputError(f"loss_below = {level:g} is never reached, as a quadratic's least loss is 0. Raise it.")
+                raise InputError(
+                    f"loss_below = {level:g} is never reached, as a quadratic's least loss is 0. Raise it."
+                )
             event = LossLevel(problem, level, side=1.0)
         _require_inside(event, np.atleast_2d(start))
         return event

@@ -12,6 +12,8 @@ from .averaging import Average
 from .driver import Block, PathEnsemble
 from .execution import RunPlan
 from .moments import VarianceSums
+from .options import RunOptions
+from .planning.lengths import RunLength
 from .systematic_errors import NoLaw
 
 if TYPE_CHECKING:
@@ -60,6 +62,18 @@ class AveragedEnsemble:
         return self._sums.moments(last)
 
 
+def lengthened(length: RunLength, average: Average | None, options: RunOptions) -> RunLength:
+    """Lengthen what the options leave open, since an average forgets more slowly than the weights do."""
+    if average is None or average.decay is None:
+        return length
+    time = 1 / (1 - average.decay)
+    if options.burn_in is None:
+        length = replace(length, burn_in=length.burn_in + math.ceil(_FURTHER_BURN_IN * time))
+    if options.steps is None:
+        length = replace(length, steps=length.steps + math.ceil(_FURTHER_STEPS * time))
+    return length
+
+
 def with_average(plan: RunPlan, average: Average | None) -> RunPlan:
     """Return the plan for the averaged weights. No linear chain describes them, so the run measures its own errors."""
     if average is None:
@@ -70,12 +84,7 @@ def with_average(plan: RunPlan, average: Average | None) -> RunPlan:
     if average.decay is None:
         errors = NoLaw(UNIFORM_NEVER_SETTLES)
     else:
-        time = 1 / (1 - average.decay)
-        length = replace(length, hidden_time=max(length.hidden_time, time))
-        if plan.options.burn_in is None:
-            length = replace(length, burn_in=length.burn_in + math.ceil(_FURTHER_BURN_IN * time))
-        if plan.options.steps is None:
-            length = replace(length, steps=length.steps + math.ceil(_FURTHER_STEPS * time))
+        length = replace(length, hidden_time=max(length.hidden_time, 1 / (1 - average.decay)))
 
     def launch(block: Block, start: Array, key: int) -> AveragedEnsemble:
         return AveragedEnsemble(launcher.launch(block, start, key), average, block, launcher.coupled, length.thinning)

@@ -142,7 +142,7 @@ def execute(plan: RunPlan) -> Run:
         times=_times(plan, recorded_steps),
         trajectories=trajectories.result() if kept_steps else None,
         observed={name: observer.result() for name, observer in functions.items()},
-        average=plan.average and plan.average.given,
+        average=plan.average.given if plan.average else None,
         autocorrelation=lagged.result() if lagged else None,
         quantiles=quantiles.result() if quantiles else None,
         paths=length.paths,

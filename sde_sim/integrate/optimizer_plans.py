@@ -25,6 +25,8 @@ from sde_sim.theory.nonlinear import NonlinearSDE, unwrap_nonlinear
 from sde_sim.theory.prediction.fixed_point import FixedPoint, RegularisedQuadratic, shuffled_batching
 from sde_sim.theory.prediction.predict import gradient_at_location
 
+from .averaged_runs import lengthened, with_average
+from .averaging import Average
 from .backends.protocol import AffineStep, fused_launcher
 from .control_variates import CONTROLLED, ControlVariates, Surrogate
 from .execution import RunPlan
@@ -52,7 +54,13 @@ class QuadraticPlanner:
     """Plans a run of the real optimizer."""
 
     def __init__(
-        self, problem: QuadraticLoss, schedule: Schedule, start: Array, full_matrix: bool, options: RunOptions
+        self,
+        problem: QuadraticLoss,
+        schedule: Schedule,
+        start: Array,
+        full_matrix: bool,
+        average: Average | None,
+        options: RunOptions,
     ) -> None:
         if full_matrix:
             _require_full_matrix(problem, schedule.optimizer, options.paths)
@@ -60,6 +68,7 @@ class QuadraticPlanner:
         self._schedule = schedule
         self._start = start
         self._full_matrix = full_matrix
+        self._average = average
         self._options = options
         self._default_paths = default_paths(problem.dim, coupled=full_matrix or not problem.is_diagonal)
         self._epoch = shuffled_batching(problem, schedule.optimizer)
@@ -79,7 +88,7 @@ class QuadraticPlanner:
             return self._plan_without_law(_UNCONFINED)
         if Theory.PREDICTION in optimizer.theories:
             return self._plan_from_theory()
-        return self._plan_in_whole_epochs(self._length_from_pilots(), errors=None)
+        return self._plan_in_whole_epochs(lengthened(self._length_from_pilots(), self._average, self._options), None)
 
     def _plan_without_law(self, reason: str) -> RunPlan:
         options = self._options.requiring_steps(f"{reason} To run it all the same, give steps.")
@@ -100,7 +109,7 @@ class QuadraticPlanner:
         if self._options.steps is None:
             mixing.require_affordable("Give steps, raise lr or weight_decay, or for least squares lower batch_size")
         plan_for = partial(self._plan_in_whole_epochs, errors=LinearErrors(chain, delay))
-        length = chain.run_length(mixing, self._options, delay)
+        length = lengthened(chain.run_length(mixing, self._options, delay), self._average, self._options)
         return _plan_with_control_variates(plan_for, length, surrogate, self._problem, mixing, self._options)
 
     def _length_from_pilots(self) -> RunLength:
@@ -125,7 +134,8 @@ class QuadraticPlanner:
         if length.steps < length.period and not isinstance(errors, NoLaw):
             errors = NoLaw(f"The law is an average over an epoch, and steps is less than its {length.period:,}.")
         plan = self._plan_for(length, surrogate)
-        return replace(plan, errors=errors, last_change=self._schedule.last_change, times=self._schedule.times)
+        plan = replace(plan, errors=errors, last_change=self._schedule.last_change, times=self._schedule.times)
+        return with_average(plan, self._average)
 
     def _plan_for(
         self, length: RunLength, surrogate: Surrogate | None = None, with_replacement: bool = False

@@ -7,9 +7,12 @@ import os
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
+
 from sde_sim._support.archive import Format
 from sde_sim._support.checks import Array
 from sde_sim._support.text import summary
+from sde_sim.errors import InputError
 from sde_sim.laws.gaussian import Gaussian, GaussianLaw, Provenance, unwrap_gaussian, wrap_gaussian
 from sde_sim.linalg import COORDINATES, RotatedAxes
 
@@ -159,12 +162,19 @@ class Run:
             dtype=self.dtype,
         )
 
-    def _moment_rows(self) -> dict[str, object]:
+    def _has_settled(self) -> bool:
         try:
-            is_settled = self._unwrapped().initial_transient(mode_by_mode=True).size < _SETTLED
+            transient = self._unwrapped().initial_transient(mode_by_mode=True)
         except InputError:  # There is no stationary law.
-            is_settled = False
-        if is_settled:
+            return False
+        if transient.size >= _SETTLED or self.final is None:
+            return transient.size < _SETTLED
+        # The transient leaves out the directions with no noise, in which the mean may still move.
+        allowed = 1e-9 * np.abs(self.estimate.mean) + 7 * np.sqrt(self.estimate.variances / self.paths)
+        return bool((np.abs(self.final.mean(axis=0) - self.estimate.mean) <= allowed).all())
+
+    def _moment_rows(self) -> dict[str, object]:
+        if self._has_settled():
             return {"mean": self.estimate.mean, "variances": self.estimate.variances}
         rows: dict[str, object] = {"settled": "no, so an average over time is not a stationary law"}
         if self.final is not None:

@@ -149,8 +149,8 @@ def _run_fused(
     require_weights(problem, schedule.optimizer)
     problem = with_inactive_weights_at_rest(problem, schedule.optimizer)
     start, options = options.with_start(x0, problem.location)
-    planner = QuadraticPlanner(problem, schedule, start, full_matrix, options)
-    plan = with_average(planner.plan(), average)
+    planner = QuadraticPlanner(problem, schedule, start, full_matrix, average, options)
+    plan = planner.plan()
     if not schedule.optimizer.is_builtin:
         route = OptimizerRoute(
             problem, OptimizerSpec.from_schedule(schedule, plan.length.total_steps), schedule.optimizer.batch_size

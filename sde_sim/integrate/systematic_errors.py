@@ -110,7 +110,9 @@ class NoLaw(SystematicErrors):
         self._refuse()
 
     def _refuse(self) -> NoReturn:
-        raise InputError(f'{self.reason} Read this run from its trajectories or its end states, or compare it with at="end".')
+        raise InputError(
+            f'{self.reason} Read this run from its trajectories or its end states, or compare it with at="end".'
+        )
 
 
 class _TransientTerms(NamedTuple):

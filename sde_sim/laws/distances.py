@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sde_sim._support.checks import EPSILON, Array
-from sde_sim.linalg import COORDINATES, Diagonal, Operator
+from sde_sim._support.checks import Array
+from sde_sim.linalg import COORDINATES, Operator
 
 _SAME_SUPPORT = 1e-9  # A smaller share of a law's size, outside the other's support, is taken for rounding.
 

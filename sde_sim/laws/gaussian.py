@@ -18,6 +18,7 @@ from sde_sim._support.memory import require_memory
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError
 from sde_sim.linalg import Axes, Operator, as_operator
+
 from .distances import Divergence, kl_divergence, wasserstein_distance
 
 Result = TypeVar("Result")

@@ -24,7 +24,15 @@ from sde_sim._support.checks import Array
 from sde_sim._support.text import summary
 from sde_sim.laws.gaussian import Gaussian, GaussianLaw, sum_over_modes
 
-from .divergence import KLStatistics, checked_prior, divergence_notes, kl_notes, kl_statistics, probe_error, unwrap_posterior
+from .divergence import (
+    KLStatistics,
+    checked_prior,
+    divergence_notes,
+    kl_notes,
+    kl_statistics,
+    probe_error,
+    unwrap_posterior,
+)
 
 ASSUMED_SAMPLES = 50_000
 # The best prior variance is sought among exp(j × _GRID_SPACING), for the integers j up to _GRID_END in size.
@@ -139,7 +147,9 @@ def gap_bound(
     samples, sample_notes = sample_count(posterior.provenance.samples, samples)
     samples, failure_probability = _checked_confidence(samples, failure_probability)
     if prior is not None:
-        bound = _gap_bound_for(posterior, checked_prior(prior, prior_variance, prior_mean), samples, failure_probability)
+        bound = _gap_bound_for(
+            posterior, checked_prior(prior, prior_variance, prior_mean), samples, failure_probability
+        )
         return replace(bound, notes=bound.notes + sample_notes)
     statistics = kl_statistics(posterior, prior_mean)
     if isinstance(prior_variance, str):

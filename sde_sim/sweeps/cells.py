@@ -17,12 +17,15 @@ from sde_sim.optimizers import Optimizer, unwrap_optimizer
 from sde_sim.pac_bayes.estimation import KLCurve, kl_curve
 from sde_sim.problems import QuadraticLoss, wrap_quadratic
 from sde_sim.theory.models import MODELS, build_sde, derived_law, with_models_noise, wrap_sde
+from sde_sim.theory.prediction.fixed_point import in_coordinates
 from sde_sim.theory.prediction.predict import ActiveProblem, inactive_weights, predicted_law, solve_stationary_state
 from sde_sim.theory.prediction.second_order import COLLINEAR_BELOW, smallest_correlation_eigenvalue
+from sde_sim.transients.settled import averaged_law
 from sde_sim.verdict.compare import compare
 from sde_sim.verdict.evidence import AGREE, DISAGREE, INCONCLUSIVE
 
 from .closed_forms import SUMS, law_sums
+from .transients import evolved_record
 
 Record = dict[str, Any]  # a cell's results, as its JSON file holds them
 MEASURED = ("trace_simulated", "trace_standard_error", "excess_loss_simulated", "excess_loss_standard_error")
@@ -108,11 +111,15 @@ class Cell:
             return False
         numbers = {name for name, value in record.items() if type(value) in (int, float)}
         if self.measure is None:
-            return numbers == record.keys() and numbers >= set(SUMS)
+            return numbers == record.keys() - _texts(record) and numbers >= set(SUMS)
         has_kl = isinstance(record.get("kl_refusal"), str) or _is_curve(record.get("kl_curve"))
         judged = record.get("verdict") in (AGREE, DISAGREE, INCONCLUSIVE) and numbers >= set(JUDGED)
         unjudged = not record.keys() & {"verdict", *JUDGED}
         return numbers >= set(MEASURED) and has_kl and (judged or unjudged)
+
+
+def _texts(record: Record) -> set[str]:
+    return {name for name in ("note", "unreached") if isinstance(record.get(name), str)}
 
 
 def _is_curve(curve: Any) -> bool:
@@ -152,7 +159,9 @@ def compute(problem: QuadraticLoss, cells: list[Cell]) -> list[Record]:
 def cell_law(problem: QuadraticLoss, cell: Cell) -> GaussianLaw:
     """Return the stationary law by the cell's model."""
     if cell.model == "predict":
-        return predicted_law(problem.with_noise(cell.noise or "problem"), unwrap_optimizer(cell.optimizer))
+        subject = problem.with_noise(cell.noise or "problem"), unwrap_optimizer(cell.optimizer)
+        average = dict(cell.options).get("average")
+        return averaged_law(*subject, average) if average else predicted_law(*subject)
     if not MODELS[cell.model].linear:
         raise ValueError(f'The "{cell.model}" model has no closed form. simulate=True measures it.')
     law: GaussianLaw = build_sde(problem, unwrap_optimizer(cell.optimizer), cell.model, cell.noise).stationary()
@@ -166,9 +175,13 @@ def reference_law(problem: QuadraticLoss, cell: Cell) -> GaussianLaw | None:
 
 
 def _closed_form(problem: QuadraticLoss, cell: Cell) -> Record:
+    if cell.model == "evolve":
+        optimizer = unwrap_optimizer(cell.optimizer, settling=False)
+        return evolved_record(problem.with_noise(cell.noise or "problem"), optimizer, dict(cell.options))
     law = cell_law(problem, cell)
     if cell.model == "predict":
-        active = ActiveProblem(with_models_noise(problem, cell.model, cell.noise), unwrap_optimizer(cell.optimizer))
+        optimizer = unwrap_optimizer(cell.optimizer)
+        active = ActiveProblem(in_coordinates(with_models_noise(problem, cell.model, cell.noise), optimizer), optimizer)
         process = solve_stationary_state(active.problem, active.optimizer).frozen_process()
     else:
         process = build_sde(problem, unwrap_optimizer(cell.optimizer), cell.model, cell.noise)

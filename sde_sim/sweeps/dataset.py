@@ -41,6 +41,9 @@ def variables(grid: Grid, arrays: dict[str, Array]) -> dict[str, Array]:
         "relaxation_time": cells["relaxation_time"],
         "kl_mean": statistics.mean_part(rho),
     }
+    result |= {name: cells[name] for name in ("steps_to_target", "note") if name in cells}
+    if "x0" in grid.values:
+        del result["relaxation_time"]
     if "best" in grid.values["prior_variance"]:
         result["chosen_prior_variance"] = rho
     if np.isfinite(arrays["probe_covariance"]).any():
@@ -118,7 +121,11 @@ def labelled(grid: Grid, arrays: dict[str, Array], attributes: dict[str, str]) -
     coordinates |= {name: _optimizers_own(grid, name) for name in shown if name not in coordinates}
 
     settings = {name: values if name in grid.axes else values[0] for name, values in given.items()}
-    stamp = {"format_version": FORMAT_VERSION, "sde_sim_version": __version__, "settings": json.dumps(settings)}
+    stamp = {
+        "format_version": FORMAT_VERSION,
+        "sde_sim_version": __version__,
+        "settings": json.dumps(settings, default=str),
+    }
     return xarray.Dataset(data, coordinates, stamp | attributes).transpose(*grid.axes)
 
 

@@ -10,16 +10,21 @@ import numpy as np
 from sde_sim._support import checks as check
 from sde_sim.errors import InputError
 from sde_sim.grids import distinct, is_axis, require_room, unknown_key
+from sde_sim.integrate.averaging import Average
 from sde_sim.optimizers import OPTIMIZERS, Optimizer, unwrap_optimizer
 from sde_sim.optimizers.settings import PerCoordinate, checked_setting
 from sde_sim.pac_bayes.bounds import sample_count
 from sde_sim.problems import Quadratic, QuadraticLoss, unwrap_quadratic
 from sde_sim.theory.assumptions import require_fit
 from sde_sim.theory.models import MODELS
+from sde_sim.transients.plan import checked_start
+
+from .transients import Start, default_model
 
 SCALING = ("weight_decay", "lr", "batch_size")  # closed forms are vectorised over these
 BOUND = ("prior_variance", "samples", "failure_probability")  # no law depends on these
 RUN = ("tolerance", "paths", "steps", "burn_in", "dt", "method", "dtype")
+TRANSIENT = ("x0", "target_loss", "average")  # Without x0, an average is a stationary one.
 DEFAULTS: dict[str, Any] = {"model": "paper", "prior_variance": 0.1, "samples": None, "failure_probability": 0.05}
 
 
@@ -38,9 +43,14 @@ def _samples(name: str, value: object) -> int | None:
     return None if value is None else check.count(name, value)  # None stands for each problem's own
 
 
+def _average(name: str, value: Any) -> float | str:
+    average = Average.checked(value)
+    return 0.0 if average is None else average.given  # A decay of 0 leaves the weights as they are.
+
+
 _TYPES = {
     "optimizer": SettingType(str),
-    "model": SettingType(str, partial(check.choice, options=(*MODELS, "predict"))),
+    "model": SettingType(str, partial(check.choice, options=(*MODELS, "predict", "evolve"))),
     "noise": SettingType(str, partial(check.choice, options=("hessian", "problem"))),
     "weight_decay": SettingType(float, partial(checked_setting, zero_allowed=True)),
     "lr_scale": SettingType(float, partial(checked_setting, zero_allowed=False)),
@@ -57,6 +67,9 @@ _TYPES = {
     "tolerance": SettingType(float, lambda _, value: check.tolerance(value)),
     "paths": SettingType(int, check.count),
     "steps": SettingType(int, check.count),
+    "x0": SettingType(float, lambda _, value: value),
+    "target_loss": SettingType(float, partial(check.number, above=0)),
+    "average": SettingType(float, _average),
     "burn_in": SettingType(int, partial(check.count, least=0)),
     "dt": SettingType(float, partial(check.number, above=0)),
     "method": SettingType(str, partial(check.choice, options=("euler", "exact"))),
@@ -93,13 +106,16 @@ class Grid:
         """Return the optimizer with the settings that this point of the grid gives it."""
         base = self.optimizers[point["problem"], point["optimizer"]]
         # A user's optimizer may have a field such as `steps`, but here that name is the run's.
-        own = base.__dataclass_fields__.keys() - {*RUN, *BOUND, "model", "noise", "problem", "optimizer"}
+        own = base.__dataclass_fields__.keys() - {*RUN, *BOUND, *TRANSIENT, "model", "noise", "problem", "optimizer"}
         return replace(base, **{name: value for name, value in point.items() if name in own})
 
 
 def make_grid(subject: object, optimizer: Any, settings: dict[str, Any]) -> Grid:
     """Check `sweep`'s arguments, and return them as a grid."""
     settings = {name: value for name, value in settings.items() if value is not None}
+    if "x0" in settings:
+        settings["x0"] = Start.checked(settings["x0"])  # It is never an axis, as a list is how one writes a point.
+    settings = _with_model(settings)
     pairs = _problems_with_optimizers(subject)
     if any((own is None) == (optimizer is None) for _, own in pairs.values()):
         raise InputError(
@@ -127,7 +143,21 @@ def make_grid(subject: object, optimizer: Any, settings: dict[str, Any]) -> Grid
     problems = {label: unwrap_quadratic(problem) for label, (problem, _) in pairs.items()}
     grid = Grid(values, axes, problems, optimizers)
     _require_fitting_groups(grid)
+    for problem in problems.values() if "x0" in settings else ():
+        checked_start(settings["x0"].x0, problem, problem.location)
     return grid
+
+
+def _with_model(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings with the one model that any of a transient or an average call for."""
+    model = default_model(settings)
+    asked = _as_list(settings.get("model", model))
+    if model is None and "evolve" in asked:
+        raise InputError('The model "evolve" needs a start. Give x0 (--x0), and steps or target_loss.')
+    if model is not None and asked != [model]:
+        name = "x0" if model == "evolve" else "average"
+        raise InputError(f'{name} goes with the real optimizer, as model="{model}" gives it. Leave out model.')
+    return settings if model is None else {"model": model} | settings
 
 
 def _as_list(given: Any) -> list[Any]:

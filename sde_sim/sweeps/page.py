@@ -14,7 +14,8 @@ from sde_sim.problems import Quadratic
 from sde_sim.report.figures import legend_below, setting_label
 from sde_sim.report.page import Page, Panel, plain_document, problem_record
 
-from .plot import curves, heatmap_among
+from .grid import TRANSIENT
+from .plot import curves, heatmap_among, steps_to_target
 from .tables import tidy
 
 if TYPE_CHECKING:
@@ -23,7 +24,17 @@ if TYPE_CHECKING:
 
 _MOST_ROWS = 24
 _MOST_CURVES = 6
-_SETTINGS = ("optimizer", "model", "lr", "weight_decay", "batch_size", "sampling", "prior_variance", "samples")
+_SETTINGS = (
+    "optimizer",
+    "model",
+    "lr",
+    "weight_decay",
+    "batch_size",
+    "sampling",
+    "prior_variance",
+    "samples",
+    *TRANSIENT,
+)
 _COLUMNS = {
     "kl": "KL",
     "gap_bound": "gap bound",
@@ -40,6 +51,8 @@ _MEASURED_COLUMNS = {
 
 def sweep_page(lines: Sequence[str], dataset: Dataset) -> Page:
     """Return the report. `lines` describe the problems."""
+    if "steps_to_target" in dataset:
+        return _target_page(lines, dataset)
     # An optimizer that no theory covers has only its measured bound.
     measured_only = "gap_bound_simulated" in dataset and bool(dataset.gap_bound.isnull().all())
     bound = "gap_bound_simulated" if measured_only else "gap_bound"
@@ -62,12 +75,6 @@ def sweep_page(lines: Sequence[str], dataset: Dataset) -> Page:
     if "verdict" in dataset and (verdicts := Counter(filter(None, dataset.verdict.values.ravel()))):
         answer += " Verdicts: " + ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common()) + "."
 
-    lines = list(lines)
-    if fixed := [name for name in _SETTINGS if name in dataset and dataset[name].ndim == 0]:
-        lines.append(f"Fixed: {_labels(dataset, fixed)}")
-    sizes = " x ".join(f"{dataset.sizes[name]} {name}" for name in axes)
-    lines.append(f"Cells: {sizes or 1}, seed {dataset.attrs['seed']}")
-
     titles = _MEASURED_COLUMNS if measured_only else _COLUMNS
     columns = [name for name in titles if name in dataset]
     rows = []
@@ -77,13 +84,69 @@ def sweep_page(lines: Sequence[str], dataset: Dataset) -> Page:
         rows.append(settings + [_value_text(cell[name].item()) for name in columns])
     return Page(
         answer=answer,
-        lines=lines,
+        lines=[*lines, *_grid_lines(dataset)],
         header=[*(name.replace("_", " ") for name in axes), *(titles[name] for name in columns)],
         rows=rows,
-        notes=_notes(dataset),
+        notes=[*_bound_notes(dataset), *_notes(dataset)],
         panels=panels,
         caption=caption,
     )
+
+
+def _target_page(lines: Sequence[str], dataset: Dataset) -> Page:
+    """Return the report of a sweep with a target loss. Its table has a row for each best rate."""
+    steps = dataset.get("fewest_steps", dataset.steps_to_target)
+    axes = [str(name) for name in steps.dims]
+    titles = {str(steps.name): "steps", "best_lr": "best lr", "critical_batch_size": "critical batch size"}
+    columns = [name for name in titles if name in dataset]
+    table = tidy(dataset[columns])
+    answer = "No cell reaches the target loss."
+    if steps.notnull().any():
+        best = dataset.steps_to_target.isel(dataset.steps_to_target.argmin(...))
+        where = _labels(best.to_dataset(), [str(name) for name in dataset.steps_to_target.dims]) or "the one cell"
+        answer = f"The fewest steps to the target loss are {best.item():,.0f}, at {where}."
+    panels = []
+    if "critical_batch_size" in dataset:
+        critical = dataset.critical_batch_size
+        if critical.notnull().any():
+            ends = dict.fromkeys(f"{end.item():,.0f}" for end in (critical.min(), critical.max()))
+            answer += f" Past a batch size of about {' to '.join(ends)}, larger batches save few steps."
+        others = [name for name in axes if name != "batch_size"]
+        held = [name for index, name in enumerate(others) if _count(dataset, others[index:]) > _MOST_CURVES]
+        shown = _at_middle(dataset, held)
+        panels.append(Panel(lambda ax: legend_below(steps_to_target(shown, ax=ax)), _labels(shown, held)))
+    elif dataset.steps_to_target.dims and steps.notnull().any():
+        x, *others = sorted(map(str, dataset.steps_to_target.dims), key=lambda name: name != "lr")
+        panels = _curve_panels(dataset[["steps_to_target"]], x, others)
+    rows = [
+        [*(_setting_text(name, row[name]) for name in axes), *(_value_text(row[name]) for name in columns)]
+        for row in table.head(_MOST_ROWS).to_dict("records")
+    ]
+    cut = [f"These are the first {_MOST_ROWS} of {len(table):,} rows. All are in sweep.csv."] * (
+        len(table) > _MOST_ROWS
+    )
+    return Page(
+        answer=answer,
+        lines=[*lines, *_grid_lines(dataset)],
+        header=[*(name.replace("_", " ") for name in axes), *(titles[name] for name in columns)],
+        rows=rows,
+        notes=[*cut, *_notes(dataset)],
+        panels=panels,
+        caption="The steps until the mean excess loss first reaches the target." if panels else "",
+    )
+
+
+def _count(dataset: Dataset, axes: Sequence[str]) -> int:
+    return math.prod(dataset.sizes[name] for name in axes)
+
+
+def _grid_lines(dataset: Dataset) -> list[str]:
+    fixed = [name for name in _SETTINGS if name in dataset and dataset[name].ndim == 0]
+    sizes = " x ".join(f"{size} {name}" for name, size in dataset.gap_bound.sizes.items())
+    return [
+        *([f"Fixed: {_labels(dataset, fixed)}"] if fixed else []),
+        f"Cells: {sizes or 1}, seed {dataset.attrs['seed']}",
+    ]
 
 
 def _labels(cell: Dataset, names: Sequence[str]) -> str:
@@ -102,7 +165,7 @@ def _value_text(value: str | float) -> str:
     return "-" if math.isnan(value) else f"{value:.5g}"
 
 
-def _notes(dataset: Dataset) -> list[str]:
+def _bound_notes(dataset: Dataset) -> list[str]:
     cells = dataset.gap_bound.size
     notes = []
     if cells > _MOST_ROWS:
@@ -113,6 +176,16 @@ def _notes(dataset: Dataset) -> list[str]:
     if "prior_variance" in dataset.dims:
         notes.append(
             'Each bound holds for a prior fixed beforehand. To choose the prior, use "best", which pays for it.'
+        )
+    return notes
+
+
+def _notes(dataset: Dataset) -> list[str]:
+    cells = dataset.gap_bound.size
+    notes = []
+    if "note" in dataset and (doubtful := int((dataset.note != "").sum())):
+        notes.append(
+            f"In {doubtful:,} of {cells:,} cells the loss may be more than 5% off. The variable note says why."
         )
     if failures := Counter(filter(None, dataset.failure.values.ravel())):
         notes.append(f"{failures.total():,} of {cells:,} cells lack some values. The commonest reasons:")
@@ -146,14 +219,14 @@ def _curve_panels(dataset: Dataset, x: str, others: list[str]) -> list[Panel]:
     """Draw a curve for each setting of the shortest other axes, and hold the longer ones at their middle."""
     drawn = list(others)
     held = []
-    while math.prod(dataset.sizes[name] for name in drawn) > _MOST_CURVES:
+    while _count(dataset, drawn) > _MOST_CURVES:
         held.append(drawn.pop(0))
     shown = _at_middle(dataset, held)
 
     def draw(y: str, ax: Axes) -> None:
         legend_below(curves(shown, x=x, y=y, ax=ax))
 
-    variables = [name for name in ("gap_bound", "kl", "trace", "excess_loss") if name in shown]
+    variables = [name for name in ("gap_bound", "kl", "trace", "excess_loss", "steps_to_target") if name in shown]
     return [Panel(partial(draw, y), _labels(shown, held)) for y in variables]
 
 

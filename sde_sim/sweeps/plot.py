@@ -163,6 +163,55 @@ class _Curve:
         remember(line, label, x=self.row[self.x].values, y=values, **limits)
 
 
+def steps_to_target(dataset: Dataset, *, ax: Axes | None = None) -> Axes:
+    """Plot the steps to a target loss against the batch size, each at its best rate.
+
+    A star marks each curve's critical batch size. A grey line shows steps that halve as the batch size doubles.
+
+    Parameters
+    ----------
+    dataset : xarray.Dataset
+        A sweep with a `target_loss`, and with `batch_size` among its axes.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> from sde_sim import SGD, Quadratic, sweep
+    >>> problem = Quadratic.from_diagonal([1.0, 0.1])
+    >>> grid = sweep(problem, SGD, x0=1, target_loss=0.01, lr=[0.01, 0.1, 1], batch_size=[1, 16, 256])
+    >>> steps_to_target(grid).get_ylabel()
+    'steps to the target'
+    """
+    if "critical_batch_size" not in getattr(dataset, "data_vars", ()):
+        raise InputError("This plot needs a sweep with a target_loss, and with a list as its batch_size.")
+    steps = dataset.get("fewest_steps", dataset.steps_to_target).sortby("batch_size")
+    ax = curves(steps, x="batch_size", ax=ax)
+    sizes = steps.batch_size.values
+    rows = steps.transpose(..., "batch_size")
+    criticals = dataset.critical_batch_size.transpose(*rows.dims[:-1]).values.ravel()
+    for line, row, critical in zip(
+        ax.lines[-len(criticals) :], rows.values.reshape(-1, sizes.size), criticals, strict=True
+    ):
+        if np.isfinite(critical):
+            height = np.exp(np.interp(np.log(critical), np.log(sizes[row > 0]), np.log(row[row > 0])))
+            ax.plot(critical, height, "*", color=line.get_color(), markersize=11)
+    if np.isfinite(criticals).any():
+        ax.plot([], [], "*", color="0.3", markersize=11, label="critical batch size")
+    ax.set(xscale="log", ylabel="steps to the target")
+    if (steps > 0).any():
+        ax.set(yscale="log")
+        ax.set_ylim(ax.get_ylim())
+        ax.plot(sizes, float((steps * steps.batch_size).min()) / sizes, color="0.7", label="perfect scaling", zorder=0)
+    legend(ax, handlelength=3.5)
+    label_log_axes(ax)
+    return ax
+
+
 def heatmap(dataset: Dataset | DataArray, *, x: str, y: str, value: str = "kl", ax: Axes | None = None) -> Axes:
     """Plot a sweep's variable over two axes. Cells with no finite value are hatched.
 

@@ -32,8 +32,9 @@ from .cells import JUDGED, MEASURED, Cell, Record, cell_law, fingerprint, refere
 from .closed_forms import PROBE_SUMS, SUMS, has_modal_sums, modal_sums, rescaled, scales_with_lr_over_batch
 from .dataset import labelled, variables
 from .dispatch import dispatch, require_executor
-from .grid import RUN, SCALING, Grid, make_grid
+from .grid import RUN, SCALING, TRANSIENT, Grid, make_grid
 from .store import open_store
+from .transients import with_summaries
 
 if TYPE_CHECKING:
     import xarray
@@ -80,6 +81,10 @@ def sweep(
         `samples` and `failure_probability`; and a run's `tolerance`, `paths`, `steps`, `burn_in`, `dt`, `method` and
         `dtype`. A tuple is one value, such as `betas`, or a `weight_decay` for each coordinate.
 
+        `average` gives the laws of averaged weights. With `x0`, which is never an axis, each cell is the end of an
+        `evolve`: after `steps`, or on reaching `target_loss`. The second adds the variables `steps_to_target`,
+        `best_lr`, `fewest_steps` and `critical_batch_size`.
+
     Returns
     -------
     xarray.Dataset
@@ -111,7 +116,11 @@ def _sweep_quadratics(problem: object, arguments: SweepArguments) -> xarray.Data
     simulate = arguments.simulate
     grid = make_grid(problem, arguments.optimizer, arguments.settings)
     check.choice("simulate", simulate, (False, True, "optimizer"))
-    if not simulate and (unused := [name for name in RUN if name in grid.values]):
+    is_transient = "x0" in grid.values
+    if simulate and is_transient:
+        raise InputError("A sweep from x0 takes no samples. Leave out simulate; run_optimizer measures any one cell.")
+    unused = [name for name in RUN if name in grid.values and not (is_transient and name == "steps")]
+    if unused and not simulate:
         raise InputError(f"{unused[0]} is a setting of a run. Add simulate=True (--simulate), or leave it out.")
     require_executor(arguments.executor)
     seed, key = seed_and_key(arguments.rng)
@@ -139,7 +148,8 @@ def _sweep_quadratics(problem: object, arguments: SweepArguments) -> xarray.Data
                 problems = {fingerprints[label]: loss for label, loss in grid.problems.items()}
                 dispatch(problems, list(jobs.values()), arguments.executor, finish, display)
     attributes = {"seed": str(seed), "simulate": str(simulate).lower(), "notes": "\n".join(_notes(grid, simulate))}
-    return labelled(grid, variables(grid, results.arrays), attributes)
+    dataset = labelled(grid, variables(grid, results.arrays), attributes)
+    return with_summaries(dataset) if "target_loss" in grid.values else dataset
 
 
 class _Destination(NamedTuple):
@@ -160,6 +170,10 @@ class _Results:
         shape = [len(grid.values.get(name, [None])) for name in (*grid.outer, *SCALING)]
         self.arrays = {name: np.full(shape, np.nan) for name in (*SUMS, *PROBE_SUMS, "dim")}
         self.arrays["failure"] = np.full(shape, "", object)
+        if "x0" in grid.values:
+            self.arrays["note"] = np.full(shape, "", object)
+        if "target_loss" in grid.values:
+            self.arrays["steps_to_target"] = np.full(shape, np.nan)
         if simulate:
             self.arrays |= {name: np.full(shape, np.nan) for name in (*MEASURED, *JUDGED)}
             self.arrays |= {name: np.full(shape, "", object) for name in ("verdict", "kl_curve")}
@@ -189,7 +203,9 @@ class _Results:
             self.arrays["failure"][index][np.isnan(sums["trace"])] = UNCONFINED
             if not self._simulate:
                 return
-        base = Cell(fingerprint, optimizer, model, noise, revision=revision(problem, model))
+        names = (*TRANSIENT, "steps") if model == "evolve" else TRANSIENT
+        shared = tuple((name, point[name]) for name in names if point.get(name))
+        base = Cell(fingerprint, optimizer, model, noise, options=shared, revision=revision(problem, model))
 
         def cell_for(changed: Optimizer) -> Cell:
             return replace(base, optimizer=changed, rule=rule_digest(changed))
@@ -202,7 +218,7 @@ class _Results:
         if scales and not self._simulate:
             return
         measure = "optimizer" if self._simulate == "optimizer" or model == "predict" else "sde"
-        options = tuple((name, point[name]) for name in RUN if name in point)
+        options = shared + tuple((name, point[name]) for name in RUN if name in point)
         for (i, decay), (j, lr), (k, batch) in product(enumerate(decays), enumerate(rates), enumerate(batches)):
             cell = cell_for(replace(optimizer, weight_decay=decay, lr=lr, batch_size=batch))
             destination = _Destination((*index, i, j, k), 1.0)
@@ -217,12 +233,12 @@ class _Results:
         for index, factor in self.destinations[cell]:
             failure = self.arrays["failure"][..., None][index]  # a view, even of one entry
             # A closed form's reason comes first, whichever ends first.
-            if reason := record.get("failure") or record.get("kl_refusal"):
+            if reason := record.get("failure") or record.get("kl_refusal") or record.get("unreached"):
                 failure[(failure == "") | (cell.measure is None)] = reason
             values = {name: value for name, value in record.items() if name in self.arrays and name != "failure"}
             if cell.measure is not None:
                 values["seed"] = cell.seed
-            elif values:
+            elif values and cell.model != "evolve":
                 values = rescaled(values, factor, int(np.max(self.arrays["dim"][index])))
             for name, value in values.items():
                 self.arrays[name][index] = value
@@ -233,7 +249,7 @@ def _notes(grid: Grid, simulate: bool | str) -> list[str]:
     middle = {name: values[len(values) // 2] for name, values in grid.values.items()}
     models = grid.values["model"]
     notes = []
-    for (label, name), model in product(grid.optimizers, models):
+    for (label, name), model in product(grid.optimizers, [] if "x0" in grid.values else models):
         problem = grid.problems[label]
         optimizer = grid.optimizer_at(middle | {"problem": label, "optimizer": name})
         cell = Cell("", optimizer, model, middle.get("noise"))

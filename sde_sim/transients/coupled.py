@@ -42,9 +42,11 @@ class CoupledRecursion:
         return self._block(first, second).diagonal().copy()
 
     def assign(self, name: str, mean: Number, factors: Mapping[str, Number]) -> None:
-        rows = sum(factor * self._matrix[:, self._blocks[source]] for source, factor in factors.items()).T
-        own = sum(factor * rows[:, self._blocks[source]] for source, factor in factors.items())
-        self._store(name, mean, rows, own)
+        def combined(matrix: Array) -> Array:
+            return np.asarray(sum(factor * matrix[:, self._blocks[source]] for source, factor in factors.items()))
+
+        rows = combined(self._matrix).T
+        self._store(name, mean, rows, combined(rows))
 
     def _store(self, name: str, mean: Array, with_all: Array, own: Array) -> None:
         self.means[name] = mean
@@ -64,7 +66,22 @@ class CoupledRecursion:
         self._store("g", self._curvature @ x + system.offset, rows, own)
 
     def add_squared_deviation(self, weight: Number) -> None:
-        self._block("v", "v")[:] += 2 * (weight * self._block("g", "g")) ** 2
+        system = self._system
+        variance = 2 * self._block("g", "g") ** 2
+        if system.examples is not None:  # Real minibatches are not Gaussian.
+            shape = system.examples.noise_shape(self.means["x"] + system.modes.location)
+            third = shape.third.matrix / system.batch_size**2
+            variance += shape.fourth.matrix / system.batch_size**3 + 4 * symmetrised(self.means["g"][:, None] * third)
+            self._block("g", "v")[:] += weight * third
+            self._block("v", "g")[:] += weight * third.T
+        self._block("v", "v")[:] += weight**2 * variance
+
+    def add_residual(self, variance: Number) -> None:
+        gradients = self._block("g", "g")
+        deviations = np.sqrt(np.maximum(gradients.diagonal(), 1e-300))
+        correlations = gradients / deviations / deviations[:, None]
+        # A high power roughly follows the nonlinear part of the arcsine law for the correlation of two signs.
+        self._block("x", "x")[:] += np.sqrt(np.outer(variance, variance)) * correlations**5
 
     def advance(self, table: Array) -> Array:
         structure = self._system.structure

@@ -15,12 +15,13 @@ import numpy as np
 from sde_sim._support.checks import Array
 from sde_sim._support.jit import compiled
 from sde_sim._support.memory import require_memory
+from sde_sim.integrate.backends.numba.layout import aligned_zeros
 from sde_sim.integrate.options import core_count
 from sde_sim.laws.gaussian import GaussianLaw
 from sde_sim.linalg import Diagonal
 from sde_sim.optimizers.rule import Number
 from sde_sim.tracing.machine_code import Layout, compile_program
-from sde_sim.tracing.program import Graph, Program
+from sde_sim.tracing.program import Graph, Operation, Program
 from sde_sim.tracing.symbols import input_array
 from sde_sim.tracing.trace import trace
 
@@ -29,6 +30,7 @@ from .system import TABLE_WIDTH, System, step_settings
 
 Key = tuple[str, ...]  # one name for a mean, and two for a covariance
 _CONSTANTS = ("curvature", "offset", "noise", "loss_weight", *ModeSettings._fields)
+_USUAL = {"offset": 0.0, "lr_scale": 1.0, "decay": 0.0}  # Code that is compiled for these values is shorter.
 _TILE_BYTES = 24 * 2**10
 _PARTS = 8  # The tiles are summed in this many parts, however many threads there are, so the rounding is the same.
 _UPDATES_PER_CALL = 4e7
@@ -65,6 +67,9 @@ class _SymbolicMoments:
     def add_squared_deviation(self, weight: Number) -> None:
         self._covariances[frozenset("v")] += 2 * weight * weight * self.covariance("g", "g") ** 2
 
+    def add_residual(self, variance: Number) -> None:
+        self._covariances[frozenset("x")] += variance
+
 
 def _moment_keys(structure: Structure) -> list[Key]:
     random = [name for name in structure.variables if name != "v" or structure.v_fluctuates]
@@ -72,14 +77,15 @@ def _moment_keys(structure: Structure) -> list[Key]:
 
 
 @cache
-def _traced_step(structure: Structure) -> Program:
-    """Trace a step. A tile's rows are the moments, the loss and the constants, and the step writes all but the last."""
+def _traced_step(structure: Structure, known: tuple[tuple[str, float], ...]) -> Program:
+    """Trace a step. A tile's rows are the moments, the loss, and those constants that are not `known` to be 0 or 1."""
     keys = _moment_keys(structure)
+    varying = [name for name in _CONSTANTS if name not in dict(known)]
 
     def run(graph: Graph) -> list[Number]:
         row = list(input_array(graph, 0, (TABLE_WIDTH,)))
-        tile = list(input_array(graph, TABLE_WIDTH, (len(keys) + 1 + len(_CONSTANTS),)))
-        constants = dict(zip(_CONSTANTS, tile[len(keys) + 1 :], strict=True))
+        tile = list(input_array(graph, TABLE_WIDTH, (len(keys) + 1 + len(varying),)))
+        constants = dict(zip(varying, tile[len(keys) + 1 :], strict=True)) | dict(known)
         state = _SymbolicMoments(dict(zip(keys, tile, strict=False)), constants)
         modes = ModeSettings(*(constants[name] for name in ModeSettings._fields))
         take_step(state, structure, step_settings(row), modes)
@@ -87,24 +93,30 @@ def _traced_step(structure: Structure) -> Program:
         loss = constants["loss_weight"] * (state.means[reported] ** 2 + state.covariance(reported, reported))
         return [*(state.covariance(*key) if len(key) == 2 else state.means[key[0]] for key in keys), loss]
 
-    return trace(run)
+    program = trace(run)
+    inputs = max(program.inputs_read) + 1
+    return trace(lambda graph: program.evaluate(list(input_array(graph, 0, (inputs,))), _simplified))
+
+
+def _simplified(operation: Operation, *operands: Number) -> Number:
+    """Apply an operation, unless a factor of 0 or 1, or a term of 0, makes it needless."""
+    first, last = (operand if isinstance(operand, float) else None for operand in (operands[0], operands[-1]))
+    if operation is np.multiply and 0 in (first, last):
+        return 0.0
+    if (operation, last) in ((np.multiply, 1), (np.add, 0), (np.subtract, 0)):
+        return operands[0]
+    if (operation, first) in ((np.multiply, 1), (np.add, 0)):
+        return operands[1]
+    return operation(*operands)
 
 
 class IndependentRecursion:
     """The `Recursion` of a system whose matrices are all diagonal."""
 
-    def __init__(self, system: System) -> None:
+    def __init__(self, system: System, threads: int | None) -> None:
         self._system = system
+        self._threads = threads or core_count()
         self._keys = _moment_keys(system.structure)
-        rows = len(self._keys) + 1 + len(_CONSTANTS)
-        lanes = 8
-        while lanes < system.size and 16 * lanes * rows <= _TILE_BYTES:
-            lanes *= 2
-        require_memory(8 * rows * system.size, f"The moments of {system.size:,} coordinates")
-        self._tiles = np.zeros((-(-system.size // lanes), rows, lanes))
-        for row, key in enumerate(self._keys):
-            if set(key) <= {"x", "average"}:
-                self._fill(row, system.start.mean if len(key) == 1 else system.start.variances)
         constants = {
             "curvature": system.hessian.array + system.l2,
             "offset": system.offset,
@@ -112,10 +124,21 @@ class IndependentRecursion:
             "loss_weight": system.hessian.array * system.multiplicities / 2,
             **system.modes._asdict(),
         }
-        for row, name in enumerate(_CONSTANTS, len(self._keys) + 1):
-            self._fill(row, constants[name])
+        known = {name: value for name, value in _USUAL.items() if (constants[name] == value).all()}
+        varying = [constants[name] for name in _CONSTANTS if name not in known]
+        rows = len(self._keys) + 1 + len(varying)
+        lanes = 8
+        while lanes < system.size and 16 * lanes * rows <= _TILE_BYTES:
+            lanes *= 2
+        require_memory(8 * rows * system.size, f"The moments of {system.size:,} coordinates")
+        self._tiles = aligned_zeros((-(-system.size // lanes), rows, lanes))
+        for row, key in enumerate(self._keys):
+            if set(key) <= {"x", "average"}:
+                self._fill(row, system.start.mean if len(key) == 1 else system.start.variances)
+        for row, values in enumerate(varying, len(self._keys) + 1):
+            self._fill(row, values)
         layout = Layout(lanes=lanes, shared=TABLE_WIDTH, states=rows, draws=0)
-        self._code = compile_program(_traced_step(system.structure), layout, units=1)
+        self._code = compile_program(_traced_step(system.structure, tuple(known.items())), layout, units=1)
         self.steps_per_call = int(np.clip(_UPDATES_PER_CALL / system.size, 32, 4096))
 
     def _fill(self, row: int, values: Array) -> None:
@@ -134,9 +157,9 @@ class IndependentRecursion:
         def step_part(tiles: Array) -> Array:
             return np.asarray(_step_tiles(self._code.function, tiles, shared, len(self._keys)))
 
-        if len(parts) == 1:
-            return step_part(parts[0])
-        with ThreadPoolExecutor(core_count()) as pool:
+        if min(len(parts), self._threads) == 1:
+            return np.asarray(sum(map(step_part, parts)))
+        with ThreadPoolExecutor(self._threads) as pool:
             return np.asarray(sum(pool.map(step_part, parts)))
 
     def law(self) -> GaussianLaw:
@@ -156,7 +179,7 @@ def _step_and_sum(step: "ctypes._FuncPointer", tiles: Array, shared: Array, loss
             for lane in range(lanes):
                 total += tiles[index, loss_row, lane]
             losses[k] += total
-            if k % 32 == 31:
+            if k % 256 == 255 or k == len(shared) - 1:
                 for row in range(loss_row):
                     for lane in range(lanes):
                         value = tiles[index, row, lane]

@@ -28,6 +28,8 @@ from .recursion import ModeSettings, Structure
 from .system import Recursion, System
 
 _UNCORRELATED = 1e-12
+_FEWEST_TO_SETTLE = 1000  # steps
+_SETTLED = 1e-7  # A loss has settled if it changes by less than this share over the later half of the steps.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -40,6 +42,7 @@ class EvolutionPlan:
     steps: int
     first_loss: float
     diverged_loss: float
+    threads: int | None = None
 
     @classmethod
     def checked(
@@ -57,7 +60,7 @@ class EvolutionPlan:
         optimizer.require(Theory.EVOLUTION)
         scheduled = Schedule(optimizer, schedule, steps)
         weights = with_inactive_weights_at_rest(in_coordinates(problem, optimizer), optimizer)
-        start = _checked_start(x0, problem, weights.location)
+        start = checked_start(x0, problem, weights.location)
         system = _system(weights, scheduled, start, Average.checked(average), problem.multiplicities)
         axes, system = _decoupled(system, weights.curvature.axes, weights.curvatures)
         distance = divergence_distance(weights, optimizer, np.abs(start.mean) + np.sqrt(start.variances))
@@ -71,37 +74,53 @@ class EvolutionPlan:
             diverged_loss=distance**2 * float(problem.curvatures.max()),
         )
 
+    def with_common_v(self) -> Self:
+        """Return the plan for the cruder recursion in which v is the same on every path."""
+        structure = replace(self.system.structure, v_fluctuates=False)
+        return replace(self, system=replace(self.system, structure=structure))
+
     def start(self) -> Recursion:
         if not self.system.is_diagonal:
             return CoupledRecursion(self.system)
         from .independent import IndependentRecursion  # Numba is slow to import.
 
-        return IndependentRecursion(self.system)
+        return IndependentRecursion(self.system, self.threads)
 
-    def stretches(self, recursion: Recursion, first: int, last: int) -> Iterator[Array]:
+    def _stretches(self, recursion: Recursion, first: int, last: int) -> Iterator[Array]:
         """Advance from step `first` to step `last`, and yield the losses of one stretch of steps after another."""
         for done in range(first, last, recursion.steps_per_call):
             with np.errstate(all="ignore"):
                 losses = recursion.advance(self.system.table(done, min(recursion.steps_per_call, last - done)))
-            yield losses
+            yield np.maximum(losses, 0)  # Rounding may leave a loss that has died out below zero.
+
+    def advance(self, recursion: Recursion, first: int, last: int) -> Recursion:
+        for _ in self._stretches(recursion, first, last):
+            pass
+        return recursion
 
     def losses(self, recursion: Recursion, target: float | None = None, progress: bool | None = False) -> Array:
-        """Return the excess loss at each step from 0. It ends at the first step that reaches any `target`."""
-        parts = [np.array([self.first_loss])]
-        if target is not None and self.first_loss <= target:
-            return parts[0]
+        """Return the excess loss at each step from 0. With a `target`, it ends on reaching that, or on settling."""
+        losses = np.empty(self.steps + 1)
+        losses[0] = self.first_loss
         done = 0
         with Progress(progress, "Evolving") as display:
-            for losses in self.stretches(recursion, 0, self.steps):
-                reached = np.flatnonzero(losses <= target) if target is not None else []
-                parts.append(losses[: reached[0] + 1] if len(reached) else losses)
-                if (diverged := np.flatnonzero(~(np.abs(parts[-1]) <= self.diverged_loss))).size:
-                    raise DivergenceError(f"The loss diverged at step {done + diverged[0] + 1:,}. {self._advice()}")
-                if len(reached):
+            for stretch in self._stretches(recursion, 0, self.steps):
+                first, done = done, done + len(stretch)
+                losses[first + 1 : done + 1] = stretch
+                reached = np.flatnonzero(losses[first : done + 1] <= (-1 if target is None else target))
+                done = first + int(reached[0]) if reached.size else done
+                if (diverged := np.flatnonzero(~(losses[first : done + 1] <= self.diverged_loss))).size:
+                    raise DivergenceError(f"The loss diverged at step {first + diverged[0]:,}. {self._advice()}")
+                if reached.size or (target is not None and self._has_settled(losses[: done + 1])):
                     break
-                done += len(losses)
                 display.update(done / self.steps)
-        return np.concatenate(parts)
+        return losses[: done + 1]
+
+    @staticmethod
+    def _has_settled(losses: Array) -> bool:
+        samples = losses[len(losses) // 2 :: max(len(losses) // 64, 1)]
+        change = np.ptp(np.append(samples, losses[-1])) / losses[-1]
+        return len(losses) > _FEWEST_TO_SETTLE and bool(change < _SETTLED)
 
     def _advice(self) -> str:
         schedule = self.system.schedule
@@ -120,7 +139,7 @@ class EvolutionPlan:
         )
 
 
-def _checked_start(x0: ArrayLike | Gaussian | None, problem: QuadraticLoss, location: Array) -> GaussianLaw:
+def checked_start(x0: ArrayLike | Gaussian | None, problem: QuadraticLoss, location: Array) -> GaussianLaw:
     size = location.size
     no_spread = Diagonal(np.zeros(size))
     if x0 is None:

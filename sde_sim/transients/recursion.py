@@ -2,7 +2,8 @@
 
 The state is x (less the problem's location), the momentum m, the second moment v and the average of x. SGD's step is
 linear in them, so its recursion is exact. An adaptive rule's step is linearised about the means, as in an extended
-Kalman filter, and the mean of its direction keeps the terms of second order.
+Kalman filter, and the mean of its direction keeps the terms of second order. A cruder recursion, in which v is the
+same on every path, shows where that matters too much to be trusted.
 
 The recursion is written once. `independent.py` runs it on symbols, to compile it, and `coupled.py` on matrices.
 """
@@ -16,6 +17,7 @@ import numpy as np
 from sde_sim.optimizers.rule import MomentCoefficients, Number
 
 _LEAST_V = 1e-100  # A coordinate with no gradient and no noise must not give 0 / 0.
+_KEPT_BY_MOMENTUM = 0.7  # Momentum makes some of the nonlinear part last. This share was fitted to real runs.
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class StepSettings(NamedTuple):
 
     lr: Number
     average_weight: Number
+    v_concentration: Number  # the sum of the squared shares that the gradients so far have in v
     rule: MomentCoefficients
 
 
@@ -69,7 +72,18 @@ class JointMoments(Protocol):
         """Make "g" a minibatch's gradient at "x", with any ℓ2 term."""
 
     def add_squared_deviation(self, weight: Number) -> None:
-        """Add to "v" the noise that weight × (g − E g)² has if g is Gaussian."""
+        """Add to "v" the noise of weight × (g − E g)²."""
+
+    def add_residual(self, variance: Number) -> None:
+        """Add to "x" a noise of this variance that is uncorrelated with every other vector."""
+
+
+class _Direction(NamedTuple):
+    """A random vector, as its mean, its deviation in terms of named vectors, and the variance of what that leaves."""
+
+    mean: Number
+    factors: dict[str, Number]
+    residual: Number = None
 
 
 def take_step(state: JointMoments, structure: Structure, step: StepSettings, modes: ModeSettings) -> None:
@@ -78,17 +92,18 @@ def take_step(state: JointMoments, structure: Structure, step: StepSettings, mod
     numerator = {"g": rule.step_from_grad}
     if structure.momentum:
         numerator["m"] = rule.step_from_momentum
-    mean = sum(factor * state.means[name] for name, factor in numerator.items())
-    direction = numerator
+    direction = _Direction(sum(factor * state.means[name] for name, factor in numerator.items()), numerator)
     if structure.adaptive:
         _update_second_moment(state, structure, rule)
-        mean, direction = _preconditioned(state, rule, mean, numerator)
+        direction = _preconditioned(state, structure, step, direction)
 
-    rate = step.lr * modes.lr_scale
+    shrink = step.lr * modes.lr_scale * modes.decay
     length = -step.lr * rule.m_scale * modes.lr_scale
     x = state.means["x"]
-    factors = {"x": 1 - rate * modes.decay} | {name: length * factor for name, factor in direction.items()}
-    state.assign("x", x - rate * modes.decay * (x + modes.location) + length * mean, factors)
+    mean = x - shrink * (x + modes.location) + length * direction.mean
+    state.assign("x", mean, {"x": 1 - shrink} | _scaled(direction.factors, length))
+    if direction.residual is not None:
+        state.add_residual(length * length * direction.residual)
     if structure.momentum:
         _combine(state, "m", {"m": rule.beta1, "g": rule.grad_weight})
     if structure.averaged:
@@ -109,14 +124,33 @@ def _update_second_moment(state: JointMoments, structure: Structure, rule: Momen
     state.add_squared_deviation(rule.square_weight)
 
 
-def _preconditioned(
-    state: JointMoments, rule: MomentCoefficients, mean: Number, numerator: Mapping[str, Number]
-) -> tuple[Number, dict[str, Number]]:
-    """Return the mean of q(v) × numerator, and its deviation as factors. q is one over the rule's denominator."""
+def _preconditioned(state: JointMoments, structure: Structure, step: StepSettings, numerator: _Direction) -> _Direction:
+    """Return q(v) × numerator, where q is one over the rule's denominator."""
+    rule = step.rule
     inverse_root = 1 / np.sqrt(np.maximum(rule.v_scale * state.means["v"] + rule.eps_inside, _LEAST_V))
     q = inverse_root / (1 + rule.eps_outside * inverse_root)
+    if not structure.v_fluctuates:
+        return _Direction(q * numerator.mean, _scaled(numerator.factors, q))
+
+    def with_numerator(name: str) -> Number:
+        return sum(factor * state.covariance(source, name) for source, factor in numerator.factors.items())
+
+    # In units of q, to second order in the deviation of v.
     slope = -0.5 * rule.v_scale * inverse_root * q  # q′ / q
     bend = slope * (slope - 0.25 * rule.v_scale * inverse_root * inverse_root)  # q″ / 2q
-    with_v = sum(factor * state.covariance(name, "v") for name, factor in numerator.items())
-    corrected = mean * (1 + bend * state.covariance("v", "v")) + slope * with_v
-    return q * corrected, {name: q * factor for name, factor in numerator.items()} | {"v": q * slope * mean}
+    v_variance = state.covariance("v", "v")
+    mean = numerator.mean * (1 + bend * v_variance) + slope * with_numerator("v")
+    from_v = slope * numerator.mean
+    own_variance = sum(factor * with_numerator(name) for name, factor in numerator.factors.items())
+    variance = own_variance + from_v * (2 * with_numerator("v") + from_v * v_variance)
+
+    # While v holds few gradients, the direction is nearly a sign. Its mean square is then that for a fixed v, and only
+    # part of it is linear in the noise. The rest is taken as white.
+    total = variance + step.v_concentration * (numerator.mean**2 + own_variance - mean**2 - variance)
+    linear_share = 1 / (1 + (1 - _KEPT_BY_MOMENTUM * rule.beta1) * slope * slope * v_variance)
+    factors = _scaled(numerator.factors | {"v": from_v}, q * np.sqrt(linear_share))
+    return _Direction(q * mean, factors, q * q * np.maximum(total - linear_share * variance, 0))
+
+
+def _scaled(factors: Mapping[str, Number], scale: Number) -> dict[str, Number]:
+    return {name: scale * factor for name, factor in factors.items()}

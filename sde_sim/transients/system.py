@@ -15,7 +15,7 @@ from sde_sim.problems.least_squares import Examples
 
 from .recursion import ModeSettings, StepSettings, Structure
 
-TABLE_WIDTH = 2 + len(MomentCoefficients._fields)
+TABLE_WIDTH = 3 + len(MomentCoefficients._fields)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -49,16 +49,20 @@ class System:
     def table(self, first: int, steps: int) -> Array:
         """Return a row of settings for each of the steps that follow `first` earlier ones."""
         optimizer, counts = self.schedule.settings_over(first, steps)
-        weight = self.average.weight(np.arange(first + 1, first + steps + 1)) if self.average else 0.0
+        rule = optimizer.moment_coefficients(counts)
+        counts = np.arange(first + 1, first + steps + 1)
+        weight = self.average.weight(counts) if self.average else 0.0
+        first_weight = rule.beta2**counts
+        concentration = (1 - rule.beta2) / (1 + rule.beta2) * (1 + first_weight) / (1 - first_weight)
         table = np.empty((steps, TABLE_WIDTH))
-        for index, column in enumerate((optimizer.lr, weight, *optimizer.moment_coefficients(counts))):
+        for index, column in enumerate((optimizer.lr, weight, concentration, *rule)):
             table[:, index] = column
         return table
 
 
 def step_settings(row: list[Number]) -> StepSettings:
     """Read a row of `System.table`."""
-    return StepSettings(row[0], row[1], MomentCoefficients(*row[2:]))
+    return StepSettings(row[0], row[1], row[2], MomentCoefficients(*row[3:]))
 
 
 class Recursion(Protocol):

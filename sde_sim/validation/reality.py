@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from sde_sim._support import checks as check
 from sde_sim._support.checks import Array, Seed
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError, TooFewSamplesError
+from sde_sim.integrate.observations import Vectorised
 from sde_sim.integrate.options import seed_and_key
 from sde_sim.integrate.run_optimizer import run_optimizer
 from sde_sim.integrate.simulate import simulate
@@ -27,6 +29,7 @@ from sde_sim.theory.prediction.predict import predict
 from sde_sim.verdict.compare import compare
 from sde_sim.verdict.directions import choose_whitener
 
+from .shape import Shape, first_powers
 from .study import run_settings
 
 _INDEPENDENT = (
@@ -66,6 +69,7 @@ class Measured:
     excess_loss: float
     kl: float
     accounts: tuple[Account, ...]
+    shape: Shape | None = None  # the skewness and kurtosis of each coordinate
 
     @property
     def note(self) -> str | None:
@@ -76,6 +80,7 @@ class Measured:
     def __repr__(self) -> str:
         title = f"{optimizer_title(self.optimizer)}: excess loss {self.excess_loss:.4g}, KL {self.kl:.5g}"
         rows = {"sampling error": f"{self.sampling_error:.1%}", "warning": self.warning, "note": self.note}
+        rows["shape"] = str(self.shape or "")
         return summary(title, rows | {account.model: account for account in self.accounts})
 
 
@@ -136,7 +141,8 @@ def reality(
     Returns
     -------
     Reality
-        One result for each optimizer, whose `accounts` hold one entry for each model.
+        One result for each optimizer, whose `accounts` hold one entry for each model. Its `shape` has each
+        coordinate's `skewness` and `excess_kurtosis`, with `skewness_error` and `kurtosis_error`.
 
     Examples
     --------
@@ -159,7 +165,8 @@ def reality(
 
 
 def _measure(problem: Quadratic, optimizer: Optimizer, rho: float, seed: int, options: dict[str, Any]) -> Measured:
-    run = run_optimizer(problem, optimizer, keep_final=False, rng=seed, **options)
+    powers = {"powers": Vectorised(partial(first_powers, origin=unwrap_quadratic(problem).location))}
+    run = run_optimizer(problem, optimizer, observe=powers, keep_final=False, rng=seed, **options)
     measured = run.estimate
     own_check = compare(run, measured)
 
@@ -201,6 +208,7 @@ def _measure(problem: Quadratic, optimizer: Optimizer, rho: float, seed: int, op
         excess_loss=problem.excess_loss(measured),
         kl=divergence,
         accounts=tuple(map(account, (*MODELS, "predict"))),
+        shape=Shape.from_powers(run.observed["powers"]),
     )
 
 

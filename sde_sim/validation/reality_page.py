@@ -79,6 +79,7 @@ def _notes(result: Measured) -> list[str]:
     lengths += f" with {result.run['shortcut']}" if result.run["shortcut"] else ""
     return [
         f"{title}: {lengths}, variances +/- {result.sampling_error:.1%}.",
+        *([f"{title}: {result.shape}"] if result.shape else []),
         *([f"{title}: {result.warning}"] if result.warning else []),
         *(f"{title}, {', '.join(models)}: {refusal}" for refusal, models in refusing.items()),
     ]
@@ -94,4 +95,6 @@ def _range(results: Reality, model: str) -> str:
 def reality_record(result: Measured) -> dict[str, Any]:
     names = "run", "sampling_error", "warning", "note", "excess_loss", "kl"
     numbers = {name: getattr(result, name) for name in names}
+    if result.shape is not None:
+        numbers |= {name: values.tolist() for name, values in vars(result.shape).items()}
     return {"optimizer": result.optimizer.name, **numbers, "models": [*map(asdict, result.accounts)]}

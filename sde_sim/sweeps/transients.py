@@ -1,0 +1,131 @@
+"""Sweeps of transients: a cell's law at a step or at a target loss, the best rates, and the critical batch size."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import scipy
+
+from sde_sim._support import checks as check
+from sde_sim._support.checks import Array
+from sde_sim.errors import InputError
+from sde_sim.laws.gaussian import Gaussian, unwrap_gaussian
+from sde_sim.optimizers import OptimizerSettings
+from sde_sim.problems import QuadraticLoss
+from sde_sim.transients.limits import doubt_about
+from sde_sim.transients.plan import EvolutionPlan
+
+from .closed_forms import law_sums
+
+if TYPE_CHECKING:
+    import xarray
+
+DEFAULT_STEPS = 100_000  # for which a cell waits for its target
+_FEWEST_BATCH_SIZES = 3  # for a fit of two numbers
+
+
+@dataclass(frozen=True)
+class Start:
+    """A sweep's x0. A store knows it by its digest."""
+
+    digest: str
+    x0: Array | Gaussian = field(compare=False, repr=False)
+
+    @classmethod
+    def checked(cls, x0: object) -> Self:
+        if isinstance(x0, Gaussian):
+            arrays = [x0.mean, unwrap_gaussian(x0).covariance.array]
+        else:
+            arrays = [x0 := check.real_array("x0", x0)]
+        return cls(hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest(), x0)
+
+    def __str__(self) -> str:
+        if isinstance(self.x0, Gaussian):
+            return "a Gaussian"
+        return f"{self.x0.item():g}" if self.x0.size == 1 else "a point"
+
+
+def evolved_record(problem: QuadraticLoss, optimizer: OptimizerSettings, options: dict[str, Any]) -> dict[str, Any]:
+    """Return the record of the law at the last step, or at the first one that reaches the target."""
+    target = options.get("target_loss")
+    plan = EvolutionPlan.checked(
+        problem,
+        optimizer,
+        x0=options["x0"].x0,
+        steps=options.get("steps", DEFAULT_STEPS),
+        average=options.get("average") or None,
+    )
+    plan = replace(plan, threads=1)
+    recursion = plan.start()
+    losses = plan.losses(recursion, target)
+    last = len(losses) - 1
+    record: dict[str, Any] = {}
+    if target is not None and losses[-1] <= target:
+        record["steps_to_target"] = last
+        recursion = plan.advance(plan.start(), 0, last)  # The first has gone on to the end of a stretch.
+    elif target is not None and last < plan.steps:
+        record["unreached"] = "The loss settles above the target. Lower lr, or raise batch_size."
+    elif target is not None:
+        record["unreached"] = f"The loss is still above the target after {plan.steps:,} steps. Raise steps."
+    doubt = doubt_about(plan, losses)
+    if doubt is not None and last in doubt.steps:
+        record["note"] = doubt.note
+    return record | law_sums(problem, plan.law(recursion), relaxation_time=np.nan)
+
+
+def with_summaries(dataset: xarray.Dataset) -> xarray.Dataset:
+    """Add the best rate for each batch size, and the critical batch size, where the sweep has those axes."""
+    import xarray
+
+    steps = dataset.steps_to_target
+    notes = dataset.attrs["notes"].splitlines()
+    if "lr" in steps.dims:
+        steps = steps.sortby("lr")
+        best = steps.idxmin("lr")
+        steps = steps.min("lr")
+        dataset = dataset.assign(best_lr=best, fewest_steps=steps)
+        for end, rate in (("lowest", dataset.lr.min()), ("highest", dataset.lr.max())):
+            if count := int(((best == rate) & (steps > 0)).sum()):
+                notes.append(f"In {count:,} of {best.size:,} cases the best rate is the {end} one. Widen the axis lr.")
+    if "batch_size" in steps.dims:
+        critical = xarray.apply_ufunc(
+            critical_batch_size, steps.batch_size, steps, input_core_dims=[["batch_size"]] * 2, vectorize=True
+        )
+        dataset = dataset.assign(critical_batch_size=critical)
+        if critical.isnull().any():
+            notes.append(
+                f"A critical batch size needs {_FEWEST_BATCH_SIZES} batch sizes that reach the target, with some on "
+                "either side of it. Where it is missing, widen the axis batch_size."
+            )
+    return dataset.assign_attrs(notes="\n".join(notes))
+
+
+def critical_batch_size(batch_sizes: Array, steps: Array) -> float:
+    """Fit steps = S (1 + B / batch size) on a logarithmic scale, and return B (McCandlish and others, 2018).
+
+    At B, a run takes twice the fewest steps and twice the fewest examples. It is NaN outside the sizes that were tried.
+    """
+    sizes, logs = batch_sizes[steps > 0], np.log(steps[steps > 0])
+    if sizes.size < _FEWEST_BATCH_SIZES:
+        return np.nan
+
+    def misfit(log_critical: float) -> float:
+        return float(np.var(logs - np.log1p(np.exp(log_critical) / sizes)))
+
+    bounds = np.log(sizes.min()) - 1, np.log(sizes.max()) + 1
+    critical = float(np.exp(scipy.optimize.minimize_scalar(misfit, bounds=bounds).x))
+    return critical if sizes.min() <= critical <= sizes.max() else np.nan
+
+
+def default_model(settings: dict[str, Any]) -> str | None:
+    """Return the model that these settings of a sweep call for, or None if any will do."""
+    if "x0" in settings and not settings.keys() & {"steps", "target_loss"}:
+        raise InputError("A sweep from x0 needs an end. Give steps, or target_loss.")
+    if "target_loss" in settings and "x0" not in settings:
+        raise InputError("target_loss needs a start. Give x0 (--x0).")
+    if "x0" in settings:
+        return "evolve"
+    return "predict" if "average" in settings else None
