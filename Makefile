@@ -29,7 +29,7 @@ wheel: | $(BIN)/python
 
 bench: .venv/bench
 	$(BIN)/python -m compileall -q sde_sim
-	status=0; for name in speed growth optimizer curvature sweeps twins forecast escape solvers evolve startup; do \
+	status=0; for name in speed growth optimizer curvature sweeps twins forecast escape solvers evolve recorder startup; do \
 		echo "== $$name, at $$(date +%T)"; $(BIN)/python -u benchmarks/$$name.py || status=1; \
 	done; exit $$status
 

@@ -1,38 +1,34 @@
-"""Retrain the transformer whose snapshot is shipped, and redraw the README's figure of its forecasts."""
+"""Retrain the transformer whose recording is shipped, and redraw the README's figure of its forecasts."""
 
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 from matplotlib.figure import Figure
 
 import sde_sim as ss
-from sde_sim.forecasting.snapshot import EXAMPLE
+from sde_sim.forecasting.loss.recording import EXAMPLE
 
 DOCS = Path(__file__).parent
 sys.path.append(str(DOCS.parent / "validation"))
-STEPS = 1000
-CHANGES = {"constant rate": 1.0, "linear cooldown": lambda step: 1 - step / STEPS, "a quarter of the rate": 0.25}
+LABELS = {"constant": "constant rate", "linear": "linear cooldown", "last fifth": "cooldown in the last fifth"}
 
 
 def main() -> None:
-    from plain_training import checkpoint
-    from recipes import EVERYDAY
+    from recorded_runs import PLANS, SHIPPED
 
     torch.set_num_threads(1)
-    recipe = EVERYDAY["letter transformer"]
-    model, optimizer = checkpoint(recipe)
-    run = model, recipe.loss, recipe.data(), optimizer
-    settings = {"batch_size": recipe.batch_size, "sampling": recipe.sampling, "rng": 0}
-    snapshot = ss.Snapshot.from_torch(*run, **settings)
-    snapshot.save(EXAMPLE)
+    measured = SHIPPED.run(EXAMPLE, LABELS)
+    law = ss.fit_loss()
+    steps = law.last_step
     figure = Figure(figsize=(6.4, 3.8), layout="constrained")
-    ax = figure.add_subplot(title="Forecast from one checkpoint (lines), then measured (points)")
-    for label, factor in CHANGES.items():
-        curve = ss.forecast(snapshot, steps=STEPS, lr_factor=factor)
-        real = ss.continue_training(*run, **settings, steps=STEPS, lr_factor=factor)
-        print(label, ss.compare(real, curve, tolerance=0.25), flush=True)
-        ss.plot.forecast(curve, real, label=label, ax=ax)
+    ax = figure.add_subplot(title="Forecast from a recording (lines), then trained (circles)")
+    for plan, label in LABELS.items():
+        curve = law.forecast(steps=steps, lr=law.lr * PLANS[plan][0](np.arange(steps) / steps))
+        print(label, curve, f"measured {measured[plan]:.4g}", sep="\n")
+        colour = ss.plot.forecast(curve, label=label, ax=ax).lines[-1].get_color()
+        ax.plot(2 * steps, measured[plan], "o", color=colour, markerfacecolor="white")
     figure.savefig(DOCS / "forecast.png", dpi=130)
 
 

@@ -19,6 +19,10 @@ from .errors import (
 from .first_passage.escape import escape
 from .forecasting.continuation import continue_training
 from .forecasting.forecast import forecast
+from .forecasting.loss.law import fit_loss
+from .forecasting.loss.log import TrainingLog
+from .forecasting.loss.log_files import load_log
+from .forecasting.loss.recorder import Recorder
 from .forecasting.snapshot import Snapshot, load_snapshot
 from .integrate.run import Run, load_run
 from .integrate.run_optimizer import run_optimizer
@@ -69,10 +73,12 @@ __all__ = [
     "OutOfRangeError",
     "Quadratic",
     "RMSprop",
+    "Recorder",
     "Run",
     "SignSGD",
     "Snapshot",
     "TooFewSamplesError",
+    "TrainingLog",
     "__version__",
     "best_weight_decay",
     "compare",
@@ -82,8 +88,10 @@ __all__ = [
     "evolve",
     "example_quadratic",
     "export",
+    "fit_loss",
     "forecast",
     "lemma4",
+    "load_log",
     "load_quadratic",
     "load_run",
     "load_snapshot",

@@ -37,21 +37,21 @@ def manual() -> str:
     return " ".join(" ".join(topics[name] for name in sorted(topics)).split())
 
 
-def _letters(first: int, count: int) -> torch.Tensor:
+def letters(first: int, count: int) -> torch.Tensor:
     words = "".join(letter if letter in LETTERS else " " for letter in manual().lower()).split()
     return torch.tensor([LETTERS.index(letter) for letter in " ".join(words)[first : first + count]])
 
 
 @cache
 def next_letter(examples: int, context: int, first: int = 0) -> Data:
-    windows = _letters(first, examples + context).unfold(0, context + 1, 1)
+    windows = letters(first, examples + context).unfold(0, context + 1, 1)
     return windows[:, :-1].clone(), windows[:, -1].clone()
 
 
 @cache
 def letter_sequences(examples: int, length: int, first: int = 0) -> Data:
-    letters = _letters(first, examples * length + 1)
-    return letters[:-1].view(examples, length), letters[1:].view(examples, length)
+    text = letters(first, examples * length + 1)
+    return text[:-1].view(examples, length), text[1:].view(examples, length)
 
 
 def sequence_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

@@ -66,9 +66,20 @@ class Format:
     def stamp(self) -> str:
         return f"{self.kind} {self.version}"
 
-    def write(self, path: str | os.PathLike[str], arrays: Mapping[str, ArrayLike]) -> None:
+    def is_kind_of(self, path: Path) -> bool:
+        """Return whether the file is stamped as one of this kind, in any version."""
+        try:
+            with np.load(path, allow_pickle=False) as archive:
+                return str(archive.get(FORMAT_KEY, "")).rpartition(" ")[0] == self.kind
+        except _DAMAGED_FILE_ERRORS:  # Whichever reader is given it will say what is wrong.
+            return False
+
+    def require_suffix(self, path: str | os.PathLike[str]) -> None:
         if Path(path).suffix.lower() != ".npz":
             raise InputError(f"A {self.kind} is saved as .npz, not as {Path(path).name!r}.")
+
+    def write(self, path: str | os.PathLike[str], arrays: Mapping[str, ArrayLike]) -> None:
+        self.require_suffix(path)
         members: dict[str, Any] = {**arrays, FORMAT_KEY: self.stamp}
         with replacing(path) as draft, draft.open("wb") as stream:
             np.savez(stream, **members)

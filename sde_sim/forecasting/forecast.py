@@ -10,8 +10,9 @@ import numpy as np
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array, frozen
 from sde_sim._support.memory import require_memory
-from sde_sim._support.text import summary, warn
-from sde_sim.errors import AssumptionWarning, OutOfRangeError
+from sde_sim._support.notes import warn_of
+from sde_sim._support.text import summary
+from sde_sim.errors import OutOfRangeError
 from sde_sim.problems.batching import Batching
 
 from . import diagnostics
@@ -53,7 +54,7 @@ class Forecast:
     gain : ndarray
         The noise loss of going on unchanged, less this one.
     notes : tuple of str
-        Reasons not to trust the forecast. Each is also given as a warning.
+        Each has a `code` and a `severity`. One that is "unreliable" is also given as a warning.
     """
 
     steps: Array
@@ -85,7 +86,7 @@ def forecast(
     batch_size: int | None = None,
     sampling: str | None = None,
 ) -> Forecast:
-    """Forecast how much of the loss will be noise at each of the next steps. The loss's trend is not forecast.
+    """Forecast how much of the loss will be noise at each of the next steps. `fit_loss` forecasts the trend too.
 
     Parameters
     ----------
@@ -128,8 +129,7 @@ def forecast(
         notes = scheduler_notes(scheduler, model.rule.steps_taken, model.batching)
     curve = forecast_plan(model, TrainingPlan(factors, changed_batching(model, batch_size, sampling)))
     curve = replace(curve, notes=curve.notes + notes)
-    for note in curve.notes:
-        warn(note, AssumptionWarning)
+    warn_of(curve.notes)
     return curve
 
 

@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sde_sim._support.checks import Array
+from sde_sim._support.notes import warnings_among
 from sde_sim.errors import InputError
 from sde_sim.report.figures import DASHES, DATA, PALETTE, axes_or_new, legend, plain, remember
 from sde_sim.report.page import Page, Panel, plain_document
 
 from .continuation import Continuation
 from .forecast import Forecast, unwrap_forecast
+from .loss.law import LossForecast
+from .loss.page import plot_loss
 from .snapshot import Snapshot, snapshot_rows, snapshot_title
 
 if TYPE_CHECKING:
@@ -29,14 +32,21 @@ _RECORDED = (
 
 
 def forecast(
-    curve: Forecast, real: Continuation | None = None, *, label: str | None = None, ax: Axes | None = None
+    curve: Forecast | LossForecast,
+    real: Continuation | None = None,
+    *,
+    label: str | None = None,
+    ax: Axes | None = None,
 ) -> Axes:
-    """Plot a forecast's noise loss as a line, and a measured one as points, each with two standard errors.
+    """Plot a forecast as a line in a band.
+
+    A forecast of the whole loss has its 90% interval, and follows the logged losses. One of the noise loss has two
+    standard errors, and any measurement beside it as points.
 
     Parameters
     ----------
-    curve : Forecast
-        The result of `sde_sim.forecast`. If it has notes, the legend says so.
+    curve : Forecast or LossForecast
+        The result of `sde_sim.forecast`, or of a fitted loss. If it is unreliable, the legend says so.
     real : Continuation, optional
         The result of `continue_training`.
     label : str, optional
@@ -54,6 +64,8 @@ def forecast(
     >>> forecast(ss.forecast(ss.load_snapshot(), steps=100)).get_ylabel()
     'noise loss'
     """
+    if isinstance(curve, LossForecast) and real is None:
+        return plot_loss(curve, label, ax)
     if not isinstance(curve, Forecast) or not isinstance(real, Continuation | None):
         raise InputError(
             "plot.forecast takes the result of forecast, and then that of continue_training; "
@@ -63,7 +75,7 @@ def forecast(
     earlier = sum(DATA in vars(line) and line.get_linestyle() != "None" for line in ax.lines)
     colour, marker = PALETTE[earlier % len(PALETTE)]
     name = "forecast" if label is None else label
-    if curve.notes:
+    if warnings_among(curve.notes):
         name += " (see its notes)"
     shown = _spaced_steps(curve, _MOST_POINTS)
     values = curve.noise_loss[shown]
@@ -150,7 +162,7 @@ def _answer(snapshot: Snapshot, plan: str, curve: Forecast) -> str:
     answer = f"After {steps} unchanged, about {unchanged:.2g} of this loss of {snapshot.loss:.4g} is noise"
     if plan:
         answer += f"; {plan} would {'lower' if gain >= 0 else 'raise'} the noise by {abs(gain):.2g}"
-    if curve.notes:
+    if warnings_among(curve.notes):
         answer += ". Do not rely on this before reading the notes"
     return f"{answer}."
 

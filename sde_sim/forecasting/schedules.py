@@ -12,6 +12,7 @@ from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim._support.devices import require_extra
 from sde_sim._support.memory import require_memory
+from sde_sim._support.notes import unreliable
 from sde_sim.errors import InputError, OutOfRangeError
 from sde_sim.problems.batching import Batching
 
@@ -97,7 +98,8 @@ def scheduler_notes(scheduler: LRScheduler, steps: int, batching: Batching) -> t
     calls = getattr(scheduler, "last_epoch", 0)
     if batching.steps_per_epoch < 2 or calls < 1 or abs(steps // batching.steps_per_epoch - calls) > 1:
         return ()
-    return (
+    text = (
         f"The scheduler has been stepped {calls:,} times in {steps:,} steps, so once an epoch, it seems. Here it is "
-        "stepped after every batch. Give its course as lr_factor instead.",
+        "stepped after every batch. Give its course as lr_factor instead."
     )
+    return (unreliable("epoch-scheduler", text),)

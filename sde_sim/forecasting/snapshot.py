@@ -15,8 +15,9 @@ from sde_sim._support import checks as check
 from sde_sim._support.archive import Format
 from sde_sim._support.checks import Array, Seed
 from sde_sim._support.devices import require_extra
-from sde_sim._support.text import summary, warn
-from sde_sim.errors import AssumptionWarning, InputError
+from sde_sim._support.notes import warn_of
+from sde_sim._support.text import summary
+from sde_sim.errors import InputError
 from sde_sim.optimizers.rule import MomentCoefficients
 from sde_sim.problems.batching import Batching
 
@@ -138,8 +139,7 @@ class Snapshot:
             model, loss_fn, data, optimizer, batch_size, sampling, effort, progress, generator
         )
         snapshot = cls(dim=measured.dim, _model=measured)
-        for note in snapshot.notes:
-            warn(note, AssumptionWarning)
+        warn_of(snapshot.notes)
         return snapshot
 
     @property
@@ -207,7 +207,7 @@ class Snapshot:
 
     @cached_property
     def notes(self) -> tuple[str, ...]:
-        """Reasons not to trust these numbers, or a forecast from them."""
+        """What limits these numbers, or a forecast from them. Each has a `code` and a `severity`."""
         return diagnostics.snapshot_notes(self._model)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -1,0 +1,144 @@
+"""Fitting the model by its most probable parameters, and their uncertainty by Laplace's approximation.
+
+Every parameter has a Gaussian prior. So one that the data do not identify keeps its prior's spread, and that widens
+the interval of any forecast that depends on it.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import scipy
+
+from sde_sim._support.checks import Array
+from sde_sim.errors import InputError
+from sde_sim.forecasting.spectral_model import SpectralModel
+
+from .evidence import Losses, SnapshotNoise, Variogram, fitted_points
+from .log import FEWEST_LOSSES, LogRecord
+from .model import KNOTS, Model, Parameters
+
+_ROUNDS = 5  # of fitting, and then estimating the errors from the fit
+_ROUGHNESS = 0.5  # what `Fit.roughness` is expected to be
+_FARTHEST = 6  # prior deviations
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    model: Model
+    vector: Array  # the most probable parameters
+    deviations: Array  # rows of independent changes to the parameters, each of one standard deviation
+    roughness: float  # the deviation of the trend's relative slope, for each √unit of ln S
+    losses: list[Losses]  # of each log
+    noise_is_measured: bool  # by a recorder or a snapshot
+
+    @property
+    def parameters(self) -> Parameters:
+        return Parameters.from_vector(self.vector)
+
+    @property
+    def floor_deviation(self) -> float:
+        """The standard deviation of the noise floor's logarithm."""
+        return float(np.linalg.norm(self.deviations[:, Parameters._fields.index("log_floor")]))
+
+    def unexplained_variance(self, progress: Array, noise: Array) -> Array:
+        """Return what no parameter holds: the bends that the trend has yet to take, and a run's own scatter."""
+        reference = self.model.reference_progress
+        beyond = np.log(np.maximum(progress / reference, 1))
+        fall = self.parameters.level - self.model.trend(self.parameters, np.maximum(progress, reference))
+        losses = self.losses[0]
+        usual_noise = np.median(self.model.noise(self.parameters, losses.course)[losses.course.places(losses.steps)])
+        scatter = losses.scatter * np.clip(noise / usual_noise, 0.5, 4)
+        return np.asarray((self.roughness * fall) ** 2 * beyond / 3 + scatter**2)
+
+    def variance(self, function: Callable[[Parameters], Array]) -> Array:
+        """Return the variance of a function of the parameters, by the delta method."""
+        total = np.zeros(1)
+        for row in self.deviations / 4:
+            above, below = (function(Parameters.from_vector(self.vector + side)) for side in (row, -row))
+            total = total + 4 * (above - below) ** 2
+        return total
+
+
+def fit_logs(logs: Sequence[LogRecord], snapshot: SpectralModel | None = None) -> Fit:
+    for log in logs:
+        if len(log.steps) - (log.steps[0] == 0) < FEWEST_LOSSES:
+            raise InputError(f"A fit needs {FEWEST_LOSSES} losses after step 0, and a log has {len(log.steps)} in all.")
+    model = _model_for(logs)
+    losses = [Losses.from_log(log, model.reference_rate) for log in logs]
+    _require_a_fall(losses, logs[0].kind)
+    noises: list[Variogram | SnapshotNoise] = [
+        *filter(None, (Variogram.from_log(log, model.reference_rate) for log in logs))
+    ]
+    if snapshot is not None:
+        factor = next(filter(None, snapshot.rule.rates)) / model.reference_rate
+        noises.append(SnapshotNoise.from_snapshot(snapshot, factor, logs[0].rates.last_step))
+    kinds = [log.recording.adaptive for log in logs if log.recording] + ([snapshot.rule.adaptive] if snapshot else [])
+    means, spreads = _prior(losses[0], kinds[0] if kinds else None, bool(noises))
+
+    spacing = np.log(model.reference_progress / model.first_progress) / KNOTS
+    roughness = _ROUGHNESS
+
+    def scales() -> Array:
+        return np.append(spreads, np.full(KNOTS, roughness * np.sqrt(spacing)))
+
+    def residuals(scores: Array) -> Array:
+        parameters = Parameters.from_vector(means + scales() * scores)
+        return np.concatenate([scores, *(each.residuals(model, parameters) for each in (*losses, *noises))])
+
+    means = np.append(means, np.zeros(KNOTS))
+    vector = means
+    losses = [each.rescaled(model, Parameters.from_vector(means)) for each in losses]
+    for _ in range(_ROUNDS):
+        scores = np.clip((vector - means) / scales(), -_FARTHEST, _FARTHEST)
+        result = scipy.optimize.least_squares(residuals, scores, bounds=(-_FARTHEST, _FARTHEST), ftol=1e-4, max_nfev=40)
+        vector = means + scales() * result.x
+        _, singular_values, axes = np.linalg.svd(result.jac, full_matrices=False)
+        root = axes / singular_values[:, None]
+        deviations = root * scales()
+        losses = [each.rescaled(model, Parameters.from_vector(vector)) for each in losses]
+        # MacKay's (1992) update for the size of the bends, with one more bend of the usual size.
+        determined = KNOTS - np.square(root[:, -KNOTS:]).sum()
+        roughness = np.sqrt((vector[-KNOTS:] @ vector[-KNOTS:] / spacing + _ROUGHNESS**2) / (determined + 1))
+    return Fit(model, vector, deviations, roughness, losses, bool(noises))
+
+
+def _model_for(logs: Sequence[LogRecord]) -> Model:
+    rate = max(float(log.rates.means(np.linspace(0, log.rates.last_step, 101)).max()) for log in logs)
+    firsts = [np.interp(fitted_points(log)[0][0], log.rates.steps, log.rates.sums) for log in logs]
+    if not min(firsts) > 0:
+        raise InputError("The learning rate is 0 up to losses that are to be fitted. Is it the right column?")
+    return Model(rate, min(firsts) / rate, max(log.rates.sums[-1] for log in logs) / rate)
+
+
+def _require_a_fall(losses: Sequence[Losses], kind: str) -> None:
+    def falls(each: Losses) -> bool:
+        early, *_, late = np.array_split(each.values, 4)
+        return bool(np.median(early) - np.median(late) > 3 * each.scatter / np.sqrt(len(late)))
+
+    if not any(map(falls, losses)):
+        raise InputError(
+            f"The {kind} does not fall by more than its scatter after the start of the run, so it has no trend to "
+            "forecast. Train longer, or evaluate on more examples. A Snapshot still gives the noise alone."
+        )
+
+
+def _prior(losses: Losses, adaptive: bool | None, noise_is_measured: bool) -> tuple[Array, Array]:
+    """Return the parameters' prior means and deviations. They were set on the tuning runs of loss_forecast.py."""
+    early, *_, late = (float(np.median(part)) for part in np.array_split(losses.values, 8))
+    fall = max(early - late, losses.scatter)
+    size = max(abs(late), fall)
+    prior = {
+        "level": (late, size),
+        "log_slope": (np.log(fall / 4), 2.0),
+        "log_alpha": (np.log(0.6), 0.35),
+        "log_offset": (0.0, 0.5),
+        "progress_power": (0.9, 0.12),
+        "noise_power": (0.85, 0.12),
+        "log_floor": (np.log(0.06 * size), 3.0 if noise_is_measured else 0.9),
+        "tilt": (0.0, 0.4),
+        "log_cutoff": (np.log(0.05), 2.0),
+        "step_power": {True: (0.5, 0.1), False: (0.0, 0.05), None: (0.3, 0.2)}[adaptive],
+        "batch_power": (0.9, 0.12),
+    }
+    return tuple(np.array([prior[name] for name in Parameters._fields[:-1]]).T)

@@ -1,0 +1,257 @@
+"""`Recorder`: what a forecast needs of a PyTorch run, gathered as it trains."""
+
+from __future__ import annotations
+
+import copy
+import math
+import os
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, SupportsFloat
+
+import numpy as np
+
+from sde_sim._support.devices import require_extra
+from sde_sim.errors import InputError
+
+from .recording import FORMAT, TIME_CONSTANTS, Recording
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import TrainerCallback
+
+_MOST_ROWS = 1024  # Beyond this, neighbouring rows are merged, so that a long run needs no more room.
+_FIRST_WIDTH = 4  # steps
+_GROUPS_APART = 0.1  # of the highest rate
+_STORED = ("_first_step", "_width", "_products", "_training", "_validation", "_ratios", "_highest", "_groups_apart")
+
+
+class Recorder:
+    """Follows a PyTorch optimizer as it trains, so that `fit_loss` can forecast the run. It never changes the run.
+
+    It reads each gradient as the backward pass leaves it, so clipping and a GradScaler do no harm. With accumulation,
+    divide each micro-batch's loss by their number before its backward pass, as is usual.
+
+    Parameters
+    ----------
+    optimizer : torch.optim.Optimizer or list of them
+        It may be wrapped, as by Accelerate or Lightning. The first one's steps are counted, and its first group's
+        rate stands for all.
+
+    Examples
+    --------
+    >>> import torch
+    >>> weights = torch.ones(3, requires_grad=True)
+    >>> optimizer = torch.optim.SGD([weights], lr=0.1)
+    >>> recorder = Recorder(optimizer)
+    >>> (loss := weights.square().sum()).backward()
+    >>> optimizer.step()
+    >>> recorder.log(loss)
+    >>> recorder.steps
+    1
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer]) -> None:
+        torch = require_extra("torch", "Recorder")
+        from .products import Products, unwrapped
+
+        given = optimizer if isinstance(optimizer, list | tuple) and optimizer else [optimizer]
+        self._optimizers = list(dict.fromkeys(map(unwrapped, given)))
+        self._followed = [Products(each) for each in self._optimizers]
+        self._adaptive = not all(isinstance(each, torch.optim.SGD) for each in self._optimizers)
+        self._first_step: int | None = None
+        self._rates = array("f")
+        self._width = _FIRST_WIDTH
+        self._products: list[list[float]] = []  # the sums over each stretch of `_width` steps
+        self._training: dict[int, list[float]] = {}  # for each stretch: the count, and the sums of steps and losses
+        self._validation: dict[int, float] = {}
+        self._ratios: list[float] = []  # of the groups' rates to the first one's, when that was highest
+        self._highest = 0.0
+        self._groups_apart = False
+        self._handle = self._optimizers[0].register_step_pre_hook(torch.compiler.disable(self._before_step))
+
+    @staticmethod
+    def callback(path: str | os.PathLike[str]) -> TrainerCallback:
+        """Return a callback with which Hugging Face's Trainer records its run.
+
+        It takes the losses that the Trainer logs, so log or evaluate some dozens of times. A run that resumes from a
+        checkpoint goes on with that checkpoint's recording.
+
+        Parameters
+        ----------
+        path : str or path-like
+            The .npz file that it writes at each checkpoint, and at the end.
+
+        Examples
+        --------
+        >>> type(Recorder.callback("run.npz")).__name__
+        'RecorderCallback'
+        """
+        from .trainer import RecorderCallback
+
+        FORMAT.require_suffix(path)
+        return RecorderCallback(path, Recorder)
+
+    @property
+    def steps(self) -> int:
+        """The steps that the optimizer has taken. One that a GradScaler skips is not counted."""
+        return (self._first_step or 0) + len(self._rates)
+
+    def log(self, loss: SupportsFloat | None = None, *, validation_loss: SupportsFloat | None = None) -> None:
+        """Record the losses at the present step. Call it after ``optimizer.step()``, at every step or now and then.
+
+        Parameters
+        ----------
+        loss : float or tensor, optional
+            The mean loss of the step's examples.
+        validation_loss : float or tensor, optional
+            The same loss on held-out data. If there are enough of these, they are what is forecast.
+
+        Examples
+        --------
+        >>> import torch
+        >>> Recorder(torch.optim.SGD([torch.ones(3, requires_grad=True)])).log(2.5, validation_loss=2.75)
+        """
+        training, validation = _as_float("loss", loss), _as_float("validation_loss", validation_loss)
+        since = len(self._rates)
+        if training is not None:
+            row = max(since - 1, 0) // self._width
+            count, steps, losses = self._training.get(row, (0, 0, 0))
+            if math.isfinite(training) and not math.isfinite(losses):  # One overflow must not spoil its stretch.
+                count = steps = losses = 0
+            if math.isfinite(training) or not count:
+                self._training[row] = [count + 1, steps + since, losses + training]
+        if validation is not None:
+            self._validation[since] = validation
+
+    def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self._collect()
+        if self._first_step is None:  # Now any checkpoint has been loaded.
+            self._first_step = max((int(state.get("step", 0)) for state in optimizer.state.values()), default=0)
+        rates = [float(group["lr"] or 0) for each in self._optimizers for group in each.param_groups]
+        self._rates.append(rates[0])
+        if rates[0] > self._highest:
+            self._highest, self._ratios = rates[0], [rate / rates[0] for rate in rates]
+        for rate, ratio in zip(rates, self._ratios, strict=False):
+            self._groups_apart |= abs(rate - ratio * rates[0]) > _GROUPS_APART * ratio * self._highest
+
+    def _collect(self) -> None:
+        """Take the products of a stretch that has ended. This waits until every optimizer has taken its last step."""
+        if len(self._products) == len(self._rates) // self._width:
+            return
+        self._products.append(np.sum([each.total.tolist() for each in self._followed], axis=0).tolist())
+        for each in self._followed:
+            each.total.zero_()
+        if len(self._products) == _MOST_ROWS:
+            self._merge_rows()
+
+    def _merge_rows(self) -> None:
+        self._width *= 2
+        self._products = np.reshape(self._products, (-1, 2, len(TIME_CONSTANTS))).sum(axis=1).tolist()
+        merged: dict[int, list[float]] = {}
+        for row, sums in self._training.items():
+            if math.isfinite(sums[-1]):
+                merged[row // 2] = np.add(merged.get(row // 2, 0), sums).tolist()
+        self._training = merged
+
+    def _recording(self) -> Recording:
+        from .products import trained_weights
+
+        self._collect()
+        first = self._first_step or 0
+        training = [(first + steps / count, losses / count) for count, steps, losses in self._training.values()]
+        return Recording(
+            first_step=first,
+            rates=np.array(self._rates),
+            width=self._width,
+            products=np.reshape(self._products, (-1, len(TIME_CONSTANTS))).astype(np.float32) / self._width,
+            training=np.reshape(training, (-1, 2)),
+            validation=np.reshape([(first + since, loss) for since, loss in self._validation.items()], (-1, 2)),
+            optimizer=" and ".join(type(each).__name__ for each in self._optimizers),
+            adaptive=self._adaptive,
+            groups_apart=self._groups_apart,
+            missed_weights=any(len(trained_weights(each.optimizer)) > len(each.tensors) for each in self._followed),
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a small .npz, which `fit_loss` and `sde-sim forecast` read without torch. It holds no weights.
+
+        Parameters
+        ----------
+        path : str or path-like
+            The file to write.
+
+        Examples
+        --------
+        >>> import torch
+        >>> Recorder(torch.optim.SGD([torch.ones(3, requires_grad=True)])).save("run.npz")
+        """
+        self._recording().save(path)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return all that a new recorder needs to go on after a restart. Keep it in the run's checkpoint.
+
+        Examples
+        --------
+        >>> import torch
+        >>> optimizer = torch.optim.SGD([torch.ones(3, requires_grad=True)])
+        >>> Recorder(optimizer).load_state_dict(Recorder(optimizer).state_dict())
+        """
+        import torch
+
+        return {
+            "format": FORMAT.stamp,
+            "rates": torch.tensor(np.array(self._rates)),
+            "followed": [each.state_dict() for each in self._followed],
+            **{name.removeprefix("_"): copy.deepcopy(getattr(self, name)) for name in _STORED},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from an earlier recorder's state.
+
+        Parameters
+        ----------
+        state : dict
+            What `state_dict` returned.
+
+        Examples
+        --------
+        >>> import torch
+        >>> optimizer = torch.optim.SGD([torch.ones(3, requires_grad=True)])
+        >>> Recorder(optimizer).load_state_dict(Recorder(optimizer).state_dict())
+        """
+        if not isinstance(state, Mapping) or "format" not in state:
+            raise InputError("load_state_dict takes what a Recorder's state_dict returned.")
+        FORMAT.parse_version(state["format"])
+        if len(state["followed"]) != len(self._followed):
+            raise InputError("This state is that of a recorder for another number of optimizers.")
+        for each, own in zip(self._followed, state["followed"], strict=True):
+            each.load_state_dict(own)
+        self._rates = array("f", state["rates"].tolist())
+        vars(self).update({name: copy.deepcopy(state[name.removeprefix("_")]) for name in _STORED})
+
+    def close(self) -> None:
+        """Remove the recorder's hooks. What it has recorded stays.
+
+        Examples
+        --------
+        >>> import torch
+        >>> Recorder(torch.optim.SGD([torch.ones(3, requires_grad=True)])).close()
+        """
+        self._handle.remove()
+        for each in self._followed:
+            each.close()
+
+    def __repr__(self) -> str:
+        return f"Recorder at step {self.steps:,}"
+
+
+def unwrap_recorder(recorder: Recorder) -> Recording:
+    return recorder._recording()
+
+
+def _as_float(name: str, loss: Any) -> float | None:
+    try:
+        return None if loss is None else float(loss.item() if hasattr(loss, "item") else loss)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} must be one number, such as the mean over a batch, got {loss!r}.") from error

@@ -1,0 +1,227 @@
+"""Reading logs, and fitting and forecasting the whole loss."""
+
+import json
+import pickle
+import warnings
+
+import numpy as np
+import pandas
+import pytest
+
+import sde_sim as ss
+
+PROBLEM = ss.Quadratic.from_spectrum(1 / np.arange(1, 2001) ** 1.5)
+STEPS = np.arange(50, 4001, 50)
+CONSTANT = np.full(4000, 0.5)
+COOLED = 0.5 * np.minimum(4 * (1 - np.arange(4000) / 4000), 1)
+
+
+def exact(rates, batch_size=4):
+    """The loss of SGD on a power-law spectrum, which the fitted formula knows nothing of."""
+    optimizer = ss.SGD(batch_size=batch_size)
+    return 2 + ss.evolve(PROBLEM, optimizer, x0=2, steps=len(rates), schedule={"lr": rates}).excess_loss
+
+
+def log_of(rates, change=lambda losses: losses):
+    losses = exact(rates)[STEPS] + np.random.default_rng(0).normal(0, 0.002, len(STEPS))
+    return ss.TrainingLog(steps=STEPS, loss=change(losses), lr=lambda step: rates[step])
+
+
+@pytest.fixture(scope="module")
+def law():
+    return ss.fit_loss(log_of(COOLED))
+
+
+@pytest.mark.parametrize(
+    "rates", [np.full(8000, 0.5), np.full(8000, 0.2), 0.25 * (1 + np.cos(np.linspace(0, np.pi, 8000)))]
+)
+def test_one_log_with_a_cooldown_forecasts_other_runs(law, rates):
+    with warnings.catch_warnings(action="error"):
+        curve = law.forecast(steps=8000, lr=rates, start=0)
+    truth = exact(rates)
+    assert curve.loss.shape == curve.lower.shape == (8001,)
+    assert curve.lower[-1] < truth[-1] < curve.upper[-1]
+    assert curve.upper[-1] - curve.lower[-1] < exact(CONSTANT)[-1] - exact(COOLED)[-1]  # what a cooldown is worth
+
+
+def test_a_forecast_may_start_within_the_log_and_change_the_batch(law):
+    curve = law.forecast(steps=1000, lr=lambda step: COOLED[3000 + step], start=3000)
+    np.testing.assert_allclose(curve.loss, exact(COOLED)[3000:], atol=0.01)
+    larger = law.forecast(steps=4000, lr=0.5, start=0, batch_factor=4)
+    assert larger.lower[-1] < exact(CONSTANT, 16)[-1] < larger.upper[-1] < exact(CONSTANT)[-1]
+    assert ("batch-size", "info") in {(note.code, note.severity) for note in pickle.loads(pickle.dumps(larger)).notes}
+
+
+def test_the_best_schedule_is_nearly_the_best_of_the_usual_ones(law):
+    best = law.best_schedule(steps=4000, start=0)
+    assert best.lr.max() <= 0.5
+    assert best.final_loss == law.forecast(steps=4000, lr=best.lr, start=0).final_loss
+    usual = [0.5 * np.minimum((1 - np.arange(4000) / 4000) / share, 1) for share in (0.01, 0.1, 0.3, 1)]
+    assert exact(best.lr)[-1] < min(exact(rates)[-1] for rates in usual) + 0.005
+
+
+def test_a_constant_rate_does_not_identify_the_noise(law):
+    blind = ss.fit_loss(log_of(CONSTANT))
+    with warnings.catch_warnings(action="error"):
+        blind.forecast(steps=1000)
+    with pytest.warns(ss.AssumptionWarning, match="only that of a typical run"):
+        curve = blind.forecast(steps=1000, lr=COOLED[3000:], start=3000)
+    seen = law.forecast(steps=1000, lr=COOLED[3000:], start=3000)
+    assert curve.upper[-1] - curve.lower[-1] > 5 * (seen.upper[-1] - seen.lower[-1])
+
+
+def test_a_snapshot_gives_a_log_its_noise():
+    snapshot = ss.load_snapshot()
+    log = ss.TrainingLog(steps=4 * STEPS, loss=1.5 + 9 / np.sqrt(STEPS), lr=snapshot.lr)
+    fitted = ss.fit_loss(log, snapshot=snapshot)
+    assert fitted.noise_floor == pytest.approx(ss.forecast(snapshot, steps=2000).noise_loss[-1], rel=0.25)
+    assert not fitted.forecast(steps=100, lr=0).notes
+
+
+def test_far_from_what_was_seen_warns(law):
+    for settings, message in (({"lr": 1.5}, "3 times the highest"), ({"steps": 10**5}, "times as far")):
+        with pytest.warns(ss.AssumptionWarning, match=message):
+            law.forecast(**{"steps": 100, "lr": 0.5} | settings)
+
+
+def test_spikes_and_nans_hardly_move_a_fit(law):
+    def spoil(losses):
+        losses[[30, 31, 50]] += 3, 0.5, np.nan
+        return losses
+
+    spoilt = ss.fit_loss(log_of(COOLED, spoil))
+    assert {note.code: note.severity for note in spoilt.notes} == {"not-finite": "info", "spikes": "info"}
+    clean, moved = (each.forecast(steps=4000, lr=COOLED) for each in (law, spoilt))
+    assert abs(moved.final_loss - clean.final_loss) < (clean.upper[-1] - clean.final_loss) / 4
+
+
+@pytest.mark.parametrize(
+    ("change", "code"),
+    [
+        (lambda losses: np.where(STEPS > 3500, np.nan, losses), "diverged"),
+        (lambda losses: losses + 0.1 * np.maximum(STEPS / 2000 - 1, 0), "rising"),
+    ],
+)
+def test_a_run_that_goes_wrong_is_unreliable(change, code):
+    assert (code, "unreliable") in {(note.code, note.severity) for note in ss.fit_loss(log_of(CONSTANT, change)).notes}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"loss": np.random.default_rng(0).normal(2, 0.1, 80)}, "does not fall"),
+        ({"loss": np.ones(80)}, "does not fall"),
+        ({"loss": STEPS / 100}, "does not fall"),
+        ({"steps": [1, 2, 3], "loss": [3, 2, 1]}, "needs 8 losses"),
+        ({"loss": np.full(80, np.nan)}, "No loss is a finite"),
+        ({"loss": [1, 2]}, "there are 80 steps"),
+        ({"steps": STEPS / 7}, "must count the steps"),
+        ({"lr": 0}, "rate is 0"),
+        ({"lr": -1}, "at least 0"),
+    ],
+)
+def test_a_log_with_nothing_to_fit_is_refused(arguments, message):
+    with pytest.raises(ss.InputError, match=message):
+        ss.fit_loss(ss.TrainingLog(**{"steps": STEPS, "loss": 2 + 9 / STEPS**0.5, "lr": 0.1} | arguments))
+
+
+def test_a_long_noisy_training_log_is_thinned():
+    steps = np.arange(1, 200_001)
+    noisy = 2 + 20 / np.sqrt(steps) + np.random.default_rng(0).normal(0, 0.1, steps.size)
+    curve = ss.fit_loss(ss.TrainingLog(steps=steps, loss=noisy, lr=1e-3)).forecast(steps=200_000)
+    assert curve.final_loss == pytest.approx(2 + 20 / np.sqrt(400_000), abs=0.005)
+
+
+ROWS = [{"step": step, "loss": 3 - step / 100, "learning_rate": 0.01 - step / 10_000} for step in range(5, 51, 5)]
+EVALUATIONS = [{"step": step, "eval_loss": 4 - step / 100} for step in range(6, 49, 6)]
+TABLE = pandas.DataFrame([*ROWS, *EVALUATIONS])
+
+
+def write_tensorboard(path):
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(path) as writer:
+        for row in (*ROWS, *EVALUATIONS):
+            for name in row.keys() - {"step"}:
+                writer.add_scalar(name.replace("_", "/", name == "eval_loss"), row[name], row["step"])
+
+
+def write_wandb(path):
+    names = {name: f"a, b; lr=1 - {name}" for name in TABLE} | {"step": "trainer/global_step"}
+    table = TABLE.assign(eval_loss__MIN=0.0).rename(columns=names | {"eval_loss__MIN": "a - eval_loss__MIN"})
+    table.to_csv(path, index_label="Step")
+
+
+WRITERS = {
+    "trainer_state.json": lambda path: path.write_text(
+        json.dumps({"log_history": [*ROWS, *EVALUATIONS, {"step": 50, "train_loss": 9}]})
+    ),
+    "restarted.jsonl": lambda path: path.write_text(
+        "\n".join(map(json.dumps, [{"step": 12, "eval_loss": 99}, *ROWS, *EVALUATIONS[::-1]]))
+    ),
+    "lightning.csv": lambda path: (
+        TABLE.assign(epoch=0, **{"lr-A/pg2": 2 * TABLE.learning_rate})
+        .rename(columns={"learning_rate": "lr-A/pg1", "eval_loss": "val_loss", "loss": "train_loss_step"})
+        .to_csv(path, index=False)
+    ),
+    "spreadsheet.CSV": lambda path: TABLE.to_csv(
+        path, sep=";", decimal=",", encoding="utf-8-sig", lineterminator="\r\n"
+    ),
+    "wandb.csv": write_wandb,
+    "events": write_tensorboard,
+}
+
+
+@pytest.mark.parametrize("name", [*WRITERS, "DataFrame"])
+def test_every_format_gives_the_same_log(name, tmp_path):
+    if name in WRITERS:
+        WRITERS[name](tmp_path / name)
+    log = ss.load_log(tmp_path / name if name in WRITERS else TABLE.set_index("step"))
+    assert (log.kind, log.steps.tolist()) == ("validation loss", list(range(6, 49, 6)))
+    np.testing.assert_allclose(log.loss, 4 - log.steps / 100, rtol=1e-6)
+    np.testing.assert_allclose(log.lr, 0.01 - log.steps / 10_000, rtol=1e-6)
+
+
+def test_columns_may_be_named_and_few_evaluations_are_passed_over():
+    assert ss.load_log(TABLE, loss="loss", lr=lambda step: 0.5).lr.tolist() == [0.5] * 10
+    log = ss.load_log(TABLE[:-2])
+    assert (log.kind, [note.code for note in log.notes]) == ("training loss", ["training-loss"])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "step,loss\n1,2\n2,1\n", "no column seems to be the lr.*'step', 'loss'"),
+        ("a.csv", "step,a - loss,b - loss,lr\n1,2,2,1\n2,1,1,1\n", "several columns may be the loss"),
+        ("a.csv", "epoch,loss,lr\n1,2,1\n2,1,1\n", "Name one with step="),
+        ("a.csv", "step,loss,lr\n1,2,1\n2,oops,1\n", "'loss' must hold numbers"),
+        ("a.csv", "step;loss;lr\n1.000;2;1\n2.000;1;1\n", "separate thousands"),
+        ("a.csv", "", "cannot be read"),
+        ("a.jsonl", '{"step": 1, "lo', "cannot be read"),
+        ("a.log", "step 1: loss 2.5", "Free text is not read"),
+        ("a.npz", "no archive", "cannot be read as a saved recording"),
+    ],
+)
+def test_a_file_that_is_unclear_says_why(name, text, message, tmp_path):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ss.InputError, match=message):
+        ss.load_log(tmp_path / name)
+
+
+def test_the_command_answers_for_the_shipped_recording_with_no_warning(cli):
+    outcome = cli("forecast")
+    assert outcome.out.startswith("Over 5,000 more steps, a cooldown over the last 20% should end at a validation loss")
+    assert "Do not rely" not in outcome.out
+    assert "warning" not in outcome.err.lower()
+
+
+def test_the_command_on_a_log_keeps_its_name_as_text(cli, tmp_path):
+    name = "<b>$x$[red].csv"
+    pandas.DataFrame({"step": STEPS, "lr": COOLED[STEPS - 1], "loss": exact(COOLED)[STEPS]}).to_csv(tmp_path / name)
+    assert name in cli("forecast", name, "--schedule", "linear", "--steps", 2000, "--out", "report").out
+    html = (tmp_path / "report" / "forecast.html").read_text("utf-8")
+    assert "&lt;b&gt;$x$[red].csv" in html
+    (result,) = json.loads((tmp_path / "report" / "forecast.json").read_text())["results"]
+    truth = exact(np.r_[COOLED, 0.5 * (1 - np.arange(2000) / 2000)])[-1]
+    assert result["final_loss"] == pytest.approx(truth, abs=0.01)
+    assert "--batch-factor" in cli("forecast", name, "--batch-size", 8).err
