@@ -1,4 +1,4 @@
-"""A plain training loop, and the five lines that ask what a cooldown would do. It needs torch and scikit-learn."""
+"""A plain training loop, and the lines that ask where it will end. It needs torch and scikit-learn."""
 
 import torch
 from sklearn.datasets import load_digits
@@ -15,14 +15,16 @@ model = nn.Sequential(nn.Linear(16, 6), nn.Tanh(), nn.Linear(6, 10))
 loss_fn = nn.CrossEntropyLoss()
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.02, weight_decay=0.1)
 
-for epoch in range(1, 41):
+recorder = ss.Recorder(optimizer)
+
+for _ in range(30):
     for inputs, targets in loader:
         optimizer.zero_grad()
-        loss_fn(model(inputs), targets).backward()
+        loss = loss_fn(model(inputs), targets)
+        loss.backward()
         optimizer.step()
+        recorder.log(loss)
 
-    if epoch % 40 == 0:
-        snapshot = ss.Snapshot.from_torch(model, loss_fn, loader, optimizer)
-        snapshot.save(f"epoch{epoch}.npz")
-        print(snapshot)
-        print(ss.forecast(snapshot, steps=1000, lr_factor=lambda step: 1 - step / 1000))
+recorder.save("run.npz")
+law = ss.fit_loss(recorder)
+print(law, law.forecast(steps=1000), law.best_schedule(steps=1000), sep="\n")

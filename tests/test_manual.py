@@ -49,19 +49,19 @@ def test_the_solver_in_contributing_runs_on_every_ensemble(run_page):
 
 def test_the_tutorial_quotes_what_its_code_gives(run_page):
     names = run_page("tutorial.md")
-    problem, optimizer, law, run, real, snapshot = map(
-        names.get, ["problem", "optimizer", "law", "run", "real", "snapshot"]
+    problem, optimizer, law, run, real, fitted = map(
+        names.get, ["problem", "optimizer", "law", "run", "real", "fitted"]
     )
     bound = ss.pac_bayes.gap_bound(law, prior_variance=0.1, samples=50_000)
     verdicts = [ss.compare(real, theory).verdict for theory in (law, ss.predict(problem, optimizer))]
-    noise = ss.forecast(snapshot, steps=1000).noise_loss[-1]
+    constant = fitted.forecast(steps=5000).final_loss
     quotes = [
         f"The verdict is `{ss.compare(run, law).verdict}`",
         "The mean is ({:.2f}, {:.2f})".format(*law.mean),
         f"by at most {bound.value:.3f},",
         "The verdicts are `{}` and `{}`".format(*verdicts),
         f"only {law.variances.sum() / real.estimate.variances.sum():.2f} of the real",
-        f"loss of {snapshot.loss:.2f}, about {noise:.2f} is noise",
+        f"loss of {constant:.2f}, and cooling down at {names['cooled'].final_loss:.2f}",
     ]
     steps = PAGES["tutorial.md"].partition("## Examples")[0]
     prose = " ".join(CODE.sub("", steps).replace("−", "-").split())

@@ -117,7 +117,7 @@ def _forecast_loss(
 
     output.prepare("forecast", *files, snapshot)
     logs = [load_log(file, loss=columns.loss, lr=columns.rate, step=columns.step) for file in files]
-    law = fit_loss(logs or None, snapshot=snapshot and load_snapshot(snapshot))
+    law = fit_loss(logs or None, snapshot=load_snapshot(snapshot) if snapshot else None)
     steps = law.last_step if steps is None else check.count("--steps", steps)
     require_memory(800 * steps, f"A report on {steps:,} steps", "Lower --steps")
     # After a cooldown there is no rate left to go on with.

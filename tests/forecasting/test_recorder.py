@@ -2,8 +2,10 @@
 
 import copy
 import io
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -275,3 +277,45 @@ def test_trainer_records_and_resumes(tmp_path):
         assert (log.kind, log.steps.tolist()) == ("validation loss", list(range(2, 25, 2)))
         np.testing.assert_allclose(log.loss, logs[0].loss, rtol=1e-5)
         np.testing.assert_allclose(log.lr, 0.01 * (1 - (log.steps - 1) / 24), rtol=1e-5)
+
+
+@pytest.mark.validation
+@pytest.mark.parametrize("framework", ["lightning", "accelerate"])
+def test_a_framework_records_what_a_plain_loop_does(framework, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    generator = torch.Generator().manual_seed(0)
+    noises = [noise for _ in range(12) for noise in [noise_of(generator)] * 2]
+    model = Bowl()
+    optimizer = torch.optim.SGD(model.parameters(), lr=LR)
+    if framework == "lightning":
+        import lightning
+
+        page = (Path(__file__).parents[2] / "docs" / "loss.md").read_text("utf-8")
+        exec(re.search(r"class Record\(.*?(?=```)", page, re.DOTALL)[0], names := {"lightning": lightning, "ss": ss})
+        module = lightning.LightningModule()
+        module.model, module.training_step, module.configure_optimizers = (
+            model,
+            lambda batch: model(batch),
+            lambda: optimizer,
+        )
+        settings = {"max_epochs": 1, "accelerator": "cpu", "logger": False, "enable_checkpointing": False}
+        trainer = lightning.Trainer(accumulate_grad_batches=2, callbacks=[names["Record"]()], **settings)
+        trainer.fit(module, torch.utils.data.DataLoader(noises, batch_size=None))
+    else:
+        import accelerate
+
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+        model, optimizer = accelerator.prepare(model, optimizer)
+        recorder = ss.Recorder(optimizer)
+        for noise in noises:
+            with accelerator.accumulate(model):
+                accelerator.backward(loss := model(noise))
+                optimizer.step()
+                optimizer.zero_grad()
+                recorder.log(loss)
+        recorder.save("run.npz")
+    recorded(steps=12).save("plain.npz")
+    actual, expected = (np.load(name) for name in ("run.npz", "plain.npz"))
+    np.testing.assert_allclose(actual["products"], expected["products"], rtol=1e-4)
+    assert actual["training"][-1, 1] == pytest.approx(expected["training"][-1, 1], rel=0.5)

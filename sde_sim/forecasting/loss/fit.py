@@ -20,6 +20,7 @@ from .model import KNOTS, Model, Parameters
 
 _ROUNDS = 5  # of fitting, and then estimating the errors from the fit
 _ROUGHNESS = 0.5  # what `Fit.roughness` is expected to be
+_SHAPE_ERROR = 0.1  # of a change in the noise
 _FARTHEST = 6  # prior deviations
 
 
@@ -42,14 +43,16 @@ class Fit:
         return float(np.linalg.norm(self.deviations[:, Parameters._fields.index("log_floor")]))
 
     def unexplained_variance(self, progress: Array, noise: Array) -> Array:
-        """Return what no parameter holds: the bends that the trend has yet to take, and a run's own scatter."""
+        """Return what no parameter holds: bends yet to come, the spectrum's true shape, and a run's own scatter."""
         reference = self.model.reference_progress
         beyond = np.log(np.maximum(progress / reference, 1))
         fall = self.parameters.level - self.model.trend(self.parameters, np.maximum(progress, reference))
         losses = self.losses[0]
         usual_noise = np.median(self.model.noise(self.parameters, losses.course)[losses.course.places(losses.steps)])
         scatter = losses.scatter * np.clip(noise / usual_noise, 0.5, 4)
-        return np.asarray((self.roughness * fall) ** 2 * beyond / 3 + scatter**2)
+        return np.asarray(
+            (self.roughness * fall) ** 2 * beyond / 3 + (_SHAPE_ERROR * (noise - usual_noise)) ** 2 + scatter**2
+        )
 
     def variance(self, function: Callable[[Parameters], Array]) -> Array:
         """Return the variance of a function of the parameters, by the delta method."""

@@ -315,4 +315,4 @@ def _as_log(run: object) -> LogRecord:
         return LogRecord.from_recording(unwrap_recorder(run))
     if isinstance(run, Snapshot):
         raise InputError("A snapshot has no trend. Give a log, and the snapshot as snapshot=.")
-    return unwrap_log(run if isinstance(run, TrainingLog) else load_log(run))  # type: ignore[arg-type]
+    return unwrap_log(run if isinstance(run, TrainingLog) else load_log(run))

@@ -13,6 +13,7 @@ from .log import LogRecord
 _UNKNOWN_FLOOR = 0.5  # the deviation of the floor's logarithm
 _SPIKE = 8  # times the scatter
 _LARGEST_FLOOR = 0.7  # of the loss
+_VANISHING = 0.3  # of the lowest logged loss
 _HIGHER_RATE = 1.1, 2  # times the highest seen: for a note, and for a warning
 _FURTHER = 3, 10  # times the log's progress, likewise
 _BATCH_CHANGE = 1, 8  # the factor either way, likewise
@@ -69,6 +70,9 @@ def forecast_notes(fit: Fit, highest_factor: float, progress: Array, noise: Arra
     notes += _graded(
         "batch-size", max(batch_factor, 1 / batch_factor), _BATCH_CHANGE, f"{text} A short run would check it."
     )
+    if fit.model.trend(fit.parameters, progress[-1:])[0] < _VANISHING * fit.losses[0].values.min() > 0:
+        text = "The trend leads to almost no loss, as when the data are memorised, and it cannot go on like that."
+        notes.append(unreliable("vanishing", f"{text} Forecast fewer steps, or a validation loss."))
     if progress[0] < fit.model.first_progress:
         text = "The start of a run is not fitted, so the first steps are only read off the log, with a wide interval."
         notes.append(info("early-steps", text))

@@ -47,9 +47,11 @@ class LogRecord:
         finite = np.isfinite(losses)
         if not finite.any():
             raise InputError(f"No {kind} is a finite number, so there is nothing to fit.")
-        if not finite[-1] and not finite[-2]:
-            since = f"The {kind} is not finite after step {steps[finite][-1]:,.0f}, so the run seems to have diverged."
-            notes += (unreliable("diverged", f"{since} A forecast does not foresee that. Lower the rate."),)
+        last = steps[finite][-1]
+        # In a table, a NaN looks like a row with no loss. So what counts is that the losses stop before the run does.
+        if rates.last_step - last > max(2 * np.diff(steps[finite], prepend=0)[-3:].max(), 0.01 * last):
+            text = f"There is no finite {kind} after step {last:,.0f}, though the run goes on to {rates.last_step:,}."
+            notes += (unreliable("diverged", f"{text} If it diverged, no forecast holds. Lower the rate."),)
         elif not finite.all():
             notes += (info("not-finite", f"Losses that are not finite ({(~finite).sum():,} here) were left out."),)
         return cls(steps=steps[finite], losses=losses[finite], rates=rates, kind=kind, notes=notes, recording=recording)
@@ -62,8 +64,9 @@ class LogRecord:
             raise InputError("The recorder has no steps or no losses. Call its log(loss) after each optimizer.step().")
         before = Rates.from_samples(np.zeros(1), recording.rates[:1], recording.first_step)
         rates = before.then(recording.first_step, Rates.of_each_step(recording.rates))
+        kind = "validation loss" if validated else "training loss"
         notes = () if validated else too_few_validation_notes(len(recording.validation))
-        return cls.from_rows(*rows.T, rates, "validation loss" if validated else "training loss", notes, recording)
+        return cls.from_rows(rows[:, 0], rows[:, 1], rates, kind, notes, recording)
 
 
 def too_few_validation_notes(count: int) -> tuple[Note, ...]:

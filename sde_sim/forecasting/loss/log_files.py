@@ -32,8 +32,10 @@ if TYPE_CHECKING:
     import pandas
 
 # The names of a column of steps, best first. W&B's own "Step" counts calls, so a trainer's count comes before it.
-_STEPS = ("trainer global step", "train global step", "global step", "current steps", "step", "steps", "iteration")
-_STEPS += ("iter", "iter num", "train step", "it")
+_STEPS = (
+    *("trainer global step", "train global step", "global step", "current steps"),
+    *("step", "steps", "iteration", "iter", "iter num", "train step", "it"),
+)
 _VALIDATION = {"val", "valid", "validation", "eval", "dev"}
 _PLAIN_LOSS = {"loss", "train", "training", "step", *_VALIDATION}
 _IN_A_FOLDER = ("trainer_state.json", "metrics.csv")

@@ -39,7 +39,7 @@ class Recording:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         with FORMAT.opened(path) as (_, arrays):
-            recording = cls(**json.loads(str(arrays["settings"])), **{name: arrays[name] for name in _ARRAYS})
+            recording = cls(**json.loads(str(arrays["settings"])) | {name: arrays[name] for name in _ARRAYS})
             rows = len(recording.rates) // check.count("width", recording.width)
             check.count("first_step", recording.first_step, least=0)
             shapes = recording.products.shape, recording.training.shape[1:], recording.validation.shape[1:]
