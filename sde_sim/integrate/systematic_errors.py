@@ -58,8 +58,8 @@ class Transient:
             return "The run is too short to show that it has forgotten its start. Raise steps, with 4 paths or more."
         needed = self.elapsed + math.ceil((1 + math.log(max(self.size / target, 1.0))) / self.slowest_rate)
         return (
-            f"The paths have not forgotten their start. Raise burn_in from {burn_in:,} to about {needed:,}, "
-            'or for a law at one time pass at="end".'
+            'The paths have not forgotten their start, which only a law at one time (at="end") allows for. '
+            f"Raise burn_in from {burn_in:,} to about {needed:,}."
         )
 
 

@@ -47,7 +47,7 @@ class Schedule:
         require_memory(128 * length, f"A schedule of {length:,} steps")
         values = check.real_array(label, [source(step) for step in range(length)] if callable(source) else source)
         if values.shape != shape:
-            raise InputError(f"{label} gives shape {values.shape}, but {length:,} steps in all need {shape}.")
+            raise InputError(f"{label} gives shape {values.shape}, but a run of {length:,} steps in all needs {shape}.")
         if name == "lr":
             _refuse_steps(values < 0, values, f"{label} must be at least 0")
         elif self.optimizer.is_builtin:  # its other settings are decay rates, such as betas

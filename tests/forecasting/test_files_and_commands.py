@@ -84,7 +84,8 @@ def test_a_sweep_holds_each_forecasts_end(shipped, tmp_path):
 
 
 def test_the_command(cli, shipped, tmp_path):
-    result = cli("forecast", "--out", "out")
+    shipped.save("own.npz")
+    result = cli("forecast", "own.npz", "--out", "out")
     gain = ss.forecast(shipped, steps=1000, lr_factor=lambda step: 1 - step / 1000).gain[-1]
     assert (
         result.status == 0
@@ -92,7 +93,6 @@ def test_the_command(cli, shipped, tmp_path):
     )
     assert result.out.splitlines()[0] in (tmp_path / "out" / "forecast.html").read_text("utf-8")
     assert (tmp_path / "out" / "forecast.png").stat().st_size > 0
-    shipped.save("own.npz")
     found = cli("forecast", "own.npz", "--steps", "1e2", "--schedule", "cosine", "--batch-size", 32, "--json").json
     curve = ss.forecast(shipped, steps=100, lr_factor=lambda step: np.cos(np.pi * step / 200) ** 2, batch_size=32)
     assert found["results"][0]["noise_loss"] == pytest.approx(curve.noise_loss)

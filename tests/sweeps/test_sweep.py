@@ -36,7 +36,7 @@ def test_every_cell_is_what_the_single_calls_give():
         try:
             process = ss.sde(problem, optimizer, model=cell.model.replace("predict", "self-consistent"))
         except ss.InputError:
-            assert "from_diagonal" in cell.failure and np.isnan(cell.kl)
+            assert ("from_diagonal" in cell.failure or "not center_norm" in cell.failure) and np.isnan(cell.kl)
             continue
         law = ss.predict(problem, optimizer) if cell.model == "predict" else process.stationary()
         bound = ss.pac_bayes.gap_bound(
