@@ -1,7 +1,7 @@
 """Optional libraries and torch devices. What is asked for and missing is an error, never a silent fallback."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -96,29 +96,3 @@ def torch_setting(owner: object, name: str, value: object) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, before)
-
-
-@contextmanager
-def full_precision_convolutions() -> Iterator[None]:
-    """Turn off TF32 in cuDNN's convolutions inside the block.
-
-    `cudnn.conv.fp32_precision` inherits from `cudnn.fp32_precision` until it is set, and reading it gives the inherited
-    value. Writing that value back would end the inheritance for good. So the parent is changed first, and is restored
-    to "none", which means to inherit, if that gives the value that it had.
-    """
-    cudnn = import_module("torch").backends.cudnn
-
-    def restore_parent(before: str) -> None:
-        cudnn.fp32_precision = "none"
-        if cudnn.fp32_precision != before:
-            cudnn.fp32_precision = before
-
-    with ExitStack() as stack:
-        if not hasattr(cudnn, "conv"):  # before torch 2.9
-            stack.enter_context(torch_setting(cudnn, "allow_tf32", False))
-        elif cudnn.conv.fp32_precision == "tf32":
-            stack.callback(restore_parent, cudnn.fp32_precision)
-            cudnn.fp32_precision = "ieee"
-            if cudnn.conv.fp32_precision == "tf32":  # it was set explicitly, so it does not inherit
-                stack.enter_context(torch_setting(cudnn.conv, "fp32_precision", "ieee"))
-        yield

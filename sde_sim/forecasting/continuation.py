@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,8 +14,9 @@ from sde_sim._support import checks as check
 from sde_sim._support.checks import Array, Seed, frozen
 from sde_sim._support.devices import require_extra
 from sde_sim._support.memory import require_memory
-from sde_sim._support.text import summary, warn
-from sde_sim.errors import AssumptionWarning, InputError
+from sde_sim._support.notes import unreliable, warn_of
+from sde_sim._support.text import summary
+from sde_sim.errors import InputError
 from sde_sim.integrate.driver import Block, drive
 from sde_sim.integrate.options import optional_count, seed_and_key
 
@@ -60,7 +62,7 @@ class Continuation:
     seed : int or None
         Pass it as `rng` to repeat the run. It is None if `rng` was a generator.
     notes : tuple of str
-        Reasons why the run may differ from your own training. Each is also given as a warning.
+        Reasons why the run may differ from your own training. One that is "unreliable" is also given as a warning.
     """
 
     steps: Array
@@ -99,6 +101,7 @@ def continue_training(
     lr_factor: Factor = None,
     scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
     max_grad_norm: float | None = None,
+    accumulation: int = 1,
     paths: int = 8,
     record_every: int | None = None,
     evaluation_batches: int = 64,
@@ -116,8 +119,8 @@ def continue_training(
         The model at the checkpoint.
     loss_fn : callable or None
         Called as ``loss_fn(outputs, targets)``. None takes the model's own ``.loss``.
-    data : DataLoader, Dataset, (inputs, targets) or list of batches
-        The whole training set.
+    data : DataLoader, Dataset, (inputs, targets), iterable of batches, or callable
+        The training set. A function that returns a batch, or a long iterable, is read as a stream of independent draws.
     optimizer : torch.optim.Optimizer or sequence of them
         Any optimizer, with its state. Several may share the weights between them, as Muon and AdamW do.
     steps : int
@@ -132,6 +135,8 @@ def continue_training(
         In place of `lr_factor`, one scheduler for each optimizer. A copy of it is stepped after every batch.
     max_grad_norm : float, optional
         Clips each gradient, as ``clip_grad_norm_`` does.
+    accumulation : int, default 1
+        The number of batches whose mean gradient makes one step.
     paths : int, default 8
         The number of copies, at least 2.
     record_every : int, optional
@@ -164,43 +169,54 @@ def continue_training(
     >>> continue_training(model, torch.nn.MSELoss(), data, sgd, **settings).steps
     array([ 0,  5, 10])
     """
-    require_extra("torch", "continue_training")
+    torch = require_extra("torch", "continue_training")
     from sde_sim.problems.pytorch.problem import TrainingSetup
     from sde_sim.problems.pytorch.random_state import data_generators, draw_seed, seeded
 
-    from .copies import CopyEnsemble, GroupSchedule, NoiseLossObserver, TrainingCopy
+    from .copies import CopyEnsemble, NoiseLossObserver, TrainingCopy
 
     steps = check.count("steps", steps)
     paths = check.count("paths", paths, least=2)
     record_every = optional_count("record_every", record_every) or -(-steps // _DEFAULT_RECORDS)
     evaluation_batches = check.count("evaluation_batches", evaluation_batches)
-    if max_grad_norm is not None:
-        max_grad_norm = check.number("max_grad_norm", max_grad_norm, above=0)
     require_memory(64 * steps + 32 * paths * (steps // record_every + 2), f"A run of {steps:,} steps", "Lower steps")
     seed, key = seed_and_key(rng)
     generator = np.random.default_rng(key)
 
-    with seeded(data_generators(data), draw_seed(generator)):
-        setup = TrainingSetup(model, loss_fn, data, optimizer, batch_size=batch_size, sampling=sampling)
+    with seeded(data_generators(data), draw_seed(generator)), torch.inference_mode(False):
+        setup = TrainingSetup(
+            model,
+            loss_fn,
+            data,
+            optimizer,
+            batch_size=batch_size,
+            sampling=sampling,
+            accumulation=accumulation,
+            max_grad_norm=max_grad_norm,
+        )
+        _require_no_global_hooks()
         _require_memory_for_copies(setup, paths)
         if scheduler is None:
             rates = _rates_from_factor(setup, lr_factor, steps)
         else:
             rates = _rates_from_schedulers(setup, scheduler, lr_factor, steps)
         observer = NoiseLossObserver(setup, [*range(0, steps, record_every), steps], evaluation_batches, generator)
-        schedule = GroupSchedule(rates.settings, max_grad_norm)
-        copies = [TrainingCopy(setup, schedule, np.random.default_rng([key, path])) for path in range(paths)]
+        copies = [TrainingCopy(setup, rates.settings, np.random.default_rng([key, path])) for path in range(paths)]
         ensemble = CopyEnsemble(copies)
         block = Block(slice(0, 1), np.array([0, paths]))
         drive(lambda _: ensemble, [observer], [block], steps=steps, progress=progress, activity="Training copies")
+        if rates.factors.any() and any(_present_rates(setup)) and not ensemble.has_moved(setup):
+            raise InputError(
+                "The optimizer's steps moved no weight. If it is a wrapper that waits for its trainer, pass the "
+                "optimizer inside it."
+            )
 
     records = observer.result()
     bessel_correction = paths / (paths - 1)
     gaps = bessel_correction * records.gaps
     data_errors = bessel_correction * records.data_errors
-    notes = rates.notes + setup.mode_notes()
-    for note in notes:
-        warn(note, AssumptionWarning)
+    notes = (*rates.notes, *(unreliable("model", note) for note in setup.notes()))
+    warn_of(notes)
     return Continuation(
         steps=frozen(np.array(observer.save_steps())),
         noise_loss=frozen(gaps.mean(axis=1)),
@@ -222,6 +238,12 @@ def error_among_copies(gaps: Array) -> Array:
     return np.array(gaps.std(axis=-1, ddof=1) * (paths - 1) / (paths - 2) / math.sqrt(paths))
 
 
+def _require_no_global_hooks() -> None:
+    module = vars(sys.modules["torch.optim.optimizer"])
+    if module["_global_optimizer_pre_hooks"] or module["_global_optimizer_post_hooks"]:
+        raise InputError("A step hook is registered for all optimizers, and the copies would run it. Remove it first.")
+
+
 def _require_memory_for_copies(setup: TrainingSetup, paths: int) -> None:
     if setup.device.type == "cpu":
         model_bytes = sum(weight.nbytes for weight in setup.model.parameters())
@@ -237,7 +259,8 @@ class _Rates(NamedTuple):
 
 
 def _present_rates(setup: TrainingSetup) -> list[float | None]:
-    return [group.get("lr") for optimizer in setup.optimizers for group in optimizer.param_groups]
+    rates = [group.get("lr") for optimizer in setup.optimizers for group in optimizer.param_groups]
+    return [rate.item() if hasattr(rate, "item") else rate for rate in rates]
 
 
 def _rates_from_factor(setup: TrainingSetup, lr_factor: Factor, steps: int) -> _Rates:
@@ -252,9 +275,13 @@ def _rates_from_factor(setup: TrainingSetup, lr_factor: Factor, steps: int) -> _
 def _rates_from_schedulers(
     setup: TrainingSetup, given: LRScheduler | Sequence[LRScheduler], lr_factor: Factor, steps: int
 ) -> _Rates:
+    from sde_sim.problems.pytorch.optimizer_copies import without_framework
+
     schedulers = list(given) if isinstance(given, Sequence) else [given]
     by_optimizer = {
-        id(getattr(scheduler, "optimizer", None)): scheduled_settings(scheduler, lr_factor, steps)
+        id(without_framework(getattr(without_framework(scheduler), "optimizer", None))): scheduled_settings(
+            scheduler, lr_factor, steps
+        )
         for scheduler in schedulers
     }
     if by_optimizer.keys() != set(map(id, setup.optimizers)) or len(by_optimizer) < len(schedulers):

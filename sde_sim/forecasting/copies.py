@@ -22,28 +22,25 @@ from sde_sim._support.checks import Array
 from sde_sim.errors import DivergenceError, InputError
 from sde_sim.integrate.driver import Block, Observer
 from sde_sim.problems.pytorch.batches import Batch
+from sde_sim.problems.pytorch.examples import ExamplePool
 from sde_sim.problems.pytorch.hvp import substitute_output
 from sde_sim.problems.pytorch.model_loss import NO_LOSS_WEIGHT, Evaluation, as_model_error
 from sde_sim.problems.pytorch.optimizer_copies import Groups, copy_optimizer
 from sde_sim.problems.pytorch.problem import TorchProblem, TrainingSetup
-from sde_sim.problems.pytorch.random_state import draw_seed
+from sde_sim.problems.pytorch.random_state import draw_seed, reseed
 
 _MAX_OUTPUT_BYTES = 2**24  # of one copy's outputs, held at a time
 
 
-@dataclass(frozen=True)
-class GroupSchedule:
-    settings: Callable[[int], Groups]  # of all the optimizers' parameter groups, at a step
-    max_grad_norm: float | None
-
-
 class TrainingCopy:
-    """One copy of the model and its optimizers."""
+    """One copy of the model and its optimizers. `settings` gives what to change in each parameter group, at a step."""
 
-    def __init__(self, setup: TrainingSetup, schedule: GroupSchedule, rng: np.random.Generator) -> None:
+    def __init__(self, setup: TrainingSetup, settings: Callable[[int], Groups], rng: np.random.Generator) -> None:
         self.problem = setup.new_problem()
         self._examples = setup.examples
-        self._schedule = schedule
+        self._data_generators = [] if isinstance(setup.examples, ExamplePool) else setup.generators
+        self._settings = settings
+        self._max_grad_norm = setup.max_grad_norm
         self._rng = rng
         self._batch_rows = setup.batching.rows(rng)
         self._step = 0
@@ -56,8 +53,9 @@ class TrainingCopy:
     def advance(self, steps: int) -> None:
         with self.problem.running(train=None):
             for _ in range(steps):
-                for group, settings in zip(self._groups, self._schedule.settings(self._step), strict=True):
+                for group, settings in zip(self._groups, self._settings(self._step), strict=True):
                     group.update(settings)
+                reseed(self._data_generators, draw_seed(self._rng))  # for any augmentation
                 self._take_step(self._examples.take(next(self._batch_rows)), draw_seed(self._rng))
                 self._step += 1
 
@@ -89,8 +87,8 @@ class TrainingCopy:
             )
         with as_model_error("The backward pass failed on this data"):
             loss.backward(inputs=self.problem.weights)
-            if self._schedule.max_grad_norm is not None:
-                torch.nn.utils.clip_grad_norm_(self.problem.weights, self._schedule.max_grad_norm)
+            if self._max_grad_norm is not None:
+                torch.nn.utils.clip_grad_norm_(self.problem.weights, self._max_grad_norm)
         return value
 
     def _clear_gradients(self) -> None:
@@ -110,6 +108,9 @@ class CopyEnsemble:
     def advance(self, steps: int) -> None:
         for copy in self.copies:
             copy.advance(steps)
+
+    def has_moved(self, setup: TrainingSetup) -> bool:
+        return any(not all(map(torch.equal, copy.problem.weights, setup.weights.values())) for copy in self.copies)
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sde_sim._support.notes import Note, info, unreliable
+from sde_sim._support.notes import INFO, UNRELIABLE, Note, info, unreliable
 from sde_sim.problems.batching import Batching
 
 from .schedules import TrainingPlan
@@ -19,6 +19,7 @@ STANDARD_STEPS = 1000  # the horizon at which a snapshot judges the trend
 _FEWEST_STEPS = 100
 _V_RATIO = 1.25  # between the squared gradient and the optimizer's v, either way
 _LARGE_V_RATIO = 1.6  # Half of a smaller one's logarithm is in the error bar.
+_CLIPPED = 0.9  # the mean factor on a gradient
 _FLOOR_SHARE = 0.2  # of the loss
 _MOTION_SHARE = 0.25  # of the squared gradient
 _EDGE = 0.5  # of the stability limit
@@ -53,6 +54,9 @@ def forecast_notes(
     notes += _last_batch_notes(plan.batching)
     if model.batch_statistics:
         notes += _batch_statistics_notes(model.batching, plan.batching)
+    if model.clip_factor < _CLIPPED and plan.batching.largest_size != model.batching.largest_size:
+        text = "Training clips its gradients, and another batch size changes by how much, which is not followed."
+        notes.append(Note(f"{text} {_MEASURE}", "clipping", INFO if model.rule.adaptive else UNRELIABLE))
     notes += _horizon_notes(model, curve.noise_loss)
     return tuple(dict.fromkeys(notes))
 
@@ -79,7 +83,7 @@ def _checkpoint_notes(model: SpectralModel) -> list[Note]:
         text = (
             f"The squared gradients here are {model.v_ratio:.2g} times the optimizer's own running mean of them, v. "
             "So the noise depends on the position and is changing, or training used other data, another batch size, "
-            "another mode or gradient clipping."
+            "another mode, clipping or accumulation. Give max_grad_norm and accumulation if you use them."
         )
         if mismatch > _LARGE_V_RATIO:
             notes.append(unreliable("second-moment", f"{text} {_MEASURE}"))

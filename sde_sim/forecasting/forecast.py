@@ -174,7 +174,8 @@ def _require_stable(model: SpectralModel, curve: NoiseLossCurve, factors: Array)
     largest = float(factors.max())
     sharpness = largest * model.sharpness.value
     past_limit = sharpness >= model.stability_limit
-    bounded = curve.noise_loss.value.max() < (
+    # The value is corrected for its sample's bias, which can hide a blow-up. Its error cannot.
+    bounded = (curve.noise_loss.value + curve.noise_loss.error).max() < (
         _DIVERGED * model.small_step_floor * max(largest, 1) * model.batching.batch_size
     )
     if bounded and (model.rule.adaptive or not past_limit):

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from sde_sim.problems.pytorch.optimizer_copies import Groups
 
 Factor: TypeAlias = "float | ArrayLike | Callable[[int], float] | None"
+_FEWEST_STEPS = 200
 _GROUPS_APART = 0.02  # of the largest factor
 
 
@@ -95,11 +96,15 @@ def common_factors(settings: list[Groups], present: Sequence[float]) -> Array:
 
 def scheduler_notes(scheduler: LRScheduler, steps: int, batching: Batching) -> tuple[str, ...]:
     """Note a scheduler that seems to have been stepped once an epoch, in the `steps` that the optimizer has taken."""
-    calls = getattr(scheduler, "last_epoch", 0)
-    if batching.steps_per_epoch < 2 or calls < 1 or abs(steps // batching.steps_per_epoch - calls) > 1:
+    from sde_sim.problems.pytorch.optimizer_copies import without_framework
+
+    calls = getattr(without_framework(scheduler), "last_epoch", 0)
+    # SGD does not count its steps, but a run that has settled has taken more than this.
+    is_by_epoch = abs(steps // batching.steps_per_epoch - calls) <= 1 if steps else calls < _FEWEST_STEPS
+    if batching.steps_per_epoch < 2 or calls < 1 or not is_by_epoch:
         return ()
     text = (
-        f"The scheduler has been stepped {calls:,} times in {steps:,} steps, so once an epoch, it seems. Here it is "
-        "stepped after every batch. Give its course as lr_factor instead."
+        f"The scheduler has been stepped {calls:,} times{f' in {steps:,} steps' if steps else ''}, so once an epoch, "
+        "it seems. Here it is stepped after every batch. Give its course as lr_factor instead."
     )
     return (unreliable("epoch-scheduler", text),)

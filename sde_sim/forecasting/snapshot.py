@@ -28,7 +28,7 @@ from .statistics import Estimate, Modes, NoiseStatistics, UpdateRule
 if TYPE_CHECKING:
     import torch
 
-FORMAT = Format("snapshot", 1)
+FORMAT = Format("snapshot", 2)
 EXAMPLE = Path(__file__).parent.parent / "data" / "letter_transformer_snapshot.npz"
 _LAYERS_SHOWN = 3
 # The fields whose key in a file is not their name.
@@ -67,6 +67,8 @@ class Snapshot:
         *,
         batch_size: int | None = None,
         sampling: str | None = None,
+        accumulation: int = 1,
+        max_grad_norm: float | None = None,
         noise_batches: int = 256,
         curvature_batches: int | None = None,
         probes: int | None = None,
@@ -84,14 +86,18 @@ class Snapshot:
             The model at the checkpoint.
         loss_fn : callable or None
             Called as ``loss_fn(outputs, targets)``. None takes the model's own ``.loss``.
-        data : DataLoader, Dataset, (inputs, targets) or list of batches
-            The whole training set.
+        data : DataLoader, Dataset, (inputs, targets), iterable of batches, or callable
+            The training set. A function that returns a batch, or a long iterable, is a stream of independent draws.
         optimizer : torch.optim.Optimizer
             The AdamW, Adam, RMSprop or SGD that trains the model, with its state.
         batch_size : int, optional
             The number of examples in a batch. It is needed unless `data` is a DataLoader.
         sampling : {"shuffle", "replacement"}, optional
             How batches are drawn. It is needed unless `data` is a DataLoader that draws at random.
+        accumulation : int, default 1
+            The number of batches whose mean gradient makes one step.
+        max_grad_norm : float, optional
+            The norm to which training clips each step's gradient.
         noise_batches : int, default 256
             The number of minibatch gradients from which the noise is measured.
         curvature_batches : int, optional
@@ -126,6 +132,10 @@ class Snapshot:
         (0.2, 2.0)
         """
         require_extra("torch", "Snapshot.from_torch")
+        from sde_sim.problems.pytorch.hvp import GaussNewton
+        from sde_sim.problems.pytorch.problem import TrainingSetup
+        from sde_sim.problems.pytorch.random_state import data_generators, draw_seed, seeded
+
         from .measuring.checkpoint import Effort, measure_checkpoint
 
         effort = Effort(
@@ -135,9 +145,19 @@ class Snapshot:
             lanczos_steps=check.count("lanczos_steps", lanczos_steps, least=2),
         )
         generator = check.generator(rng)
-        measured = measure_checkpoint(
-            model, loss_fn, data, optimizer, batch_size, sampling, effort, progress, generator
-        )
+        with seeded(data_generators(data), draw_seed(generator)):
+            setup = TrainingSetup(
+                model,
+                loss_fn,
+                data,
+                optimizer,
+                batch_size=batch_size,
+                sampling=sampling,
+                accumulation=accumulation,
+                max_grad_norm=max_grad_norm,
+                curvature=GaussNewton,
+            )
+            measured = measure_checkpoint(setup, effort, progress, generator)
         snapshot = cls(dim=measured.dim, _model=measured)
         warn_of(snapshot.notes)
         return snapshot
@@ -231,6 +251,7 @@ class Snapshot:
             "dim": model.dim,
             "remarks": model.remarks,
             "batch_statistics": model.batch_statistics,
+            "clip_factor": model.clip_factor,
             "update": _with_stored_keys(asdict(model.rule) | {"coefficients": coefficients}),
             "batching": asdict(model.batching),
             "noise": _with_stored_keys(asdict(model.noise)),
@@ -308,6 +329,7 @@ def load_snapshot(path: str | os.PathLike[str] | None = None) -> Snapshot:
             modes=_read_modes(arrays, record["sizes"], record["exact"]),
             remarks=tuple(record["remarks"]),
             batch_statistics=check.flag("batch_statistics", record["batch_statistics"]),
+            clip_factor=check.number("clip_factor", record.get("clip_factor", 1.0), above=0),  # Version 1 has none.
         )
         model.batching.require_noise()
         snapshot = Snapshot(dim=model.dim, _model=model)

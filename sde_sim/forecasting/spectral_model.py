@@ -57,6 +57,7 @@ class SpectralModel:
     modes: Modes
     remarks: tuple[str, ...]  # the notes that only the torch model could give
     batch_statistics: bool  # the examples of a batch affect one another
+    clip_factor: float = 1.0  # the mean factor by which clipping shortens a gradient
     noise_elasticity: float = 1.0  # d log noise / d log loss, which is 1 for least squares
 
     @cached_property
@@ -227,6 +228,9 @@ def _losses_over_time(model: SpectralModel, factors: Array, batching: Batching) 
     )
     losses = np.zeros((len(factors) + 1, math.prod(shape)))
     scales = np.ones(len(factors))
+    sees_all_data = batching.shuffled and batching.batch_size >= batching.examples
+    if sees_all_data and not model.noise.uncancelled_fraction.value:  # Then there is no noise.
+        return losses.T.reshape(*shape, -1), scales
     advance(quadratures, np.array(factors), _dynamics(model, batching), _feedback(model), losses, scales)
     return losses.T.reshape(*shape, -1), scales
 

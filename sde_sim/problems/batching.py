@@ -11,6 +11,8 @@ from sde_sim._support.checks import SAMPLINGS, Array
 from sde_sim._support.memory import require_memory
 from sde_sim.errors import InputError
 
+ENDLESS = 2**40  # the number of examples that stands for a stream's
+
 
 class NoiseFactors(NamedTuple):
     """The factors that turn one example's cumulants into a minibatch's, on average over the steps."""
@@ -110,6 +112,8 @@ class Batching:
         return NoiseFactors(second, third, fourth, mean_square / second**2 if second else 1.0)
 
     def __str__(self) -> str:
+        if self.examples == ENDLESS:
+            return f"batches of {self.batch_size:,} from a stream"
         if not self.shuffled:
             return f"batches of {self.batch_size:,} drawn with replacement from {self.examples:,} examples"
         text = f"shuffled epochs of {self.examples:,} examples in batches of {self.batch_size:,}"

@@ -11,14 +11,13 @@ from sde_sim.errors import OutOfRangeError
 from sde_sim.forecasting.spectral_model import SpectralModel
 from sde_sim.forecasting.statistics import Modes
 from sde_sim.problems.pytorch.double_backward import twice_differentiable
-from sde_sim.problems.pytorch.hvp import GaussNewton
 from sde_sim.problems.pytorch.loss_inspection import NOT_A_MEAN
 from sde_sim.problems.pytorch.problem import TrainingSetup
-from sde_sim.problems.pytorch.random_state import data_generators, draw_seed, seeded
 
 from .modes import SUBSET_RATIO, measure_modes
 from .noise import measure_noise
 from .preconditioner import Preconditioner
+from .step_checks import require_modelled_step, state_remarks
 
 _FEW_WEIGHTS = 1000
 _WORK_VECTORS = 12  # of the weights' size, beside the probes
@@ -44,22 +43,12 @@ class Effort:
 
 
 def measure_checkpoint(
-    model: object,
-    loss_fn: object,
-    data: object,
-    optimizer: object,
-    batch_size: int | None,
-    sampling: str | None,
-    effort: Effort,
-    progress: bool | None,
-    rng: np.random.Generator,
+    setup: TrainingSetup, effort: Effort, progress: bool | None, rng: np.random.Generator
 ) -> SpectralModel:
     """Measure all that a forecast needs, on a copy of the model."""
-    with seeded(data_generators(data), draw_seed(rng)), Progress(progress, "Snapshot") as display:
-        setup = TrainingSetup(
-            model, loss_fn, data, optimizer, batch_size=batch_size, sampling=sampling, curvature=GaussNewton
-        )
+    with Progress(progress, "Snapshot") as display, torch.inference_mode(False):
         preconditioner = Preconditioner(setup)
+        require_modelled_step(setup, preconditioner)
         if setup.reduction.summed:
             raise OutOfRangeError(
                 'The loss is a sum over the batch, and a forecast needs a mean. Train with reduction="mean", or '
@@ -111,7 +100,8 @@ def measure_checkpoint(
         batching=setup.batching,
         noise=noise,
         modes=modes,
-        remarks=_remarks(setup),
+        remarks=_remarks(setup) + probes.remarks + state_remarks(setup, preconditioner, noise, probes),
+        clip_factor=preconditioner.clip_factor,
         batch_statistics=setup.coupled,
     )
 
@@ -126,7 +116,7 @@ def _require_curvature(modes: Modes) -> None:
 
 
 def _remarks(setup: TrainingSetup) -> tuple[str, ...]:
-    remarks = list(setup.mode_notes())
+    remarks = list(setup.notes())
     if not setup.loss_is_mean:
         remarks.append(NOT_A_MEAN)
     if dtypes := {weight.dtype for weight in setup.weights.values() if weight.element_size() < 4}:

@@ -16,12 +16,14 @@ import torch
 from sde_sim._support.checks import Array
 from sde_sim.errors import InputError, OutOfRangeError
 from sde_sim.forecasting.statistics import Estimate, NoiseStatistics
+from sde_sim.problems.batching import ENDLESS
 from sde_sim.problems.pytorch.hvp import as_array, flat
 from sde_sim.problems.pytorch.problem import TorchProblem, TrainingSetup
 from sde_sim.problems.pytorch.random_state import draw_seed
 
 from .preconditioner import Preconditioner
 
+_CORRELATED = 0.05
 _REGROUPED_BATCHES = 4  # that trade examples between two passes, where examples affect one another
 
 
@@ -29,6 +31,8 @@ _REGROUPED_BATCHES = 4  # that trade examples between two passes, where examples
 class Probes:
     sqrt_q: torch.Tensor
     vectors: list[torch.Tensor]  # Q^½ times draws of the noise, and last times the mean gradient with weight decay
+    least_squared_length: float  # of any one batch's noise, times Q^½
+    remarks: tuple[str, ...]
 
 
 def measure_noise(
@@ -43,11 +47,15 @@ def measure_noise(
 ) -> tuple[NoiseStatistics, Probes]:
     """Measure the noise from the gradients of this many batches. Call it while the problem is `running`."""
     sampler = _GradientSampler(setup, problem, rng, report_passes)
+    if setup.max_grad_norm is not None:
+        preconditioner.allow_for_clipping(sampler.begin_clipping(setup.max_grad_norm, max(batches // 8, 2)))
     moments = _GradientMoments(sampler, preconditioner, batches, probes, rng)
     _require_noise(setup, preconditioner, moments.noise_by_tensor)
     total = _sample_mean(moments.noise_by_tensor.sum(axis=1))
     uncancelled = Estimate(0.0, 0.0)
-    if setup.random or setup.coupled:
+    if setup.batching.examples == ENDLESS:  # No example comes again.
+        uncancelled = Estimate(1.0, 0.0)
+    elif setup.random or setup.coupled:
         uncancelled = _uncancelled_fraction(sampler, moments.q, total, batches)
 
     mean_gradient = moments.mean
@@ -78,7 +86,18 @@ def measure_noise(
         scale=scale,
         loss=loss,
     )
-    return noise, Probes(sqrt_q, [*(probe.mul_(sqrt_q) for probe in moments.probes), drift])
+    vectors = [*(probe.mul_(sqrt_q) for probe in moments.probes), drift]
+    return noise, Probes(sqrt_q, vectors, moments.noise_by_tensor.sum(axis=1).min(), _correlation_remarks(moments))
+
+
+def _correlation_remarks(moments: "_GradientMoments") -> tuple[str, ...]:
+    lagged = moments.lagged_product
+    if abs(lagged.value) < 5 * lagged.error + _CORRELATED * moments.trace.value:
+        return ()
+    return (
+        f"Successive batches' gradients have a correlation of {lagged.value / moments.trace.value:.2f}, and they are "
+        "taken as independent. Shuffle the stream, or use a Recorder.",
+    )
 
 
 class _Sample(NamedTuple):
@@ -101,6 +120,8 @@ class _GradientSampler:
         self._problem = problem
         self._rng = rng
         self._report_passes = report_passes
+        self._max_norm: float | None = None
+        self._clip_factor = 1.0
         self.batch_size = setup.batching.largest_size
         self.repeated_batches = _REGROUPED_BATCHES if setup.coupled else 1
 
@@ -109,7 +130,17 @@ class _GradientSampler:
         tensors, loss, loss_weight = self._problem.minibatch_gradient(self._examples.take(rows), draw_seed(self._rng))
         if not torch.isfinite(loss):
             raise InputError(f"The loss is {loss.item()} on a batch of this data. Has the run diverged?")
-        return _Sample(flat(tensors), loss.item(), loss_weight)
+        gradient = flat(tensors)
+        if self._max_norm is not None:
+            gradient.mul_((self._max_norm / gradient.norm()).clamp(max=1) / self._clip_factor)
+        return _Sample(gradient, loss.item(), loss_weight)
+
+    def begin_clipping(self, max_norm: float, batches: int) -> float:
+        """Return the mean factor by which clipping shortens a gradient. From now on they are clipped, over that."""
+        norms = np.array([float(self.with_replacement().gradient.norm()) for _ in range(batches)])
+        self._clip_factor = float((max_norm / np.maximum(norms, max_norm)).mean())
+        self._max_norm = max_norm
+        return self._clip_factor
 
     def with_replacement(self) -> _Sample:
         return self._sample(self._rng.integers(len(self._examples), size=self.batch_size))
@@ -147,6 +178,7 @@ class _GradientMoments:
     probes: list[torch.Tensor]  # independent, each with covariance S
     noise_by_tensor: Array  # (batches − 1, tensors): each increment's estimate of a tensor's part of tr(Q S)
     trace: Estimate  # tr S
+    lagged_product: Estimate  # of each increment with the one before
     loss: Estimate
 
     def __init__(
@@ -163,6 +195,7 @@ class _GradientMoments:
         self.variances = torch.zeros_like(self.mean)
         self.probes = [torch.zeros_like(self.mean) for _ in range(probes)]
         self._rule = rule
+        self._eps = rule.coefficients.eps_outside / preconditioner.clip_factor
         self._v = preconditioner.second_moment(self.mean) if rule.adaptive else None
         has_l2_penalty = not rule.decoupled and any(preconditioner.decays)
         self._l2_gradient = preconditioner.decay_gradient(self.mean) if has_l2_penalty else None
@@ -171,6 +204,8 @@ class _GradientMoments:
         loss_weights = [sample.loss_weight]
         sums_by_tensor = []
         traces = []
+        lagged_products = []
+        previous = torch.zeros_like(self.mean)
         for seen in range(1, batches):
             sample = sampler.with_replacement()
             losses.append(sample.loss)
@@ -182,6 +217,8 @@ class _GradientMoments:
             probe = seen % probes
             increments_in_probe = len(range(probe or probes, batches, probes))
             self.probes[probe].add_(increment, alpha=rng.choice([-1, 1]) / math.sqrt(increments_in_probe))
+            lagged_products.append(previous.mul_(increment).sum())
+            previous.copy_(increment)
             squares = increment.square_()
             self.variances.add_(squares)
             traces.append(squares.sum())
@@ -194,6 +231,7 @@ class _GradientMoments:
         self.variances.div_(batches - 1)
         self.noise_by_tensor = as_array(torch.stack(sums_by_tensor)) * preconditioner.rates
         self.trace = _sample_mean(as_array(torch.stack(traces)))
+        self.lagged_product = _sample_mean(as_array(torch.stack(lagged_products)))
         weights = np.array(loss_weights, dtype=float)
         self.loss = _ratio_of_sums(weights * losses, weights) if weights.any() else Estimate(0.0, 0.0)
 
@@ -208,7 +246,7 @@ class _GradientMoments:
             square_weight /= 1 - coefficients.beta2 ** (self._rule.steps_taken + 1)
         if self._l2_gradient is not None:
             gradient.add_(self._l2_gradient)
-        eps = max(coefficients.eps_outside, torch.finfo(v.dtype).tiny)
+        eps = max(self._eps, torch.finfo(v.dtype).tiny)
         squares = gradient.square_().clamp_(min=self.variances / seen)
         return squares.lerp_(v, 1 - square_weight).sqrt_().add_(eps)
 
@@ -219,7 +257,7 @@ class _GradientMoments:
         coefficients = self._rule.coefficients
         noise = self.q * self.variances
         sqrt_v = torch.maximum(self._v, coefficients.square_weight * self.variances).sqrt_()
-        sensitivity = sqrt_v.div_(sqrt_v + coefficients.eps_outside).nan_to_num_(0.0)
+        sensitivity = sqrt_v.div_(sqrt_v + self._eps).nan_to_num_(0.0)
         return _dot(self.q, self._v), _dot(noise, sensitivity) / float(noise.sum())
 
 

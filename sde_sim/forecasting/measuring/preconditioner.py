@@ -1,18 +1,23 @@
 """Reading a torch.optim optimizer's state and parameter groups as flat vectors over the weights."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import cast
 
+import numpy as np
 import torch
 
+from sde_sim._support.checks import Array
 from sde_sim.errors import ConventionWarning, InputError, OutOfRangeError
 from sde_sim.forecasting.statistics import UpdateRule
 from sde_sim.optimizers import Optimizer, OptimizerSettings, Theory, unwrap_optimizer
 from sde_sim.optimizers.rule import MomentCoefficients
-from sde_sim.problems.pytorch.hvp import flat
+from sde_sim.problems.pytorch.hvp import as_array, flat
 from sde_sim.problems.pytorch.problem import TrainingSetup
 
-_MEASURE = "continue_training measures any optimizer."
+_MEASURE = "A Recorder and continue_training take any optimizer."
+_MOMENTA = ("exp_avg", "momentum_buffer")
 _SECOND_MOMENTS = ("exp_avg_sq", "square_avg")
 
 
@@ -30,6 +35,7 @@ class Preconditioner:
         self._weights = list(setup.weights.values())
         self._states = [optimizer.state.get(weight, {}) for weight in self._weights]
         self._settings = settings
+        self.clip_factor = 1.0
         self.sizes = [weight.numel() for weight in self._weights]
         self.rates = [group.lr if group else 0.0 for group in group_by_tensor]
         self.decays = [float(group.weight_decay) if group else 0.0 for group in group_by_tensor]
@@ -49,6 +55,37 @@ class Preconditioner:
             steps_taken=max(int(state.get("step", 0)) for state in self._states),
         )
 
+    def allow_for_clipping(self, factor: float) -> None:
+        """Work with clipped gradients over their mean factor, which have the mean of the true ones."""
+        self.clip_factor = factor
+        if not self.rule.adaptive:
+            self.rates = [factor * rate for rate in self.rates]
+        if not self.rule.decoupled:
+            self.decays = [decay / factor for decay in self.decays]
+
+    def change(self, index: int, x: Array, state: Mapping[str, object]) -> Array:
+        """Return the modelled step of some weights of one tensor, from this state, for a gradient of 1."""
+        count = float(state.get("step", 0)) + 1  # type: ignore[arg-type]
+        rule = self._settings.moment_coefficients(count)
+        m, v = (
+            sum(as_array(cast(torch.Tensor, state[key])) for key in keys if state.get(key) is not None)
+            for keys in (_MOMENTA, _SECOND_MOMENTS)
+        )
+        decay = self.decays[index] * x
+        gradient = 1 + (0 if self.rule.decoupled else decay)
+        direction = rule.m_scale * (rule.step_from_grad * gradient + rule.step_from_momentum * m)
+        direction = direction / rule.denominator(rule.beta2 * v + rule.square_weight * gradient**2)
+        return np.asarray(-self.rates[index] * (direction + (decay if self.rule.decoupled else 0)))
+
+    def past_gradients(self, like: torch.Tensor) -> torch.Tensor | None:
+        """Return SGD's momentum, or without momentum the gradient that training left. It is None if there is none."""
+        has_momentum = self.rule.coefficients.beta1 > 0
+        past = torch.zeros_like(like)
+        for piece, weight, state in zip(past.split(self.sizes), self._weights, self._states, strict=True):
+            if (tensor := state.get("momentum_buffer") if has_momentum else weight.grad) is not None:
+                piece.copy_(tensor.to_dense().reshape(-1))
+        return past.div_(self.clip_factor) if past.any() else None
+
     def second_moment(self, like: torch.Tensor) -> torch.Tensor:
         """Return v with its bias corrected, in the type and on the device of `like`."""
         moment = torch.zeros_like(like)
@@ -57,7 +94,7 @@ class Preconditioner:
                 piece.copy_(state[key].reshape(-1)).mul_(
                     self._settings.moment_coefficients(float(state["step"])).v_scale
                 )
-        return moment
+        return moment.div_(self.clip_factor**2)
 
     def decay_gradient(self, like: torch.Tensor) -> torch.Tensor:
         """Return the gradient λx of weight decay's penalty."""
@@ -81,6 +118,8 @@ def _modelled_groups(optimizer: torch.optim.Optimizer) -> list[OptimizerSettings
             ]
     except InputError as error:
         cause = str(error) if "not supported" in str(error) else f"This is {type(optimizer).__name__}."
+        if hasattr(optimizer, "optimizer"):
+            cause += " If that only wraps one of those, pass its .optimizer."
         raise OutOfRangeError(
             f"A forecast covers torch.optim's AdamW, Adam, RMSprop and SGD. {cause} {_MEASURE}"
         ) from error

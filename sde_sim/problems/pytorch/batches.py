@@ -22,6 +22,7 @@ from .random_state import data_generators, preserved
 
 Tree = TypeVar("Tree")
 BATCH_SIZE = 256  # examples, where the data do not come in batches
+_LEAST_BYTES = 2**12  # that a tensor is counted for, so that an endless stream of small ones is soon refused
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
 
@@ -51,9 +52,9 @@ def read_data(data: object, *, has_targets: bool, always_copy: bool = False) -> 
     batches = []
     nbytes = 0
     with preserved(data_generators(data)):
-        for item in [data] if is_one_batch else _iterate_batches(data):
+        for item in [data] if is_one_batch else iterate_batches(data):
             batch = as_batch(item, has_targets)
-            nbytes += sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(batch))
+            nbytes += sum(max(tensor.numel() * tensor.element_size(), _LEAST_BYTES) for tensor in tensors_in(batch))
             require_memory(nbytes, "Holding the data", "Pass a subset")
             if any(tensor.numel() for tensor in tensors_in(batch.inputs)):
                 batches.append(map_tensors(torch.clone, batch) if always_copy or is_stream else batch)
@@ -70,6 +71,8 @@ def as_batch(item: object, has_targets: bool) -> Batch:
             f"data must be (inputs, targets), or batches of them; got a {type(item).__name__} with no tensors. "
             'A tokenizer needs return_tensors="pt".'
         )
+    if isinstance(item, dict):  # Without this count, a Hugging Face model takes the mean over the batch's own tokens.
+        item.pop("num_items_in_batch", None)
     if not has_targets:
         return Batch(item, None)
     if isinstance(item, dict):
@@ -99,7 +102,7 @@ def _is_one_batch(data: object, has_targets: bool) -> bool:
     return isinstance(data, Mapping) or _is_array(data)
 
 
-def _iterate_batches(data: object) -> Iterable[object]:
+def iterate_batches(data: object) -> Iterable[object]:
     if isinstance(data, Dataset):
         return DataLoader(data, batch_size=BATCH_SIZE)
     if isinstance(data, DataLoader):

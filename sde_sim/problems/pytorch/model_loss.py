@@ -14,7 +14,7 @@ import torch
 from torch.autograd.graph import Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sde_sim._support.devices import full_precision_convolutions, torch_setting
+from sde_sim._support.devices import torch_setting
 from sde_sim.errors import InputError
 
 from .batches import Batch, map_tensors, tensors_in
@@ -38,6 +38,8 @@ def as_model_error(message: str, batch: Batch | None = None) -> Iterator[None]:
         yield
     except InputError:
         raise
+    except torch.OutOfMemoryError as error:
+        raise InputError(f"The device ran out of memory. Free some, or use smaller batches. {error}") from error
     except _MODEL_FAILURES as error:
         shapes = "" if batch is None else f" ({batch.describe()})"
         raise ModelError(f"{message}{shapes}: {type(error).__name__}: {error}") from error
@@ -134,6 +136,12 @@ class ModelLoss:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(self.replica.installed())
             self.replica.set_mode(train)
+            # Inside the user's autocast, its cache would keep the casts of weights that have since changed.
+            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            torch.set_autocast_cache_enabled(False)
+            layers = self.replica.model.modules()
+            if any(isinstance(layer, torch.nn.RNNBase) and not layer.training for layer in layers):
+                stack.enter_context(torch_setting(torch.backends.cudnn, "enabled", False))  # It has no such backward.
             yield
 
     @contextmanager
@@ -145,10 +153,9 @@ class ModelLoss:
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             if device.type in ("cpu", "cuda"):
                 stack.enter_context(torch.autocast(device.type, enabled=False))
-            if device.type == "cuda":
-                stack.enter_context(full_precision_convolutions())
-                if any(isinstance(module, torch.nn.RNNBase) for module in self.replica.model.modules()):
-                    stack.enter_context(torch_setting(torch.backends.cudnn, "enabled", False))
+            # cuDNN's recurrent layers have no second derivatives, and its convolutions round to TF32. Its switches
+            # for that cannot be set and then put back as they were.
+            stack.enter_context(torch_setting(torch.backends.cudnn, "enabled", False))
             self.replica.save_state()
             stack.callback(self.replica.rewind)
             stack.enter_context(torch_setting(self, "_frozen", True))
@@ -169,7 +176,7 @@ class ModelLoss:
             loss = _loss_in_outputs(outputs)
         else:
             loss_inputs = outputs if map_output is None else map_tensors(map_output, outputs)
-            targets = map_tensors(self.replica.place, batch.targets)
+            targets = self._placed(batch.targets, batch)
             output_type = "" if isinstance(outputs, torch.Tensor) else f" and the model's {type(outputs).__name__}"
             with as_model_error(f"loss_fn failed on this data{output_type}", batch), interception:
                 loss = self.loss_fn(loss_inputs, targets)
@@ -196,7 +203,7 @@ class ModelLoss:
                 self.replica.rewind()
             self.replica.seed(seed)
             # The model gets a copy, as it may work in place.
-            call = _possible_calls(map_tensors(self.replica.place, batch.inputs))[convention]
+            call = _possible_calls(self._placed(batch.inputs, batch))[convention]
             interception = Interception(self.replica.copies, self.overrides, self.replica.dtype == torch.float64)
             try:
                 with as_model_error("The model failed on this data", batch), interception:
@@ -208,6 +215,16 @@ class ModelLoss:
                 return outputs, interception
         # A TypeError most likely says only that this was not the way to call it.
         raise next((failure for failure in failures if not isinstance(failure.__cause__, TypeError)), failures[0])
+
+    def _placed(self, tree: object, batch: Batch) -> object:
+        """Return a copy on the model's device. Lengths that the user left on the CPU, in a placed batch, stay."""
+        is_placed = any(tensor.device == self.replica.device for tensor in tensors_in(batch))
+
+        def place(tensor: torch.Tensor) -> torch.Tensor:
+            stays = is_placed and tensor.device.type == "cpu" and not tensor.is_floating_point() and tensor.ndim == 1
+            return tensor.clone() if stays and tree is batch.inputs else self.replica.place(tensor)
+
+        return map_tensors(place, tree)
 
     def _require_no_original_weights(self, loss: torch.Tensor) -> None:
         for node in graph_nodes(loss):
@@ -241,8 +258,9 @@ def _loss_in_outputs(outputs: object) -> object:
     if loss is not None:
         return loss
     tensors = tensors_in(outputs)
-    if isinstance(outputs, torch.Tensor | tuple) and tensors and tensors[0].ndim == 0:
-        return tensors[0]
+    scalars = [tensor for tensor in tensors if tensor.ndim == 0]
+    if isinstance(outputs, torch.Tensor | tuple) and scalars and (scalars[0] is tensors[0] or len(scalars) == 1):
+        return scalars[0]
     raise ModelError(
         f"With loss_fn=None the model must return its loss, but its {type(outputs).__name__} has none. "
         'Put the targets in the batch (Hugging Face models take them as "labels"), or pass a loss_fn.'

@@ -75,7 +75,11 @@ class Replica:
 
     def place(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return a copy of the tensor on the replica's device, and in its precision."""
-        return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None, copy=True)
+        dtype = self.dtype if tensor.is_floating_point() and self.dtype else tensor.dtype
+        # Apple's MPS has no float64, and one call that both moves and casts fails there, or gives zeros.
+        if dtype.itemsize > tensor.dtype.itemsize:
+            return tensor.to(self.device).to(dtype)
+        return tensor.to(dtype).to(self.device, copy=True)
 
     def _copy_value(self, value: object) -> object:
         if isinstance(value, torch.Tensor):

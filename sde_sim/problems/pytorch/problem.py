@@ -6,19 +6,16 @@ products. `TrainingSetup` describes a user's training run (model, optimizers, da
 A *minibatch* is a list of batches, since examples that are padded to different lengths cannot share a tensor.
 """
 
-from collections.abc import Sequence, Sized
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch.utils import data as torch_data
 
+from sde_sim._support import checks as check
 from sde_sim.errors import InputError
-from sde_sim.problems.batching import Batching
+from sde_sim.problems.batching import ENDLESS, Batching
 
-from .batches import Batch, Data, as_batch, read_data, tensors_in
-from .examples import ExamplePool
+from .batches import Batch, Data, read_data, tensors_in
 from .hvp import BatchCurvature, CurvatureOperator
 from .interception import Overrides
 from .loss_inspection import Coupling
@@ -33,10 +30,9 @@ from .model_loss import (
     require_differentiable,
 )
 from .module_state import Replica, checked_model, require_real, trainable_weights
-from .random_state import batch_seed
-
-_INSPECTED_EXAMPLES = 32
-_UNIFORM_SAMPLERS = (torch_data.SequentialSampler, torch_data.RandomSampler, torch_data.SubsetRandomSampler)
+from .optimizer_copies import has_hooks, without_framework
+from .random_state import batch_seed, data_generators
+from .sources import Draws, Examples, MicroBatches, Stream, StreamedExamples, open_source
 
 
 class MinibatchGradient(NamedTuple):
@@ -67,9 +63,19 @@ class TorchProblem(ModelLoss):
 
     def minibatch_gradient(self, minibatch: list[Batch], seed: int) -> MinibatchGradient:
         """Return the gradient of the mean loss, as dense tensors."""
-        loss, loss_weight = self.minibatch_loss(minibatch, seed)
+        total = self._batch_gradient(minibatch[0], seed)
+        for index, batch in enumerate(minibatch[1:], 1):  # One graph is held at a time.
+            part = self._batch_gradient(batch, batch_seed(seed, index))
+            weight = total.loss_weight + part.loss_weight
+            share = part.loss_weight / (weight or 1)
+            tensors = [torch.lerp(old, new, share) for old, new in zip(total.tensors, part.tensors, strict=True)]
+            total = MinibatchGradient(tensors, (1 - share) * total.loss + share * part.loss, weight)
+        return total
+
+    def _batch_gradient(self, batch: Batch, seed: int) -> MinibatchGradient:
+        loss, loss_weight = self.reduction.mean(self.evaluate(batch, seed))
         if not loss_weight:
-            return MinibatchGradient([torch.zeros_like(weight) for weight in self.weights], loss, loss_weight)
+            return MinibatchGradient([torch.zeros_like(weight) for weight in self.weights], torch.zeros(()), 0.0)
         require_differentiable(loss)
         with as_model_error("The backward pass failed on this data"):
             gradient = torch.autograd.grad(loss, self.weights, materialize_grads=True)
@@ -97,6 +103,8 @@ class TrainingSetup:
         *,
         batch_size: int | None,
         sampling: str | None,
+        accumulation: int = 1,
+        max_grad_norm: float | None = None,
         curvature: type[BatchCurvature] | None = None,
     ) -> None:
         self.model = checked_model(model)
@@ -105,20 +113,38 @@ class TrainingSetup:
         self.weights = _optimized_weights(self.model, self.optimizers)
         self.device = next(iter(self.weights.values())).device
 
+        self.generators = data_generators(data)
+        self.max_grad_norm = None if max_grad_norm is None else check.number("max_grad_norm", max_grad_norm, above=0)
+        accumulation = check.count("accumulation", accumulation)
+
         has_targets = loss_fn is not None
-        dataset = _DatasetExamples(data, has_targets) if _is_indexable(data) else None  # type: ignore[arg-type]
-        in_memory = read_data(data, has_targets=has_targets) if dataset is None else dataset.sample()
-        _read_batching(data, 2**62, batch_size, sampling)  # refuses bad settings before the slow inspection
+        source = open_source(data, has_targets, sampling)
+        if isinstance(source, Stream):
+            in_memory = Data(source.head, batched_by_user=True)
+            source = None if source.has_ended else source
+        else:
+            in_memory = read_data(data, has_targets=has_targets) if source is None else source.sample()
+        if not isinstance(source, Stream):
+            _read_batching(data, 2**62, batch_size, sampling, 1)  # refuses bad settings before the slow inspection
         inspection = inspect_model(self.model, self.loss_fn, in_memory, self.device, train=None, curvature=curvature)
 
         layout = inspection.minibatch_layout(in_memory)
         self.reduction = inspection.minibatch_reduction(layout)
         self.loss_is_mean = inspection.loss.coupling is Coupling.NONE
         self.coupled = inspection.coupled
-        self.examples: ExamplePool | _DatasetExamples = dataset or inspection.example_pool(in_memory, layout)
-        self.batching = _read_batching(data, len(self.examples), batch_size, sampling)
-        augmented = dataset is not None and _differ(in_memory.batches[0], dataset.sample().batches[0])
-        self.random = inspection.random or augmented  # the same examples give another gradient each time
+        self.random = inspection.random  # the same examples give another gradient each time
+        self.examples: Examples
+        if isinstance(source, Stream):
+            self.examples = StreamedExamples(source, layout)
+            batch_size = layout.count(source.head[0]) if batch_size is None else batch_size
+        elif source is None:
+            self.examples = inspection.example_pool(in_memory, layout)
+        else:
+            self.examples = source
+            self.random |= _differ(in_memory.batches[0], source.sample().batches[0])
+        self.batching = _read_batching(data, len(self.examples), batch_size, sampling, accumulation)
+        if accumulation > 1:
+            self.examples = MicroBatches(self.examples, self.batching.batch_size // accumulation)
 
     def new_problem(self, dtype: torch.dtype | None = None, overrides: Overrides | None = None) -> TorchProblem:
         """Return a copy of the model, in which only the weights that the optimizers hold are trainable."""
@@ -126,20 +152,31 @@ class TrainingSetup:
         replica.train_only(self.weights)
         return TorchProblem(replica, self.loss_fn, self.reduction, overrides)
 
-    def mode_notes(self) -> tuple[str, ...]:
-        """Return a note if the model is in eval mode, as it often is when a checkpoint is taken."""
-        if self.model.training or not (layers := mode_dependent_layers(self.model)):
-            return ()
-        return (
-            f"The model is in eval mode, so its {layer_names(layers)} added no noise. If you train in train mode, call "
-            "model.train() first.",
-        )
+    def notes(self) -> tuple[str, ...]:
+        """Return the ways in which a step on a copy may not be the user's own."""
+        notes = []
+        if not self.model.training and (layers := mode_dependent_layers(self.model)):
+            notes.append(
+                f"The model is in eval mode, so its {layer_names(layers)} added no noise. If you train in train mode, "
+                "call model.train() first."
+            )
+        if others := [name for name in trainable_weights(self.model) if name not in self.weights]:
+            notes.append(
+                f"{len(others)} trainable tensor(s), such as {others[0]}, are in no optimizer here, and were held "
+                "fixed. If they are not trained, call requires_grad_(False) on them. Otherwise use a Recorder."
+            )
+        if has_hooks(self.optimizers, self.weights.values()):
+            notes.append(
+                "The optimizer or the weights have hooks. They were not run, as they could change your own objects. "
+                "If they change the gradient or the step, use a Recorder; for clipping, give max_grad_norm."
+            )
+        return tuple(notes)
 
 
 def _checked_optimizers(given: object) -> list[torch.optim.Optimizer]:
     """Return the optimizers as a list. Several may share the weights between them, as Muon and AdamW do."""
     optimizers = []
-    for optimizer in given if isinstance(given, list | tuple) and given else [given]:
+    for optimizer in map(without_framework, given if isinstance(given, list | tuple) and given else [given]):
         if not isinstance(optimizer, torch.optim.Optimizer):
             kind = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
             raise InputError(f"optimizer must be the torch.optim instance that trains the model, not {kind}.")
@@ -183,77 +220,28 @@ def _differ(first: Batch, second: Batch) -> bool:
     return not all(map(torch.equal, tensors_in(first), tensors_in(second)))
 
 
-class _DatasetExamples:
-    """Examples that are fetched by row, as a DataLoader does it.
-
-    Nothing is read ahead, so the data may be of any size, and padding and augmentation are training's own.
-    """
-
-    def __init__(self, data: torch_data.DataLoader[object] | torch_data.Dataset[object], has_targets: bool) -> None:
-        loader = data if isinstance(data, torch_data.DataLoader) else torch_data.DataLoader(data)
-        if type(loader.sampler) not in _UNIFORM_SAMPLERS or type(loader.batch_sampler) is not torch_data.BatchSampler:
-            sampler = loader.batch_sampler if loader.batch_size is None else loader.sampler
-            name = type(sampler).__name__ if sampler else "batch_size=None"
-            raise InputError(
-                f"This DataLoader draws its batches with {name}, and only uniform draws are covered. If yours are "
-                "uniform, pass loader.dataset with batch_size and sampling, or a DataLoader with shuffle=True."
-            )
-        self._loader = loader
-        self._has_targets = has_targets
-        self._indices: Sequence[int] = getattr(loader.sampler, "indices", range(len(loader.dataset)))  # type: ignore[arg-type]
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def take(self, rows: ArrayLike) -> list[Batch]:
-        with as_model_error("Reading the data failed"):
-            items = [self._loader.dataset[int(self._indices[row])] for row in np.asarray(rows).tolist()]
-            return [as_batch(self._loader.collate_fn(items), self._has_targets)]
-
-    def sample(self) -> Data:
-        """Return a few evenly spaced examples, on which to inspect the model."""
-        if not len(self):
-            raise InputError("data holds no examples.")
-        rows = np.unique(np.linspace(0, len(self) - 1, _INSPECTED_EXAMPLES).astype(int))
-        return Data(self.take(rows), batched_by_user=True)
-
-
-def _is_indexable(data: object) -> bool:
-    if not isinstance(data, torch_data.DataLoader | torch_data.Dataset):
-        return False
-    dataset = data.dataset if isinstance(data, torch_data.DataLoader) else data
-    return isinstance(dataset, Sized) and not isinstance(dataset, torch_data.IterableDataset)
-
-
-def _read_batching(data: object, examples: int, batch_size: int | None, sampling: str | None) -> Batching:
-    """Return how batches are drawn. A DataLoader supplies the settings that are not given."""
+def _read_batching(
+    data: object, examples: int, batch_size: int | None, sampling: str | None, accumulation: int
+) -> Batching:
+    """Return how a step's examples are drawn. A DataLoader supplies the settings that are not given."""
     drop_last = False
-    if isinstance(data, torch_data.DataLoader):
-        batch_size = data.batch_size if batch_size is None else batch_size
-        sampling = _read_sampling(data) if sampling is None else sampling
-        drop_last = data.drop_last
+    if examples == ENDLESS:
+        if sampling == "shuffle":
+            raise InputError(
+                'These data are a stream, whose epochs cannot be followed. Give sampling="replacement", or a Dataset.'
+            )
+        sampling = sampling or "replacement"
+    elif isinstance(data, torch_data.DataLoader):
+        draws = Draws.of(data)
+        batch_size = draws.batch_size if batch_size is None else batch_size
+        sampling = sampling or draws.sampling()
+        drop_last = draws.drop_last
     if batch_size is None or sampling is None:
         raise InputError(
             'Only a DataLoader says how its batches are drawn. Give batch_size, and sampling="shuffle" for a new '
             'order each epoch or sampling="replacement" for independent draws.'
         )
+    batch_size = accumulation * check.count("batch_size", batch_size)
     batching = Batching(examples=examples, batch_size=batch_size, sampling=sampling, drop_last=drop_last)
     batching.require_noise()
     return batching
-
-
-def _read_sampling(loader: torch_data.DataLoader[object]) -> str:
-    sampler = loader.sampler
-    if isinstance(sampler, torch_data.SubsetRandomSampler):
-        return "shuffle"
-    if not isinstance(sampler, torch_data.RandomSampler):
-        raise InputError(
-            "This DataLoader does not shuffle, so all copies of the run would see the same batches. Pass the loader "
-            'that you train with, or give sampling="shuffle" or "replacement".'
-        )
-    if not sampler.replacement and sampler.num_samples % len(sampler.data_source):
-        raise InputError(
-            f"This DataLoader's epochs hold {sampler.num_samples:,} of its {len(sampler.data_source):,} examples. "
-            'Give sampling="replacement" if that is a small part of them, or "shuffle" if it is nearly all.'
-        )
-    return "replacement" if sampler.replacement else "shuffle"

@@ -23,7 +23,8 @@ def global_generators(device: torch.device) -> list[Generator]:
 
 def data_generators(data: object) -> list[Generator]:
     """Return the generators that shuffling and augmentation may draw from: the global ones, and the data's own."""
-    return [*global_generators(torch.device("cpu")), *_held_generators(data, depth=3)]
+    # The GPUs' generators exist once CUDA has been used.
+    return [*global_generators(torch.device("cpu")), *torch.cuda.default_generators, *_held_generators(data, depth=3)]
 
 
 def _held_generators(holder: object, depth: int) -> Iterator[Generator]:
