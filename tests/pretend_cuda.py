@@ -2,6 +2,7 @@
 
 Tensors stay in the host's memory. Those that were sent to "cuda" say that they are there, and refuse what CUDA's do:
 to meet a host tensor or an array in one operation, to become an array, or to draw from the host's generator.
+It also keeps one rule of Apple's MPS, and runs out of memory past `free_bytes`.
 It shows nothing of speed, memory, asynchrony or CUDA's own arithmetic.
 """
 
@@ -113,6 +114,10 @@ class PretendGpu(torch.overrides.TorchFunctionMode):
         if args and isinstance(args[0], torch.Tensor):
             device = GPU if self.holds(args[0]) else HOST
         on_gpu = was_on_gpu if device is None else _names_gpu(device)
+        if was_on_gpu and not on_gpu and dtype == torch.float64 != tensor.dtype:
+            raise TypeError("On Apple's MPS, a copy to the host and to float64 in one call fails or gives zeros")
+        if on_gpu and not was_on_gpu and tensor.nbytes > self.free_bytes:
+            raise torch.OutOfMemoryError("CUDA out of memory")
         result = tensor.to(dtype or tensor.dtype, copy=kwargs.get("copy", False) or on_gpu != was_on_gpu)
         self._count(result, was_on_gpu=was_on_gpu, on_gpu=on_gpu)
         return self._placed(result, on_gpu)

@@ -19,6 +19,7 @@ from .memory import require_memory
 
 Array = NDArray[Any]
 Seed = int | Sequence[int] | np.random.Generator | np.random.SeedSequence | np.random.BitGenerator | None
+_LARGEST = float(np.finfo(np.float64).max)
 EPSILON = float(np.finfo(np.float64).eps)
 # Relative to the largest entry: about a hundred float32 roundings, as a float32 Hessian has.
 ROUNDING_ALLOWANCE = 1e-5
@@ -121,8 +122,9 @@ def number(
     if getattr(value, "shape", None) == ():
         value = value.item()
     # Naming float first spares a sweep's many values the slow abstract check.
-    if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)) or not math.isfinite(value):
-        raise InputError(f"{name} must be a finite number, got {value!r}.")
+    if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)) or not abs(value) <= _LARGEST:
+        shown = "a huge integer" if type(value) is int else repr(value)
+        raise InputError(f"{name} must be a finite number, got {shown}.")
     result = float(value)
     for limit, words, holds in (
         (above, "greater than", operator.gt),

@@ -99,7 +99,8 @@ def escape(
     """
     region = _Region(lower=lower, upper=upper, radius=radius, loss_above=loss_above, loss_below=loss_below)
     options = RunOptions.checked(paths=paths, dt=dt, threads=threads, progress=progress, rng=rng)
-    max_time = None if max_time in (None, math.inf) else check.number("max_time", max_time, above=0)
+    has_end = max_time is not None and not (isinstance(max_time, float) and max_time == math.inf)
+    max_time = check.number("max_time", max_time, above=0) if has_end else None
     watch: ProcessWatch | OptimizerWatch
     if isinstance(subject, Diffusion | OrnsteinUhlenbeck):
         if optimizer is not None or tail_index is not None:

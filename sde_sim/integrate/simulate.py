@@ -189,6 +189,10 @@ def _plan_linear(
         )
         backend = open_backend(backend_name, device=device, dtype=options.dtype, threads=options.threads)
 
+    provenance = process.provenance
+    if not chain.shortcut:
+        early = process.notes_at(chain.step_size * length.total_steps, np.atleast_2d(start)[0])
+        provenance = replace(provenance, notes=provenance.notes + early)
     if chain.coupled:
         with decomposing_on(backend.device):
             step = _coupled_step(chain, length.thinning)
@@ -212,7 +216,7 @@ def _plan_linear(
         jump=2**chain.squarings,
         axes=chain.axes,
         multiplicities=chain.process.multiplicities,
-        provenance=process.provenance,
+        provenance=provenance,
     )
 
 

@@ -5,6 +5,7 @@ Users see `Gaussian`. Inside the package it is unwrapped to a `GaussianLaw`, whi
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Generic, NamedTuple, Self, TypeVar
@@ -33,6 +34,8 @@ class Provenance:
     optimizer: str | None = None  # its name, which gives it its colour in a plot
     samples: int | None = None  # the number of training examples
     notes: tuple[str, ...] = ()  # assumptions that do not seem to hold
+    # For a process, further notes on its law at a time, from that time and the start.
+    notes_at: Callable[[float, Array], tuple[str, ...]] | None = None
 
 
 UNKNOWN = Provenance()

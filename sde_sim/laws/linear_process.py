@@ -165,7 +165,12 @@ class LinearProcess:
         def response(noise: Operator) -> Operator:
             return as_operator(self.drift_formulas.exact_transition(self.forcing, noise, time).covariance)
 
-        return self.law_without_rounding(mean, as_operator(step.covariance), response)
+        law = self.law_without_rounding(mean, as_operator(step.covariance), response)
+        return replace(law, provenance=replace(law.provenance, notes=law.provenance.notes + self.notes_at(time, start)))
+
+    def notes_at(self, time: float, start: Array) -> tuple[str, ...]:
+        """Return what limits the process as a model, at this time after this start, beyond its lasting notes."""
+        return () if self.provenance.notes_at is None else self.provenance.notes_at(time, start)
 
     def law_without_rounding(
         self, mean: Array, covariance: Operator, response: Callable[[Operator], Operator]

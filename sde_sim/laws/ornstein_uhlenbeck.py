@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim._support.devices import Device, Precision, require_extra, torch_device
+from sde_sim._support.notes import warn_of
 from sde_sim._support.text import summary
 
 from .gaussian import Gaussian, dimension, wrap_gaussian
@@ -190,7 +191,9 @@ class OrnsteinUhlenbeck:
         array([3.679])
         """
         start = self.start if x0 is None else check.vector("x0", x0, len(self.drift))
-        return wrap_gaussian(self._process.law_at(check.number("the time", time, least=0), start))
+        law = self._process.law_at(check.number("the time", time, least=0), start)
+        warn_of(law.provenance.notes[len(self._process.provenance.notes) :])
+        return wrap_gaussian(law)
 
     def to_torchsde(self, *, device: Device = "cpu", dtype: Precision = "float64") -> torch.nn.Module:
         """Return this process in the form that `torchsde.sdeint` takes.

@@ -16,6 +16,7 @@ import scipy
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array, Seed
+from sde_sim._support.memory import require_memory
 from sde_sim._support.progress import Progress
 from sde_sim.errors import InputError
 
@@ -36,7 +37,11 @@ class Quadrature:
     @classmethod
     def checked(cls, method: str, probes: int, steps: int, rng: Seed) -> Self:
         check.choice("method", method, ("auto", "exact", "lanczos"))
-        return cls(method, check.count("probes", probes), check.count("steps", steps), check.generator(rng))
+        probes, steps = check.count("probes", probes), check.count("steps", steps)
+        require_memory(
+            64 * probes * steps, f"Lanczos with {probes:,} probes of {steps:,} steps", "Lower probes or steps"
+        )
+        return cls(method, probes, steps, check.generator(rng))
 
     def is_exact(self, dim: int) -> bool:
         """Return whether to build the whole matrix, in place of running Lanczos."""

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.polynomial.polynomial import polyval
@@ -20,16 +20,19 @@ from numpy.typing import ArrayLike
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import chunks
-from sde_sim._support.text import summary
-from sde_sim.errors import InputError, TooFewSamplesError
+from sde_sim._support.text import summary, warn
+from sde_sim.errors import AssumptionWarning, InputError, TooFewSamplesError
 from sde_sim.integrate.moments import FEWEST_GROUPS, POOLED_ABOVE, Moments
 from sde_sim.integrate.run import Run, RunRecord, unwrap_run
+from sde_sim.integrate.systematic_errors import LinearErrors
 from sde_sim.laws.gaussian import sum_over_modes
 from sde_sim.verdict.intervals import t_quantile
 
 from .divergence import INFINITE_KL_NOTE, checked_prior_mean, kl_statistics
 
 _LARGEST_TRANSIENT = 0.01
+_FEWEST_POINTS = 30
+_GAUSSIAN_FIT = "This is the KL of the Gaussian with the run's moments. A law that is not Gaussian has a larger one."
 _LARGEST_NOISE = 0.1  # The expansion fails if the covariance's squared relative error is larger.
 
 
@@ -45,7 +48,7 @@ class KLEstimate:
     step_bias : float
         What the step size adds, so that `value − step_bias` estimates the SDE's KL.
     note : str or None
-        If the value is infinite, the reason.
+        If the value is infinite, the reason. Otherwise it says if the law is not known to be Gaussian.
     """
 
     value: float
@@ -64,6 +67,9 @@ def kl_estimate(run: Run, *, prior_variance: float = 0.1, prior_mean: ArrayLike 
 
     A sample's ln det is too small and its ‖μ‖² too large. The spread between independent paths measures both biases,
     and they are removed.
+
+    It is the KL of the Gaussian with the run's mean and covariance. Only a linear SDE's law is known to be that
+    Gaussian. Any other law has a larger KL, and the result's `note` says so.
 
     Parameters
     ----------
@@ -92,7 +98,30 @@ def kl_estimate(run: Run, *, prior_variance: float = 0.1, prior_mean: ArrayLike 
     """
     if not isinstance(run, Run):
         raise InputError(f"kl_estimate takes a run, got a {type(run).__name__}. For a Gaussian, use kl.")
-    return kl_curve(unwrap_run(run), prior_mean).at(check.number("prior_variance", prior_variance, above=0))
+    record = unwrap_run(run)
+    estimate = kl_curve(record, prior_mean).at(check.number("prior_variance", prior_variance, above=0))
+    is_linear = isinstance(record.errors, LinearErrors) and record.errors.chain.method == run.method
+    if is_linear or estimate.note:
+        return estimate
+    if run.final is None or not _is_far_from_gaussian(run.final):
+        return replace(estimate, note=_GAUSSIAN_FIT)
+    note = f"{_GAUSSIAN_FIT} The end states are far from Gaussian, so do not put this value into a bound."
+    warn(note, AssumptionWarning)
+    return replace(estimate, note=note)
+
+
+def _is_far_from_gaussian(points: Array) -> bool:
+    """Return whether some coordinate's skewness or kurtosis is beyond chance, and large enough to matter."""
+    deviations = points - points.mean(axis=0)
+    spreads = deviations.std(axis=0)
+    scores = deviations[:, spreads > 0] / spreads[spreads > 0]
+    if len(scores) < _FEWEST_POINTS or not scores.size:
+        return False
+    # A few far points can give a Gaussian sample a large kurtosis, so each limit is generous.
+    reach = (3 + math.sqrt(2 * math.log(scores.shape[1]))) / math.sqrt(len(scores))
+    skewness = np.abs((scores**3).mean(axis=0)).max()
+    kurtosis = (scores**4).mean(axis=0) - 3
+    return bool(skewness > 0.2 + 3 * reach or kurtosis.min() < -0.2 - 4 * reach or kurtosis.max() > 0.5 + 12 * reach)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -57,8 +57,11 @@ def setting_label(name: str, value: Any) -> str:
 
 
 def plain(text: str) -> str:
-    """Escape text for Matplotlib, which reads $...$ as mathematics and hides a label that starts with an underscore."""
-    escaped = text.replace("$", r"\$")
+    """Escape text for Matplotlib, which reads $...$ as mathematics and hides a label that starts with an underscore.
+
+    A control character would make an SVG invalid, so it becomes a question mark.
+    """
+    escaped = "".join(each if each.isprintable() or each == "\n" else "?" for each in text).replace("$", r"\$")
     return f" {escaped}" if text.startswith("_") else escaped
 
 

@@ -13,18 +13,19 @@ from sde_sim.integrate.run import Run, RunRecord, unwrap_run
 from sde_sim.integrate.run_optimizer import run_optimizer
 from sde_sim.integrate.simulate import simulate
 from sde_sim.laws.gaussian import GaussianLaw, wrap_gaussian
-from sde_sim.optimizers import Optimizer, unwrap_optimizer
+from sde_sim.optimizers import Optimizer, OptimizerSettings, Theory, unwrap_optimizer
 from sde_sim.pac_bayes.estimation import KLCurve, kl_curve
 from sde_sim.problems import QuadraticLoss, wrap_quadratic
 from sde_sim.theory.models import MODELS, build_sde, derived_law, with_models_noise, wrap_sde
 from sde_sim.theory.prediction.fixed_point import in_coordinates
 from sde_sim.theory.prediction.predict import ActiveProblem, inactive_weights, predicted_law, solve_stationary_state
 from sde_sim.theory.prediction.second_order import COLLINEAR_BELOW, smallest_correlation_eigenvalue
+from sde_sim.theory.sde_range import relaxation_time_with_momentum
 from sde_sim.transients.settled import averaged_law
 from sde_sim.verdict.compare import compare
 from sde_sim.verdict.evidence import AGREE, DISAGREE, INCONCLUSIVE
 
-from .closed_forms import SUMS, law_sums
+from .closed_forms import SUMS, law_sums, scales_with_lr_over_batch
 from .transients import evolved_record
 
 Record = dict[str, Any]  # a cell's results, as its JSON file holds them
@@ -42,22 +43,24 @@ def fingerprint(problem: QuadraticLoss) -> str:
     return digest.hexdigest()
 
 
-def revision(problem: QuadraticLoss, model: str) -> int:
-    """Return the revision in the keys of this problem's cells, which is 0 or 1.
+def revision(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str, noise: str | None) -> int:
+    """Return the revision in the keys of these cells, so that any that a store may hold wrongly are computed again.
 
-    A store may hold cells of revision 0 that are wrong for three kinds of problem: curvatures at the size of rounding,
-    inactive weights at a center, and collinear noise. Those get new keys, and so are computed again.
+    Revision 2 is for cells that had no note on their range, ignored momentum in their relaxation time, or gave SGD the
+    Hessian as its noise. Revision 1 is for curvatures at the size of rounding, inactive weights at a center, and
+    collinear noise.
     """
+    has_momentum = Theory.PREDICTION in optimizer.theories and optimizer.moment_coefficients().beta1
+    replaced_noise = not optimizer.adaptive and noise is None and problem.noise is not None
+    if model == "self-consistent" or (has_momentum if model == "predict" else replaced_noise):
+        return 2
     curvatures = np.abs(problem.curvature.signed)
     stated = ~problem.curvature.zeros_among(problem.curvature.signed)
     if (stated & (curvatures <= problem.dim * EPSILON * curvatures.max())).any():
         return 1
     if problem.center is not None and inactive_weights(problem).any():
         return 1
-    return int(
-        model in ("predict", "self-consistent")
-        and smallest_correlation_eigenvalue(problem.noise_covariance) < COLLINEAR_BELOW
-    )
+    return int(model == "predict" and smallest_correlation_eigenvalue(problem.noise_covariance) < COLLINEAR_BELOW)
 
 
 def rule_digest(optimizer: Optimizer) -> str:
@@ -171,7 +174,7 @@ def cell_law(problem: QuadraticLoss, cell: Cell) -> GaussianLaw:
 def reference_law(problem: QuadraticLoss, cell: Cell) -> GaussianLaw | None:
     """Return that law by a route that does not use the SDE, where there is one."""
     optimizer = unwrap_optimizer(cell.optimizer, settling=False)
-    return derived_law(with_models_noise(problem, cell.model, cell.noise), optimizer, cell.model)
+    return derived_law(with_models_noise(problem, optimizer, cell.model, cell.noise), optimizer, cell.model)
 
 
 def _closed_form(problem: QuadraticLoss, cell: Cell) -> Record:
@@ -179,13 +182,16 @@ def _closed_form(problem: QuadraticLoss, cell: Cell) -> Record:
         optimizer = unwrap_optimizer(cell.optimizer, settling=False)
         return evolved_record(problem.with_noise(cell.noise or "problem"), optimizer, dict(cell.options))
     law = cell_law(problem, cell)
+    optimizer = unwrap_optimizer(cell.optimizer)
     if cell.model == "predict":
-        optimizer = unwrap_optimizer(cell.optimizer)
-        active = ActiveProblem(in_coordinates(with_models_noise(problem, cell.model, cell.noise), optimizer), optimizer)
+        active = ActiveProblem(in_coordinates(problem.with_noise(cell.noise or "problem"), optimizer), optimizer)
         process = solve_stationary_state(active.problem, active.optimizer).frozen_process()
+        time = relaxation_time_with_momentum(process, optimizer)
     else:
-        process = build_sde(problem, unwrap_optimizer(cell.optimizer), cell.model, cell.noise)
-    return law_sums(problem, law, process.relaxation_times.max())
+        time = build_sde(problem, optimizer, cell.model, cell.noise).relaxation_times.max()
+    # Such a cell stands for every rate, so the sweep itself notes those that are out of range.
+    notes = () if scales_with_lr_over_batch(cell.model) else law.provenance.notes
+    return law_sums(problem, law, time) | ({"note": " ".join(notes)} if notes else {})
 
 
 def _run(problem: QuadraticLoss, cell: Cell) -> Run:

@@ -28,7 +28,7 @@ def scales_with_lr_over_batch(model: str) -> bool:
 def has_modal_sums(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str, noise: str | None) -> bool:
     """Return whether `modal_sums` covers this case."""
     covered = Theory.SDE in optimizer.theories and not optimizer.shuffles
-    return covered and is_modal(with_models_noise(problem, model, noise), optimizer, model)
+    return covered and is_modal(with_models_noise(problem, optimizer, model, noise), optimizer, model)
 
 
 def modal_sums(problem: QuadraticLoss, optimizer: OptimizerSettings, decays: Array) -> dict[str, Array]:

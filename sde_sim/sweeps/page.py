@@ -183,10 +183,8 @@ def _bound_notes(dataset: Dataset) -> list[str]:
 def _notes(dataset: Dataset) -> list[str]:
     cells = dataset.gap_bound.size
     notes = []
-    if "note" in dataset and (doubtful := int((dataset.note != "").sum())):
-        notes.append(
-            f"In {doubtful:,} of {cells:,} cells the loss may be more than 5% off. The variable note says why."
-        )
+    if remarks := Counter(filter(None, dataset.note.values.ravel() if "note" in dataset else [])):
+        notes.append(f"{remarks.total():,} of {cells:,} cells have a note, such as: {remarks.most_common(1)[0][0]}")
     if failures := Counter(filter(None, dataset.failure.values.ravel())):
         notes.append(f"{failures.total():,} of {cells:,} cells lack some values. The commonest reasons:")
         notes += [f"{count:,} cell(s): {reason}" for reason, count in failures.most_common(3)]

@@ -21,12 +21,13 @@ from sde_sim.errors import InputError
 from sde_sim.grids import SweepArguments, sweep_over
 from sde_sim.integrate.options import seed_and_key
 from sde_sim.laws.gaussian import wrap_gaussian
-from sde_sim.optimizers import Optimizer, unwrap_optimizer
+from sde_sim.optimizers import Optimizer, Theory, unwrap_optimizer
 from sde_sim.pac_bayes.bounds import gap_bound, sample_count
 from sde_sim.problems import Quadratic
 from sde_sim.theory.assumptions import UNCONFINED
 from sde_sim.theory.lemma4 import modal_gaussian
 from sde_sim.theory.models import INTEGRATOR_ONLY
+from sde_sim.theory.sde_range import sgd_stiffness, step_notes
 
 from .cells import JUDGED, MEASURED, Cell, Record, cell_law, fingerprint, reference_law, revision, rule_digest
 from .closed_forms import PROBE_SUMS, SUMS, has_modal_sums, modal_sums, rescaled, scales_with_lr_over_batch
@@ -170,8 +171,7 @@ class _Results:
         shape = [len(grid.values.get(name, [None])) for name in (*grid.outer, *SCALING)]
         self.arrays = {name: np.full(shape, np.nan) for name in (*SUMS, *PROBE_SUMS, "dim")}
         self.arrays["failure"] = np.full(shape, "", object)
-        if "x0" in grid.values:
-            self.arrays["note"] = np.full(shape, "", object)
+        self.arrays["note"] = np.full(shape, "", object)
         if "target_loss" in grid.values:
             self.arrays["steps_to_target"] = np.full(shape, np.nan)
         if simulate:
@@ -194,6 +194,10 @@ class _Results:
         factors = np.divide.outer(rates, np.array(batches, float))
         self.arrays["dim"][index] = problem.dim
 
+        if scales_with_lr_over_batch(model) and Theory.SDE in settings.theories and not settings.adaptive:
+            for row, decay in enumerate(decays):
+                stiffness = sgd_stiffness(problem, settings.with_settings(weight_decay=decay))
+                self.arrays["note"][(*index, row)] = [[" ".join(step_notes(settings, lr * stiffness))] for lr in rates]
         in_bulk = all(isinstance(decay, float) for decay in decays) and has_modal_sums(problem, settings, model, noise)
         if in_bulk:
             sums = modal_sums(problem, unwrap_optimizer(optimizer), np.array(decays))
@@ -205,7 +209,9 @@ class _Results:
                 return
         names = (*TRANSIENT, "steps") if model == "evolve" else TRANSIENT
         shared = tuple((name, point[name]) for name in names if point.get(name))
-        base = Cell(fingerprint, optimizer, model, noise, options=shared, revision=revision(problem, model))
+        base = Cell(
+            fingerprint, optimizer, model, noise, options=shared, revision=revision(problem, settings, model, noise)
+        )
 
         def cell_for(changed: Optimizer) -> Cell:
             return replace(base, optimizer=changed, rule=rule_digest(changed))
@@ -238,7 +244,7 @@ class _Results:
             values = {name: value for name, value in record.items() if name in self.arrays and name != "failure"}
             if cell.measure is not None:
                 values["seed"] = cell.seed
-            elif values and cell.model != "evolve":
+            elif values and scales_with_lr_over_batch(cell.model):
                 values = rescaled(values, factor, int(np.max(self.arrays["dim"][index])))
             for name, value in values.items():
                 self.arrays[name][index] = value

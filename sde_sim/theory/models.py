@@ -20,6 +20,7 @@ from .assumptions import checkpoint_notes, emit_warnings, require_confinement, w
 from .lemma4 import Preconditioner, inverse_root, modal_gaussian, paper_sde, preconditioned_sde
 from .nonlinear import NonlinearModel, NonlinearSDE, nonlinear_sde
 from .prediction.predict import stationary_state_in_range, with_inactive_weights_at_rest
+from .sde_range import with_range
 
 _LEAST_SHARE = 0.9  # of predict's variance
 INTEGRATOR_ONLY = (
@@ -103,8 +104,8 @@ def sde(problem: Quadratic, optimizer: Optimizer, *, model: str = "paper", noise
         "paper" has Q = H^−½, and "diagonal" has Q = diag(H)^−½. "self-consistent" has Q = 1 / (√v + eps), with the
         v that `predict` finds. "nonlinear" is Adam's SDE in (x, m, u), which has no closed form.
     noise : {"hessian", "problem"}, optional
-        Whether C, the covariance of one example's gradient, is H or the problem's own. By default it is H for the
-        first two models, and the problem's for the others.
+        Whether C, the covariance of one example's gradient, is H or the problem's own. By default it is H for an
+        adaptive optimizer in the first two models, and otherwise the problem's.
 
     Returns
     -------
@@ -135,16 +136,22 @@ def build_sde(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str, 
     """Return `sde`'s process, without giving its notes as warnings."""
     chosen = MODELS[check.choice("model", model, MODELS)]
     optimizer.require(Theory.SDE)
-    problem = with_models_noise(problem, model, noise)
+    problem = with_models_noise(problem, optimizer, model, noise)
     require_confinement(problem, optimizer)
     if chosen.linear or not optimizer.adaptive:
         build: Callable[..., Any] = chosen.build if chosen.linear else paper_sde
-        return with_provenance(build, problem, optimizer)
+        process = with_provenance(build, problem, optimizer)
+        if model == "self-consistent" or not optimizer.adaptive:  # These claim to be the real optimizer's.
+            process = with_range(process, problem, optimizer)
+        return process
     return chosen.build(problem, optimizer)
 
 
-def with_models_noise(problem: QuadraticLoss, model: str, noise: str | None) -> QuadraticLoss:
-    default = MODELS[model].default_noise if model in MODELS else "problem"
+def with_models_noise(
+    problem: QuadraticLoss, optimizer: OptimizerSettings, model: str, noise: str | None
+) -> QuadraticLoss:
+    """Return the problem with the noise that the model uses. C = H is an assumption of the paper about Adam alone."""
+    default = MODELS[model].default_noise if model in MODELS and optimizer.adaptive else "problem"
     return problem.with_noise(default if noise is None else noise)
 
 

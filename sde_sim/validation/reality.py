@@ -196,7 +196,7 @@ def _measure(problem: Quadratic, optimizer: Optimizer, rho: float, seed: int, op
         )
 
     try:
-        divergence = kl_estimate(run, prior_variance=rho).value
+        divergence = kl_estimate(run, prior_variance=rho).value  # The result's shape says how Gaussian the law is.
     except TooFewSamplesError:
         divergence = kl(measured, prior_variance=rho)
     return Measured(

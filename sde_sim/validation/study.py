@@ -92,7 +92,7 @@ def study(
 
     process = wrap_sde(build_sde(loss, settings, model, noise))
     run = simulate(process, tolerance=tolerance, keep_final=False, **run_options)
-    derived = None if is_lemma4 else derived_law(with_models_noise(loss, model, noise), settings, model)
+    derived = None if is_lemma4 else derived_law(with_models_noise(loss, settings, model, noise), settings, model)
     reference = law if is_lemma4 else derived and wrap_gaussian(derived)
     finding = replace(
         finding,

@@ -2,8 +2,6 @@
 
 import copy
 import random
-import subprocess
-import sys
 import threading
 import warnings
 
@@ -106,39 +104,20 @@ def test_nothing_changes_even_after_ctrl_c(use, stop_at):
     assert after[1] == before[1]
 
 
-TF32 = """
-import torch
-from sde_sim._support.devices import full_precision_convolutions
-backends, cudnn = torch.backends, torch.backends.cudnn
+def test_a_model_on_a_gpu_may_set_cudnns_flags_as_a_ctc_loss_does(cuda):
+    seen = []
 
-def readings():
-    try:
-        old = cudnn.allow_tf32
-    except RuntimeError:
-        old = "mixed"
-    return old, backends.fp32_precision, cudnn.fp32_precision, cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    def loss_fn(outputs, targets):
+        seen.append(torch.backends.cudnn.enabled)
+        with torch.backends.cudnn.flags(enabled=False):
+            return nn.functional.mse_loss(outputs, targets)
 
-def now_and_later():
-    now = readings()
-    backends.fp32_precision = "ieee"
-    later = readings()
-    backends.fp32_precision = now[1]
-    return now, later
-
-for setting in ("", "backends.fp32_precision = 'tf32'", "backends.fp32_precision = 'none'", "cudnn.allow_tf32 = False",
-                "cudnn.allow_tf32 = True", "cudnn.conv.fp32_precision = 'ieee'", "cudnn.conv.fp32_precision = 'tf32'"):
-    exec(setting)
-    before = now_and_later()
-    with full_precision_convolutions():
-        assert cudnn.conv.fp32_precision != "tf32", setting
-    assert now_and_later() == before, setting
-"""
-
-
-@pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="needs torch's fp32_precision")
-def test_tf32_is_put_back_in_both_styles():
-    """In a process of its own, as torch's first setting cannot be written back."""
-    subprocess.run([sys.executable, "-c", TF32], check=True)
+    problem = ss.Quadratic.from_torch(
+        nn.Linear(1, 1, bias=False).to(cuda), loss_fn, (torch.ones(1, 1), torch.ones(1, 1))
+    )
+    assert problem.hessian.item() == 2
+    assert not any(seen)  # so no convolution rounds to TF32
+    assert torch.backends.cudnn.enabled
 
 
 def test_train_mode_has_the_curvature_and_noise_of_batch_statistics():

@@ -31,7 +31,7 @@ _REGROUPED_BATCHES = 4  # that trade examples between two passes, where examples
 class Probes:
     sqrt_q: torch.Tensor
     vectors: list[torch.Tensor]  # Q^½ times draws of the noise, and last times the mean gradient with weight decay
-    least_squared_length: float  # of any one batch's noise, times Q^½
+    squared_lengths: Array  # of each batch's noise, times Q^½
     remarks: tuple[str, ...]
 
 
@@ -87,7 +87,7 @@ def measure_noise(
         loss=loss,
     )
     vectors = [*(probe.mul_(sqrt_q) for probe in moments.probes), drift]
-    return noise, Probes(sqrt_q, vectors, moments.noise_by_tensor.sum(axis=1).min(), _correlation_remarks(moments))
+    return noise, Probes(sqrt_q, vectors, moments.noise_by_tensor.sum(axis=1), _correlation_remarks(moments))
 
 
 def _correlation_remarks(moments: "_GradientMoments") -> tuple[str, ...]:

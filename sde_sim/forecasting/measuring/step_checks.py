@@ -18,7 +18,7 @@ from .preconditioner import Preconditioner
 
 _ENTRIES = 8  # of each tensor, in the trial step
 _FALSE_ALARM = 1e-3
-_MODEL_ERROR = 1.2  # allowed for, as a factor on a squared length
+_MODEL_ERROR = 1.1  # allowed for, as a factor on a squared length
 
 
 def require_modelled_step(setup: TrainingSetup, preconditioner: Preconditioner) -> None:
@@ -66,7 +66,10 @@ def state_remarks(
     *draws, drift = probes.vectors
     # Gaussian noise has a squared length like a chi-square with (tr S)² / tr S² degrees of freedom.
     squared_products = [float((first * second).sum()) ** 2 for first, second in combinations(draws, 2)]
-    freedom = max(noise.total.value**2 / max(np.mean(squared_products), 1e-300), 1)
+    gaussian = 2 * np.mean(squared_products) / noise.total.value**2  # the relative variance of that length
+    # Heavy tails add to it, less so the more batches the momentum holds.
+    one_batch = probes.squared_lengths.var() / noise.total.value**2
+    freedom = 2 / (gaussian + max(one_batch - gaussian, 0) * (1 - momentum**2) / (1 + momentum**2) + 1e-9)
     low, high = scipy.special.chdtri(freedom, [1 - _FALSE_ALARM, _FALSE_ALARM]) / freedom
     expected = noise.total.value / (1 - momentum**2)
     least = expected
@@ -74,7 +77,7 @@ def state_remarks(
         least *= max(1 - (1 + momentum) / (1 - momentum) / setup.batching.steps_per_epoch, 0)
     measured = float((past * probes.sqrt_q).square().sum())
     if not momentum:  # One gradient is far from Gaussian, so only one that is smaller than any seen is telling.
-        is_usual = measured * _MODEL_ERROR**2 > min(probes.least_squared_length, low * least)
+        is_usual = 1.5 * measured > min(probes.squared_lengths.min(), low * least)
     else:
         most = 4 * setup.batching.largest_size / setup.batching.last_size * high * expected
         most += 4 * float(drift.square().sum()) / (1 - momentum) ** 2

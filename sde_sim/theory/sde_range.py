@@ -1,0 +1,84 @@
+"""Where a linear SDE stops being a model of the real optimizer: long steps, momentum, and a distant start."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from sde_sim._support.checks import Array
+from sde_sim.laws.linear_process import LinearProcess
+from sde_sim.optimizers import OptimizerSettings
+from sde_sim.problems import QuadraticLoss
+
+_LARGEST_ERROR = 0.2  # relative, in a variance or a mean
+_FORGOTTEN = 8  # relaxation times, after which the start no longer matters
+
+
+def with_range(process: LinearProcess, problem: QuadraticLoss, optimizer: OptimizerSettings) -> LinearProcess:
+    """Return the process with the notes on its range, both those that last and those for its law at a time."""
+    notes = process.provenance.notes + step_notes(optimizer, optimizer.lr * process.fastest_rate)
+    rule = optimizer.moment_coefficients()
+    lag = optimizer.lr * rule.beta1 / (1 - rule.beta1)
+    notes_at = partial(
+        _notes_at, problem, optimizer.adaptive, optimizer.batch_size, lag, process.slowest_rate, process.fastest_rate
+    )
+    return process.with_provenance(replace(process.provenance, notes=notes, notes_at=notes_at), process.sensitivities)
+
+
+def sgd_stiffness(problem: QuadraticLoss, optimizer: OptimizerSettings) -> float:
+    """Bound the fastest rate of SGD's SDE."""
+    largest = problem.curvatures.max() + np.max(optimizer.weight_decay)
+    return float(optimizer.moment_coefficients().gain * np.max(optimizer.lr_scale) * largest)
+
+
+def step_notes(optimizer: OptimizerSettings, decay_per_step: float) -> tuple[str, ...]:
+    """Note a step too long for an SDE, whose fastest mode decays at this rate for each step of the optimizer."""
+    rule = optimizer.moment_coefficients()
+    share_of_limit = decay_per_step / rule.gain / rule.stability_limit(0.0)
+    if share_of_limit <= _LARGEST_ERROR:
+        return ()
+    if share_of_limit >= 1:
+        return ("The real optimizer diverges at this rate, and its SDE does not show that. Lower lr.",)
+    return (
+        f"The rate is {share_of_limit:.0%} of its stability limit, so the SDE's variance falls short of the real "
+        "optimizer's by up to that share. predict allows for the step.",
+    )
+
+
+def _notes_at(
+    problem: QuadraticLoss,
+    adaptive: bool,
+    batch_size: int,
+    lag: float,
+    slowest_rate: float,
+    fastest_rate: float,
+    time: float,
+    start: Array,
+) -> tuple[str, ...]:
+    """`lag` is the time by which momentum delays a step."""
+    if time == 0 or time > _FORGOTTEN * max(1 / max(slowest_rate, 1e-300), 2 * lag):
+        return ()
+    causes = []
+    if lag * max(fastest_rate, 1 / time) > _LARGEST_ERROR:
+        causes.append("momentum delays the steps")
+    settled = problem.noise_covariance.diagonal()
+    at_start = problem.noise_at(start).diagonal() + (batch_size * problem.gradient(start) ** 2 if adaptive else 0)
+    if np.abs(at_start - settled).sum() > 2 * _LARGEST_ERROR * settled.sum():
+        causes.append("the squared gradients at the start are far from the settled ones")
+    if not causes:
+        return ()
+    return (f"At this time the SDE is not the real optimizer, as {', and '.join(causes)}. evolve follows that.",)
+
+
+def relaxation_time_with_momentum(process: LinearProcess, optimizer: OptimizerSettings) -> float:
+    """Return the longest relaxation time of the real steps, in steps × lr. The process is their SDE."""
+    rule = optimizer.moment_coefficients()
+    if not rule.beta1:
+        return float(process.relaxation_times.max())
+    # Each mode's step has two eigenvalues z. With w = 1 − z, they solve w² − linear·w + constant = 0.
+    constant = optimizer.lr * (1 - rule.beta1) * process.eigenvalues.astype(complex)
+    linear = 1 - rule.beta1 + constant * (1 + rule.lookahead)
+    larger = (linear + np.sqrt(linear**2 - 4 * constant)) / 2
+    roots = np.concatenate([larger, constant / larger])
+    decays = -np.log1p(np.maximum(np.abs(roots) ** 2 - 2 * roots.real, -1 + 1e-15)) / 2
+    return float(optimizer.lr / decays.min())
