@@ -13,6 +13,8 @@ PAGES = {page.name: page.read_text("utf-8") for page in [*ROOT.glob("*.md"), *(R
 CODE = re.compile(r"```python\n(.*?)```", re.DOTALL)
 CHECKED = ("tutorial.md", "CONTRIBUTING.md")  # by tests of their own
 
+pytestmark = pytest.mark.filterwarnings("error::sde_sim.AssumptionWarning")  # Ordinary work is quiet.
+
 
 @pytest.fixture
 def run_page(tmp_path, monkeypatch):

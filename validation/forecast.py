@@ -15,24 +15,13 @@ from matplotlib.figure import Figure
 from plain_training import CHANGES, Checkpoint, Recipe, checkpoint, measure
 
 import sde_sim as ss
+from sde_sim._support.notes import Note, warnings_among
 from sde_sim.forecasting.forecast import unwrap_forecast
 
 MEDIAN_ERROR = 0.10
 WORST_ERROR = 0.25
 GAIN_ERROR = 0.30
-SHARE_WITHOUT_NOTE = 0.75
-CAUSES = {
-    "squared gradients here": "v",
-    "nearly fitted": "position",
-    "edge of stability": "edge",
-    "falling fast": "falling",
-    "gain leaves that out": "gain",
-    "curvature sample": "sample",
-    "not resolved": "Lanczos",
-    "epoch ends on": "last batch",
-    "batch statistics": "statistics",
-    "standard error": "error",
-}
+SHARE_WITHOUT_WARNING = 0.75
 Result = TypeVar("Result")
 Truth = dict[str, list[dict[str, float]]]
 
@@ -49,8 +38,12 @@ class Case:
     errors: np.ndarray
     beyond: np.ndarray
     scores: np.ndarray  # in the two standard errors together
-    notes: tuple[str, ...]
+    notes: tuple[Note, ...]
     gain: tuple[float, float, float] | None  # of a cooldown: the forecast, the real difference in loss, its error
+
+    @property
+    def warns(self) -> bool:
+        return bool(warnings_among(self.notes))
 
     @property
     def gain_beyond(self) -> float:
@@ -113,29 +106,31 @@ def row_of(case: Case) -> list[str]:
         f"{100 * error:+.0f} ± {100 * own:.0f}" for error, own in zip(case.errors, case.measured_errors, strict=True)
     ]
     gain = "{:.2g} / {:.2g} ± {:.1g}".format(*case.gain) if case.gain else ""
-    causes = [next((short for words, short in CAUSES.items() if words in note), "other") for note in case.notes]
+    causes = [note.code + "!" * (note.severity == "unreliable") for note in case.notes]
     return [case.network, case.change, f"{case.measured[-1]:.2g}", *errors, gain, ", ".join(causes)]
 
 
 def judged(cases: list[Case], least_share: float) -> list[str]:
     """Prints the totals, and returns the targets that they miss."""
-    trusted = [case for case in cases if not case.notes]
-    print(f"\n{len(trusted)} of {len(cases)} forecasts have no note.")
+    trusted = [case for case in cases if not case.warns]
+    unnoted = [case for case in trusted if not case.notes]
+    print(f"\n{len(trusted)} of {len(cases)} forecasts have no warning, and {len(unnoted)} no note at all.")
     if not trusted:
-        return ["every forecast has a note"]
+        return ["every forecast has a warning"]
     errors, beyond, scores = (
         np.abs([getattr(case, name) for case in trusted]) for name in ("errors", "beyond", "scores")
     )
-    gains = [case.gain_beyond for case in trusted if case.gain]
+    # A note on the trend does not warn, as the noise loss holds. It says that gain may not.
+    gains = [case.gain_beyond for case in unnoted if case.gain]
     print(f"Their error in the noise loss: median {np.median(errors):.1%}, worst {errors.max():.1%}.")
     print(f"Beyond the measurement's standard error: median {np.median(beyond):.1%}, worst {beyond.max():.1%}.")
     print(f"Within two standard errors, the forecast's and the measurement's together: {(scores < 2).mean():.0%}.")
-    print(f"The worst gain of {len(gains)} cooldowns, beyond the measurement's error: {max(gains, default=0):.1%} off.")
+    print(f"The worst gain of {len(gains)} cooldowns with no note, beyond the error: {max(gains, default=0):.1%} off.")
     targets = {
         f"the median error is over {MEDIAN_ERROR:.0%}": np.median(beyond) > MEDIAN_ERROR,
         f"the worst error is over {WORST_ERROR:.0%}": beyond.max() > WORST_ERROR,
         f"a cooldown's gain is over {GAIN_ERROR:.0%} off": max(gains, default=0) > GAIN_ERROR,
-        f"under {least_share:.0%} have no note": len(trusted) < least_share * len(cases),
+        f"under {least_share:.0%} have no warning": len(trusted) < least_share * len(cases),
     }
     return [words for words, missed in targets.items() if missed]
 
@@ -143,14 +138,11 @@ def judged(cases: list[Case], least_share: float) -> list[str]:
 def figure_of(cases: list[Case]) -> Figure:
     figure = Figure(figsize=(5, 4.6), layout="constrained")
     ax = figure.add_subplot(xscale="log", yscale="log", xlabel="measured noise loss", ylabel="forecast noise loss")
-    for noted, style in ((False, {"color": "#0072B2", "marker": "o"}), (True, {"color": "#D55E00", "marker": "x"})):
+    for warns, style in ((False, {"color": "#0072B2", "marker": "o"}), (True, {"color": "#D55E00", "marker": "x"})):
         points = [
-            pair
-            for case in cases
-            if bool(case.notes) == noted
-            for pair in zip(case.measured, case.forecast, strict=True)
+            pair for case in cases if case.warns == warns for pair in zip(case.measured, case.forecast, strict=True)
         ]
-        ax.scatter(*np.reshape(points, (-1, 2)).T, s=12, label="with a note" if noted else "without a note", **style)
+        ax.scatter(*np.reshape(points, (-1, 2)).T, s=12, label="with a warning" if warns else "without one", **style)
     ax.axline((0.01, 0.01), (1, 1), color="0.5", linewidth=0.7, zorder=0)
     ax.legend()
     return figure
@@ -179,10 +171,12 @@ def main() -> None:
         cases += cases_of(name, recipe, snapshot_of(recipe, start), truth)
         print(f"Done: {name}", flush=True)
     save_steps = ["error at the first mark, %", "second", "last"]
-    print_table(["network", "change", "noise loss", *save_steps, "gain / real", "notes"], [*map(row_of, cases)])
+    print_table(
+        ["network", "change", "noise loss", *save_steps, "gain / real", "notes (! warns)"], [*map(row_of, cases)]
+    )
     # The quick run is too young and too short for its gains to hold, and its notes say so.
     failures = judged(
-        [case for case in cases if case.network in everyday], 0 if arguments.quick else SHARE_WITHOUT_NOTE
+        [case for case in cases if case.network in everyday], 0 if arguments.quick else SHARE_WITHOUT_WARNING
     )
     failures += [
         f"{case.network}, {case.change} has no note" for case in cases if case.network in troubled and not case.notes

@@ -8,7 +8,7 @@ import math
 import numbers
 import operator
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,6 @@ from .memory import require_memory
 
 Array = NDArray[Any]
 Seed = int | Sequence[int] | np.random.Generator | np.random.SeedSequence | np.random.BitGenerator | None
-_LARGEST = float(np.finfo(np.float64).max)
 EPSILON = float(np.finfo(np.float64).eps)
 # Relative to the largest entry: about a hundred float32 roundings, as a float32 Hessian has.
 ROUNDING_ALLOWANCE = 1e-5
@@ -109,6 +108,13 @@ def covariance_like(name: str, value: Any, size: int | None = None) -> Array:
     return array
 
 
+def _fits_a_float(value: SupportsFloat) -> bool:
+    try:
+        return math.isfinite(value)
+    except OverflowError:
+        return False
+
+
 def number(
     name: str,
     value: Any,
@@ -122,7 +128,7 @@ def number(
     if getattr(value, "shape", None) == ():
         value = value.item()
     # Naming float first spares a sweep's many values the slow abstract check.
-    if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)) or not abs(value) <= _LARGEST:
+    if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)) or not _fits_a_float(value):
         shown = "a huge integer" if type(value) is int else repr(value)
         raise InputError(f"{name} must be a finite number, got {shown}.")
     result = float(value)

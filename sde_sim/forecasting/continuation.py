@@ -260,7 +260,7 @@ class _Rates(NamedTuple):
 
 def _present_rates(setup: TrainingSetup) -> list[float | None]:
     rates = [group.get("lr") for optimizer in setup.optimizers for group in optimizer.param_groups]
-    return [rate.item() if hasattr(rate, "item") else rate for rate in rates]
+    return [None if rate is None else float(rate) for rate in rates]
 
 
 def _rates_from_factor(setup: TrainingSetup, lr_factor: Factor, steps: int) -> _Rates:

@@ -23,7 +23,7 @@ from sde_sim.optimizers.base import optimizer_title
 from sde_sim.pac_bayes.divergence import kl
 from sde_sim.pac_bayes.estimation import kl_estimate
 from sde_sim.problems import Quadratic, unwrap_quadratic
-from sde_sim.theory.models import MODELS, sde
+from sde_sim.theory.models import MODELS, build_sde, wrap_sde
 from sde_sim.theory.nonlinear import NonlinearSDE
 from sde_sim.theory.prediction.predict import predict
 from sde_sim.verdict.compare import compare
@@ -173,7 +173,9 @@ def _measure(problem: Quadratic, optimizer: Optimizer, rho: float, seed: int, op
     def law_of(model: str) -> Gaussian:
         if model == "predict":
             return predict(problem, optimizer)
-        process = sde(problem, replace(optimizer, sampling="replacement"), model=model)
+        # A model does not warn of its range here, as how far it misses is what is being measured.
+        independent = unwrap_optimizer(replace(optimizer, sampling="replacement"))
+        process = wrap_sde(build_sde(unwrap_quadratic(problem), independent, model, None))
         if not isinstance(process, NonlinearSDE):
             return process.stationary()
         dt = optimizer.lr if options["steps"] or options["burn_in"] else None

@@ -47,7 +47,7 @@ def test_a_file_with_wrong_contents_is_refused(shipped, tmp_path):
     arrays = dict(np.load(path))
     record = json.loads(str(arrays["record"]))
     for change, words in [
-        ({"sde_sim_format": "snapshot 2"}, "Upgrade"),
+        ({"sde_sim_format": "snapshot 3"}, "Upgrade"),
         ({"sde_sim_format": "run 2"}, "saved run, not a snapshot"),
         ({"nodes": arrays["nodes"][0]}, "damaged"),
         ({"weights": -arrays["weights"]}, "damaged"),

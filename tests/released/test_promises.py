@@ -86,9 +86,9 @@ def test_snapshots_open_whole_and_survive_the_present_format(path, tmp_path):
         assert ss.forecast(snapshot, steps=40).noise_loss[-1] == pytest.approx(expected["noise_loss"], rel=1e-6)
     with np.load(path) as before, np.load(tmp_path / "again.npz") as after:
         assert sorted(before) == sorted(after)
-        for name in before:
+        for name in set(before) - {"sde_sim_format"}:
             if str(before[name]).startswith("{"):
-                assert json.loads(str(after[name])) == json.loads(str(before[name]))
+                assert json.loads(str(after[name])) == json.loads(str(before[name])) | {"clip_factor": 1.0}
             else:
                 np.testing.assert_equal(after[name], before[name])
 
@@ -101,8 +101,8 @@ def test_a_sweeps_store_is_reused_and_its_files_are_written_alike(release, cli, 
     flags = "--optimizer adamw --lr 0.01 --weight-decay 0.1,1 --batch-size 16 --real --out study --json"
     after = cli("sweep", "matrix.npz", *flags.split()).json["results"]
     assert [cell["kl_simulated"] for cell in after] == [cell["kl_simulated"] for cell in before]
-    xarray.testing.assert_allclose(xarray.load_dataset(study / "sweep.nc"), dataset, rtol=1e-12)
-    pandas.testing.assert_frame_equal(pandas.read_csv(study / "sweep.csv"), table)
+    xarray.testing.assert_allclose(xarray.load_dataset(study / "sweep.nc")[list(dataset)], dataset, rtol=1e-12)
+    pandas.testing.assert_frame_equal(pandas.read_csv(study / "sweep.csv")[table.columns], table)
 
 
 def test_json_keeps_its_keys(release, cli):
