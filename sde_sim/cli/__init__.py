@@ -9,7 +9,6 @@ import json
 import os
 import platform
 import sys
-import warnings
 from importlib import metadata
 from typing import Annotated, Any
 
@@ -23,7 +22,7 @@ from sde_sim.errors import InputError
 from sde_sim.integrate.backends import BACKENDS, open_backend
 
 from .forecast import forecast
-from .output import ignoring_closed_pipes
+from .output import ignoring_closed_pipes, showing_warnings
 from .stability import stability
 from .sweep import sweep
 from .validation import bound, reality, spectrum, validate
@@ -94,8 +93,7 @@ def main() -> None:
 def _run() -> None:
     """Run the command, and show its warnings and errors as single lines."""
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
+        with showing_warnings():
             app(prog_name="sde-sim")
     except (InputError, OSError, MemoryError) as error:
         print(f"Error: {str(error) or 'out of memory.'}", file=sys.stderr)
@@ -105,7 +103,3 @@ def _run() -> None:
             raise
         print(f"A fault in sde-sim: {error!r}. Set SDE_SIM_DEBUG=1 for the traceback.", file=sys.stderr)
         sys.exit(OUR_FAULT)
-
-
-def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    print(f"Warning: {message}", file=sys.stderr)

@@ -4,9 +4,11 @@ import os
 import shlex
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, TextIO
@@ -17,9 +19,12 @@ from sde_sim._support import checks as check
 from sde_sim._support.archive import replacing
 from sde_sim.errors import InputError
 from sde_sim.integrate.options import fresh_seed
-from sde_sim.report.figures import FORMATS, require_free_for_data, save
+from sde_sim.report.figures import FORMATS, figure_data, require_free_for_data, write_image
 from sde_sim.report.page import Page, draw_panels, html_report, print_page
-from sde_sim.report.tables import latex_table
+from sde_sim.report.tables import latex_table, write_csv
+
+Writers = dict[str, Callable[[Path], object]]  # for each file's name, the function that writes it to a path
+_shown_warnings: list[str] = []
 
 
 @dataclass
@@ -45,11 +50,13 @@ class Output:
         """Return --seed, or a fresh seed if it was not given."""
         return fresh_seed() if self.seed is None else check.count("--seed", self.seed, least=0)
 
-    def deliver(self, command: str, page: Page, document: str, settings: dict[str, Any]) -> None:
-        """Print the page or the JSON document, and with --out write both into the folder."""
+    def deliver(
+        self, command: str, page: Page, document: str, settings: dict[str, Any], files: Writers | None = None
+    ) -> None:
+        """Print the page or the JSON document. With --out, write both into the folder, and any other `files`."""
         try:
             if self.out is not None:
-                self._write(self.out, command, page, document, settings)
+                _write_together(self.out, self._report_files(command, page, document, settings) | (files or {}))
         finally:  # The result is shown even if it cannot be written.
             if self.json:
                 print(document)
@@ -72,7 +79,9 @@ class Output:
                 raise InputError(f"--out {folder} would overwrite the input {file}. Name another folder.")
         require_free_for_data(folder / f"{stem}.csv")
 
-    def _write(self, folder: Path, command: str, page: Page, document: str, settings: dict[str, Any]) -> None:
+    def _report_files(self, command: str, page: Page, document: str, settings: dict[str, Any]) -> Writers:
+        unlisted = [shown for shown in _shown_warnings if not any(shown in line for line in page.warnings)]
+        page = replace(page, warnings=[*page.warnings, *dict.fromkeys(unlisted)])
         command_line = ["sde-sim", *sys.argv[1:]]
         if self.seed is None and settings.get("seed") is not None:
             command_line += ["--seed", str(settings["seed"])]
@@ -81,12 +90,24 @@ class Output:
             "tex": latex_table(page.header, page.rows),
             "html": html_report(page, settings, shlex.join(command_line)),
         }
-        for suffix, text in texts.items():
-            with replacing(folder / f"{command}.{suffix}") as draft:
-                draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+        files: Writers = {
+            f"{command}.{suffix}": partial(Path.write_text, data=text, encoding="utf-8", errors="backslashreplace")
+            for suffix, text in texts.items()
+        }
         if page.panels:
-            target = folder / f"{_figure_stem(command)}.{self.figure_format}"
-            save(draw_panels(page.panels), target, width=self.figure_width, dpi=150)
+            stem = _figure_stem(command)
+            figure = draw_panels(page.panels, self.figure_width)
+            files[f"{stem}.{self.figure_format}"] = partial(write_image, figure, width=None, dpi=150)
+            if (data := figure_data(figure)) is not None:
+                files[f"{stem}.csv"] = partial(write_csv, data)
+        return files
+
+
+def _write_together(folder: Path, files: Writers) -> None:
+    """Write every file as a draft before any takes its place, so that a failure leaves the earlier report whole."""
+    with ExitStack() as together:
+        for name, write in files.items():
+            write(together.enter_context(replacing(folder / name)))
 
 
 def _make_writable_folder(folder: Path) -> None:
@@ -127,6 +148,20 @@ class _PipeSafeStream:
     def _discard(self) -> None:
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+@contextmanager
+def showing_warnings() -> Iterator[None]:
+    """Show each warning as a single line, and keep it for the report."""
+
+    def show(message: Warning | str, *_: object, **__: object) -> None:
+        print(f"Warning: {message}", file=sys.stderr)
+        _shown_warnings.append(str(message))
+
+    _shown_warnings.clear()
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        yield
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -17,7 +18,7 @@ from sde_sim.sweeps.tables import to_csv, to_netcdf
 from sde_sim.verdict.evidence import AGREE, worst
 
 from .options import STATUS, Reading, Training, with_groups
-from .output import Output
+from .output import Output, Writers
 
 Group = TypeVar("Group", Reading, Output)
 _DEFAULTS = {name: getattr(Training, name) for name in ("optimizer", "lr", "weight_decay", "batch_size")}
@@ -106,12 +107,10 @@ def sweep(
         )
     if len(problems) == 1:
         dataset = dataset.assign_coords(problem=next(iter(problems)))
-    if output.out is not None:
-        to_netcdf(dataset, output.out / "sweep.nc")
-        to_csv(dataset, output.out / "sweep.csv")
     shown = given | {"simulate": measure, **asdict(reading), "seed": int(dataset.attrs["seed"])}
     page = sweep_page([line for pair in problems.items() for line in describe(*pair)], dataset)
-    output.deliver("sweep", page, sweep_document(problems, shown, dataset), shown)
+    tables: Writers = {"sweep.nc": partial(to_netcdf, dataset), "sweep.csv": partial(to_csv, dataset)}
+    output.deliver("sweep", page, sweep_document(problems, shown, dataset), shown, tables)
     if dataset.kl.isnull().all() and dataset.get("trace_simulated", dataset.kl).isnull().all():
         raise InputError(f"No cell could be computed. {dataset.failure.values.ravel()[0]}")
     raise Exit(STATUS[worst(AGREE, *filter(None, dataset.verdict.values.ravel() if measure else []))])

@@ -7,17 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sde_sim.errors import InputError
-from sde_sim.report.figures import (
-    DASHES,
-    DATA,
-    PALETTE,
-    axes_or_new,
-    legend,
-    optimizer_style,
-    plain,
-    remember,
-    setting_label,
-)
+from sde_sim.report.figures import DASHES, DATA, PALETTE, axes_or_new, optimizer_style, plain, remember, setting_label
+from sde_sim.report.legends import legend
 
 from .result import Escape
 

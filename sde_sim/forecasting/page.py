@@ -10,8 +10,10 @@ import numpy as np
 from sde_sim._support.checks import Array
 from sde_sim._support.notes import warnings_among
 from sde_sim.errors import InputError
-from sde_sim.report.figures import DASHES, DATA, PALETTE, axes_or_new, legend, plain, remember
+from sde_sim.report.figures import DASHES, DATA, PALETTE, axes_or_new, plain, remember
+from sde_sim.report.legends import legend
 from sde_sim.report.page import Page, Panel, plain_document
+from sde_sim.report.tables import with_error
 
 from .continuation import Continuation
 from .forecast import Forecast, unwrap_forecast
@@ -24,7 +26,6 @@ if TYPE_CHECKING:
 
 _MOST_POINTS = 4000
 _LAYERS = 10
-_MEANING = "The noise loss is the mean loss of copies of the run, less the loss of their mean output."
 _RECORDED = (
     *("dim", "lr", "batch_size", "sampling", "loss", "stability_limit", "layer_shares", "layer_share_errors"),
     *("noise_floor", "noise_floor_error", "sharpness", "sharpness_error", "noise_scale", "noise_scale_error"),
@@ -119,14 +120,14 @@ def _spaced_steps(curve: Forecast, most: int) -> Array:
 def forecast_page(source: str, snapshot: Snapshot, plan: str, curve: Forecast, unchanged: Forecast) -> Page:
     """Return the report. `plan` says in words what is changed, and is empty if nothing is."""
     context = unwrap_forecast(curve)
+    warnings = warnings_among(curve.notes)
     last = int(curve.steps[-1])
     table_steps = sorted({max(round(last * share), 1) for share in (0.05, 0.2, 0.5, 0.8, 1)})
     rows = [
         [
             f"{step:,}",
             f"{context.plan.factors[step - 1]:.3g}",
-            f"{curve.noise_loss[step]:.3g}",
-            f"{curve.standard_error[step]:.2g}",
+            with_error(curve.noise_loss[step], curve.standard_error[step]),
             f"{curve.gain[step]:.3g}",
         ]
         for step in table_steps
@@ -139,14 +140,16 @@ def forecast_page(source: str, snapshot: Snapshot, plan: str, curve: Forecast, u
 
     return Page(
         answer=_answer(snapshot, plan, curve),
+        warnings=warnings,
         lines=[
             f"Snapshot: {source}",
             snapshot_title(snapshot),
             *(f"{name.capitalize()}: {text}" for name, text in snapshot_rows(snapshot).items()),
         ],
-        header=["Step", "rate factor", "noise loss", "+/-", "gain"],
+        header=["Step", "rate factor", "noise loss", "gain"],
         rows=rows,
-        notes=[*curve.notes, context.scope, f"{_MEANING} The gain is that of going on unchanged, less this one."],
+        notes=[*(note for note in curve.notes if note not in warnings), context.scope],
+        terms=["noise loss", "noise floor", "gain", "sharpness", "noise scale"],
         panels=[
             Panel(draw, plan[:1].upper() + plan[1:] or "Going on unchanged"),
             Panel(lambda ax: _plot_layers(snapshot, ax), "Where the noise comes from"),
@@ -163,7 +166,7 @@ def _answer(snapshot: Snapshot, plan: str, curve: Forecast) -> str:
     if plan:
         answer += f"; {plan} would {'lower' if gain >= 0 else 'raise'} the noise by {abs(gain):.2g}"
     if warnings_among(curve.notes):
-        answer += ". Do not rely on this before reading the notes"
+        answer += ". Do not rely on this before reading the warnings"
     return f"{answer}."
 
 

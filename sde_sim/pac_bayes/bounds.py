@@ -203,6 +203,18 @@ def gap(kl: float | Array, samples: float | Array, failure_probability: float | 
     return 4 * np.sqrt((kl + np.log(2.0 * np.divide(samples, failure_probability))) / samples)
 
 
+def maurer_gap(bound: Bound) -> float:
+    """Return the standard bound on the gap for the same KL: √((KL + ln(2√n/τ)) / (2n)).
+
+    It follows from `certificate` by Pinsker's inequality, kl(q ‖ p) ≥ 2 (p − q)².
+    """
+    return math.sqrt(_maurer_budget(bound.kl + bound.union_penalty, bound.samples, bound.failure_probability) / 2)
+
+
+def _maurer_budget(kl: float, samples: int, failure_probability: float) -> float:
+    return (kl + math.log(2 * math.sqrt(samples) / failure_probability)) / samples
+
+
 def best_prior(statistics: KLStatistics) -> tuple[float, float]:
     """Return the prior variance on the grid that minimises the KL plus the union bound's penalty, and that penalty."""
     indices = np.arange(-_GRID_END, _GRID_END + 1)
@@ -302,10 +314,9 @@ def certificate(*, empirical_risk: float, kl: float, samples: int, failure_proba
     samples, failure_probability = _checked_confidence(samples, failure_probability)
     risk = check.number("empirical_risk", empirical_risk, least=0, most=1)
     kl = math.inf if kl == math.inf else check.number("kl", kl, least=0)
-    budget = (kl + math.log(2 * math.sqrt(samples) / failure_probability)) / samples
     return Bound(
         name="Risk certificate",
-        value=_invert_bernoulli_kl(risk, budget),
+        value=_invert_bernoulli_kl(risk, _maurer_budget(kl, samples, failure_probability)),
         kl=kl,
         samples=samples,
         failure_probability=failure_probability,

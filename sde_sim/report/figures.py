@@ -1,10 +1,11 @@
-"""What all plots share: the optimizers' colours, labels, legends and log axes, and saving a figure with its data."""
+"""What all plots share: the optimizers' colours, labels and log axes, and saving a figure with its data."""
 
 from __future__ import annotations
 
 import os
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,9 +16,11 @@ from sde_sim._support.checks import Array
 from sde_sim.errors import InputError
 from sde_sim.optimizers import OPTIMIZERS
 
+from .legends import legends_off_data
 from .tables import write_csv
 
 if TYPE_CHECKING:
+    import pandas
     from matplotlib.artist import Artist
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
@@ -33,6 +36,17 @@ _STYLES = {
     "sign-sgd": ("#000000", "<"),
 }
 _OTHER_STYLE = ("#333333", "P")
+_LABELS = {
+    "kl": "KL",
+    "kl_mean": "KL from the mean",
+    "kl_step_bias": "step-size bias of the KL",
+    "lr": "learning rate",
+    "lr_factor": "factor on the rate",
+    "best_lr": "best learning rate",
+    "trace": "trace of the covariance",
+    "samples": "training examples",
+    "x0": "start",
+}
 PALETTE = list(_STYLES.values())
 DASHES = ("-", "--", ":", "-.", (0, (6, 1.5, 1, 1.5, 1, 1.5)), (0, (9, 2)))
 FORMATS = ("png", "pdf", "svg")
@@ -46,13 +60,20 @@ def optimizer_style(optimizer: str | None) -> dict[str, Any]:
     return {"color": colour, "marker": marker}
 
 
+def variable_label(name: str) -> str:
+    """Return the words for a setting or a result, such as "learning rate" for lr."""
+    if name.endswith("_simulated"):
+        return f"{variable_label(name.removesuffix('_simulated'))}, measured"
+    return _LABELS.get(name, name.replace("_", " "))
+
+
 def setting_label(name: str, value: Any) -> str:
     """Return a setting and its value as a label shows them, such as "batch size 64" or "AdamW"."""
     if name == "optimizer":
         return OPTIMIZERS[value].label if value in OPTIMIZERS else value or ""
     if name in ("problem", "model"):
         return str(value)
-    words = name.replace("_", " ")
+    words = variable_label(name)
     return f"{words} {value:.3g}" if isinstance(value, float) else f"{words} {value}"
 
 
@@ -80,18 +101,6 @@ def remember(artist: Artist, series: str, **columns: ArrayLike) -> None:
     vars(artist)[DATA] = {"series": series} | {name: array.ravel() for name, array in zip(columns, arrays, strict=True)}
 
 
-def legend(ax: Axes, **options: Any) -> None:
-    """Add a legend, unless nothing has a label."""
-    handles, _ = ax.get_legend_handles_labels()
-    if handles:
-        ax.legend(edgecolor="none", fontsize="small", **options)
-
-
-def legend_below(ax: Axes) -> None:
-    """Put the legend under the axes, off the data. That needs a constrained layout, as a report's figures have."""
-    legend(ax, loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2, handlelength=3.5)
-
-
 def label_log_axes(ax: Axes) -> None:
     """Choose the ticks of logarithmic axes. Matplotlib's own labels overlap on an axis of about one decade."""
     from matplotlib import ticker
@@ -103,10 +112,15 @@ def label_log_axes(ax: Axes) -> None:
         axis.set_minor_formatter(ticker.NullFormatter())
         if high / low < 100:
             axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)) if high / low > 5 else ticker.MaxNLocator(4))
-            axis.set_major_formatter(ticker.StrMethodFormatter("{x:.3g}"))
+            axis.set_major_formatter(ticker.FuncFormatter(_tick_label))
         else:
             axis.set_major_locator(ticker.LogLocator())
             axis.set_major_formatter(ticker.LogFormatterSciNotation())
+
+
+def _tick_label(value: float, position: int | None) -> str:
+    mantissa, _, exponent = f"{value:.3g}".partition("e")
+    return rf"${mantissa}{{\times}}10^{{{int(exponent)}}}$" if exponent else mantissa
 
 
 def some_by_rank(values: Array, most: int = 60) -> Array:
@@ -126,7 +140,8 @@ def require_free_for_data(path: Path) -> None:
 def save(figure: Figure | Axes, path: str | os.PathLike[str], *, width: float | None = None, dpi: int = 200) -> None:
     """Write a figure, and the numbers that it shows as a CSV of the same name.
 
-    A CSV of that name that holds something else is refused, not overwritten.
+    A legend that would cover data goes below its axes. A CSV of that name that holds something else is refused, not
+    overwritten.
 
     Parameters
     ----------
@@ -148,26 +163,35 @@ def save(figure: Figure | Axes, path: str | os.PathLike[str], *, width: float | 
     ...     sorted(os.listdir(folder))
     ['spectrum.csv', 'spectrum.pdf']
     """
+    target = Path(path)
+    check.choice("A figure's file type", target.suffix.lower().removeprefix("."), FORMATS)
+    require_free_for_data(target.with_suffix(".csv"))
+    if width is not None:
+        width = check.number("width", width, least=1, most=50)
+    whole: Any = figure.figure.figure  # Axes may lie in a subfigure, and a figure's figure is itself.
+    with ExitStack() as together:
+        write_image(whole, together.enter_context(replacing(target)), width, check.count("dpi", dpi))
+        if (data := figure_data(whole)) is not None:
+            write_csv(data, together.enter_context(replacing(target.with_suffix(".csv"))))
+
+
+def write_image(figure: Figure, target: Path | BinaryIO, width: float | None, dpi: int) -> None:
+    """Write the figure at this width, in the format that the path names, or to a stream as a PNG."""
     import matplotlib
 
-    whole: Any = figure.figure.figure  # Axes may lie in a subfigure, and a figure's figure is itself.
-    target = Path(path)
-    file_type = check.choice("A figure's file type", target.suffix.lower().removeprefix("."), FORMATS)
-    require_free_for_data(target.with_suffix(".csv"))
-    size = whole.get_size_inches()
-    scale = 1 if width is None else check.number("width", width, least=1, most=50) / size[0]
-    # Journals refuse the Type 3 fonts that Matplotlib embeds by default.
-    with replacing(target) as draft, matplotlib.rc_context({"pdf.fonttype": 42}):
-        try:
-            whole.set_size_inches(scale * size, forward=False)
-            whole.savefig(draft, format=file_type, dpi=check.count("dpi", dpi))
-        finally:
-            whole.set_size_inches(size, forward=False)
-    _write_data(whole, target.with_suffix(".csv"))
+    own_width, own_height = figure.get_size_inches()
+    width = width or own_width
+    try:
+        figure.set_size_inches(width, own_height * width / own_width, forward=False)
+        # Journals refuse the Type 3 fonts that Matplotlib embeds by default.
+        with legends_off_data(figure), matplotlib.rc_context({"pdf.fonttype": 42, "savefig.format": "png"}):
+            figure.savefig(target, dpi=dpi)
+    finally:
+        figure.set_size_inches(own_width, own_height, forward=False)
 
 
-def _write_data(figure: Figure, path: Path) -> None:
-    """Write the numbers that `remember` attached to the figure's artists, if there are any."""
+def figure_data(figure: Figure) -> pandas.DataFrame | None:
+    """Return the numbers that `remember` attached to the figure's artists, if there are any."""
     import pandas
 
     panels = [ax for ax in figure.axes if ax.get_label() != "<colorbar>"]
@@ -177,5 +201,4 @@ def _write_data(figure: Figure, path: Path) -> None:
         for artist in ax.get_children()
         if DATA in vars(artist)
     ]
-    if frames:
-        write_csv(pandas.concat(frames), path)
+    return pandas.concat(frames) if frames else None

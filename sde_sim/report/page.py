@@ -22,7 +22,8 @@ from sde_sim.optimizers import Optimizer
 from sde_sim.problems import Quadratic
 from sde_sim.verdict.evidence import AGREE, DISAGREE, INCONCLUSIVE
 
-from .figures import plain
+from .figures import plain, write_image
+from .terms import TERMS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -31,7 +32,9 @@ if TYPE_CHECKING:
 SCHEMA = 1  # the version of the JSON documents' format
 _VERDICT_STYLES = {AGREE: "bold green", DISAGREE: "bold red", INCONCLUSIVE: "bold yellow"}
 _LONGEST_UNBROKEN_WORD = 30  # characters, in a terminal's table
-_PANEL_WIDTH, _PANEL_HEIGHT = 4.8, 3.5  # inches
+_PANEL_WIDTH = 4.8  # inches
+_NARROWEST_PANEL = 3.0
+_PANEL_ASPECT = 0.75
 
 
 @dataclass(frozen=True)
@@ -44,13 +47,15 @@ class Panel:
 
 @dataclass(frozen=True, kw_only=True)
 class Page:
-    """A result as a reader sees it: the answer, what was studied, a table, notes and a figure."""
+    """A result as a reader sees it: the answer and its warnings, what was studied, a table, notes and a figure."""
 
     answer: str
+    warnings: Sequence[str] = ()  # what may make the answer wrong
     lines: Sequence[str]  # what was studied
-    header: Sequence[str]
+    header: Sequence[str]  # A title of two lines puts its column in a group, which the first line names.
     rows: Sequence[Sequence[str]]  # The first cell of each row is its label.
     notes: Sequence[str] = ()
+    terms: Sequence[str] = ()  # those of `TERMS` that the page uses
     panels: Sequence[Panel] = ()
     caption: str = ""
 
@@ -66,7 +71,7 @@ def describe(source: str, problem: Quadratic) -> list[str]:
 def describe_settings(optimizer: Optimizer, seed: int | None) -> str:
     """Return the line that gives an optimizer's main settings, and the seed if there is one."""
     settings = [
-        f"lr {optimizer.lr:g}",
+        f"learning rate {optimizer.lr:g}",
         f"weight decay {optimizer.weight_decay:g}",
         f"batch size {optimizer.batch_size}",
     ]
@@ -78,40 +83,48 @@ def describe_settings(optimizer: Optimizer, seed: int | None) -> str:
 
 
 def print_page(page: Page) -> None:
-    """Print the page's answer, lines, table and notes on standard output."""
+    """Print the page, without its figure, on standard output."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
     table = Table(box=None, pad_edge=False)
     for column, title in enumerate(page.header):
-        words = [word for row in (page.header, *page.rows) for word in row[column].split()]
+        cells = [row[column] for row in page.rows]
+        words = title.split() + (cells if column else " ".join(cells).split())  # A number stays on one line.
         width = min(max(map(len, words), default=0), _LONGEST_UNBROKEN_WORD)
         table.add_column(Text(title), justify="right" if column else "left", overflow="fold", min_width=width)
     for row in page.rows:
         table.add_row(*(Text(cell, style=_VERDICT_STYLES.get(cell, "")) for cell in row))
 
     console = Console(highlight=False)
+
+    def print_section(heading: str, lines: Sequence[str]) -> None:
+        if lines:
+            console.print(Text(f"\n{heading}", "bold"))
+            console.print(Text("\n".join(f"- {line}" for line in lines)), soft_wrap=True)
+
     console.print(Text(page.answer, "bold"), soft_wrap=True)
-    for line in (*page.lines, ""):
-        console.print(Text(line), soft_wrap=True)
+    print_section("Warnings", page.warnings)
+    console.print(Text("\n".join(["", *page.lines, ""])), soft_wrap=True)
     console.print(table, crop=False)
-    if page.notes:
-        for note in ("", *page.notes):
-            console.print(Text(note), soft_wrap=True)
+    print_section("Notes", page.notes)
+    print_section("Terms", [f"{term}: {TERMS[term]}" for term in page.terms])
 
 
-def draw_panels(panels: Sequence[Panel]) -> Figure:
-    """Return a figure of the panels, two to a row. It is made without pyplot, so no global state is touched."""
+def draw_panels(panels: Sequence[Panel], width: float | None = None) -> Figure:
+    """Return a figure of the panels, two to a row if it is wide enough. It is made without pyplot's global state."""
     from matplotlib.figure import Figure
 
-    rows = math.ceil(len(panels) / 2)
-    columns = min(len(panels), 2)
-    figure = Figure(figsize=(columns * _PANEL_WIDTH, rows * _PANEL_HEIGHT), layout="constrained")
+    columns = 1 if width and width < 2 * _NARROWEST_PANEL else min(len(panels), 2)
+    rows = math.ceil(len(panels) / columns)
+    panel_width = width / columns if width else _PANEL_WIDTH
+    size = columns * panel_width, rows * panel_width * _PANEL_ASPECT
+    figure = Figure(figsize=size, layout="constrained")
     for number, panel in enumerate(panels, 1):
         ax = figure.add_subplot(rows, columns, number)
         panel.draw(ax)
-        ax.set_title(plain(textwrap.fill(panel.title, 50)), fontsize="medium")
+        ax.set_title(plain(textwrap.fill(panel.title, round(10 * panel_width))), fontsize="medium")
     return figure
 
 
@@ -125,6 +138,7 @@ def html_report(page: Page, settings: Mapping[str, object], command: str) -> str
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True)
     return environment.get_template("report.html").render(
         page=page,
+        terms={term: TERMS[term] for term in page.terms},
         images=[_embedded_image(panel) for panel in page.panels],
         settings={name: value for name, value in settings.items() if value is not None},
         command=command,
@@ -136,7 +150,7 @@ def _embedded_image(panel: Panel) -> tuple[str, str]:
     """Return the panel as a PNG in base 64, and its alternative text."""
     figure = draw_panels([panel])
     png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=180)
+    write_image(figure, png, None, 180)
     ax = figure.axes[0]
     return base64.b64encode(png.getvalue()).decode(), f"{ax.get_ylabel() or 'each row'} against {ax.get_xlabel()}"
 

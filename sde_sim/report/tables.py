@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import csv
+import math
 import os
 import re
 import unicodedata
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING, NamedTuple
 
 from sde_sim._support.archive import replacing
 
@@ -15,6 +17,9 @@ if TYPE_CHECKING:
     import pandas
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")  # A spreadsheet runs a cell that starts like this.
+_MOST_DECIMALS = 6
+# A cell that is a number, with any error, range or unit after it.
+_NUMBER = re.compile(r"(?P<whole>(\+/- |\()?-?\d[\d,]*)(?P<rest>(\.\d+)?(e[+-]\d+)?%?( (\+/-|to|sd|\().*)?)")
 
 _ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"}
 _ESCAPES |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -45,17 +50,89 @@ def _escaped(character: str) -> str:
     return character
 
 
+def with_error(value: float, error: float) -> str:
+    """Return "value +/- error". The error has two significant digits, and the value ends at the same place."""
+    if not (math.isfinite(value) and 0 < error < math.inf):
+        return f"{value:.4g}"
+    decimals = 1 - int(f"{error:.1e}".partition("e")[2])
+    if not 0 <= decimals <= _MOST_DECIMALS and value:
+        exponent = math.floor(math.log10(max(abs(value), error)))
+        scale = 10.0**exponent
+        places = decimals + exponent
+        return f"({value / scale:.{places}f} +/- {error / scale:.{places}f})e{exponent:+03d}"
+    return f"{value:.{max(decimals, 0)}f} +/- {error:.{max(decimals, 0)}f}"
+
+
 def latex_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Return a booktabs table, with its first column aligned left and the others right."""
-    alignment = "l" + "r" * (len(header) - 1)
-    top = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", _latex_row(header), r"\midrule"]
-    return "\n".join([*top, *map(_latex_row, rows), r"\bottomrule", r"\end{tabular}", ""])
+    """Return a booktabs table, whose numbers are aligned on their decimal points.
+
+    A title of two lines has its first line above the second, shared with the neighbours that have the same one.
+    """
+    groups, titles = zip(*(title.rpartition("\n")[::2] for title in header), strict=True)
+    columns = [_Column.of(title, [row[index] for row in rows]) for index, title in enumerate(titles)]
+    lines = [rf"\begin{{tabular}}{{{''.join(column.alignment for column in columns)}}}", r"\toprule"]
+    if any(groups):
+        lines += _group_lines(groups, columns)
+    lines += [_line(column.title for column in columns), r"\midrule"]
+    lines += map(_line, zip(*(column.cells for column in columns), strict=True))
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
 
 
-def _latex_row(cells: Sequence[str]) -> str:
-    escaped = ("".join(map(_escaped, cell.replace("+/-", "±"))) for cell in cells)
-    indented = (re.sub("^  ", r"\\quad ", cell) for cell in escaped)
-    return " & ".join(indented) + r" \\"
+class _Column(NamedTuple):
+    """A column as LaTeX. One whose numbers end unevenly is two of LaTeX's columns, which meet at the decimal point."""
+
+    alignment: str
+    title: str
+    cells: list[str]
+
+    @classmethod
+    def of(cls, title: str, cells: Sequence[str]) -> _Column:
+        numbers = [_NUMBER.fullmatch(cell) for cell in cells]
+        endings = {re.sub(r"\d", "0", number["rest"]) for number in numbers if number}
+        if not endings:
+            return cls("l", _text(title), [*map(_text, cells)])
+        is_split = len(endings) > 1
+
+        def typeset(cell: str, number: re.Match[str] | None) -> str:
+            if number is None:
+                return rf"\multicolumn{{2}}{{c}}{{{_text(cell)}}}" if is_split else _text(cell)
+            return ("&" if is_split else "").join(map(_number_text, number.group("whole", "rest")))
+
+        return cls("r@{}l" if is_split else "r", typeset(title, None), [*map(typeset, cells, numbers)])
+
+    @property
+    def span(self) -> int:
+        return 2 if "@" in self.alignment else 1
+
+
+def _group_lines(groups: Sequence[str], columns: Sequence[_Column]) -> list[str]:
+    """Return the upper line of the header, and the rules under its titles."""
+    titles = []
+    rules = []
+    first = 1
+    for group, members in groupby(zip(groups, columns, strict=True), key=lambda pair: pair[0]):
+        span = sum(column.span for _, column in members)
+        titles.append(rf"\multicolumn{{{span}}}{{c}}{{{_text(group)}}}")
+        if group:
+            rules.append(rf"\cmidrule(lr){{{first}-{first + span - 1}}}")
+        first += span
+    return [_line(titles), " ".join(rules)]
+
+
+def _line(cells: Iterable[str]) -> str:
+    return " & ".join(cells) + r" \\"
+
+
+def _text(cell: str) -> str:
+    escaped = "".join(map(_escaped, cell.replace("+/-", "±").replace("Adam+L2", "Adam+ℓ2")))
+    return re.sub("^(  )+", lambda indent: r"\quad " * (len(indent[0]) // 2), escaped)
+
+
+def _number_text(part: str) -> str:
+    """Return part of a number, with a true minus sign and power of ten."""
+    mantissa, exponent, unit = (*re.split(r"e([+-]\d+)", part, maxsplit=1), "", "")[:3]
+    power = rf"$\times10^{{{int(exponent)}}}$" if exponent else ""
+    return _text(re.sub(r"-(?=\d)", "−", mantissa)) + power + _text(unit)
 
 
 def write_csv(frame: pandas.DataFrame, path: str | os.PathLike[str]) -> None:

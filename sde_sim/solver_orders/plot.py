@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from sde_sim._support import checks as check
 from sde_sim.errors import InputError
-from sde_sim.report.figures import DATA, PALETTE, axes_or_new, label_log_axes, legend, plain, remember
+from sde_sim.report.figures import DATA, PALETTE, axes_or_new, label_log_axes, plain, remember
+from sde_sim.report.legends import legend
 
 from .study import OrderStudy
 

@@ -9,15 +9,21 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sde_sim.optimizers.base import optimizer_title
-from sde_sim.report.figures import DASHES, DATA, axes_or_new, legend, optimizer_style, plain, remember
+from sde_sim.report.figures import DASHES, DATA, axes_or_new, optimizer_style, plain, remember
+from sde_sim.report.legends import legend
 from sde_sim.report.page import Page, Panel
+from sde_sim.report.tables import with_error
 
 from .experiment import QUANTITIES, TwinRuns
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_NAMES = {"distance": "distance in x", "v_distance": "distance in v", "gap": "|train − test| loss"}
+_NAMES = {
+    "distance": "distance between the twins' weights",
+    "v_distance": "distance in v",
+    "gap": "|train − test| loss",
+}
 
 
 def twins(runs: TwinRuns, *, quantity: str = "distance", label: str | None = None, ax: Axes | None = None) -> Axes:
@@ -77,7 +83,9 @@ def stability_page(task: str, results: Mapping[str, TwinRuns]) -> Page:
     first = next(iter(results.values()))
     finals = {label: final_values(runs) for label, runs in results.items()}
     best, *others = sorted(finals, key=lambda label: finals[label]["distance"])
-    wins = [f"{label} in {(results[best].distance[:, -1] < results[label].distance[:, -1]).sum()}" for label in others]
+    wins = [
+        f"{label}'s in {(results[best].distance[:, -1] < results[label].distance[:, -1]).sum()}" for label in others
+    ]
 
     def draw(quantity: str, ax: Axes) -> None:
         for label, runs in results.items():
@@ -85,18 +93,20 @@ def stability_page(task: str, results: Mapping[str, TwinRuns]) -> Page:
 
     shown = ("distance", "gap", "train_loss", "test_loss")
     return Page(
-        answer=f"{best}'s twins end closest: closer than {' and '.join(wins)} of {len(first.distance)} trials.",
+        answer=f"Changing one training example moves {best}'s weights least: "
+        f"less than {' and '.join(wins)} of {len(first.distance)} trials.",
         lines=[f"Task: {task}, two data sets that differ in one example, {first.steps[-1]:,} steps, seed {first.seed}"],
         header=["", *(name.replace("_", " ") for name in shown)],
         rows=[
-            [label, *(f"{ends[name]:.3g} +/- {ends[f'{name}_standard_error']:.2g}" for name in shown)]
+            [label, *(with_error(ends[name], ends[f"{name}_standard_error"]) for name in shown)]
             for label, ends in finals.items()
         ],
         notes=[
-            "Values are means over trials, with standard errors. The gap is |train - test| loss.",
+            "Values are means over trials, with standard errors.",
             *(f"{label}: {runs.estimates}" for label, runs in results.items()),
             "The paper's bounds assume batch size 1 and a smooth loss, so they do not cover this experiment.",
         ],
+        terms=["twins", "distance", "gap", "mu, L, M"],
         panels=[Panel(partial(draw, quantity)) for quantity in shown],
         caption="Means over trials, in bands of one standard deviation.",
     )

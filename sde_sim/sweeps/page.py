@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sde_sim.problems import Quadratic
-from sde_sim.report.figures import legend_below, setting_label
+from sde_sim.report.figures import setting_label, variable_label
 from sde_sim.report.page import Page, Panel, plain_document, problem_record
 
 from .grid import TRANSIENT
 from .plot import curves, heatmap_among, steps_to_target
-from .tables import tidy
+from .tables import labelled_table, tidy
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -26,7 +26,6 @@ _MOST_ROWS = 24
 _MOST_CURVES = 6
 _SETTINGS = (
     "optimizer",
-    "model",
     "lr",
     "weight_decay",
     "batch_size",
@@ -35,18 +34,18 @@ _SETTINGS = (
     "samples",
     *TRANSIENT,
 )
-_COLUMNS = {
-    "kl": "KL",
-    "gap_bound": "gap bound",
-    "excess_loss": "loss",
-    "kl_simulated": "measured KL",
-    "verdict": "verdict",
+_COLUMNS = ("gap_bound", "kl", "excess_loss")
+_JUDGED_COLUMNS = ("gap_bound", "kl", "kl_simulated", "verdict")
+_MEASURED_COLUMNS = ("gap_bound_simulated", "kl_simulated", "excess_loss_simulated")
+_DIGITS = 4
+_SOURCES = {
+    "paper": "the paper's SDE",
+    "diagonal": "the diagonal SDE",
+    "self-consistent": "the self-consistent SDE",
+    "nonlinear": "the nonlinear SDE",
+    "predict": "the linearised optimizer",
 }
-_MEASURED_COLUMNS = {
-    "kl_simulated": "measured KL",
-    "gap_bound_simulated": "measured gap bound",
-    "excess_loss_simulated": "measured loss",
-}
+_HELD_FIXED = "Each Hessian is held fixed as the settings change."
 
 
 def sweep_page(lines: Sequence[str], dataset: Dataset) -> Page:
@@ -56,81 +55,90 @@ def sweep_page(lines: Sequence[str], dataset: Dataset) -> Page:
     # An optimizer that no theory covers has only its measured bound.
     measured_only = "gap_bound_simulated" in dataset and bool(dataset.gap_bound.isnull().all())
     bound = "gap_bound_simulated" if measured_only else "gap_bound"
-    bounds = dataset[bound].values.ravel()
-    axes = [str(name) for name in dataset[bound].dims]
-    ranked = np.argsort(bounds, kind="stable")
-    lowest = bounds[ranked[0]]
-
-    def cell_at(flat_index: int) -> Dataset:
-        return dataset.isel(dict(zip(axes, np.unravel_index(flat_index, dataset[bound].shape), strict=True)))
-
     answer = "No cell has a finite gap bound."
     panels: list[Panel] = []
     caption = ""
-    if math.isfinite(lowest):
-        vacuous = " (vacuous)" if lowest >= 1 else ""
-        where = _labels(cell_at(ranked[0]), axes) or "the one cell"
-        answer = f"The lowest gap bound is {lowest:.4g}{vacuous}, at {where}."
+    if np.isfinite(dataset[bound]).any():
+        best, where = _least(dataset, bound)
+        lowest = best[bound].item()
+        source = "As measured" if measured_only else f"By {_source(best)}"
+        answer = f"{source}, the lowest gap bound is {lowest:.4g}{' (vacuous)' * (lowest >= 1)}, at {where}."
         panels, caption = _panels(dataset, bound)
+    terms = ["gap bound", "KL", "excess loss"]
     if "verdict" in dataset and (verdicts := Counter(filter(None, dataset.verdict.values.ravel()))):
-        answer += " Verdicts: " + ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common()) + "."
+        counts = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common())
+        subject = "the real optimizer" if dataset.attrs["simulate"] == "optimizer" else "a simulation of the SDE"
+        answer += f" Verdicts against {subject}: {counts}."
+        terms.append("verdict")
 
-    titles = _MEASURED_COLUMNS if measured_only else _COLUMNS
-    columns = [name for name in titles if name in dataset]
-    rows = []
-    for flat_index in ranked[:_MOST_ROWS] if bounds.size > _MOST_ROWS else range(bounds.size):
-        cell = cell_at(flat_index)
-        settings = [_setting_text(name, cell[name].item()) for name in axes]
-        rows.append(settings + [_value_text(cell[name].item()) for name in columns])
+    by_row = dataset[bound].min("optimizer") if "optimizer" in dataset.dims else dataset[bound]
+    shown = np.argsort(by_row.values.ravel(), kind="stable")[:_MOST_ROWS].tolist() if by_row.size > _MOST_ROWS else None
+    columns = _MEASURED_COLUMNS if measured_only else _JUDGED_COLUMNS if "verdict" in dataset else _COLUMNS
+    header, rows = labelled_table(dataset, columns, _DIGITS, shown)
     return Page(
         answer=answer,
+        warnings=_warnings(dataset),
         lines=[*lines, *_grid_lines(dataset)],
-        header=[*(name.replace("_", " ") for name in axes), *(titles[name] for name in columns)],
+        header=header,
         rows=rows,
-        notes=[*_bound_notes(dataset), *_notes(dataset)],
+        notes=[*_cut_notes(by_row.size, "with the lowest bounds"), *_bound_notes(dataset, measured_only), _HELD_FIXED],
+        terms=terms if measured_only else [*terms, *(name for name in _models(dataset) if name in _SOURCES)],
         panels=panels,
         caption=caption,
     )
 
 
+def _least(dataset: Dataset, variable: str) -> tuple[Dataset, str]:
+    """Return the cell at which a variable is least, and its settings in words."""
+    axes = [str(name) for name in dataset[variable].dims]
+    place = np.unravel_index(np.nanargmin(dataset[variable].values), dataset[variable].shape)
+    cell = dataset.isel(dict(zip(axes, place, strict=True)))
+    return cell, _labels(cell, axes) or "the one cell"
+
+
+def _models(dataset: Dataset) -> list[str]:
+    return np.atleast_1d(dataset.model.values).tolist() if "model" in dataset else []
+
+
+def _source(cell: Dataset) -> str:
+    """Return, in words, the model whose numbers these are."""
+    if "x0" in cell or not _models(cell):
+        return "the optimizer's evolution from its start"
+    return _SOURCES[cell.model.item()]
+
+
 def _target_page(lines: Sequence[str], dataset: Dataset) -> Page:
     """Return the report of a sweep with a target loss. Its table has a row for each best rate."""
     steps = dataset.get("fewest_steps", dataset.steps_to_target)
-    axes = [str(name) for name in steps.dims]
-    titles = {str(steps.name): "steps", "best_lr": "best lr", "critical_batch_size": "critical batch size"}
-    columns = [name for name in titles if name in dataset]
-    table = tidy(dataset[columns])
     answer = "No cell reaches the target loss."
     if steps.notnull().any():
-        best = dataset.steps_to_target.isel(dataset.steps_to_target.argmin(...))
-        where = _labels(best.to_dataset(), [str(name) for name in dataset.steps_to_target.dims]) or "the one cell"
-        answer = f"The fewest steps to the target loss are {best.item():,.0f}, at {where}."
+        best, where = _least(dataset, "steps_to_target")
+        answer = f"The fewest steps to the target loss are {best.steps_to_target.item():,.0f}, at {where}."
     panels = []
+    terms = ["excess loss"]
     if "critical_batch_size" in dataset:
+        terms.append("critical batch size")
         critical = dataset.critical_batch_size
         if critical.notnull().any():
             ends = dict.fromkeys(f"{end.item():,.0f}" for end in (critical.min(), critical.max()))
             answer += f" Past a batch size of about {' to '.join(ends)}, larger batches save few steps."
-        others = [name for name in axes if name != "batch_size"]
+        others = [str(name) for name in steps.dims if name != "batch_size"]
         held = [name for index, name in enumerate(others) if _count(dataset, others[index:]) > _MOST_CURVES]
         shown = _at_middle(dataset, held)
-        panels.append(Panel(lambda ax: legend_below(steps_to_target(shown, ax=ax)), _labels(shown, held)))
+        panels.append(Panel(lambda ax: steps_to_target(shown, ax=ax), _labels(shown, held)))
     elif dataset.steps_to_target.dims and steps.notnull().any():
         x, *others = sorted(map(str, dataset.steps_to_target.dims), key=lambda name: name != "lr")
         panels = _curve_panels(dataset[["steps_to_target"]], x, others)
-    rows = [
-        [*(_setting_text(name, row[name]) for name in axes), *(_value_text(row[name]) for name in columns)]
-        for row in table.head(_MOST_ROWS).to_dict("records")
-    ]
-    cut = [f"These are the first {_MOST_ROWS} of {len(table):,} rows. All are in sweep.csv."] * (
-        len(table) > _MOST_ROWS
-    )
+    columns = [name for name in (str(steps.name), "best_lr", "critical_batch_size") if name in dataset]
+    header, rows = labelled_table(dataset[columns], columns, _DIGITS)
     return Page(
         answer=answer,
+        warnings=_warnings(dataset),
         lines=[*lines, *_grid_lines(dataset)],
-        header=[*(name.replace("_", " ") for name in axes), *(titles[name] for name in columns)],
-        rows=rows,
-        notes=[*cut, *_notes(dataset)],
+        header=header,
+        rows=rows[:_MOST_ROWS],
+        notes=[*_cut_notes(len(rows), "that come first"), _HELD_FIXED],
+        terms=terms,
         panels=panels,
         caption="The steps until the mean excess loss first reaches the target." if panels else "",
     )
@@ -142,7 +150,7 @@ def _count(dataset: Dataset, axes: Sequence[str]) -> int:
 
 def _grid_lines(dataset: Dataset) -> list[str]:
     fixed = [name for name in _SETTINGS if name in dataset and dataset[name].ndim == 0]
-    sizes = " x ".join(f"{size} {name}" for name, size in dataset.gap_bound.sizes.items())
+    sizes = " x ".join(f"{size} {variable_label(str(name))}" for name, size in dataset.gap_bound.sizes.items())
     return [
         *([f"Fixed: {_labels(dataset, fixed)}"] if fixed else []),
         f"Cells: {sizes or 1}, seed {dataset.attrs['seed']}",
@@ -153,26 +161,16 @@ def _labels(cell: Dataset, names: Sequence[str]) -> str:
     return ", ".join(setting_label(name, cell[name].item()) for name in names)
 
 
-def _setting_text(name: str, value: object) -> str:
-    """Return a setting's label without its name, which the column's title has."""
-    label = setting_label(name, value)
-    return label if name == "problem" else label.removeprefix(f"{name.replace('_', ' ')} ")
+def _cut_notes(count: int, which: str) -> list[str]:
+    if count <= _MOST_ROWS:
+        return []
+    return [f"Of {count:,} rows, these are the {_MOST_ROWS} {which}. All are in sweep.csv, which --out writes."]
 
 
-def _value_text(value: str | float) -> str:
-    if isinstance(value, str):
-        return value
-    return "-" if math.isnan(value) else f"{value:.5g}"
-
-
-def _bound_notes(dataset: Dataset) -> list[str]:
-    cells = dataset.gap_bound.size
-    notes = []
-    if cells > _MOST_ROWS:
-        notes.append(
-            f"These are the {_MOST_ROWS} lowest bounds of {cells:,} cells. All are in sweep.csv, which --out "
-            "writes beside the report."
-        )
+def _bound_notes(dataset: Dataset, measured_only: bool) -> list[str]:
+    notes = ["The gap bound has the paper's form. sde-sim bound also gives the standard one, over five times lower."]
+    if not measured_only and "x0" not in dataset and {"paper", "diagonal"} & set(_models(dataset)):
+        notes.append("These SDEs can be far from torch.optim. For where that settles, add: --model predict")
     if "prior_variance" in dataset.dims:
         notes.append(
             'Each bound holds for a prior fixed beforehand. To choose the prior, use "best", which pays for it.'
@@ -180,15 +178,15 @@ def _bound_notes(dataset: Dataset) -> list[str]:
     return notes
 
 
-def _notes(dataset: Dataset) -> list[str]:
+def _warnings(dataset: Dataset) -> list[str]:
     cells = dataset.gap_bound.size
-    notes = []
-    if remarks := Counter(filter(None, dataset.note.values.ravel() if "note" in dataset else [])):
-        notes.append(f"{remarks.total():,} of {cells:,} cells have a note, such as: {remarks.most_common(1)[0][0]}")
+    warnings = []
+    if remarks := Counter(filter(None, dataset.note.values.ravel())):
+        warnings.append(f"{remarks.total():,} of {cells:,} cells have a note, such as: {remarks.most_common(1)[0][0]}")
     if failures := Counter(filter(None, dataset.failure.values.ravel())):
-        notes.append(f"{failures.total():,} of {cells:,} cells lack some values. The commonest reasons:")
-        notes += [f"{count:,} cell(s): {reason}" for reason, count in failures.most_common(3)]
-    return [*notes, *dataset.attrs["notes"].splitlines(), "Each Hessian is held fixed as the settings change."]
+        warnings.append(f"{failures.total():,} of {cells:,} cells lack some values. The commonest reasons:")
+        warnings += [f"{count:,} cell(s): {reason}" for reason, count in failures.most_common(3)]
+    return [*warnings, *dataset.attrs["notes"].splitlines()]
 
 
 def _panels(dataset: Dataset, bound: str) -> tuple[list[Panel], str]:
@@ -203,9 +201,9 @@ def _panels(dataset: Dataset, bound: str) -> tuple[list[Panel], str]:
         panels += _map_panels(dataset, bound, x, others[0], others[1:])
     sentences = []
     if bound == "gap_bound":
-        sentences.append("Lines are closed forms.")
+        sentences.append("Lines with open markers are closed forms.")
     if "verdict" in dataset:
-        sentences.append("Points are measured, with bands of two standard errors.")
+        sentences.append("Filled points are measured, with bands of two standard errors.")
     return panels, " ".join(sentences)
 
 
@@ -222,7 +220,7 @@ def _curve_panels(dataset: Dataset, x: str, others: list[str]) -> list[Panel]:
     shown = _at_middle(dataset, held)
 
     def draw(y: str, ax: Axes) -> None:
-        legend_below(curves(shown, x=x, y=y, ax=ax))
+        curves(shown, x=x, y=y, ax=ax)
 
     variables = [name for name in ("gap_bound", "kl", "trace", "excess_loss", "steps_to_target") if name in shown]
     return [Panel(partial(draw, y), _labels(shown, held)) for y in variables]

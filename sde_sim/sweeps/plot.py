@@ -15,12 +15,13 @@ from sde_sim.report.figures import (
     DASHES,
     axes_or_new,
     label_log_axes,
-    legend,
     optimizer_style,
     plain,
     remember,
     setting_label,
+    variable_label,
 )
+from sde_sim.report.legends import legend
 
 from .tables import as_dataset
 
@@ -28,18 +29,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.lines import Line2D
     from xarray import DataArray, Dataset
-
-_NAMES = {
-    "kl": "KL",
-    "lr": "learning rate",
-    "trace": "trace of the covariance",
-    "kl_simulated": "KL, measured",
-    "gap_bound_simulated": "gap bound, measured",
-}
-
-
-def _name(variable: str) -> str:
-    return _NAMES.get(variable, variable.replace("_", " "))
 
 
 def _sweep_and_variable(table: object, name: str) -> tuple[Dataset, str]:
@@ -70,7 +59,8 @@ def _scale(values: Array) -> dict[str, Any]:
 def curves(dataset: Dataset | DataArray, *, x: str, y: str = "kl", ax: Axes | None = None) -> Axes:
     """Plot a sweep's variable along one axis, with a curve for each setting of the other axes.
 
-    Measured values are points. Bands are two standard errors, of a measurement or across Lanczos probes.
+    Closed forms are lines with open markers, and measured values are filled points. Bands are two standard errors,
+    of a measurement or across Lanczos probes.
 
     Parameters
     ----------
@@ -113,13 +103,16 @@ def curves(dataset: Dataset | DataArray, *, x: str, y: str = "kl", ax: Axes | No
         curve.draw(y, label or setting_label("optimizer", optimizer), dashes)
         drawn[optimizer] += 1
 
-    ax.set(xlabel=_name(x), ylabel=_name(y))
+    ax.set(xlabel=variable_label(x), ylabel=variable_label(y))
     ax.set_xscale(**_scale(dataset[x].values))
     heights = variable.fillna(dataset.get(f"{y}_simulated", variable)).values
     ax.set_yscale("log" if _scale(heights)["value"] == "log" else "linear")
     if not numeric:
         labels = [plain(setting_label(x, value)) for value in dataset[x].values.tolist()]
         ax.set_xticks(positions, labels, rotation=20, ha="right")
+    if f"{y}_simulated" in dataset and variable.notnull().any():
+        ax.plot([], [], "o", color="0.3", markerfacecolor="none", label="open markers: closed form")
+        ax.plot([], [], "o", color="0.3", markersize=3, label="filled markers: measured")
     legend(ax, handlelength=3.5)
     label_log_axes(ax)
     return ax
@@ -264,6 +257,6 @@ def heatmap_among(dataset: Dataset, all_values: Array, *, x: str, y: str, value:
         axis.set_ticks(
             ticks + 0.5, [f"{labels[i]:.3g}" if isinstance(labels[i], float) else plain(str(labels[i])) for i in ticks]
         )
-        axis.set_label_text(_name(name))
-    ax.figure.colorbar(mesh, ax=ax, label=_name(value))
+        axis.set_label_text(variable_label(name))
+    ax.figure.colorbar(mesh, ax=ax, label=variable_label(value))
     return ax

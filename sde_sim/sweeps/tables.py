@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from sde_sim._support.archive import replacing
 from sde_sim.errors import InputError
-from sde_sim.report.tables import latex_table, write_csv
+from sde_sim.report.figures import setting_label, variable_label
+from sde_sim.report.tables import latex_table, with_error, write_csv
 
 if TYPE_CHECKING:
     import pandas
@@ -98,14 +100,16 @@ def to_netcdf(dataset: xarray.Dataset, path: str | os.PathLike[str]) -> None:
 
 
 def to_latex(table: xarray.Dataset | xarray.DataArray | pandas.DataFrame, *, digits: int = 4) -> str:
-    r"""Return a LaTeX table with a row for each cell. Settings that never change are left out.
+    r"""Return a LaTeX table with a row for each setting, and the optimizers side by side.
+
+    A value has its standard error beside it, if the table holds one. Settings that never change are left out.
 
     Parameters
     ----------
     table : xarray.Dataset, xarray.DataArray or pandas.DataFrame
         A sweep, one of its variables, or any other table.
     digits : int
-        The significant digits of each number.
+        The significant digits of each number that has no standard error.
 
     Returns
     -------
@@ -118,13 +122,63 @@ def to_latex(table: xarray.Dataset | xarray.DataArray | pandas.DataFrame, *, dig
     >>> print(to_latex(pandas.DataFrame({"run_1": [2 / 3]})).splitlines()[2::2])
     ['run\\_1 \\\\', '0.6667 \\\\', '\\end{tabular}']
     """
-    fixed = [name for name, setting in getattr(table, "coords", {}).items() if setting.ndim == 0]
-    frame = tidy(table).drop(columns=fixed)
+    import xarray
+
+    if isinstance(table, xarray.Dataset | xarray.DataArray):
+        dataset = as_dataset(table)
+        return latex_table(*labelled_table(dataset, [*map(str, dataset)], digits))
+    frame = tidy(table)
     rows = [[_formatted(value, digits) for value in row] for row in frame.itertuples(index=False)]
     return latex_table([str(name) for name in frame], rows)
+
+
+def labelled_table(
+    dataset: xarray.Dataset, variables: Sequence[str], digits: int, rows: Sequence[int] | None = None
+) -> tuple[list[str], list[list[str]]]:
+    """Return the header and the rows of a table in words. `rows` picks among the settings other than the optimizer."""
+    sides = {"": dataset}
+    if dataset.sizes.get("optimizer", 1) > 1:
+        sides = {setting_label("optimizer", name): dataset.sel(optimizer=name) for name in dataset.optimizer.values}
+    first = next(iter(sides.values()))
+    frames = {label: tidy(side) if rows is None else tidy(side).iloc[list(rows)] for label, side in sides.items()}
+    settings = [str(name) for name in (*first.dims, *first.coords) if first[name].ndim]
+    columns = {
+        variable_label(name): [_setting_text(name, value, digits) for value in next(iter(frames.values()))[name]]
+        for name in settings
+    }
+    errors = {name: error for name in variables if (error := _error_name(name)) in dataset}
+    for name in variables:
+        if name in errors.values() or (dataset[name].dtype.kind in "OU" and (dataset[name] == "").all()):
+            continue
+        for label, frame in frames.items():
+            spreads = frame[errors[name]] if name in errors else [math.nan] * len(frame)
+            columns[f"{variable_label(name)}\n{label}".strip()] = [
+                with_error(value, error) if error > 0 else _formatted(value, digits)
+                for value, error in zip(frame[name], spreads, strict=True)
+            ]
+    return list(columns), [list(row) for row in zip(*columns.values(), strict=True)]
+
+
+def _error_name(variable: str) -> str:
+    if variable in ("kl", "trace", "excess_loss"):  # These are closed forms, whose error is only the spectrum's.
+        return f"{variable}_probe_error"
+    return f"{variable.removesuffix('_simulated')}_standard_error"
+
+
+def _setting_text(name: str, value: object, digits: int) -> str:
+    """Return a setting's label without its name, which the column's title has."""
+    if isinstance(value, float):
+        return f"{value:.{digits}g}"
+    return setting_label(name, value) if name == "optimizer" else str(value)
 
 
 def _formatted(value: object, digits: int) -> str:
     if not isinstance(value, float):
         return str(value)
-    return "--" if math.isnan(value) else f"{value:.{digits}g}"
+    if math.isnan(value):
+        return "--"
+    if value.is_integer() and abs(value) < 1e9:
+        return f"{value:,.0f}"
+    shortest = f"{value:.{digits}g}"
+    # Trailing zeros are kept unless the number is exact without them.
+    return shortest if float(shortest) == value else f"{value:#.{digits}g}".removesuffix(".")

@@ -1,13 +1,14 @@
 """The report and the JSON records of `sde-sim validate` and `sde-sim bound`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import partial
 from typing import Any
 
-from sde_sim.pac_bayes.bounds import Bound
+from sde_sim.pac_bayes.bounds import maurer_gap
 from sde_sim.problems import Quadratic, QuadraticLoss, unwrap_quadratic
 from sde_sim.report.page import Page, Panel, describe, describe_settings
+from sde_sim.report.tables import with_error
 from sde_sim.theory.models import INTEGRATOR_ONLY
 from sde_sim.verdict.evidence import AGREE, DISAGREE, INCONCLUSIVE, worst
 
@@ -20,6 +21,11 @@ _ANSWERS = {
     INCONCLUSIVE: "Undecided: this run cannot tell whether the SDE settles where {} says.",
 }
 _INTEGRATOR_AGREES = "Only the integrator was tested, and it agrees with its own SDE's stationary law."
+_SHIFTED_MEAN = (
+    "Weight decay pulls the mean from the minimum x* towards 0, often by many sd, though the paper centres it on x*."
+)
+_SHIFT_IS_TESTED = " That shift is no error: the closed form includes it, and the verdict tests it."
+_TWO_BOUNDS = "Both gap bounds hold for the same KL. The standard one is Maurer's, with Pinsker's inequality."
 
 
 def findings_page(source: str, quadratic: Quadratic, findings: Sequence[Finding], seed: int | None) -> Page:
@@ -28,17 +34,22 @@ def findings_page(source: str, quadratic: Quadratic, findings: Sequence[Finding]
     first = findings[0]
     reference = "Lemma 4" if first.is_lemma4 else f'the "{first.model}" model'
     comparisons = [finding.comparison for finding in findings if finding.comparison is not None]
-    answer = f"PAC-Bayes bounds from {reference}"
+    answer = _bound_answer(findings, reference)
+    terms = ["KL", "gap bound", "sd", "err term"]
     panels = []
     if comparisons:
         verdict = worst(*(comparison.verdict for comparison in comparisons))
         integrator_only = any(finding.tested == "integrator" for finding in findings)
         answer = _INTEGRATOR_AGREES if integrator_only and verdict == AGREE else _ANSWERS[verdict].format(reference)
+        terms = ["verdict", "sd", "step-size bias", "KL", "gap bound"]
         panels = [
             Panel(partial(simulated_against_closed_form, findings, as_ratio), source) for as_ratio in (False, True)
         ]
 
-    notes = _remarks_by_optimizer(findings)
+    notes = _by_optimizer(findings, _remarks)
+    if problem.center is None and any(finding.mean_distance for finding in findings):
+        notes.append(_SHIFTED_MEAN + _SHIFT_IS_TESTED * bool(comparisons))
+    notes.append(_TWO_BOUNDS)
     if problem.curvature.has_basis and not problem.location_is_given:
         notes.append("No minimum was given, so x* is 0.")
     whose = "an" if first.model == "self-consistent" else "the paper's"
@@ -49,18 +60,26 @@ def findings_page(source: str, quadratic: Quadratic, findings: Sequence[Finding]
     scope = "one mode" if comparisons and comparisons[0].pooled else "all directions"
     return Page(
         answer=answer,
+        warnings=_by_optimizer(findings, _warnings),
         lines=[*describe(source, quadratic), describe_settings(first.optimizer, seed)],
         header=["", *(finding.optimizer.label for finding in findings)],
         rows=[[label, *(column[row][1] for column in columns)] for row, label in enumerate(labels)],
         notes=notes,
+        terms=["Lemma 4", *terms] if first.is_lemma4 else [first.model, *terms],
         panels=panels,
         caption=f"One point for each principal axis, or for 60 evenly spaced by rank. Bars are 99% limits for {scope}.",
     )
 
 
-def _remarks_by_optimizer(findings: Sequence[Finding]) -> list[str]:
+def _bound_answer(findings: Sequence[Finding], reference: str) -> str:
+    bounds = " and ".join(f"{_bound_text(maurer_gap(each.bound))} for {each.optimizer.label}" for each in findings)
+    confidence = f"{100 * (1 - findings[0].bound.failure_probability):g}% confidence"
+    return f"By {reference}, with {confidence}, test risk in [0, 1] exceeds training risk by at most {bounds}."
+
+
+def _by_optimizer(findings: Sequence[Finding], remarks_of: Callable[[Finding], list[str]]) -> list[str]:
     """Return each optimizer's remarks under its label, and then once those that several optimizers all share."""
-    remarks = {finding.optimizer.label: _remarks(finding) for finding in findings}
+    remarks = {finding.optimizer.label: remarks_of(finding) for finding in findings}
     first, *others = remarks.values()
     shared = [remark for remark in first if others and all(remark in other for other in others)]
     return [f"{label}: {remark}" for label, own in remarks.items() for remark in own if remark not in shared] + shared
@@ -89,9 +108,9 @@ def _simulation_rows(finding: Finding) -> list[tuple[str, str]]:
 def _closed_form_rows(finding: Finding, problem: QuadraticLoss) -> list[tuple[str, str]]:
     bound = finding.bound
     estimate = finding.kl_simulated
-    distance = f"{finding.mean_distance:.3g} ({finding.mean_distance_sd:.3g} sd)"
+    distance = f"{finding.mean_distance:.3g} ({finding.mean_distance_sd:,.1f} sd)"
     rows = [
-        ("Mean's distance from the paper's x*", distance if problem.center is None else "center given"),
+        ("Shift of the mean by weight decay", distance if problem.center is None else "center given"),
         (f"PAC-Bayes (n = {bound.samples:,}, {100 * (1 - bound.failure_probability):g}% confidence)", ""),
         ("  prior variance", f"{bound.prior_variance:.4g}"),
         ("  KL, closed form", f"{bound.kl:.6g}"),
@@ -100,7 +119,7 @@ def _closed_form_rows(finding: Finding, problem: QuadraticLoss) -> list[tuple[st
         rows.append(("    error across probes", f"+/- {error:.2g}" if (error := bound.kl_standard_error) else "none"))
     if finding.run:
         rows += [
-            ("  KL, simulated", f"{estimate.value:.6g} +/- {estimate.standard_error:.2g}" if estimate else "see below"),
+            ("  KL, simulated", with_error(estimate.value, estimate.standard_error) if estimate else "see below"),
             ("    of which step-size bias", f"{estimate.step_bias:.2g}" if estimate else ""),
         ]
     else:
@@ -108,31 +127,40 @@ def _closed_form_rows(finding: Finding, problem: QuadraticLoss) -> list[tuple[st
             ("    from the mean", f"{bound.kl_mean:.6g}"),
             ("    from the covariance", f"{bound.kl_covariance:.6g}"),
             ("  err term", f"{finding.err_term:.6g}"),
-            ("  bound as the paper prints it", _bound_text(finding.printed)),
+            ("  gap bound as the paper prints it", _bound_text(finding.printed.value)),
         ]
     if bound.union_penalty:
         rows.append(("  price of choosing the prior", f"{bound.union_penalty:.3g}"))
-    rows.append(("  bound on test minus training risk", _bound_text(bound)))
+    rows.append(("  gap bound, the paper's form", _bound_text(bound.value)))
+    rows.append(("  gap bound, the standard form", _bound_text(maurer_gap(bound))))
     if finding.certificate:
-        rows.append(("  bound on test risk", _bound_text(finding.certificate)))
+        rows.append(("  bound on test risk", _bound_text(finding.certificate.value)))
     return rows
 
 
-def _bound_text(bound: Bound) -> str:
-    return f"{bound.value:.4g}" + (" (vacuous)" if bound.vacuous else "")
+def _bound_text(value: float) -> str:
+    return f"{value:.4g}" + (" (vacuous)" if value >= 1 else "")
+
+
+def _warnings(finding: Finding) -> list[str]:
+    """Return what bears on the headline, which is the verdict if there is one, and otherwise the bound."""
+    comparison = finding.comparison
+    if comparison is None:
+        return _notes(finding)
+    return [] if comparison.verdict == AGREE else [comparison.reason]
 
 
 def _remarks(finding: Finding) -> list[str]:
     run = finding.run
     comparison = finding.comparison
     if run is None or comparison is None:
-        return _notes(finding)
+        return []
     kind = "plain Euler steps" if run["method"] == "euler" else "exact steps"
     if run["shortcut"]:
         kind = f"steps, shortcut: {run['shortcut']}"
     machine = f"{run['backend']} on {run['device']}, {run['seconds']:.1f} s"
     remarks = [f"{run['paths']:,} paths x {run['steps']:,} {kind} ({machine})."]
-    if comparison.verdict != AGREE or comparison.pooled:
+    if comparison.verdict == AGREE and comparison.pooled:
         remarks.append(comparison.reason)
     if comparison.pinned:
         remarks.append(f"{comparison.pinned:,} modes are pinned (zero variance) and were left out.")
@@ -152,6 +180,7 @@ def finding_record(finding: Finding) -> dict[str, Any]:
         "prior_variance": bound.prior_variance,
         "union_penalty": bound.union_penalty,
         "gap_bound": bound.value,
+        "standard_gap_bound": maurer_gap(bound),
         "vacuous": bound.vacuous,
         "printed_bound": finding.printed.value,
         "certificate": finding.certificate and finding.certificate.value,

@@ -20,14 +20,13 @@ from sde_sim.report.figures import (
     PALETTE,
     axes_or_new,
     label_log_axes,
-    legend,
-    legend_below,
     optimizer_style,
     plain,
     remember,
     setting_label,
     some_by_rank,
 )
+from sde_sim.report.legends import legend
 from sde_sim.verdict.compare import unwrap_axis_variances
 
 from .reality import Measured
@@ -187,7 +186,9 @@ def paths(
     for shape, dashes, name in ((run.estimate, "--", f"{label}, ellipse"), (law, "-", "closed form")):
         if shape is not None:
             x, y = _ellipse(shape, pair)
-            remember(ax.plot(x, y, linestyle=dashes, color=style["color"], linewidth=1.2)[0], name, x=x, y=y)
+            (line,) = ax.plot(x, y, linestyle=dashes, color=style["color"], linewidth=1.2)
+            line.set_label(f"95%, {'closed form' if shape is law else 'measured'}")
+            remember(line, name, x=x, y=y)
     ax.set(xlabel=f"x[{pair[0]}]", ylabel=f"x[{pair[1]}]")
     legend(ax, markerscale=2)
     return ax
@@ -344,5 +345,5 @@ def models_against_optimizer(results: Sequence[Measured], ax: Axes) -> None:
     ax.axvspan(0.95, 1.05, color="0.92", zorder=0)
     ax.set_yticks(range(len(models)), [f"{model}\n({_IN_BRIEF[model]})" for model in models], fontsize="small")
     ax.set(xscale="log", xlabel="model's variance / measured", ylim=(len(models) - 0.5, -0.5))
-    legend_below(ax)
+    legend(ax)
     label_log_axes(ax)

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+from sde_sim.optimizers import Theory, unwrap_optimizer
 from sde_sim.optimizers.base import optimizer_title
 from sde_sim.problems import Quadratic
 from sde_sim.report.page import Page, Panel, describe, describe_settings
@@ -12,18 +13,13 @@ from sde_sim.report.page import Page, Panel, describe, describe_settings
 from .plot import models_against_optimizer, variances
 from .reality import Measured, Reality
 
-_MEANINGS = {
-    "paper": "the SDE of Lemma 4, which takes Adam's second moment v to be the Hessian H.",
-    "diagonal": "the same SDE with v the diagonal of H, as Adam scales each coordinate alone.",
-    "self-consistent": "a linear SDE with v fixed where the real optimizer's settles.",
-    "nonlinear": "an SDE in which Adam's momentum and v move too; it is simulated.",
-    "predict": "no SDE: the real update, linearised about where it settles.",
-}
+_CLOSE = 0.05  # the grey band of the figure
 
 
 def reality_page(source: str, problem: Quadratic, results: Reality) -> Page:
     first = results[0]
-    unsettled = " But the run had not settled: see the notes." if any(result.warning for result in results) else ""
+    warnings = [f"{optimizer_title(result.optimizer)}: {result.warning}" for result in results if result.warning]
+    unsettled = " But the run had not settled." if warnings else ""
     lines = [*describe(source, problem), describe_settings(first.optimizer, results.seed)]
     notes = [*dict.fromkeys(result.note for result in results if result.note)]
     notes += [note for result in results for note in _notes(result)]
@@ -31,27 +27,48 @@ def reality_page(source: str, problem: Quadratic, results: Reality) -> Page:
         title = optimizer_title(first.optimizer)
         return Page(
             answer=f"No model here covers {title}. Measured, its excess loss is {first.excess_loss:.4g}.{unsettled}",
+            warnings=warnings,
             lines=lines,
             header=["", "excess loss", "KL"],
             rows=[[row[0], *row[-2:]] for row in map(_measured_row, results)],
             notes=notes,
+            terms=["excess loss", "KL"],
             panels=[Panel(lambda ax: variances(problem, first.estimate, label=f"{title}, measured", ax=ax), source)],
             caption="The measured variance along each eigenvector of the Hessian.",
         )
+    paper = (
+        "Lemma 4" if all(Theory.LEMMA4 in unwrap_optimizer(each.optimizer).theories for each in results) else "The SDE"
+    )
     return Page(
-        answer=f"Of the real optimizer's variance, the paper's SDE gives {_range(results, 'paper')}, "
-        f"and predict gives {_range(results, 'predict')}.{unsettled}",
+        answer=f"{_judgement(results, 'paper', paper)} {_judgement(results, 'predict', 'predict')}{unsettled}",
+        warnings=warnings,
         lines=lines,
         header=["", "variance / measured", "mean's error", "excess loss", "KL"],
         rows=[row for result in results for row in _rows(result)],
-        notes=[
-            *(f"{account.model}: {_MEANINGS[account.model]}" for account in first.accounts),
-            "Ratios are over all directions. The mean's error is in measured standard deviations.",
-            *notes,
-        ],
+        notes=["Each range runs over all directions.", *notes],
+        terms=["Lemma 4", *(account.model for account in first.accounts), "sd", "excess loss", "KL"],
         panels=[Panel(partial(models_against_optimizer, results.results), source)],
         caption="Each line runs from the lowest direction to the highest. The grey band is 5% to either side.",
     )
+
+
+def _judgement(results: Reality, model: str, name: str) -> str:
+    """Return a sentence on whether one model has the variances of all the real optimizers."""
+    pairs = [(result, account) for result in results for account in result.accounts if account.model == model]
+    ends = [
+        (end, result.sampling_error)
+        for result, account in pairs
+        for end in (account.lowest_ratio, account.highest_ratio)
+        if end is not None
+    ]
+    if not ends:
+        return f"{name} gives no answer here."
+    ratios = f"it gives {min(ends)[0]:.2f} to {max(ends)[0]:.2f} times the measured variance"
+    if any(max(end, 1 / max(end, 1e-300)) > (1 + _CLOSE) * (1 + 2 * error) for end, error in ends):
+        return f"{name} misses the real optimizer: {ratios}."
+    if all(abs(end - 1) <= _CLOSE and error <= _CLOSE for end, error in ends):
+        return f"{name} has the real optimizer's spread: {ratios}."
+    return f"This run is too short to judge {name.replace('The ', 'the ')}: {ratios}."
 
 
 def _measured_row(result: Measured) -> list[str]:
@@ -80,16 +97,8 @@ def _notes(result: Measured) -> list[str]:
     return [
         f"{title}: {lengths}, variances +/- {result.sampling_error:.1%}.",
         *([f"{title}: {result.shape}"] if result.shape else []),
-        *([f"{title}: {result.warning}"] if result.warning else []),
         *(f"{title}, {', '.join(models)}: {refusal}" for refusal, models in refusing.items()),
     ]
-
-
-def _range(results: Reality, model: str) -> str:
-    """Return, in words, the range of one model's variance ratios over all the optimizers."""
-    accounts = [account for result in results for account in result.accounts if account.model == model]
-    ends = [end for account in accounts for end in (account.lowest_ratio, account.highest_ratio) if end is not None]
-    return f"{min(ends):.2f} to {max(ends):.2f} times" if ends else "no answer"
 
 
 def reality_record(result: Measured) -> dict[str, Any]:

@@ -100,6 +100,7 @@ def spectrum_page(source: str, problem: Quadratic, summary: SpectrumSummary) -> 
     )
     return Page(
         answer=f"{shares['below_one']} of the eigenvalues are below 1 in size.",
+        warnings=[lanczos] if summary.probes else [],
         lines=[
             f"Hessian: {source}, d = {problem.dim:,}",
             f"Eigenvalues from {summary.lowest:.4g} to {summary.highest:.4g}",
@@ -109,7 +110,8 @@ def spectrum_page(source: str, problem: Quadratic, summary: SpectrumSummary) -> 
             [label, shares[name] + (f" +/- {100 * errors[name]:.2g}%" if errors else "")]
             for name, label in _LABELS.items()
         ],
-        notes=[lanczos] if summary.probes else [],
+        notes=["Lemma 4 gives AdamW the wider spread just in the directions whose eigenvalue is below 1."],
+        terms=["Lemma 4"],
         panels=[
             Panel(lambda ax: spectrum(problem, ax=ax), source),
             Panel(lambda ax: spectrum(problem, cumulative=True, ax=ax), source),

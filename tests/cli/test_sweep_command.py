@@ -72,4 +72,4 @@ def test_the_reports_command_reproduces_it(cli, tmp_path):
 
 def test_a_repeated_flag_adds_to_its_list_and_the_rest_is_shown(cli):
     page = " ".join(cli("sweep", "--lr", 0.1, "--lr", "0.01,0.001", "--prior-variance", "0.1,1").out.split())
-    assert "3 lr" in page and "batch size 64" in page and "fixed beforehand" in page
+    assert "3 learning rate" in page and "batch size 64" in page and "fixed beforehand" in page

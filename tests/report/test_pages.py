@@ -1,14 +1,17 @@
 """What the reports say, and whether it can be read."""
 
 import csv
-import shutil
+import math
 
 import numpy as np
 import pandas
 import pytest
+import xarray
+from matplotlib.figure import Figure
 
 import sde_sim as ss
 from sde_sim.report.page import draw_panels
+from sde_sim.report.tables import with_error
 from sde_sim.sweeps.page import sweep_page
 from sde_sim.validation.reality_page import reality_page
 
@@ -16,35 +19,111 @@ PROBLEM = ss.Quadratic.from_diagonal([0.5, 4.0], minimum=1)
 
 
 def test_a_sweeps_maps_share_their_colours_and_its_table_points_to_the_rest():
-    axes = {"weight_decay": np.geomspace(0.01, 10, 5), "lr": [1e-4, 1e-3, 1e-2], "batch_size": 64, "samples": 1000}
+    axes = {"weight_decay": np.geomspace(0.01, 10, 9), "lr": [1e-4, 1e-3, 1e-2], "batch_size": 64, "samples": 1000}
     grid = ss.sweep(PROBLEM, [ss.AdamW, ss.AdamL2], **axes)
     page = sweep_page([], grid)
     limits = [draw_panels([panel]).axes[0].collections[0].get_clim() for panel in page.panels[-2:]]
     assert limits == [(grid.gap_bound.min().item(), grid.gap_bound.max().item())] * 2
-    assert len(page.rows) < grid.gap_bound.size and "sweep.csv" in page.notes[0]
+    assert len(page.rows) == 24 and "sweep.csv" in page.notes[0]
 
 
-def test_reality_explains_each_model_and_keeps_its_legend_off_the_data():
-    results = ss.reality(PROBLEM, ss.AdamW(lr=0.01, batch_size=64), steps=500, burn_in=500, paths=8, rng=0)
-    page = reality_page("", PROBLEM, results)
-    explained = [note.partition(":")[0] for note in page.notes]
-    assert {account.model for account in results[0].accounts} <= set(explained)
-    (figure := draw_panels(page.panels)).draw_without_rendering()
-    ax = figure.axes[0]
-    assert not ax.get_legend().get_window_extent().overlaps(ax.get_window_extent())
+def test_reality_says_plainly_which_model_misses_and_defines_each():
+    optimizer = ss.AdamW(lr=0.01, batch_size=64)
+    page = reality_page("", PROBLEM, results := ss.reality(PROBLEM, optimizer, rng=0))
+    assert page.answer.startswith("Lemma 4 misses the real optimizer") and "predict has the real" in page.answer
+    assert {account.model for account in results[0].accounts} <= set(page.terms)
+    short = ss.reality(PROBLEM, optimizer, steps=100, burn_in=3000, paths=4, rng=0)
+    assert "too short to judge predict" in reality_page("", PROBLEM, short).answer
 
 
-def test_no_number_is_cut_off_on_a_phone(cli, tmp_path):
-    if (chromium := shutil.which("chromium")) is None:
-        pytest.skip("needs Chromium on the PATH")
-    api = pytest.importorskip("playwright.sync_api")
-    cli("sweep", "--weight-decay", "0.01,0.1", "--prior-variance", "0.1,1", "--batch-size", "64,256", "--out", "out")
-    with api.sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
-        page = browser.new_page(viewport={"width": 390, "height": 800})
-        page.goto((tmp_path / "out" / "sweep.html").as_uri())
-        ends = page.eval_on_selector_all("td", "cells => cells.map(cell => cell.getBoundingClientRect().right)")
-    assert len(ends) > 100 and max(ends) <= 390
+def test_a_sweep_says_whose_numbers_it_shows():
+    for model, words in (("paper", "By the paper's SDE"), ("predict", "By the linearised optimizer")):
+        page = sweep_page([], ss.sweep(PROBLEM, ss.AdamW, weight_decay=[0, 1], batch_size=64, model=model))
+        assert page.answer.startswith(words) and "excess loss" in page.header
+
+
+def test_the_standard_bound_stands_beside_the_papers(cli):
+    np.save("hessian.npy", np.eye(3))
+    (result,) = cli("bound", "hessian.npy", "--optimizer", "adamw", "--samples", 400, "--json").json["results"]
+    exact = math.sqrt((result["kl_closed_form"] + math.log(2 * 20 / 0.05)) / 800)
+    assert result["standard_gap_bound"] == pytest.approx(exact)
+    # Pinsker's inequality is nearly tight at a risk of one half.
+    certificate = ss.pac_bayes.certificate(empirical_risk=0.4, kl=result["kl_closed_form"], samples=400)
+    assert 0.98 * exact < certificate.value - 0.4 <= exact
+
+
+def test_a_warning_of_the_run_stands_under_the_reports_headline(cli, tmp_path):
+    np.save("hessian.npy", np.eye(3))
+    cli("bound", "hessian.npy", "--optimizer", "sgd", "--lr", 1.5, "--samples", 9, "--out", "out")
+    top = (tmp_path / "out" / "bound.html").read_text().partition("</h1>")[2].partition("</section>")[0]
+    assert top.split("<h2>")[1].startswith("Warnings") and top.count("of its stability limit") == 1
+
+
+def test_a_report_that_cannot_be_written_whole_leaves_the_earlier_one(cli, tmp_path, monkeypatch):
+    def contents():
+        return {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir() if path.is_file()}
+
+    def full_disk(*_, **__):
+        raise OSError("No space left on device")
+
+    cli("sweep", "--lr", "0.01", "--out", "out")
+    before = contents()
+    monkeypatch.setattr(xarray.Dataset, "to_netcdf", full_disk)
+    assert cli("sweep", "--lr", "0.02", "--out", "out").status == 2
+    assert contents() == before and len(before) >= 5
+
+
+@pytest.mark.parametrize("layout", ["constrained", None])
+def test_a_saved_legend_covers_no_point_and_explains_the_markers(layout, tmp_path, monkeypatch):
+    grid = ss.sweep(PROBLEM, [ss.AdamW, ss.AdamL2], weight_decay=np.geomspace(1e-3, 10, 9), batch_size=[16, 64, 256])
+    ax = ss.plot.curves(grid.assign(kl_simulated=grid.kl), x="weight_decay", ax=Figure(layout=layout).add_subplot())
+    own, savefig, seen = ax.get_legend(), Figure.savefig, []
+
+    def spy(figure, *arguments, **options):
+        savefig(figure, *arguments, **options)
+        figure.draw_without_rendering()
+        box = ax.get_legend().get_window_extent()
+        seen.append(sum(box.count_contains(ax.transData.transform(line.get_xydata())) for line in ax.lines))
+        seen.append([text.get_text() for text in ax.get_legend().texts][-2:])
+
+    monkeypatch.setattr(Figure, "savefig", spy)
+    ss.plot.save(ax, tmp_path / "figure.png", width=3.3)
+    assert seen == [0, ["open markers: closed form", "filled markers: measured"]]
+    assert ax.get_legend() is own
+
+
+@pytest.mark.parametrize(
+    ("value", "error", "text"),
+    [
+        (42.95681, 0.00384, "42.9568 +/- 0.0038"),
+        (1.0, 0.0996, "1.00 +/- 0.10"),
+        (-3.21e-9, 4.4e-11, "(-3.210 +/- 0.044)e-09"),
+        (123456.0, 789.0, "(1.2346 +/- 0.0079)e+05"),
+        (2.5, math.inf, "2.5"),
+    ],
+)
+def test_a_value_ends_where_its_error_does(value, error, text):
+    assert with_error(value, error) == text
+
+
+def test_a_latex_table_has_labels_errors_aligned_points_and_the_optimizers_side_by_side():
+    numbers = {"kl_simulated": [[1.23456, 20.5], [3.0, 4.0]], "kl_standard_error": [[0.001, 0.01], [0.1, 0.1]]}
+    grid = xarray.Dataset(
+        {name: (("optimizer", "lr"), values) for name, values in numbers.items()},
+        {"optimizer": ["adamw", "adam-l2"], "lr": [1e-5, 0.25], "batch_size": 8},
+    )
+    assert ss.export.to_latex(grid).splitlines() == [
+        r"\begin{tabular}{r@{}lr@{}lr}",
+        r"\toprule",
+        r"\multicolumn{2}{c}{} & \multicolumn{3}{c}{KL, measured} \\",
+        r"\cmidrule(lr){3-5}",
+        r"\multicolumn{2}{c}{learning rate} & \multicolumn{2}{c}{AdamW} & Adam+$\ell$2 \\",
+        r"\midrule",
+        r"1&$\times10^{-5}$ & 1&.2346 $\pm$ 0.0010 & 3.00 $\pm$ 0.10 \\",
+        r"0&.25 & 20&.500 $\pm$ 0.010 & 4.00 $\pm$ 0.10 \\",
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
 
 
 def test_a_carriage_return_stays_inside_its_cell(tmp_path):

@@ -10,7 +10,8 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim._support.notes import warnings_among
-from sde_sim.report.figures import DASHES, DATA, PALETTE, axes_or_new, legend, plain, remember
+from sde_sim.report.figures import DASHES, DATA, PALETTE, axes_or_new, plain, remember
+from sde_sim.report.legends import legend
 from sde_sim.report.page import Page, Panel, plain_document
 
 from .evidence import thinned
@@ -62,10 +63,14 @@ def loss_page(source: str, law: LossLaw, plan: str, curves: Mapping[str, LossFor
     def numbers(each: LossForecast) -> list[str]:
         return [f"{values[-1]:.{decimals}f}" for values in (each.loss, each.lower, each.upper)]
 
+    def row(name: str) -> list[str]:
+        loss, lower, upper = numbers(curves[name])
+        return [name, loss, f"{lower} to {upper}"]
+
     answer = "Over {:,} more steps, {} should end at a {} of {}, between {} and {}."
     answer = answer.format(steps, plan, curve.kind, *numbers(curve))
-    if warnings_among(curve.notes):
-        answer += " Do not rely on this before reading the notes."
+    if warnings := warnings_among(curve.notes):
+        answer += " Do not rely on this before reading the warnings."
     ranked = sorted(curves, key=lambda name: curves[name].final_loss)
     drawn = list(dict.fromkeys([plan, next(iter(curves)), ranked[0]]))
 
@@ -85,18 +90,20 @@ def loss_page(source: str, law: LossLaw, plan: str, curves: Mapping[str, LossFor
 
     return Page(
         answer=answer,
+        warnings=warnings,
         lines=[
             f"Run: {source}",
             f"At step {law.last_step:,} the rate is {law.lr:.3g}. At its highest rate, {law.highest_lr:.3g}, "
             f"{law.noise_floor:.2g} +/- {law.noise_floor_error:.1g} of the loss is noise, which a cooldown removes.",
         ],
-        header=["Schedule", "final loss", "from", "to"],
-        rows=[[name, *numbers(curves[name])] for name in ranked],
+        header=["Schedule", f"final {curve.kind}", "90% interval"],
+        rows=[*map(row, ranked)],
         notes=[
-            *curve.notes,
+            *(note for note in curve.notes if note not in warnings),
             "The schedules cost the same. The intervals are 90% ones, and share most of their error, so the ranking "
             "is surer than they suggest.",
         ],
+        terms=["cooldown"],
         panels=[Panel(draw_losses, "The loss so far, and the forecast"), Panel(draw_rates, "The learning rate")],
         caption="The band is the 90% interval of the schedule that was asked for.",
     )

@@ -1,0 +1,28 @@
+"""The definitions that reports give of their terms."""
+
+TERMS = {
+    "Lemma 4": "the AdamW paper's formula for the Gaussian distribution at which its SDE settles near a minimum x*.",
+    "verdict": "agree if the error is surely within the tolerance, disagree if surely not, and else inconclusive.",
+    "sd": "a standard deviation of the settled weights, in the direction concerned.",
+    "step-size bias": "the error that comes from simulating the SDE in finite steps.",
+    "KL": "the Kullback-Leibler divergence, in nats, from the settled weights' distribution to the prior N(0, rho I).",
+    "gap bound": "a PAC-Bayes bound on test risk less training risk, for a loss in [0, 1]. At 1 or more it is vacuous.",
+    "err term": "the part of the paper's bound that comes from the covariance.",
+    "excess loss": "the mean loss of the weights, less the loss at the minimum.",
+    "critical batch size": "the batch size at which reaching the target takes twice the fewest steps.",
+    "paper": "the SDE of Lemma 4, which takes Adam's running mean of squared gradients, v, to be the Hessian H.",
+    "diagonal": "the same SDE with v the diagonal of H, as Adam scales each coordinate alone.",
+    "self-consistent": "a linear SDE with v fixed where the real optimizer's settles.",
+    "nonlinear": "an SDE in which Adam's momentum and v move too. It is simulated.",
+    "predict": "no SDE, but the real update, linearised about where it settles.",
+    "twins": "two runs with the same start and batches, on training sets that differ in one example.",
+    "distance": "the Euclidean distance between the twins' weights. The smaller it is, the more stable the optimizer.",
+    "gap": "the size of the difference between the training loss and the test loss.",
+    "mu, L, M": "bounds on one example's gradient, on that gradient's Lipschitz constant, and on its loss.",
+    "cooldown": "a stretch at the end of training over which the learning rate falls to zero.",
+    "noise loss": "the mean loss of several copies of the run, less the loss of their mean output.",
+    "noise floor": "the noise loss once it has settled. It is the most that a cooldown can remove.",
+    "gain": "the noise loss of going on unchanged, less the noise loss with the change.",
+    "sharpness": "the rate times the largest curvature that the optimizer sees. Past its limit, a step overshoots.",
+    "noise scale": "the batch size at which a gradient is half noise.",
+}
