@@ -20,7 +20,7 @@ def still_outputs(lesson: Lesson) -> list[nbformat.NotebookNode]:
     settings = [f"{slider.description} = {slider.label}" for slider in lesson.sliders.values()]
     readings = [f"{label}: {text}" for label, text in view.readings.items()]
     return [
-        nbformat.v4.new_output("display_data", {"text/plain": "\n".join([*settings, "", *readings, *view.notes])}),
+        nbformat.v4.new_output("display_data", {"text/plain": "\n".join([*settings, "", *readings])}),
         nbformat.v4.new_output("display_data", {"image/png": base64.b64encode(stream.getvalue()).decode()}),
     ]
 

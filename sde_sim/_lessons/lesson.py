@@ -19,7 +19,7 @@ _CACHED_VIEWS = 64  # a student compares two settings by going back and forth be
 
 
 class Lesson:
-    """Sliders beside the view that `show` returns. `show` takes each slider's value by the slider's name.
+    """Sliders under the view that `show` returns. `show` takes each slider's value by the slider's name.
 
     The view is drawn into HTML widgets, because Voilà can hang on an Output widget.
     """
@@ -37,7 +37,7 @@ class Lesson:
         reset.on_click(lambda _: self.reset())
         self._buttons = widgets.Box([reset]).add_class("lesson-buttons")
         controls = widgets.VBox([*sliders.values(), self._buttons]).add_class("lesson-controls")
-        self._box = widgets.Box([controls, self._numbers, self._pictures]).add_class("lesson")
+        self._box = widgets.Box([self._pictures, controls, self._numbers]).add_class("lesson")
         for slider in sliders.values():
             # The index changes last, when the label and the value are both new.
             slider.observe(lambda _: self._redraw(), "index")

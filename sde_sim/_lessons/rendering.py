@@ -14,7 +14,7 @@ from PIL import Image
 
 from .view import View
 
-_GIF_DPI = 110
+_GIF_DPI = 120
 _FRAME_MS = 300
 _LAST_FRAME_MS = 1500
 
@@ -28,19 +28,17 @@ def style_and_script() -> str:
 
 def numbers_html(view: View) -> str:
     rows = [f"<tr><th>{escape(label)}</th><td>{escape(text)}</td></tr>" for label, text in view.readings.items()]
-    pointer = '<p class="lesson-note">Read the notes under the pictures.</p>' if view.notes else ""
-    return f"<table>{''.join(rows)}</table>{pointer}"
+    return f"<table>{''.join(rows)}</table>"
 
 
 def pictures_html(view: View, stops: Sequence[str]) -> str:
-    """Return the panels and notes. `stops` are the sliders' labels for this view, which lesson.js compares."""
+    """Return the panels. `stops` are the sliders' labels for this view, which lesson.js compares."""
     images = [
         f'<img alt="{escape(ax.get_title())}" src="{_data_url(_encode_png(picture), "image/png")}">'
         for ax, picture in zip(view.panels, view.pictures(), strict=True)
     ]
-    notes = [f'<p class="lesson-note">Note: {escape(note)}</p>' for note in view.notes]
     stamp = escape(json.dumps(list(stops)))
-    return f'<div class="lesson-panels" data-stops="{stamp}">{"".join(images)}</div>{"".join(notes)}'
+    return f'<div class="lesson-panels" data-stops="{stamp}">{"".join(images)}</div>'
 
 
 def download_link(name: str, gif: bytes) -> str:

@@ -10,18 +10,17 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
-_FIGURE_INCHES = (3.7, 3.3)  # a phone shows this at about its true size
-_AXES_BOX = (0.225, 0.14, 0.715, 0.72)  # fixed, so that nothing shifts between redraws
-_DPI = 150
+_FIGURE_INCHES = (3.7, 2.3)  # A phone shows two of these, at about their true size, above the sliders.
+_AXES_BOX = (0.205, 0.18, 0.755, 0.71)  # fixed, so that nothing shifts between redraws
+_DPI = 170
 
 
 @dataclass(frozen=True)
 class View:
-    """Plots side by side, with labelled numbers and any notes for the student."""
+    """Plots side by side, with labelled numbers."""
 
     panels: Sequence[Axes]
     numbers: Mapping[str, float | str]
-    notes: Sequence[str] = ()
 
     @property
     def readings(self) -> dict[str, str]:
@@ -52,10 +51,12 @@ def panel(
     `x` and `y` are a label and two limits. Limits that followed the data would hide what a slider does.
     """
     ax = Figure(figsize=_FIGURE_INCHES).add_axes(_AXES_BOX)
-    ax.set_title(title, fontsize=11, y=1)
+    ax.set_title(title, fontsize=10, y=1)
+    ax.tick_params(labelsize=8.5, pad=2)
     for name, axis, (label, low, high) in (("x", ax.xaxis, x), ("y", ax.yaxis, y)):
         ax.set(**{f"{name}scale": "log" if name in log else "linear"})
-        ax.set(**{f"{name}label": label, f"{name}lim": (low, high)})
+        ax.set(**{f"{name}lim": (low, high)})
+        axis.set_label_text(label, fontsize=9)
         # Ticks and typeset powers of ten would take most of a redraw's time.
         axis.set_major_locator(ticker.LogLocator(numticks=6) if name in log else ticker.MaxNLocator(5, steps=[1, 2, 5]))
         axis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
@@ -63,8 +64,10 @@ def panel(
     return ax
 
 
-def legend(ax: Axes, place: Literal["upper left", "upper right", "lower left"], columns: int = 1) -> None:
-    ax.legend(loc=place, ncols=columns, fontsize=9, handlelength=1.5, columnspacing=1)
+def legend(
+    ax: Axes, place: Literal["upper left", "upper right", "lower left", "lower right"], columns: int = 1
+) -> None:
+    ax.legend(loc=place, ncols=columns, fontsize=8, handlelength=1.5, columnspacing=1, labelspacing=0.2)
 
 
 def _format_number(value: float | str) -> str:

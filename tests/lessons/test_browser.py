@@ -1,4 +1,4 @@
-"""The lessons as a student meets them: served as by `make demos`, in Chromium. `make validation` runs these tests."""
+"""The lessons, served as by `make demos`, and the reports, in Chromium. `make validation` runs these tests."""
 
 import os
 import shutil
@@ -9,6 +9,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import pytest
 from PIL import Image
 
@@ -20,6 +21,9 @@ pytestmark = pytest.mark.validation
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PATHS = sorted(EXAMPLES.glob("[1-9]_*.ipynb"))
 TIMEOUT_MS = 90_000
+# What a browser's toolbars leave of each screen.
+PHONE = {"width": 390, "height": 660}
+PROJECTORS = [{"width": 1280, "height": 590}, {"width": 1024, "height": 640}]
 CHROMIUM_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
@@ -58,9 +62,16 @@ def browser():
 
 @pytest.fixture
 def page(browser):
+    """A page that may ask only this machine for anything."""
+    asked = []
     with browser.new_page() as opened:
         opened.set_default_timeout(TIMEOUT_MS)
+        opened.on("request", lambda request: asked.append(request.url))
         yield opened
+        opened.goto("about:blank")  # which ends a lesson's kernel
+    assert (
+        asked and [url for url in asked if not url.startswith(("http://127.0.0.1:", "file:", "blob:", "data:"))] == []
+    )
 
 
 def wait_until(page, state):
@@ -83,40 +94,103 @@ def reset(page, opening):
     wait_until(page, "current")
 
 
-def is_fully_visible(element, width):
+def is_in_view(element, screen):
     box = element.bounding_box()
     unclipped = element.evaluate("element => element.scrollWidth <= element.clientWidth + 1")
-    return unclipped and 0 <= box["x"] < box["x"] + box["width"] <= width
+    across = 0 <= box["x"] < box["x"] + box["width"] <= screen["width"]
+    return unclipped and across and -1 <= box["y"] < box["y"] + box["height"] <= screen["height"]
+
+
+def show_lesson(page, screen):
+    page.set_viewport_size(screen)
+    page.locator(".lesson").evaluate("lesson => lesson.scrollIntoView()")
 
 
 @pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)
-def test_every_slider_goes_to_both_ends_with_its_value_in_view(page, browser, address, path):
+def test_every_slider_changes_a_picture_in_view(page, address, path):
     page.goto(f"{address}/voila/render/{path.name}")
     wait_until(page, "current")
     opening = page.locator(".lesson-panels").get_attribute("data-stops")
-    for width in (1280, 390):
-        page.set_viewport_size({"width": width, "height": 900})
-        for slider in page.locator(".lesson .widget-hslider").all():
-            shown = set()
-            for end, attribute in (("left", "aria-valuemin"), ("right", "aria-valuemax")):
-                drag(page, slider, to=end)
-                handle = slider.locator(".noUi-handle")
-                api.expect(handle).to_have_attribute("aria-valuenow", handle.get_attribute(attribute))
-                wait_until(page, "current")  # an error in the kernel would leave it redrawing
-                assert is_fully_visible(slider.locator(".widget-readout"), width)
-                shown.add(
-                    page.locator(".lesson-panels").evaluate("box => [...box.children].map(img => img.src).join()")
-                )
-            assert len(shown) == 2
-            reset(page, opening)
-        panels = page.locator(".lesson-panels img").all()
-        assert all(is_fully_visible(element, width) for element in [*panels, *page.locator(".lesson td").all()])
-        assert min(panel.bounding_box()["width"] for panel in panels) > 330
+    panels = page.locator(".lesson-panels img").all()
+    for slider in page.locator(".lesson .widget-hslider").all():
+        show_lesson(page, PHONE)
+        handle, readout = slider.locator(".noUi-handle"), slider.locator(".widget-readout")
+        shown = set()
+        for end, attribute in (("left", "aria-valuemin"), ("right", "aria-valuemax")):
+            drag(page, slider, to=end)
+            api.expect(handle).to_have_attribute("aria-valuenow", handle.get_attribute(attribute))
+            wait_until(page, "current")  # an error in the kernel would leave it redrawing
+            assert all(is_in_view(element, PHONE) for element in [*panels, readout, handle])
+            assert handle.get_attribute("aria-valuetext") == readout.inner_text()
+            shown.add(tuple(panel.get_attribute("src") for panel in panels))
+        assert len(shown) == 2
+        assert handle.get_attribute("aria-label") == slider.locator(".widget-label").inner_text()
+        assert handle.bounding_box()["width"] >= 24
+        reset(page, opening)
+    assert min(panel.bounding_box()["width"] for panel in panels) > 330
+    for screen in PROJECTORS:
+        show_lesson(page, screen)
+        assert all(
+            is_in_view(each, screen) for each in page.locator(".lesson :is(img, td, .noUi-handle, button)").all()
+        )
     text = page.locator("body").inner_text()
     assert [word for word in ("Traceback", "Error", "Warning", "def show") if word in text] == []
 
 
-def test_a_student_starts_downloads_an_animation_and_loses_the_server(page, browser):
+def test_a_value_cannot_be_typed_but_the_arrow_keys_move_a_slider(page, address):
+    page.goto(f"{address}/voila/render/{PATHS[1].name}")
+    wait_until(page, "current")
+    slider = page.locator(".lesson .widget-hslider").last
+    slider.locator(".widget-readout").click()
+    page.keyboard.type("0.1\n")
+    assert slider.locator(".widget-readout").inner_text() == "0.5"
+    page.get_by_role("slider", name="weight decay").press("ArrowLeft")
+    api.expect(page.locator(".lesson-panels")).to_have_attribute("data-stops", '["6", "0.4"]', timeout=TIMEOUT_MS)
+
+
+def test_a_lessons_process_ends_when_its_page_is_left(page):
+    with server() as (process, address):
+        page.goto(address)
+        page.get_by_role("link", name="Step size").click()
+        wait_until(page, "current")
+        kernels = psutil.Process(process.pid).children()
+        page.goto("about:blank")
+        _, alive = psutil.wait_procs(kernels, timeout=30)
+        assert kernels and not alive
+
+
+REPORTS = {
+    "validate": "validate --seed 0",
+    "inconclusive": "validate --steps 50 --burn-in 10 --seed 0",
+    "bound": "bound hessian.csv",
+    "reality": "reality hessian.csv --lr 0.01 --seed 0",
+    "spectrum": "spectrum hessian.csv",
+    "sweep": "sweep --weight-decay 0.01,0.1 --prior-variance 0.1,1 --batch-size 64,256",
+    "simulated sweep": "sweep hessian.csv --weight-decay 0.1,1 --simulate --seed 0",
+    "disagree": "sweep hessian.csv --weight-decay 0.1,1 --lr 0.01 --real --seed 0",
+    "target": "sweep hessian.csv --optimizer sgd --x0 1 --target-loss 0.1 --lr 0.03,0.3 --batch-size 1,4,16,64",
+    "loss": "forecast",
+    "snapshot": "forecast --batch-size 64",
+    "stability": "stability --trials 2 --steps 50 --seed 0",
+}
+
+
+@pytest.mark.parametrize("kind", REPORTS)
+def test_a_report_reads_on_a_phone(kind, page, cli, tmp_path):
+    (tmp_path / "hessian.csv").write_text("4,1\n1,1\n")
+    status = cli(*REPORTS[kind].split(), "--out", "out").status
+    assert status == {"disagree": 1, "inconclusive": 3}.get(kind, 0)
+    (report,) = (tmp_path / "out").glob("*.html")
+    page.set_viewport_size(PHONE)
+    page.goto(report.as_uri())
+    ends = page.eval_on_selector_all("td, img", "all => all.map(each => each.getBoundingClientRect().right)")
+    assert len(ends) > 10 and max(ends) <= PHONE["width"]
+    assert page.eval_on_selector_all("img", "all => all.every(image => image.naturalWidth > 0)")
+    assert page.locator("h1").inner_text().endswith(".") and page.locator("dfn").count() > 0
+    assert kind not in ("inconclusive", "snapshot") or page.locator("h1 + section > h2").inner_text() == "Warnings"
+
+
+def test_a_student_starts_downloads_an_animation_and_loses_the_server(page):
     before = sorted(EXAMPLES.iterdir())
     with server() as (process, address):
         page.goto(address)

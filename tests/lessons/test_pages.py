@@ -22,10 +22,11 @@ PATHS = sorted(EXAMPLES.glob("[1-9]_*.ipynb"))
 ACTION = re.compile(r"`(?P<slider>[^`=]+) = (?P<stop>[^`]+)`|\*\*(?P<label>[^*]+): (?P<reading>[^*]+)\*\*")
 each_lesson = pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)
 load_lesson = cache(run_notebook)
+pytestmark = pytest.mark.filterwarnings("error::sde_sim.AssumptionWarning")
 
 
 @cache
-def draw(path, **settings):
+def draw(path, /, **settings):
     """Return a lesson's view, drawn once for all the tests that only read it."""
     return load_lesson(path).show(**settings)
 
@@ -88,7 +89,7 @@ def test_the_stored_still_shows_the_opening_numbers(path):
 def test_a_batch_of_64_draws_a_cloud_eight_times_narrower():
     lesson = load_lesson(PATHS[0])
     views = [lesson.show(**lesson.settings | {"batch_size": size}) for size in (1, 64)]
-    wide, narrow = (np.std([line.get_ydata()[-1] for line in view.panels[1].lines[:-2]]) for view in views)
+    wide, narrow = (np.std([line.get_ydata()[-1] for line in view.panels[0].lines[:30]]) for view in views)
     assert wide / narrow == pytest.approx(8)
 
 
