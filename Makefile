@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: validate test validation lint demos wheel bench gpu
+.PHONY: validate test validation lint docs demos wheel bench gpu
 
 validate: .venv/core
 	$(BIN)/sde-sim validate --out results
@@ -20,6 +20,10 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs . site
+	@echo "Open site/README.html"
 
 demos: .venv/demos
 	$(BIN)/python -m sde_sim._lessons examples --Voila.ip=127.0.0.1
@@ -46,12 +50,16 @@ $(BIN)/python:
 	$(INSTALL) .
 	touch $@
 
+.venv/docs: setup.cfg | $(BIN)/python
+	$(INSTALL) ".[docs]"
+	touch $@
+
 .venv/demos: setup.cfg | $(BIN)/python
 	$(INSTALL) ".[demos]"
 	touch $@
 
 .venv/dev: setup.cfg constraints.txt | $(BIN)/python
-	$(INSTALL) ".[dev,torch,cluster,demos]"
+	$(INSTALL) ".[dev,torch,cluster,demos,docs]"
 	touch $@
 
 .venv/bench: .venv/dev

@@ -1,4 +1,5 @@
 import inspect
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ import pytest
 
 import sde_sim as ss
 
-REFERENCE = Path(__file__).parent.parent / "docs" / "reference.md"
+ROOT = Path(__file__).parent.parent
 
 
 def public(module=ss):
@@ -20,11 +21,30 @@ def public(module=ss):
                 yield method, getattr(member, method)
 
 
-def test_every_public_function_has_an_example_and_is_in_the_reference():
+def test_every_public_function_has_an_example():
     assert [
         name for name, member in public() if inspect.isroutine(member) and ">>>" not in (member.__doc__ or "")
     ] == []
-    assert [name for name, _ in public() if f"{name}`" not in REFERENCE.read_text("utf-8")] == []
+
+
+@pytest.mark.validation
+def test_the_site_builds_and_its_search_finds_every_public_name(tmp_path):
+    build = [
+        sys.executable,
+        "-m",
+        "sphinx",
+        "--quiet",
+        "--fail-on-warning",
+        "--conf-dir",
+        ROOT / "docs",
+        ROOT,
+        tmp_path,
+    ]
+    subprocess.run(build, check=True)
+    index = json.loads((tmp_path / "searchindex.js").read_text("utf-8").removeprefix("Search.setIndex(")[:-1])
+    found = {entry[-1] for entries in index["objects"].values() for entry in entries}
+    assert [name for name, _ in public() if name not in found] == []
+    assert len(index["docnames"]) == len(list((ROOT / "docs").glob("*.md"))) + 2
 
 
 def test_importing_loads_no_heavy_library():

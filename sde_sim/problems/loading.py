@@ -83,6 +83,25 @@ def load_quadratic(
     -------
     Quadratic
 
+    Notes
+    -----
+    An unknown column beside the eigenvalues might be their weights, so such a file is refused. An unknown array beside
+    a Hessian is left out, with a warning if it has the size of a point or of a covariance. One number under a short
+    name such as `h` is taken for a setting, unless the file has no numbers of unknown meaning. Imaginary parts that
+    are zero are dropped.
+
+    A list of eigenvalues without weights must be the whole spectrum. It is refused if a stored `dim` or `n_params` is
+    larger. It is also refused if a stored `trace` differs from its sum by over three standard errors and over 1% of
+    Σ|λ|; a difference that passes but is over 5% gives a warning. That standard error is a stored `trace_se` or
+    `trace_std`, or else Hutchinson's, √(2 Σλ² / n), with n the number of stored estimates, or 30 if there is one.
+    A `dim` equal to the list's length says that it is whole.
+
+    A symmetric Matrix Market file may list either triangle, or both if they agree. Repeated entries are added up, with
+    a warning, and Fortran's 2.5D+02 is 250.
+
+    In text, a cell that is empty or not a number is an error that gives its line. So is what is ambiguous: lines that
+    are all like 1,5; commas that may all separate thousands; and a bare 0 that may be pandas' header.
+
     Examples
     --------
     >>> load_quadratic(EXAMPLE, center_norm=2.0).dim
