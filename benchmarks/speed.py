@@ -73,17 +73,36 @@ def measure(case: str, options: argparse.Namespace) -> dict[str, float]:
     return times | {"fastest peer": min((times[who] for who in peers), default=math.nan)}
 
 
+def draw(case: str, times: dict[str, float], path: str) -> None:
+    """Draw one case's contenders, fastest first."""
+    from matplotlib.figure import Figure
+
+    names = sorted((who for who in times if who != "fastest peer" and not who.endswith("alone")), key=times.get)
+    workload = WORKLOADS[case.partition(":")[0]]
+    figure = Figure(figsize=(6.4, 2.9), layout="constrained")
+    ax = figure.add_subplot(xlabel="nanoseconds for one step of one coordinate (less is faster)", xscale="log")
+    colours = ["#0072B2" if who.startswith("sde_sim") else "0.7" for who in names]
+    ax.bar_label(ax.barh(names, [times[who] for who in names], color=colours), fmt="%.3g", padding=3)
+    ax.set(xlim=(times[names[0]] / 4, 2 * times[names[-1]]), ylim=(len(names) - 0.5, -0.5))
+    ax.set_title(f"{case.replace(':', ', ')}, d = {workload.size:,}, {workload.paths} paths", fontsize="medium")
+    figure.savefig(path, dpi=130)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help="such as diagonal:float32; by default all for the device")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seconds", type=float, default=0.3, help="the least length of a timed run")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--figure", help="a file in which to draw the first case, such as docs/speed.png")
     options = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     print(hardware(options.device, "numpy", "numba", "mkl_random", "torch", "torchsde", "jax", "diffrax"))
-    for case in options.cases or (CPU_CASES if options.device == "cpu" else ["large:float32"]):
+    cases = options.cases or (CPU_CASES if options.device == "cpu" else ["large:float32"])
+    for case in cases:
         times = measure(case, options)
+        if options.figure and case == cases[0]:
+            draw(case, times, options.figure)
         report_targets(
             [
                 (f"{case}: {rival} / sde_sim {backend}", times.get(rival, math.nan) / own, least)

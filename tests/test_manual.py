@@ -71,6 +71,7 @@ def test_the_tutorial_quotes_what_its_code_gives(run_page):
     assert set(re.findall(r"\d+\.\d+", prose)) == set(re.findall(r"\d+\.\d+", " ".join(quotes)))
 
 
+@pytest.mark.validation
 def test_the_readmes_headline_holds_for_the_default_example(cli):
     quoted = re.search(
         r"Lemma 4 gives (\S+) to (\S+) times .*? `predict` is within (\d+)%", " ".join(PAGES["README.md"].split())

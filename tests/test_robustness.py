@@ -42,6 +42,7 @@ def test_nowhere_to_write_no_avx_and_a_cp1252_console(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.validation
 def test_a_process_pool_after_a_simulation(tmp_path, method):
     script = f"""
 import multiprocessing

@@ -48,6 +48,7 @@ def tiny_gpt2(folder):
     return folder
 
 
+@pytest.mark.filterwarnings("error::sde_sim.AssumptionWarning")  # Ordinary work is quiet.
 @pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
 def test_example(script, run_script, tmp_path, capsys):
     options = []
@@ -58,6 +59,6 @@ def test_example(script, run_script, tmp_path, capsys):
             records.tofile(tmp_path / name)
         options = [".", "--epochs", "1", "--trials", "1", "--beta2", "0.9"]
     if script.stem == "forecast_hugging_face":
-        options = [tiny_gpt2(tmp_path / "model"), "--steps", "3", "--rough"]
+        options = [tiny_gpt2(tmp_path / "model"), "--steps", "200"]
     run_script(script, *options)
     assert capsys.readouterr().out

@@ -120,7 +120,7 @@ def judged(cases: list[Case], least_share: float) -> list[str]:
     errors, beyond, scores = (
         np.abs([getattr(case, name) for case in trusted]) for name in ("errors", "beyond", "scores")
     )
-    # A note on the trend does not warn, as the noise loss holds. It says that gain may not.
+    # The note on gain does not warn, as the noise loss holds.
     gains = [case.gain_beyond for case in unnoted if case.gain]
     print(f"Their error in the noise loss: median {np.median(errors):.1%}, worst {errors.max():.1%}.")
     print(f"Beyond the measurement's standard error: median {np.median(beyond):.1%}, worst {beyond.max():.1%}.")
@@ -179,7 +179,7 @@ def main() -> None:
         [case for case in cases if case.network in everyday], 0 if arguments.quick else SHARE_WITHOUT_WARNING
     )
     failures += [
-        f"{case.network}, {case.change} has no note" for case in cases if case.network in troubled and not case.notes
+        f"{case.network}, {case.change} has no warning" for case in cases if case.network in troubled and not case.warns
     ]
     finish(figure_of(cases), arguments.out / "forecast.png", [] if arguments.tuning else failures)
 

@@ -154,7 +154,7 @@ def _falling_notes(model: SpectralModel, distance: float) -> list[Note]:
         "The loss is still falling fast beside its noise. That trend is not forecast, and it changes the noise too. A"
         " lower rate may cost more progress than it removes noise. fit_loss forecasts both."
     )
-    return [info("falling", text)]
+    return [unreliable("falling", text)]
 
 
 def _gain_notes(model: SpectralModel, unchanged: float, distance: float, gain: float) -> list[Note]:

@@ -7,6 +7,7 @@ import pytest
 import xarray
 
 
+@pytest.mark.validation
 def test_flags_and_toml_give_the_same_files(cli, tmp_path):
     (tmp_path / "in").mkdir()
     np.save(tmp_path / "in" / "h.npy", [[4.0, 1], [1, 1]])

@@ -45,6 +45,7 @@ def test_the_intervals_cover(case, monkeypatch):
     assert 0.9 <= ((low < exact) & (exact < high)).mean() <= 0.99
 
 
+@pytest.mark.validation
 def test_each_region_and_each_path_gives_the_same_law():
     untraceable = ss.Diffusion(lambda x: -np.interp(x, [-9, 9], [-9, 9]), 1.0)
     for process, region, backend in [

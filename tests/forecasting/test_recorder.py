@@ -232,6 +232,7 @@ def _distributed_worker(rank, folder):
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.validation
 def test_two_processes_under_ddp_record_shares_of_the_same_products(tmp_path):
     code = "import runpy, sys; runpy.run_path(sys.argv[1])['_distributed_worker'](int(sys.argv[2]), sys.argv[3])"
     workers = [subprocess.Popen([sys.executable, "-c", code, __file__, rank, tmp_path]) for rank in "01"]
@@ -241,6 +242,7 @@ def test_two_processes_under_ddp_record_shares_of_the_same_products(tmp_path):
     np.testing.assert_allclose((first + second) / 2, expected, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.validation
 def test_torch_compile_records_the_same_products(tmp_path):
     model, generator = Bowl(), torch.Generator().manual_seed(0)
     optimizer = torch.optim.SGD(model.parameters(), lr=LR)
@@ -256,6 +258,7 @@ def test_torch_compile_records_the_same_products(tmp_path):
     np.testing.assert_allclose(actual, expected, rtol=1e-4)
 
 
+@pytest.mark.validation
 def test_trainer_records_and_resumes(tmp_path):
     import transformers
 

@@ -201,6 +201,7 @@ def test_weights_of_another_optimizer_a_waiting_wrapper_and_an_epoch_scheduler()
         ss.continue_training(model, MSE, (X, Y), waiting, **settings)
 
 
+@pytest.mark.validation
 def test_from_a_trainers_callback_with_its_own_loader_optimizer_and_scheduler(tmp_path):
     import transformers
 

@@ -99,6 +99,7 @@ def test_threads_and_saving_change_nothing(tmp_path):
     np.testing.assert_allclose(loaded.estimate.covariance, two.estimate.covariance, rtol=1e-8)
 
 
+@pytest.mark.validation
 def test_the_advice_on_a_longer_run_works():
     check = ss.compare(ss.run_optimizer(PROBLEM, SGD, rng=0), EXACT, tolerance=0.01)
     assert check.verdict == "inconclusive"

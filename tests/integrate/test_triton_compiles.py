@@ -21,6 +21,7 @@ for dtype in ("fp32", "fp64"):
 """
 
 
+@pytest.mark.validation
 def test_the_fused_kernel_compiles_to_machine_code_for_an_h100(tmp_path):
     pytest.importorskip("triton")
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}

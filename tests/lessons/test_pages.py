@@ -56,6 +56,7 @@ def test_each_answer_is_a_reachable_setting_and_the_number_printed_there(path):
 
 
 @each_lesson
+@pytest.mark.validation
 def test_every_corner_of_the_sliders_draws_on_the_same_axes_without_compiling(path):
     lesson = load_lesson(path)
     opening = draw(path, **lesson.settings)

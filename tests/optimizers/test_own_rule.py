@@ -110,6 +110,7 @@ def test_helpers_and_starting_values_work_and_a_changed_constant_is_seen(monkeyp
     assert (first[0], *np.divide(moved(), first)) == pytest.approx((-0.1, 3, 9))
 
 
+@pytest.mark.validation
 def test_an_edited_file_never_gets_the_old_kernel_from_the_disk(tmp_path):
     (tmp_path / "mine.py").write_text("""
 from dataclasses import dataclass

@@ -113,6 +113,7 @@ def test_the_commands_take_it(cli, problem, tmp_path):
     assert "independent batches" in cli("reality", "rows.npz", *settings).out
 
 
+@pytest.mark.validation
 def test_the_commands_shuffle_the_built_in_example(cli):
     def traces(sampling):
         cells = cli("sweep", "--optimizer", "adamw", "--model", "predict", "--sampling", sampling, "--json").json

@@ -73,6 +73,7 @@ def test_a_remote_worker_gets_only_each_jobs_own_problem():
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.validation
 def test_a_killed_sweep_resumes_and_a_live_one_holds_its_store(tmp_path, serial, how):
     PROBLEM.save(tmp_path / "p.npz")
     # A test run that a shell started in the background inherits an ignored SIGINT.
@@ -137,6 +138,7 @@ def killing_midway(folder, process_id):
     return left
 
 
+@pytest.mark.validation
 def test_a_process_pool_gives_the_same_numbers_even_if_a_worker_dies(tmp_path, serial):
     xarray.testing.assert_identical(sweep(), serial)
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:
@@ -146,6 +148,7 @@ def test_a_process_pool_gives_the_same_numbers_even_if_a_worker_dies(tmp_path, s
             xarray.testing.assert_identical(sweep(executor=pool, store=tmp_path), serial)
 
 
+@pytest.mark.validation
 def test_so_does_a_dask_cluster(tmp_path, serial):
     distributed = pytest.importorskip("distributed")
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
