@@ -81,9 +81,12 @@ def draw(case: str, times: dict[str, float], path: str) -> None:
     workload = WORKLOADS[case.partition(":")[0]]
     figure = Figure(figsize=(6.4, 2.9), layout="constrained")
     ax = figure.add_subplot(xlabel="nanoseconds for one step of one coordinate (less is faster)", xscale="log")
-    colours = ["#0072B2" if who.startswith("sde_sim") else "0.7" for who in names]
-    ax.bar_label(ax.barh(names, [times[who] for who in names], color=colours), fmt="%.3g", padding=3)
-    ax.set(xlim=(times[names[0]] / 4, 2 * times[names[-1]]), ylim=(len(names) - 0.5, -0.5))
+    colours = ["#0072B2" if who.startswith("sde_sim") else "0.5" for who in names]
+    ax.scatter([times[who] for who in names], names, s=60, color=colours, zorder=2)
+    for who in names:
+        ax.annotate(f"{times[who]:.3g}", (times[who], who), xytext=(7, 0), textcoords="offset points", va="center")
+    ax.grid(axis="y", color="0.93")
+    ax.set(xlim=(times[names[0]] / 1.5, 2 * times[names[-1]]), ylim=(len(names) - 0.5, -0.5))
     ax.set_title(f"{case.replace(':', ', ')}, d = {workload.size:,}, {workload.paths} paths", fontsize="medium")
     figure.savefig(path, dpi=130)
 
