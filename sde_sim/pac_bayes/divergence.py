@@ -18,7 +18,7 @@ from sde_sim.laws.gaussian import Gaussian, GaussianLaw, sum_over_modes, unwrap_
 
 INFINITE_KL_NOTE = (
     "The KL is infinite because the law has zero variance in some directions, which no gradient noise reaches. "
-    "Where the noise is the Hessian's, set a floor (--floor) for the curvature; a problem's own must have full rank."
+    "Set a floor (--floor) for the curvature or, if you gave the noise, give it full rank."
 )
 DEFAULT_PRIOR_VARIANCE = 0.1
 _NOTABLE_CHANGE = 0.003  # A note is given if an undetermined curvature moves the KL by more than this share.
@@ -186,6 +186,6 @@ def divergence_notes(law: GaussianLaw, divergence: float, kl_of: Callable[[Gauss
     for sensitivity in law.sensitivities:
         change = math.inf if sensitivity.alternative is None else kl_of(sensitivity.alternative) - divergence
         if abs(change) > _NOTABLE_CHANGE * divergence:
-            relative_change = change / max(divergence, 1e-300)
-            notes.append(sensitivity.message.format(change=f"{change:+.4g} ({relative_change:+.1%})"))
+            size = f"{change:+.4g} ({change / max(divergence, 1e-300):+.1%})"
+            notes.append(sensitivity.message.format(change="an infinite amount" if math.isinf(change) else size))
     return tuple(notes)

@@ -4,7 +4,9 @@ The closed forms need curvatures that are not negative. The *policy* says what w
 those below the user's floor. A spectrum is a list of *nodes*, each of which stands for several equal eigenvalues.
 """
 
+import math
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -21,6 +23,10 @@ from sde_sim.laws.gaussian import dimension, sum_over_modes
 from sde_sim.laws.linear_process import DENSE_COPIES
 from sde_sim.linalg import COORDINATES, Axes, Dense, Diagonal, Eigen, Operator, RotatedAxes
 from sde_sim.linalg.decomposition import decomposing_on, eigh
+
+_TEXT_DIGITS = range(4, 15)  # A number with this many digits was rounded for a file. One with fewer was typed.
+_FLOAT32_ERROR = 2.0**-21  # relative, with room for the sums that made the entry
+_LAST_PLACES = 4  # how far rounding may move an eigenvalue, in units of the entries' last place
 
 
 @dataclass(frozen=True)
@@ -66,8 +72,8 @@ def _apply_policy(
     curvatures[is_raised] = floor or 0.0
     policy = CurvaturePolicy(negative, floor, share(is_negative), share(is_zero), share(is_raised))
     if policy.negative_share:
-        message = f'Curvatures: {policy}. The lowest was {values.min():.3g}; negative= takes "abs", "clip" or "error".'
-        warn(message, CurvatureWarning)
+        message = f"Curvatures: {policy}. The lowest was {values.min():.3g}."
+        warn(f'{message} negative (--negative) takes "abs", "clip" or "error".', CurvatureWarning)
     return frozen(curvatures), policy
 
 
@@ -103,6 +109,11 @@ class Curvature:
             return values == 0
         tiny = _within_rounding(values)
         return tiny if (values[tiny] < 0).any() else values == 0
+
+    @property
+    def doubtful(self) -> Array:
+        """A mask of the eigenvalues that the rounding of the input could have made out of zeros."""
+        return np.zeros(self.values.size, bool)
 
     @property
     def given(self) -> Array:
@@ -161,12 +172,20 @@ class MatrixCurvature(Curvature):
         cls, given: Array, negative: str, floor: float | None, counts: Array | None = None, probes: Array | None = None
     ) -> Self:
         signed, basis = eigh(given)
-        values, policy = _apply_policy(signed, cls.zeros_among(signed), None, negative, floor)
+        is_zero = cls.zeros_among(signed)
+        doubtful = _within_rounding_of_entries(given, signed, basis) & ~is_zero
+        if (signed[doubtful] < 0).any():  # which shows that they are rounding errors
+            is_zero |= doubtful
+        values, policy = _apply_policy(signed, is_zero, None, negative, floor)
         return cls(values=values, signed=signed, policy=policy, matrix=given, basis=basis)
 
     @staticmethod
     def zeros_among(values: Array) -> Array:
         return _within_rounding(values)
+
+    @cached_property
+    def doubtful(self) -> Array:
+        return _within_rounding_of_entries(self.matrix, self.signed, self.basis)
 
     @property
     def given(self) -> Array:
@@ -178,7 +197,7 @@ class MatrixCurvature(Curvature):
 
     @cached_property
     def operator(self) -> Operator:
-        if not (self.policy.negative_share or self.policy.floored_share):
+        if _within_rounding(self.signed)[self.values != self.signed].all() and not self.policy.floored_share:
             return Eigen(self.values, self.basis, self.matrix)
         return Eigen(self.values, self.basis, frozen(self.axes.operator(self.values).matrix))
 
@@ -225,6 +244,22 @@ def _within_rounding(eigenvalues: Array) -> Array:
     """Mark the eigenvalues that a decomposition cannot tell from zero."""
     sizes = np.abs(eigenvalues)
     return sizes <= sizes.size * EPSILON * sizes.max()
+
+
+def _within_rounding_of_entries(matrix: Array, eigenvalues: Array, basis: Array) -> Array:
+    """Mark the eigenvalues that storing the matrix in float32, or as text of few digits, could move to zero."""
+    # The two largest entries speak for a row, since the ones of a correlation matrix show no rounding.
+    units = np.array([max(map(_last_place, np.sort(np.abs(row))[-2:].tolist())) for row in matrix])
+    return np.asarray(np.abs(eigenvalues) <= _LAST_PLACES * np.einsum("i,ik,ik->k", units, basis, basis))
+
+
+def _last_place(number: float) -> float:
+    """Return the unit to which a positive number seems to have been rounded, or 0 if it has all of float64's digits."""
+    decimal = Decimal(repr(number)).normalize()
+    digits = len(decimal.as_tuple().digits)
+    in_text = 10.0 ** (decimal.adjusted() + 1 - digits) if digits in _TEXT_DIGITS else 0.0
+    fits_float32 = digits <= 9 or (math.frexp(number)[0] * 2**24).is_integer()
+    return max(in_text, _FLOAT32_ERROR * number * fits_float32)
 
 
 @dataclass(frozen=True, eq=False)

@@ -140,10 +140,14 @@ def html_report(page: Page, settings: Mapping[str, object], command: str) -> str
         page=page,
         terms={term: TERMS[term] for term in page.terms},
         images=[_embedded_image(panel) for panel in page.panels],
-        settings={name: value for name, value in settings.items() if value is not None},
+        settings={name: _setting_text(value) for name, value in settings.items() if value is not None},
         command=command,
         version=__version__,
     )
+
+
+def _setting_text(value: object) -> str:
+    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def _embedded_image(panel: Panel) -> tuple[str, str]:

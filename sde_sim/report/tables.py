@@ -124,6 +124,7 @@ def _line(cells: Iterable[str]) -> str:
 
 
 def _text(cell: str) -> str:
+    cell = "∞" if cell == "inf" else cell
     escaped = "".join(map(_escaped, cell.replace("+/-", "±").replace("Adam+L2", "Adam+ℓ2")))
     return re.sub("^(  )+", lambda indent: r"\quad " * (len(indent[0]) // 2), escaped)
 

@@ -51,7 +51,7 @@ def orders(study: OrderStudy, *, error: str = "strong", label: str | None = None
     order = getattr(study, f"{error}_order")
     name = study.method if label is None else label
     if not math.isnan(order):
-        name += f": order {order:.2f} ± {getattr(study, f'{error}_order_error'):.2f}"
+        name += f": order {order:.2f} ± {max(getattr(study, f'{error}_order_error'), 0.01):.2f}"
 
     ax = axes_or_new(ax)
     colour, marker = PALETTE[sum(DATA in vars(line) for line in ax.lines) % len(PALETTE)]

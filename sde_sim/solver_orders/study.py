@@ -299,6 +299,11 @@ def _summarise(solver: Solver, errors: Array, truth: Array, dt: Array, reference
             "The strong order is well below the theory's. The steps may be too long, the functions may not be smooth, "
             "or the reference may solve another SDE, as Ito's solution does for Stratonovich's."
         )
+    elif strong.order - _RESOLVED * strong.order_error > expected.strong + 0.25:
+        notes.append(
+            "The strong order is well above the theory's. At these steps a term of higher order may still be the "
+            "largest, or the leading term may vanish for this SDE. Shorter steps tell which."
+        )
     return OrderStudy(
         dt=frozen(dt),
         strong_errors=frozen(strong.errors),

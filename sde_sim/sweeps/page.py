@@ -171,6 +171,11 @@ def _bound_notes(dataset: Dataset, measured_only: bool) -> list[str]:
     notes = ["The gap bound has the paper's form. sde-sim bound also gives the standard one, over five times lower."]
     if not measured_only and "x0" not in dataset and {"paper", "diagonal"} & set(_models(dataset)):
         notes.append("These SDEs can be far from torch.optim. For where that settles, add: --model predict")
+    if "kl_step_bias" in dataset and (bias := abs(dataset.kl_step_bias).max().item()) > 0:
+        notes.append(
+            f"A measured KL's error is its standard error. It also has a step-size bias, of up to {bias:.2g} here, "
+            "which is kl_step_bias in sweep.csv. The verdict judges the covariance and the mean, not the KL."
+        )
     if "prior_variance" in dataset.dims:
         notes.append(
             'Each bound holds for a prior fixed beforehand. To choose the prior, use "best", which pays for it.'

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.lines import Line2D
     from xarray import DataArray, Dataset
+
+_LONGEST_LABEL = 26  # the characters that fit up the side of a figure one column wide
 
 
 def _sweep_and_variable(table: object, name: str) -> tuple[Dataset, str]:
@@ -103,7 +106,8 @@ def curves(dataset: Dataset | DataArray, *, x: str, y: str = "kl", ax: Axes | No
         curve.draw(y, label or setting_label("optimizer", optimizer), dashes)
         drawn[optimizer] += 1
 
-    ax.set(xlabel=variable_label(x), ylabel=variable_label(y))
+    ax.set_xlabel(variable_label(x))
+    ax.set_ylabel(textwrap.fill(variable_label(y), _LONGEST_LABEL))
     ax.set_xscale(**_scale(dataset[x].values))
     heights = variable.fillna(dataset.get(f"{y}_simulated", variable)).values
     ax.set_yscale("log" if _scale(heights)["value"] == "log" else "linear")
@@ -136,16 +140,21 @@ class _Curve:
         if measured is not None and np.isnan(values).all():  # no theory covers it, so the line joins the points
             values = measured
             line_label = f"{label}, measured" if label else "measured"
-        markers: dict[str, Any] = {"markersize": 6, "markerfacecolor": "none", "markeredgewidth": 0.7}
-        markers["markevery"] = max(values.size // 8, 1)
+        if np.isinf(values).any():
+            line_label += " (infinite)" if np.isinf(values).all() else " (infinite in places)"
+        markers: dict[str, Any] = {"markersize": 3}
+        if not y.endswith("_simulated"):
+            markers = {"markersize": 6, "markerfacecolor": "none", "markeredgewidth": 0.7}
+            markers["markevery"] = max(values.size // 8, 1)
         (line,) = self.ax.plot(
             self.positions, values, linestyle=dashes, label=plain(line_label), **self.style, **markers
         )
         from_probes = measured is not None or f"{y}_probe_error" in self.row
-        self._band(line, line_label, values, f"{y}_probe_error" if from_probes else f"{y}_standard_error")
+        standard_error = f"{y.removesuffix('_simulated')}_standard_error"
+        self._band(line, line_label, values, f"{y}_probe_error" if from_probes else standard_error)
         if measured is not None:
             (points,) = self.ax.plot(self.positions, measured, linestyle="none", markersize=3, **self.style)
-            self._band(points, f"{label}, measured", measured, f"{y}_standard_error")
+            self._band(points, f"{label}, measured", measured, standard_error)
 
     def _band(self, line: Line2D, label: str, values: Array, error: str) -> None:
         limits = {}

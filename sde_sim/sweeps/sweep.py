@@ -265,7 +265,7 @@ def _notes(grid: Grid, simulate: bool | str) -> list[str]:
             remarks = gap_bound(wrap_gaussian(law), prior_variance=middle["prior_variance"], samples=1).notes
             if simulate is True and model != "predict" and reference_law(problem, cell) is None:
                 remarks += (INTEGRATOR_ONLY,)
-            decay = f"weight decay {brief(optimizer.weight_decay)}"
+            decay = f"checked at weight decay {brief(optimizer.weight_decay)}"
             where = ", ".join(filter(None, [label, optimizer.label, model if len(models) > 1 else "", decay]))
             notes += [f"{where}: {remark}" for remark in remarks]
     for label, problem in grid.problems.items():

@@ -58,6 +58,13 @@ def _alternatives(curvature: Curvature) -> Iterator[tuple[str, Array]]:
             f"The result hangs on floor = {floor:g}: a floor ten times lower moves the KL by {{change}}.",
             np.where(curvature.values == floor, np.maximum(own, floor / 10), curvature.values),
         )
+    if (doubtful := curvature.doubtful & (curvature.values > floor)).any():
+        yield (
+            f"The result hangs on curvature of up to {curvature.values[doubtful].max():.2g}, which the rounding of the "
+            "matrix cannot tell from zero: that would move the KL by {change}. Give the matrix with all of float64's "
+            "digits, or set a higher floor (--floor).",
+            np.where(doubtful, floor, curvature.values),
+        )
     if curvature.probes is not None and curvature.multiplicities is not None:
         unresolved = _unresolved(curvature.signed, curvature.probes)
         size = np.abs(curvature.signed[unresolved]).max()

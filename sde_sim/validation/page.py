@@ -41,10 +41,15 @@ def findings_page(source: str, quadratic: Quadratic, findings: Sequence[Finding]
         verdict = worst(*(comparison.verdict for comparison in comparisons))
         integrator_only = any(finding.tested == "integrator" for finding in findings)
         answer = _INTEGRATOR_AGREES if integrator_only and verdict == AGREE else _ANSWERS[verdict].format(reference)
-        terms = ["verdict", "sd", "step-size bias", "KL", "gap bound"]
+        terms = ["verdict", "sd", "sampling error", "step-size bias", "KL", "gap bound"]
+        if any(finding.run and finding.run["shortcut"] for finding in findings):
+            terms.append("shortcut")
         panels = [
             Panel(partial(simulated_against_closed_form, findings, as_ratio), source) for as_ratio in (False, True)
         ]
+
+    if str(quadratic.policy):
+        terms.append("curvature")
 
     notes = _by_optimizer(findings, _remarks)
     if problem.center is None and any(finding.mean_distance for finding in findings):
@@ -98,10 +103,10 @@ def _simulation_rows(finding: Finding) -> list[tuple[str, str]]:
         ("  sampling error of one mode" if pooled else "  sampling error", f"+/- {comparison.sampling_error:.1%}"),
         ("  step-size bias", f"{comparison.step_bias:.1%}"),
         (f"Mean (tolerance {comparison.tolerance:g} sd)", comparison.mean_verdict),
-        (measure, f"{comparison.mean_error:.3f} sd"),
+        (measure if pooled else "  largest error, less noise", f"{comparison.mean_error:.3f} sd"),
     ]
     if comparison.mean_interval:
-        rows.append(("  at most", f"{comparison.mean_interval[1]:.3f} sd"))
+        rows.append(("  upper confidence limit", f"{comparison.mean_interval[1]:.3f} sd"))
     return rows
 
 

@@ -56,3 +56,31 @@ def test_a_mean_known_only_by_its_length_has_no_distance_from_a_prior_mean(place
             ss.pac_bayes.kl(law, prior_mean=[1, 3])
     with pytest.raises(ss.InputError, match="Only the norm"):
         ss.pac_bayes.kl_estimate(ss.load_run(tmp_path / "run.npz"), prior_mean=[1, 3])
+
+
+def as_text(pattern):
+    return lambda matrix: np.char.mod(pattern, matrix).astype(float)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("stored", [np.float32, *map(as_text, ["%.6f", "%.5g", "%.12g"])])
+def test_rounding_a_singular_matrix_never_gives_a_finite_kl_in_silence(stored):
+    def bound_of(features):
+        problem = ss.Quadratic.from_matrix(stored(features.T @ features / 500), samples=500)
+        return ss.pac_bayes.gap_bound(ss.lemma4(problem, ADAM_L2))
+
+    infinite = []
+    for seed in range(12):
+        features = np.random.default_rng(seed).normal(size=(500, 3 + seed))
+        assert bound_of(features).notes == ()
+        collinear = bound_of(np.c_[features, features[:, 0] + features[:, 1]])
+        infinite.append(collinear.kl == np.inf)
+        assert infinite[-1] or "cannot tell from zero: that would move the KL by an infinite" in collinear.notes[0]
+    assert any(infinite) and not all(infinite)
+
+
+def test_small_curvature_that_the_entries_resolve_stands(rotate):
+    for matrix in (rotate([1e-10, 1, 2]), np.float32([[1, 1e-6], [1e-6, 1e-3]]), np.diag([1e-9, 1]).astype("float32")):
+        problem = ss.Quadratic.from_matrix(matrix, samples=500)
+        assert problem.curvatures == pytest.approx(np.linalg.eigvalsh(matrix.astype(float)), rel=1e-4)
+        assert ss.pac_bayes.gap_bound(ss.lemma4(problem, ADAM_L2)).notes == ()

@@ -101,3 +101,10 @@ def test_a_figures_data_replace_only_an_earlier_figures(tmp_path):
 def test_one_variable_of_a_sweep_can_be_drawn_alone(data_of):
     grid = ss.sweep(PROBLEM, OPTIMIZER, lr=[1e-3, 1e-2])
     assert data_of(ss.plot.curves, grid.trace, x="lr")[1].y.tolist() == pytest.approx(grid.trace.values)
+
+
+def test_a_curve_that_is_infinite_stays_in_the_legend():
+    grid = ss.sweep(ss.Quadratic.from_diagonal([0, 1]), [ss.AdamW, ss.AdamL2], weight_decay=[0.1, 1], batch_size=64)
+    legend = ss.plot.curves(grid, x="weight_decay").get_legend()
+    assert [text.get_text() for text in legend.get_texts()] == ["AdamW", "Adam+L2 (infinite)"]
+    assert r"$\infty$" in ss.export.to_latex(grid.kl)

@@ -90,3 +90,9 @@ def test_the_plots_show_the_numbers():
     first, *_, mean = ss.plot.paths(run).lines
     np.testing.assert_allclose(first.get_xydata().T, [run.times, run.trajectories[:, 0, 0]])
     np.testing.assert_allclose(mean.get_ydata(), run.trajectories.mean(axis=1)[:, 0])
+
+
+def test_an_order_that_only_long_steps_show_is_noted():
+    sde = ss.Diffusion(lambda t, x: -x, lambda t, x: 0.5 * np.sqrt(1 + x * x))
+    study = ss.order_study(sde, x0=0, until=1, dt=2.0 ** -np.arange(2, 6), rng=0)
+    assert study.strong_order > 0.75 and "well above the theory's" in study.notes[-1]

@@ -64,7 +64,7 @@ def forecast_notes(fit: Fit, highest_factor: float, progress: Array, noise: Arra
     text = f"The rate reaches {highest_factor:.2g} times the highest that was seen, and instability is not foreseen."
     notes += _graded("higher-rate", highest_factor, _HIGHER_RATE, f"{text} Try that rate in a short run first.")
     further = progress[-1] / fit.model.reference_progress
-    text = f"The forecast goes {further:.2g} times as far as the log. Fit again as the run goes on."
+    text = f"With each step weighted by its rate, this goes {further:.2g} times as far as the log. Fit again later on."
     notes += _graded("far-ahead", further, _FURTHER, text)
     text = f"No batch {batch_factor:g} times as large was seen, so its effect is that of a typical run."
     notes += _graded(

@@ -93,20 +93,28 @@ def loss_page(source: str, law: LossLaw, plan: str, curves: Mapping[str, LossFor
         warnings=warnings,
         lines=[
             f"Run: {source}",
-            f"At step {law.last_step:,} the rate is {law.lr:.3g}. At its highest rate, {law.highest_lr:.3g}, "
-            f"{law.noise_floor:.2g} +/- {law.noise_floor_error:.1g} of the loss is noise, which a cooldown removes.",
+            f"At step {law.last_step:,} the rate is {law.lr:.3g}. Held at its highest, {law.highest_lr:.3g}, noise "
+            f"adds {law.noise_floor:.2g} +/- {law.noise_floor_error:.1g} to the loss. A cooldown gains less than that, "
+            "since the run also learns more slowly.",
         ],
         header=["Schedule", f"final {curve.kind}", "90% interval"],
         rows=[*map(row, ranked)],
         notes=[
             *(note for note in curve.notes if note not in warnings),
+            f"The first in the table, {ranked[0]}, {_course_of_rate(curves[ranked[0]])}.",
             "The schedules cost the same. The intervals are 90% ones, and share most of their error, so the ranking "
             "is surer than they suggest.",
         ],
-        terms=["cooldown"],
+        terms=["cooldown", "sqrt cooldown"],
         panels=[Panel(draw_losses, "The loss so far, and the forecast"), Panel(draw_rates, "The learning rate")],
         caption="The band is the 90% interval of the schedule that was asked for.",
     )
+
+
+def _course_of_rate(curve: LossForecast) -> str:
+    """Return, in words, the rate at each quarter of the way."""
+    rates = curve.lr[np.linspace(0, len(curve.lr) - 1, 5).round().astype(int)]
+    return "starts at a rate of {:.3g}, and has {:.3g}, {:.3g}, {:.3g} and {:.2g} after each quarter".format(*rates)
 
 
 def loss_document(law: LossLaw, settings: Mapping[str, object], plan: str, curves: Mapping[str, LossForecast]) -> str:
