@@ -173,7 +173,7 @@ class MatrixCurvature(Curvature):
     ) -> Self:
         signed, basis = eigh(given)
         is_zero = cls.zeros_among(signed)
-        doubtful = _within_rounding_of_entries(given, signed, basis) & ~is_zero
+        doubtful = _within_rounding_of_entries(given, signed, basis)
         if (signed[doubtful] < 0).any():  # which shows that they are rounding errors
             is_zero |= doubtful
         values, policy = _apply_policy(signed, is_zero, None, negative, floor)
@@ -247,10 +247,14 @@ def _within_rounding(eigenvalues: Array) -> Array:
 
 
 def _within_rounding_of_entries(matrix: Array, eigenvalues: Array, basis: Array) -> Array:
-    """Mark the eigenvalues that storing the matrix in float32, or as text of few digits, could move to zero."""
+    """Mark the eigenvalues that storing the matrix in float32, or as text of few digits, could move to zero.
+
+    Those that are zero even in float64 are not in doubt, and are left out.
+    """
     # The two largest entries speak for a row, since the ones of a correlation matrix show no rounding.
     units = np.array([max(map(_last_place, np.sort(np.abs(row))[-2:].tolist())) for row in matrix])
-    return np.asarray(np.abs(eigenvalues) <= _LAST_PLACES * np.einsum("i,ik,ik->k", units, basis, basis))
+    limits = _LAST_PLACES * np.einsum("i,ik,ik->k", units, basis, basis)
+    return np.asarray((np.abs(eigenvalues) <= limits) & ~_within_rounding(eigenvalues))
 
 
 def _last_place(number: float) -> float:

@@ -58,12 +58,14 @@ def _alternatives(curvature: Curvature) -> Iterator[tuple[str, Array]]:
             f"The result hangs on floor = {floor:g}: a floor ten times lower moves the KL by {{change}}.",
             np.where(curvature.values == floor, np.maximum(own, floor / 10), curvature.values),
         )
-    if (doubtful := curvature.doubtful & (curvature.values > floor)).any():
+    sizes = np.abs(curvature.signed)
+    if (doubtful := curvature.doubtful & (sizes > floor)).any():
+        other_reading = np.where(curvature.values > floor, floor, sizes)
         yield (
-            f"The result hangs on curvature of up to {curvature.values[doubtful].max():.2g}, which the rounding of the "
-            "matrix cannot tell from zero: that would move the KL by {change}. Give the matrix with all of float64's "
+            f"The result hangs on curvature of up to {sizes[doubtful].max():.2g}, which the rounding of the matrix "
+            "cannot tell from zero: the two readings' KLs differ by {change}. Give the matrix with all of float64's "
             "digits, or set a higher floor (--floor).",
-            np.where(doubtful, floor, curvature.values),
+            np.where(doubtful, other_reading, curvature.values),
         )
     if curvature.probes is not None and curvature.multiplicities is not None:
         unresolved = _unresolved(curvature.signed, curvature.probes)

@@ -75,8 +75,20 @@ def test_rounding_a_singular_matrix_never_gives_a_finite_kl_in_silence(stored):
         assert bound_of(features).notes == ()
         collinear = bound_of(np.c_[features, features[:, 0] + features[:, 1]])
         infinite.append(collinear.kl == np.inf)
-        assert infinite[-1] or "cannot tell from zero: that would move the KL by an infinite" in collinear.notes[0]
+        assert infinite[-1] or "the two readings' KLs differ by an infinite" in collinear.notes[0]
     assert any(infinite) and not all(infinite)
+
+
+@pytest.mark.parametrize("weight_decay, noted", [(0.01, True), (1, False)])
+def test_small_curvature_that_rounding_hides_is_noted_if_it_moves_the_kl(rotate, weight_decay, noted):
+    optimizer = ss.AdamW(lr=1e-3, weight_decay=weight_decay, batch_size=64)
+    matrix = rotate(np.logspace(-9, 0, 60))
+    exact, rounded = (
+        ss.pac_bayes.gap_bound(ss.lemma4(ss.Quadratic.from_matrix(given, samples=500), optimizer))
+        for given in (matrix, as_text("%.5f")(matrix))
+    )
+    assert (abs(rounded.kl / exact.kl - 1) > 0.003) == noted
+    assert any("cannot tell from zero" in note for note in rounded.notes) == noted
 
 
 def test_small_curvature_that_the_entries_resolve_stands(rotate):
