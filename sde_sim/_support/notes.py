@@ -24,6 +24,9 @@ class Note(str):
         return note
 
 
+Notes = tuple[Note, ...]
+
+
 def info(code: str, text: str) -> Note:
     return Note(text, code, INFO)
 
