@@ -59,7 +59,8 @@ def test_lists(load, text):
         "# eigenvalue weight\n0.05 7\n1.5 2\n30 1\n",
         "Lanczos run 2\n,nodes,mass\n0,0.05,0.7\n1,1.5,0.2\n2,30,0.1\n",
         "nodes,0.05,1.5,30\nweights,0.7,0.2,0.1\n",
-        "   node  weight\n0  0.05  0.7\n1  1.5  0.2\n2  30  0.1\n",
+        '"node","weight",""\n"0.05","0.7",""\n"1.5","0.2",""\n"30","0.1",""\n',
+        "Eigenvalues\n0.05,0.7\n1.5,0.2\n30,0.1\n",
     ],
 )
 def test_nodes_and_weights(load, text):
@@ -84,7 +85,7 @@ def test_nodes_and_weights(load, text):
         "param,0,1\n0,4.0,-1.5\n1,-1.5,1.0\n",
         ",mu,sigma\nmu,4,-1.5\nsigma,-1.5,1\n",
         "     a    b\na  4.0 -1.5\nb -1.5  1.0\n",
-        "     0    1\n0  4.0 -1.5\n1 -1.5  1.0\n",
+        "Hessian\n4,-1.5\n-1.5,1\n",
         "w1,w2\n4,-1.5\n-1.5,1\n",
         "0,4,-1.5\n1,-1.5,1\n",
     ],
@@ -126,6 +127,12 @@ def test_a_typed_matrix_of_whole_numbers_is_not_decimal_commas(load):
         ("eigenvalue,p\n1.5,0.5\n2.5,0.5\n", "'p'.*may be weights"),
         ("node,eigenvalue\n1.5,0.5\n2.5,0.5\n", "could each be meant"),
         ("x,y,1.5\nx,y,2.5\nx\n", "line 3, column 3: the cell is empty"),
+        ("0.05 (smallest)\n1.5\n3.0\n", "line 1"),
+        ("   node  weight\n0  0.05  0.7\n1  1.5  0.3\n", "line 2.*printed DataFrame"),
+        ('"diagonal"\n"1" 0.05\n"2" 1.5\n', "line 2.*write.csv"),
+        ('eigenvalue,remark\n1.5,"a\n2.5,b"\n3.5,c\n', "quotation mark"),
+        ("1.5\n2\x005\n", "line 2, column 1"),
+        ("1.5\nTrue\n", "line 2, column 1: 'True'"),
         ("", "no numbers"),
         ("1.5\n2.5\n".encode("utf-16"), "UTF-8"),
     ],
@@ -155,6 +162,12 @@ def test_an_unusual_cell_far_down_is_read_in_its_place(load, cell):
 def test_a_fault_far_down_is_named(load, cell, words):
     with pytest.raises(ss.InputError, match=words):
         load("\n".join(["# a remark", *["1.5"] * 7000, cell, *["1.5"] * 3000]))
+
+
+@pytest.mark.parametrize("decimal", ".,")
+def test_every_digit_is_kept(load, decimal):
+    values = np.exp(30 * np.random.default_rng(0).standard_normal(1000)).tolist()
+    assert load("\n".join(map(repr, values)).replace(".", decimal)).curvatures.tolist() == values
 
 
 def test_columns_can_be_named(load):

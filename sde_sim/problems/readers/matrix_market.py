@@ -20,7 +20,7 @@ from sde_sim._support.text import warn
 from sde_sim.errors import CurvatureWarning, InputError
 
 from .contents import UNNAMED, Contents, as_entry
-from .text_grid import Line
+from .text import Line
 
 
 def read_mtx(path: Path) -> Contents:

@@ -1,17 +1,18 @@
 """Tables of numbers in .csv, .tsv and .txt files, as people and spreadsheets save them.
 
-`text_grid.py` finds the table. This module reads its numbers, sets aside the columns of labels at its left, and names
-what remains. The cases handled are those in docs/problems.md: a new one should be refused with a clear message, not
-added.
+The first lines decide the separator and where the titles end, pandas reads the rest, and the columns of labels at the
+left are set aside. The forms that are read are those in docs/problems.md. Refuse a new one clearly; do not add it.
 """
 
+import csv
+import io
 import math
 import re
-from array import array
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,205 +21,322 @@ from sde_sim._support.memory import require_memory
 from sde_sim.errors import InputError
 
 from .contents import CURVATURE_ROLES, UNNAMED, Contents, Entry, as_entry, find_role
-from .text_grid import Grid, Line, Row, index_labels, parse_number, read_grid, split_cells
 
+Line = tuple[int, str]  # its number in the file, and its text
+
+_SAMPLE_LINES = 100
+_BYTES_PER_LINE = 256
 _MAX_NAMED_COLUMNS = 1000
-_BATCH_CELLS = 4096
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")  # a number like 1,234, whose comma may separate thousands
+
+_COMMENT = re.compile(r'\s*"?(#(?!N/A|[A-Z/0]+[!?])|%|//)')  # a spreadsheet's #N/A and #DIV/0! are cells
+_TRAILING_COMMENT = re.compile(r"\s#(?![A-Z]).*")
+_NUMBER_START = re.compile(r'(^|[,;\s"])[-+(.]*\d')
+_COMMA_NUMBER = re.compile(r"[+-]?\d+(,\d+([eE][+-]?\d+)?)?")  # such as 12, 0,25 or 1,5e-3
+_MISSING_VALUE = re.compile(r"|n/?a|null|none|[+-]?(nan|inf|infinity)|#.*|[-?]+", re.IGNORECASE)
+_WORD = re.compile(r"^\D*$|[^\W\d]{2}|^[^\W\d_]_?\d+$")  # no digit, two letters in a row, or a name like w1
+
+
+@dataclass(frozen=True)
+class _Table:
+    lines: list[Line]
+    separator: str
+    values: Array  # NaN for a cell without a number, which is an error only if its column is taken
+
+    def take(self, columns: int | slice) -> Array:
+        """Return the values in these columns, or raise an error that names the first bad cell among them."""
+        indices = np.atleast_1d(np.arange(self.values.shape[1])[columns])
+        bad = ~np.isfinite(self.values[:, columns])
+        if not bad.any():
+            return self.values[:, columns]
+        row, place = divmod(int(bad.argmax()), len(indices))
+        number, _ = self.lines[row]
+        text = self.cell(row, indices[place])
+        reason = f"{text[:40]!r} is not a finite number" if text else "the cell is empty"
+        raise InputError(f"line {number}, column {indices[place] + 1}: {reason}.")
+
+    def row(self, row: int) -> list[str]:
+        return _cells(self.lines[row][1], self.separator)
+
+    def cell(self, row: int, column: int) -> str:
+        cells = self.row(row)
+        return cells[column] if column < len(cells) else ""
 
 
 def read_text(path: Path) -> Contents:
     """Read a table, as one unnamed array or as named columns or rows. Some tables are offered in both ways."""
-    require_memory(8 * path.stat().st_size, "this much text", "Save it as .npy")
-    with path.open(encoding="utf-8-sig", errors="replace") as stream:
-        grid = read_grid(stream)
-        table = _Table(grid)
-    header = grid.header
-    first_row = 0
-    if not header and _first_row_numbers_columns(grid, table.values):
-        header = grid.sample_rows[0]
-        first_row = 1
-    header = [name.strip() for name in header]
-    first_column = _count_label_columns(grid, header, table.values[first_row:])
-    column_names = header[first_column:]
-    row_names = grid.sample_column(first_column - 1) if first_column else []
-    height, width = table.values[first_row:, first_column:].shape
-    whole = Entry((height, width), partial(table.take, first_row, range(first_column, grid.width)))
+    lines, comments = _read_lines(path)
+    sample = lines[:_SAMPLE_LINES]
+    for number, text in sample:
+        if re.fullmatch(r"\s*1\.0*e[+-]\d+\s*\*", text):
+            raise InputError(f"line {number}: MATLAB's display has taken out a common factor. Save with writematrix.")
+    separator = _choose_separator(sample)
+    start, header, width = _find_table(sample, separator, comments)
+    table = _Table(lines[start:], separator, _read_numbers(lines[start:], separator, width))
+    if not header and _has_pandas_header(table):
+        header = table.row(0)
+        table = _Table(table.lines[1:], separator, table.values[1:])
+    return _name_contents(table, header)
 
-    if height == width and len(row_names) > 1 and row_names == column_names[: len(row_names)]:
+
+def _read_lines(path: Path) -> tuple[list[Line], list[Line]]:
+    """Return the lines that have content, and the comments. pandas knows one mark of a comment, and no line numbers."""
+    require_memory(8 * path.stat().st_size, "this much text", "Save it as .npy")
+    lines, comments = [], []
+    with path.open(encoding="utf-8-sig", errors="replace") as stream:
+        for number, raw in enumerate(stream, 1):
+            if number % 100_000 == 0:  # In a long list, the lines cost more than their text.
+                require_memory(_BYTES_PER_LINE * number, "this many lines of text", "Save it as .npy")
+            text = raw.rstrip().replace("−", "-").replace("\0", "?")  # pandas would read a cell up to a NUL
+            if _COMMENT.match(text):
+                comments.append((number, text))
+            elif text.strip(",; \t"):
+                lines.append((number, _TRAILING_COMMENT.sub("", text) if "#" in text else text))
+    if not lines:
+        raise InputError("it holds no numbers.")
+    return lines, comments
+
+
+def _cells(text: str, separator: str) -> list[str]:
+    """Return a line's cells, without the empty ones at its end. A space stands for any run of spaces and tabs."""
+    text = text.replace("\t", " ") if separator == " " else text
+    cells = [cell.strip() for cell in next(csv.reader([text], delimiter=separator, skipinitialspace=True))]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells or [""]
+
+
+# Finding the table
+
+
+def _choose_separator(sample: list[Line]) -> str:
+    """Choose by a vote of the lines with numbers. pandas' own choice, with sep=None, splits 1.5 at the point."""
+    votes = Counter(_separator_in(text) for _, text in reversed(sample) if _NUMBER_START.search(text))
+    if "," not in votes:  # Most rows may lack their last cells, so one tab or semicolon outweighs them.
+        return next((separator for separator in votes if separator != " "), " ")
+    winner = max(votes, key=votes.__getitem__)  # the later lines win a tie, so titles lose it
+    return " " if winner == "," and _is_one_column_with_commas(sample) else winner
+
+
+def _separator_in(text: str) -> str:
+    text = re.sub(r'"[^"]*"', "0", text[:2000].strip())
+    if ";" in text:
+        return ";"
+    if "\t" in text and ",\t" not in text:
+        return "\t"
+    words = text.split()[:20]
+    has_decimal_commas = len(words) > 1 and all(map(_COMMA_NUMBER.fullmatch, words))
+    return "," if "," in text and not has_decimal_commas else " "
+
+
+def _is_one_column_with_commas(sample: list[Line]) -> bool:
+    """Return whether lines like 0,25 are one column with decimal commas, and not two columns of whole numbers."""
+    body = [(number, text) for number, text in sample if not _has_word(_cells(text, ","))]
+    if len(body) < 2 or not all(_COMMA_NUMBER.fullmatch(text.strip()) for _, text in body):
+        return False
+    start = sample.index(body[0])
+    headings = _cells(sample[start - 1][1], ",") if start else []
+    rows = [_cells(text, ",") for _, text in body]
+    if len(headings) == 2:
+        return False
+    # Nobody writes a whole number as 05 or 5e-3.
+    if _names_a_list(headings) or any(len(row) == 1 or re.match(r"0\d|.*[eE]", row[1]) for row in rows):
+        return True
+    if len(rows) == 2 and rows[0][1] == rows[1][0]:  # a symmetric 2 x 2 matrix
+        return False
+    number, text = body[0]
+    raise InputError(
+        f"line {number}: {text!r} may be one number with a decimal comma, or two columns. "
+        "Add a header that names the columns, or use decimal points."
+    )
+
+
+def _find_table(sample: list[Line], separator: str, comments: list[Line]) -> tuple[int, list[str], int]:
+    """Return the index of the first row of numbers, the header above it if there is one, and the number of columns."""
+    rows = [_cells(text, separator) for _, text in sample]
+    widths = Counter(len(row) for row in reversed(rows) if _has_number(row))
+    if not widths:
+        number, text = sample[0]
+        raise InputError(f"line {number}: {text[:40]!r} is not a number. No line is, read as UTF-8.")
+    width = max(widths, key=widths.__getitem__)
+    start = next(index for index in range(len(rows)) if _is_data(rows, index, width))
+    above = rows[start - 1] if start else []
+    # Known names count for more than rows that lack their last cells.
+    if len(above) == width or (separator != " " and len(above) > width and all(map(find_role, above[:width]))):
+        return start, above, len(above)
+    number, text = sample[start]
+    if above and len(above) == width - 1 and re.match(r' .*\n0 |".*\n"1"', f"{sample[start - 1][1]}\n{text}"):
+        raise InputError(
+            f"line {number}: the header above it has no cell for the index, as in a printed DataFrame or R's "
+            "write.table. Save the table with to_csv or write.csv."
+        )
+    # np.savetxt writes its header as a comment.
+    opening = [comment for place, comment in comments if place < number]
+    words = re.split(r"[\s,;]+", opening[-1].strip('#%/" ')) if opening else []
+    return start, words if len(words) == width and any(map(find_role, words)) else [], width
+
+
+def _is_data(rows: list[list[str]], index: int, width: int) -> bool:
+    """Tell a row of numbers from a title or a header. A damaged row must count, or it would be lost in silence."""
+    row = rows[index]
+    if row == [""]:  # Just above a header, this is a blank line and not a missing number.
+        return not any(map(find_role, rows[index + 1]))
+    if not _has_word(row) or (len(row) == width and _has_number(row)):
+        return True
+    # A title may hold a decimal, but it does not begin with one, or stand under a known header.
+    decimal = re.search(r"[+-]?\d+([.,]|e-?)\d", " ".join(row))
+    return decimal is not None and (decimal.start() == 0 or (index > 0 and all(map(find_role, rows[index - 1]))))
+
+
+def _has_number(row: list[str]) -> bool:
+    return any(not math.isnan(_parse_number(cell.replace(",", "."))) for cell in row)
+
+
+def _has_word(row: list[str]) -> bool:
+    return any(_WORD.search(cell) and not _MISSING_VALUE.fullmatch(cell) for cell in row)
+
+
+# Reading its numbers
+
+
+def _read_numbers(lines: list[Line], separator: str, width: int) -> Array:
+    import pandas
+
+    decimal = "." if separator == "," else _choose_decimal_mark(lines, separator)
+    zeros = separator.join("0" * width)  # holds every line to this width
+    texts = (text.replace('""', "").rstrip(separator + " \t") for _, text in lines)
+    # An older pandas may get the last digit wrong without this option, and a newer one warns of it.
+    exact = {"float_precision": "round_trip"} if np.lib.NumpyVersion(pandas.__version__) < "3.1.0" else {}
+    try:
+        frame = pandas.read_csv(
+            io.BytesIO("\n".join([zeros, *texts, ""]).encode()),
+            sep=r"\s+" if separator == " " else separator,
+            decimal=decimal,
+            header=None,
+            skipinitialspace=True,
+            skip_blank_lines=False,
+            low_memory=False,  # or it warns of a column that is text in part
+            **exact,
+        )
+    except pandas.errors.ParserError:
+        raise _ragged_line_error(lines, separator, width) from None
+    if len(frame) != 1 + len(lines):  # a quotation ran on into the next line
+        raise _ragged_line_error(lines, separator, width)
+    for name in frame.select_dtypes(exclude="number"):
+        frame[name] = [_parse_number(str(cell).replace(decimal, ".")) for cell in frame[name]]
+    return np.array(frame, dtype=float, order="C")[1:]
+
+
+def _ragged_line_error(lines: list[Line], separator: str, width: int) -> InputError:
+    for number, text in lines:
+        if (cells := len(_cells(text, separator))) > width:
+            return InputError(f"line {number}: it has {cells} cells, where the other rows have {width}.")
+    return InputError("a quotation mark is not closed on its line. Close it, or remove it.")
+
+
+def _choose_decimal_mark(lines: list[Line], separator: str) -> str:
+    """Return "," or ".". Refuse a table in which either may separate thousands."""
+
+    def numbers_with(mark: str) -> Iterator[Line]:
+        for number, text in lines:
+            if mark in text:
+                yield from ((number, cell) for cell in _cells(text, separator) if mark in cell and _has_number([cell]))
+
+    comma = next(numbers_with(","), None)
+    if comma is None:
+        return "."
+    if point := next(numbers_with("."), None):
+        first, second = (f"line {number} has {text!r}" for number, text in sorted([comma, point]))
+        raise InputError(
+            f"{first} and {second}, so a comma or a point may be a thousands separator. "
+            "Use one decimal mark and no separators."
+        )
+    if separator != ";" and all(re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text) for _, text in numbers_with(",")):
+        number, text = comma
+        raise InputError(f"line {number}: the comma in {text!r} may mark decimals or thousands. Use decimal points.")
+    return ","
+
+
+def _parse_number(cell: str) -> float:
+    """Return the real number in a cell, or NaN if it has none. np.savetxt writes np.linalg.eig's as (1.5+0j)."""
+    # Python would read 1_0, a bare j, and a spreadsheet's negative (0.25) as positive.
+    if "_" in cell or not any(map(str.isdigit, cell)) or ("(" in cell and "j" not in cell):
+        return math.nan
+    try:
+        value = complex(cell)
+    except ValueError:
+        return math.nan
+    return value.real if abs(value.imag) <= 1e-6 * max(abs(value.real), 1) else math.nan
+
+
+# Naming what it holds
+
+
+def _has_pandas_header(table: _Table) -> bool:
+    """Return whether the first row is 0, 1, 2 and so on, as pandas heads columns that have no names."""
+    first = table.row(0)
+    height, width = table.values.shape
+    if height < 2 or len(first) != width:
+        return False
+    corner, *headings = first
+    label = table.cell(1, 0)
+    if headings and label and all(map(str.isdigit, headings)) and not corner[:1].isdigit():
+        return not corner or (corner[0].isalpha() and headings[0] == label == "0")  # the corner is above an index
+    if first != [str(column) for column in range(width)] or _is_symmetric(table.values):
+        return False
+    # pandas writes a column as whole numbers or as decimals, never both.
+    if width == 1 and len({table.cell(row, 0).lstrip("-").isdigit() for row in range(1, height)[:_SAMPLE_LINES]}) == 1:
+        number, _ = table.lines[0]
+        raise InputError(f"line {number}: '0' may be pandas' header or an eigenvalue. Delete the line, or write 0.0.")
+    return width > 1
+
+
+def _name_contents(table: _Table, header: list[str]) -> Contents:
+    labels = _count_label_columns(table, header)
+    height, width = table.values[:, labels:].shape
+    whole = Entry((height, width), partial(table.take, slice(labels, None)))
+    names = header[labels:]
+    row_names = [table.cell(row, labels - 1) for row in range(min(height, _SAMPLE_LINES))] if labels else []
+
+    if height == width and len(row_names) > 1 and row_names == names[: len(row_names)]:
         return {UNNAMED: whole}  # the same labels on both sides name parameters, whatever else they may mean
     if len(row_names) == height and _names_a_list(row_names):
         return {name: as_entry(row) for name, row in zip(row_names, whole.load(), strict=True)}
-    if len(column_names) > _MAX_NAMED_COLUMNS or all(map(str.isdigit, column_names)):
+    if len(names) > _MAX_NAMED_COLUMNS or all(map(str.isdigit, names)):
         return {UNNAMED: whole}
-    contents = _named_columns(table, column_names, first_row, first_column)
-    if _may_be_read_whole(column_names, square=height == width):
+    if len(set(names)) < len(names):
+        raise InputError(f"the column {max(names, key=names.count)!r} appears twice. Remove or rename one.")
+    contents = {
+        name: Entry(None if np.isnan(table.values[:, column]).all() else (height,), partial(table.take, column))
+        for column, name in enumerate(names, labels)
+    }
+    # One column under an unknown name is a list, and a square under unknown names is a matrix.
+    is_list = width == 1 and find_role(names[0]) not in CURVATURE_ROLES
+    if is_list or (height == width > 1 and not _names_a_list(names)):
         contents[UNNAMED] = whole
     return contents
 
 
-# The numbers
-
-
-class _BadCell(NamedTuple):
-    line_number: int
-    column: int
-    reason: str
-
-
-class _Cell(NamedTuple):
-    line_number: int
-    text: str
-
-
-class _Table:
-    """The numbers in a grid. A cell without one is NaN in `values`, and is an error only if its column is taken."""
-
-    def __init__(self, grid: Grid) -> None:
-        self._delimiter = grid.delimiter
-        self._width = grid.width
-        self._first_bad_cell: dict[int, _BadCell] = {}  # of each column
-        self._first_cell_with: dict[str, _Cell] = {}  # "." and ","
-        self._comma_is_decimal = grid.delimiter == ";"
-        numbers = array("d")  # grows in place, where joining batches would need the memory twice
-        while batch := list(islice(grid.lines, 1 + _BATCH_CELLS // grid.width)):
-            numbers.frombytes(self._read_batch(batch).tobytes())
-        self._refuse_ambiguous_decimal_marks()
-        self.values: Array = np.frombuffer(numbers).reshape(-1, grid.width)
-
-    def take(self, first_row: int, columns: range) -> Array:
-        """Return the values in these columns, or raise an error that names the first bad cell among them."""
-        bad_cells = [cell for cell in self._first_bad_cell.values() if cell.column in columns]
-        if bad_cells:
-            first = min(bad_cells)
-            raise InputError(f"line {first.line_number}, column {first.column + 1}: {first.reason}.")
-        return self.values[first_row:, columns.start : columns.stop]
-
-    def take_column(self, first_row: int, column: int) -> Array:
-        return self.take(first_row, range(column, column + 1))[:, 0]
-
-    def _read_batch(self, batch: list[Line]) -> Array:
-        """Read lines of nothing but finite numbers with NumPy, for speed. Read any other batch cell by cell."""
-        texts = [text.rstrip(self._delimiter) for _, text in batch]
-        try:
-            values = np.loadtxt(texts, delimiter=self._delimiter, comments=None, ndmin=2)
-        except ValueError:
-            values = np.empty(0)
-        if values.shape != (len(batch), self._width) or not np.isfinite(values).all():
-            return np.array([self._read_line(number, text) for number, text in batch])
-        for number, text in batch:
-            if "." in self._first_cell_with:
-                break
-            if "." in text:
-                self._read_line(number, text)  # to note where the first decimal point is
-        return values
-
-    def _read_line(self, line_number: int, text: str) -> list[float]:
-        cells = split_cells(text, self._delimiter)
-        if len(cells) > self._width:
-            raise InputError(f"line {line_number}: it has {len(cells)} cells, where the other rows have {self._width}.")
-        cells += [""] * (self._width - len(cells))
-        return [self._read_cell(line_number, column, cell.strip()) for column, cell in enumerate(cells)]
-
-    def _read_cell(self, line_number: int, column: int, text: str) -> float:
-        value = parse_number(text, self._delimiter)
-        if not math.isfinite(value):
-            if column not in self._first_bad_cell:
-                reason = f"{text[:40]!r} is not a finite number" if text else "the cell is empty"
-                self._first_bad_cell[column] = _BadCell(line_number, column, reason)
-            return value
-        if "." in text and "." not in self._first_cell_with:
-            self._first_cell_with["."] = _Cell(line_number, text)
-        if "," in text:
-            if "," not in self._first_cell_with:
-                self._first_cell_with[","] = _Cell(line_number, text)
-            self._comma_is_decimal = self._comma_is_decimal or not _THOUSANDS.fullmatch(text)
-        return value
-
-    def _refuse_ambiguous_decimal_marks(self) -> None:
-        if len(self._first_cell_with) == 2:
-            first, second = sorted(self._first_cell_with.values())
-            raise InputError(
-                f"line {first.line_number} has {first.text!r} and line {second.line_number} has {second.text!r}, so a "
-                "comma or a point may be a thousands separator. Use one decimal mark and no separators."
-            )
-        if "," in self._first_cell_with and not self._comma_is_decimal:
-            cell = self._first_cell_with[","]
-            raise InputError(
-                f"line {cell.line_number}: the comma in {cell.text!r} may mark decimals or thousands. "
-                "Use decimal points."
-            )
-
-
-# The labels around them
-
-
-def _first_row_numbers_columns(grid: Grid, values: Array) -> bool:
-    """Return whether the first row is 0, 1, 2 and so on, as pandas heads columns that have no names."""
-    first, *rest = grid.sample_rows
-    if not rest or first != index_labels(len(first)) or _is_symmetric(values):
-        return False
-    if len(first) > 1:
-        return True
-    is_integer = [row[0].strip().lstrip("-").isdigit() for row in rest]
-    if any(is_integer) and not all(is_integer):
-        return False  # pandas writes a column as whole numbers or as decimals, never both
-    raise InputError(
-        f"line {grid.first_line_number}: '0' may be pandas' header or an eigenvalue. Delete the line, or write 0.0."
-    )
-
-
-def _count_label_columns(grid: Grid, header: Row, values: Array) -> int:
+def _count_label_columns(table: _Table, header: list[str]) -> int:
     """Return how many columns at the left are blank, labels or an index. The last column never is."""
-    for column in range(grid.width - 1):
-        heading = header[column] if column < len(header) else ""
-        if heading or _has_numbers(values[:, column]):
+    values = table.values
+    for column in range(values.shape[1] - 1):
+        if (header and header[column]) or not np.isnan(values[:, column]).all():
             break
     else:
-        return grid.width - 1
+        return values.shape[1] - 1
+    first, rest = values[:, column], values[:, column + 1 :]
     if header:
-        rest = values[:, column + 1 :]
-        is_index = heading in ("", "Unnamed: 0") or (len(rest) > 1 and _is_symmetric(rest))
-    else:
-        is_index = _first_column_numbers_rows(values[:, column:]) and all(map(str.isdigit, grid.sample_column(column)))
-    return column + 1 if is_index else column
-
-
-def _first_column_numbers_rows(values: Array) -> bool:
-    """Return whether the first column runs from 0 or 1 in steps of 1, and is neither nodes nor part of a matrix."""
-    index = values[:, 0]
-    rest = values[:, 1:]
-    if len(index) < 2 or index[0] not in (0, 1) or not (np.diff(index) == 1).all():
-        return False
+        return column + (header[column] in ("", "Unnamed: 0") or (len(rest) > 1 and _is_symmetric(rest)))
+    # With no header, an index runs 0, 1, 2 or 1, 2, 3, and is neither Lanczos nodes nor part of a matrix.
+    counts_up = len(first) > 1 and table.cell(0, column) in ("0", "1") and table.cell(1, column).isdigit()
     beside_weights = rest.shape[1] == 1 and abs(rest.sum() - 1) < 1e-3
-    return not beside_weights and not _is_symmetric(values)
+    is_index = counts_up and (np.diff(first) == 1).all() and not beside_weights
+    return column + bool(is_index and not _is_symmetric(values[:, column:]))
 
 
-def _named_columns(table: _Table, names: Row, first_row: int, first_column: int) -> Contents:
-    if len(set(names)) < len(names):
-        raise InputError(f"the column {max(names, key=names.count)!r} appears twice. Remove or rename one.")
-    contents = {}
-    for column, name in enumerate(names, first_column):
-        values = table.values[first_row:, column]
-        shape = values.shape if _has_numbers(values) else None
-        contents[name] = Entry(shape, partial(table.take_column, first_row, column))
-    return contents
-
-
-def _may_be_read_whole(column_names: Row, square: bool) -> bool:
-    """Return whether the names can be ignored: one column under an unknown name is a list, and a square a matrix."""
-    if len(column_names) == 1:
-        return find_role(column_names[0]) not in CURVATURE_ROLES
-    return square and not _names_a_list(column_names)
-
-
-def _names_a_list(names: Row) -> bool:
+def _names_a_list(names: list[str]) -> bool:
     """Return whether any of the names stands for a diagonal or for eigenvalues."""
     return any(find_role(name) in ("diagonal", "spectrum", "values") for name in names)
-
-
-def _has_numbers(column: Array) -> bool:
-    return not np.isnan(column).all()
 
 
 def _is_symmetric(values: Array) -> bool:
