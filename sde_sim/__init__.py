@@ -18,12 +18,11 @@ from .errors import (
 )
 from .first_passage.escape import escape
 from .forecasting.continuation import continue_training
-from .forecasting.forecast import forecast
 from .forecasting.loss.law import fit_loss
 from .forecasting.loss.log import TrainingLog
 from .forecasting.loss.log_files import load_log
 from .forecasting.loss.recorder import Recorder
-from .forecasting.snapshot import Snapshot, load_snapshot
+from .forecasting.snapshot import Snapshot, forecast, load_snapshot
 from .integrate.run import Run, load_run
 from .integrate.run_optimizer import run_optimizer
 from .integrate.sde import Diffusion

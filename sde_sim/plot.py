@@ -1,7 +1,7 @@
 """Plots. Each takes Matplotlib axes as `ax`, or makes them, and returns them. Global settings are left alone."""
 
 from .first_passage.plot import survival
-from .forecasting.page import forecast
+from .forecasting.plots import forecast
 from .report.figures import save
 from .solver_orders.plot import orders
 from .stability.page import twins

@@ -16,7 +16,6 @@ from plain_training import CHANGES, Checkpoint, Recipe, checkpoint, measure
 
 import sde_sim as ss
 from sde_sim._support.notes import Note, warnings_among
-from sde_sim.forecasting.forecast import unwrap_forecast
 
 MEDIAN_ERROR = 0.10
 WORST_ERROR = 0.25
@@ -73,7 +72,7 @@ def snapshot_of(recipe: Recipe, start: Checkpoint) -> ss.Snapshot:
 
 def cases_of(network: str, recipe: Recipe, snapshot: ss.Snapshot, truth: Truth) -> list[Case]:
     save_steps = list(recipe.save_steps)
-    tenth = unwrap_forecast(ss.forecast(snapshot, steps=1)).least_scale
+    tenth = snapshot.forecast(steps=1).least_scale
     cases = []
     for name, change in CHANGES.items():
         size = change.batch * recipe.batch_size

@@ -13,12 +13,12 @@ from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import require_memory
 from sde_sim.errors import AssumptionWarning, InputError
-from sde_sim.forecasting.forecast import changed_batching, checked_steps, forecast_plan
-from sde_sim.forecasting.loss.law import fit_loss
+from sde_sim.forecasting.diagnostics import STANDARD_STEPS
+from sde_sim.forecasting.loss.law import LossLaw, fit_loss
 from sde_sim.forecasting.loss.log_files import load_log
-from sde_sim.forecasting.schedules import TrainingPlan
-from sde_sim.forecasting.snapshot import FORMAT as SNAPSHOT
-from sde_sim.forecasting.snapshot import load_snapshot, unwrap_snapshot
+from sde_sim.forecasting.page import Curves, forecast_document, forecast_page
+from sde_sim.forecasting.snapshot import Snapshot, load_snapshot
+from sde_sim.forecasting.snapshot_file import FORMAT as SNAPSHOT
 
 from .options import whole_number, with_groups
 from .output import Output
@@ -31,7 +31,7 @@ _SCHEDULES: dict[str, tuple[str, Callable[[Array], Array]]] = {
     "sqrt": ("a sqrt cooldown", lambda done: 1 - np.sqrt(done)),
     "last-fifth": ("a cooldown over the last 20%", lambda done: np.minimum(5 * (1 - done), 1)),
 }
-_RECORDED = 1000  # steps in the JSON, at the most
+_UNCHANGED = "going on unchanged"
 _COOLED = 0.2  # of the highest rate
 _EXAMPLE = "a one-block transformer on the letters of English text (built-in example)"
 
@@ -79,95 +79,89 @@ def forecast(
 
     From a snapshot alone: how much of the loss is noise, and what a cooldown or another batch size would remove.
     """
-    snapshots = [file for file in files or [] if SNAPSHOT.is_kind_of(file)]
-    logs = [file for file in files or [] if file not in snapshots]
+    files = files or []
+    snapshots = [file for file in files if SNAPSHOT.is_kind_of(file)]
+    logs = [file for file in files if file not in snapshots]
     if len(snapshots) > 1:
         raise InputError(f"Give one snapshot, not {len(snapshots)}.")
     snapshot = snapshots[0] if snapshots else None
-    needs_snapshot = (batch_size, sampling) != (None, None)
-    changes_run = needs_snapshot or (lr_factor, batch_factor) != (None, None)
-    if schedule is not None:
-        check.choice("--schedule", schedule, _SCHEDULES)
-    factor = 1.0 if lr_factor is None else check.number("--lr-factor", lr_factor, least=0)
-    if logs and needs_snapshot:
+    changes_batches = (batch_size, sampling) != (None, None)
+    noise_only = not logs and (snapshot is not None or changes_batches)
+    if logs and changes_batches:
         raise InputError("--batch-size and --sampling go with a snapshot alone. A log takes --batch-factor.")
-    if logs or not (snapshot or needs_snapshot):
-        schedule = schedule or ("constant" if changes_run else "last-fifth")
-        _forecast_loss(
-            logs, snapshot, steps, schedule, factor, 1.0 if batch_factor is None else batch_factor, columns, output
-        )
-        return
-    if batch_factor is not None or columns != Columns():
+    if noise_only and (batch_factor is not None or columns != Columns()):
         raise InputError("--batch-factor, --loss, --lr and --step go with a recording or a log. Give one.")
-    schedule = schedule or ("constant" if changes_run else "linear")
-    _forecast_noise(snapshot, 1000 if steps is None else steps, schedule, factor, batch_size, sampling, output)
+    if schedule is None:
+        changes_run = changes_batches or (lr_factor, batch_factor) != (None, None)
+        schedule = "constant" if changes_run else "linear" if noise_only else "last-fifth"
+    check.choice("--schedule", schedule, _SCHEDULES)
+    lr_factor = 1.0 if lr_factor is None else check.number("--lr-factor", lr_factor, least=0)
+    output.prepare("forecast", *files)
 
-
-def _forecast_loss(
-    files: list[Path],
-    snapshot: Path | None,
-    steps: int | None,
-    schedule: str,
-    factor: float,
-    batch_factor: float,
-    columns: Columns,
-    output: Output,
-) -> None:
-    from sde_sim.forecasting.loss.page import loss_document, loss_page
-
-    output.prepare("forecast", *files, snapshot)
-    logs = [load_log(file, loss=columns.loss, lr=columns.rate, step=columns.step) for file in files]
-    law = fit_loss(logs or None, snapshot=load_snapshot(snapshot) if snapshot else None)
-    steps = law.last_step if steps is None else check.count("--steps", steps)
+    subject = load_snapshot(snapshot) if noise_only else _fitted(logs, snapshot, columns)
+    usual_steps = STANDARD_STEPS if isinstance(subject, Snapshot) else subject.last_step
+    steps = usual_steps if steps is None else check.count("--steps", steps)
     require_memory(800 * steps, f"A report on {steps:,} steps", "Lower --steps")
-    # After a cooldown there is no rate left to go on with.
-    rate = factor * (law.lr if law.lr > _COOLED * law.highest_lr else law.highest_lr)
-    changes = f" from {rate:.3g}" if rate != law.lr else ""
-    batches = f" with {batch_factor:g} times the batch size" if batch_factor != 1 else ""
-    done = np.arange(steps) / steps
+    settings: dict[str, object] = {"steps": steps, "schedule": schedule, "lr_factor": lr_factor}
     with warnings.catch_warnings(action="ignore", category=AssumptionWarning):  # The page has the notes.
-        curves = {
-            words + changes + batches: law.forecast(steps=steps, lr=rate * shape(done), batch_factor=batch_factor)
-            for words, shape in _SCHEDULES.values()
-        }
-        curves[f"the best cooldown found{batches}"] = law.best_schedule(steps=steps, batch_factor=batch_factor)
-    plan = _SCHEDULES[schedule][0] + changes + batches
-    settings = {"files": files, "snapshot": snapshot, "steps": steps, "schedule": schedule, "lr_factor": factor}
-    settings |= {"batch_factor": batch_factor, **asdict(columns)}
-    source = ", ".join(file.name for file in files) or _EXAMPLE
-    output.deliver(
-        "forecast", loss_page(source, law, plan, curves), loss_document(law, settings, plan, curves), settings
-    )
+        if isinstance(subject, Snapshot):
+            batch_size = subject.batch_size if batch_size is None else batch_size
+            sampling = subject.sampling if sampling is None else sampling
+            settings |= {"file": snapshot, "batch_size": batch_size, "sampling": sampling}
+            plan, curves = _noise_curves(subject, steps, schedule, lr_factor, batch_size, sampling)
+        else:
+            batch_factor = 1.0 if batch_factor is None else batch_factor
+            settings |= {"files": logs, "snapshot": snapshot, "batch_factor": batch_factor, **asdict(columns)}
+            plan, curves = _loss_curves(subject, steps, schedule, lr_factor, batch_factor)
+    page = forecast_page(", ".join(file.name for file in files) or _EXAMPLE, subject, plan, curves)
+    output.deliver("forecast", page, forecast_document(subject, settings, plan, curves), settings)
 
 
-def _forecast_noise(
-    snapshot: Path | None,
-    steps: int,
-    schedule: str,
-    factor: float,
-    batch_size: int | None,
-    sampling: str | None,
-    output: Output,
-) -> None:
-    from sde_sim.forecasting.page import forecast_document, forecast_page
+def _fitted(files: list[Path], snapshot: Path | None, columns: Columns) -> LossLaw:
+    logs = [load_log(file, loss=columns.loss, lr=columns.rate, step=columns.step) for file in files]
+    return fit_loss(logs or None, snapshot=load_snapshot(snapshot) if snapshot else None)
 
-    measured = load_snapshot(snapshot)
-    model = unwrap_snapshot(measured)
-    steps = checked_steps(model, steps)
-    factors = _SCHEDULES[schedule][1](np.arange(steps) / steps)
-    batching = changed_batching(model, batch_size, sampling)
-    output.prepare("forecast", snapshot)
-    curve = forecast_plan(model, TrainingPlan(factor * factors, batching))
-    changes = {
-        f"{_SCHEDULES[schedule][0]} to 0": schedule != "constant",
-        f"{factor:g} times the rate": factor != 1,
-        f"batches of {batching.batch_size:,}": batching.batch_size != measured.batch_size,
-        "shuffling" if batching.shuffled else "drawing with replacement": batching.sampling != measured.sampling,
+
+def _loss_curves(fit: LossLaw, steps: int, schedule: str, lr_factor: float, batch_factor: float) -> tuple[str, Curves]:
+    """Return the name of the plan that was asked for, and the forecasts under every schedule."""
+    # After a cooldown there is no rate left to go on with.
+    rate = lr_factor * (fit.lr if fit.lr > _COOLED * fit.highest_lr else fit.highest_lr)
+    batches = f" with {batch_factor:g} times the batch size" if batch_factor != 1 else ""
+    names = {each: _in_words(each, rate, fit.lr) + batches for each in _SCHEDULES}
+    curves = {
+        name: fit.forecast(steps=steps, lr=rate * _factors(each, steps), batch_factor=batch_factor)
+        for each, name in names.items()
     }
-    plan = " with ".join(words for words, made in changes.items() if made)
-    unchanged = forecast_plan(model, TrainingPlan(np.ones(steps), model.batching)) if plan else curve
-    settings = {"file": snapshot, "steps": steps, "schedule": schedule, "lr_factor": factor}
-    settings |= {"batch_size": batching.batch_size, "sampling": batching.sampling}
-    source = snapshot.name if snapshot else _EXAMPLE
-    record = forecast_document(measured, settings, curve, _RECORDED)
-    output.deliver("forecast", forecast_page(source, measured, plan, curve, unchanged), record, settings)
+    curves[f"the best cooldown found{batches}"] = fit.best_schedule(steps=steps, batch_factor=batch_factor)
+    return names[schedule], curves
+
+
+def _noise_curves(
+    snapshot: Snapshot, steps: int, schedule: str, lr_factor: float, batch_size: int, sampling: str
+) -> tuple[str, Curves]:
+    """Return the name of the plan that was asked for, and the forecasts without it and with it.
+
+    The other schedules are left out. Without the trend, a ranking would favour whichever cools soonest.
+    """
+    factors = lr_factor * _factors(schedule, steps)
+    curve = snapshot.forecast(steps=steps, lr_factor=factors, batch_size=batch_size, sampling=sampling)
+    plan = _in_words(schedule, lr_factor * snapshot.lr, snapshot.lr)
+    if sampling != snapshot.sampling:
+        plan += f" with {'shuffled' if sampling == 'shuffle' else 'independent'} batches of {batch_size:,}"
+    elif batch_size != snapshot.batch_size:
+        plan += f" with batches of {batch_size:,}"
+    if plan == _SCHEDULES["constant"][0]:
+        return _UNCHANGED, {_UNCHANGED: curve}
+    return plan, {_UNCHANGED: snapshot.forecast(steps=steps), plan: curve}
+
+
+def _factors(schedule: str, steps: int) -> Array:
+    _, shape = _SCHEDULES[schedule]
+    return shape(np.arange(steps) / steps)
+
+
+def _in_words(schedule: str, rate: float, present_rate: float) -> str:
+    words, _ = _SCHEDULES[schedule]
+    if rate == present_rate:
+        return words
+    return f"{words} {'of' if schedule == 'constant' else 'from'} {rate:.3g}"

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sde_sim._support.text import summary
+from sde_sim._support.result import Result, Summary
 from sde_sim.errors import InputError
 from sde_sim.verdict.compare import compare_results, mismatch
 from sde_sim.verdict.evidence import AGREE, DISAGREE, verdict
 from sde_sim.verdict.intervals import ALPHA, ratio_limits, t_quantile
 
-from .continuation import Continuation, error_among_copies, unwrap_continuation
-from .forecast import Forecast, unwrap_forecast
+from .continuation import Continuation, error_among_copies
+from .forecast import Forecast
 from .schedules import TrainingPlan
 
 _PARTS = 3  # of the run, each averaged, since one record alone says too little
@@ -20,10 +20,11 @@ _SAME_SCHEDULE = 0.02  # of the largest factor
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class CurveComparison:
+class CurveComparison(Result):
     """Whether a measured noise loss matches its forecast, on average over each third of the run.
 
     Errors are relative to the forecast, or to a tenth of the floor with replacement where that is larger.
+    The notes are the forecast's.
     """
 
     verdict: str  # "agree", "disagree" or "inconclusive"
@@ -32,34 +33,30 @@ class CurveComparison:
     max_relative_error: float
     ratio_interval: tuple[float, float]  # holds 1 + the true error of every third
     sampling_error: float  # the widest half-interval
-    notes: tuple[str, ...]  # the forecast's
 
     def __bool__(self) -> bool:
         return self.verdict == AGREE
 
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         low, high = self.ratio_interval
-        rows = {
+        return f"{self.verdict}: {self.reason}", {
             "largest error": f"{self.max_relative_error:.1%}, all ratios in {low:.3f} to {high:.3f}",
             "sampling error": f"{self.sampling_error:.1%}",
         }
-        return "\n  Note: ".join([summary(f"{self.verdict}: {self.reason}", rows), *self.notes])
 
 
 @compare_results.register(Continuation)
 def compare_curves(real: Continuation, curve: object, tolerance: float) -> CurveComparison:
     if not isinstance(curve, Forecast):
         raise mismatch(real, curve)
-    details = unwrap_continuation(real)
-    context = unwrap_forecast(curve)
-    _require_same_plan(details.plan, context.plan)
+    _require_same_plan(real.plan, curve.plan)
     parts = np.array_split(np.arange(1, len(real.steps)), min(_PARTS, len(real.steps) - 1))
-    gaps = np.array([details.gaps[records].mean(axis=0) for records in parts])
-    data_errors = np.array([details.data_errors[records].mean() for records in parts])
+    gaps = np.array([real.gaps[records].mean(axis=0) for records in parts])
+    data_errors = np.array([real.data_errors[records].mean() for records in parts])
     expected = np.array([curve.noise_loss[real.steps[records]].mean() for records in parts])
     expected_errors = np.array([curve.standard_error[real.steps[records]].mean() for records in parts])
     measured = gaps.mean(axis=1)
-    scale = np.maximum(expected, context.least_scale)
+    scale = np.maximum(expected, curve.least_scale)
 
     alpha = ALPHA / len(parts)  # Bonferroni's correction
     half_width = t_quantile(max(real.paths - 1, 2), alpha) * np.hypot(error_among_copies(gaps), data_errors)

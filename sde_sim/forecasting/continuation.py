@@ -14,8 +14,8 @@ from sde_sim._support import checks as check
 from sde_sim._support.checks import Array, Seed, frozen
 from sde_sim._support.devices import require_extra
 from sde_sim._support.memory import require_memory
-from sde_sim._support.notes import unreliable, warn_of
-from sde_sim._support.text import summary
+from sde_sim._support.notes import Notes, unreliable, warn_of
+from sde_sim._support.result import Result, Summary
 from sde_sim.errors import InputError
 from sde_sim.integrate.driver import Block, drive
 from sde_sim.integrate.options import optional_count, seed_and_key
@@ -34,14 +34,8 @@ _DEFAULT_RECORDS = 20
 _STATE_PER_WEIGHT = 2  # numbers that a typical optimizer keeps
 
 
-class ContinuationDetails(NamedTuple):
-    plan: TrainingPlan
-    gaps: Array  # (records, paths): each copy's part in the noise loss
-    data_errors: Array  # (records,): the standard error from the choice of examples
-
-
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Continuation:
+class Continuation(Result):
     """The result of `continue_training`. Each array has one entry for each recorded step.
 
     Attributes
@@ -72,21 +66,16 @@ class Continuation:
     loss_error: Array
     paths: int
     seed: int | None
-    notes: tuple[str, ...]
-    _details: ContinuationDetails
+    plan: TrainingPlan
+    gaps: Array  # (records, paths): each copy's part in the noise loss
+    data_errors: Array  # (records,): the standard error from the choice of examples
 
-    def __repr__(self) -> str:
-        rows = {
-            "noise loss": str(Estimate(self.noise_loss[-1], self.standard_error[-1])),
+    def _summary(self) -> Summary:
+        return f"{self.paths} copies at step {self.steps[-1]:,}, with {self.plan.batching}", {
+            "noise loss": Estimate(self.noise_loss[-1], self.standard_error[-1]),
             "loss": f"{self.loss[-1]:.5g}, from {self.loss[0]:.5g}",
-            "seed": self.seed if self.seed is None else str(self.seed),
+            "seed": None if self.seed is None else str(self.seed),  # as text, so that it gets no commas
         }
-        title = f"{self.paths} copies at step {self.steps[-1]:,}, with {self._details.plan.batching}"
-        return "\n  Note: ".join([summary(title, rows), *self.notes])
-
-
-def unwrap_continuation(real: Continuation) -> ContinuationDetails:
-    return real._details
 
 
 def continue_training(
@@ -226,12 +215,19 @@ def continue_training(
         paths=paths,
         seed=seed,
         notes=notes,
-        _details=ContinuationDetails(TrainingPlan(rates.factors, setup.batching), gaps, data_errors),
+        plan=TrainingPlan(rates.factors, setup.batching),
+        gaps=gaps,
+        data_errors=data_errors,
     )
 
 
 def error_among_copies(gaps: Array) -> Array:
-    """Return the jackknife's standard error along the last axis, for a nearly quadratic loss. It needs three copies."""
+    """Return the jackknife's standard error along the last axis, for a nearly quadratic loss. It needs three copies.
+
+    The mean of n gaps is then a sample variance s². Without copy i it would be ((n − 1) s² − gapᵢ) / (n − 2), so
+
+        standard error = sd(gaps) (n − 1) / ((n − 2) √n)
+    """
     paths = gaps.shape[-1]
     if paths < 3:
         return np.where(gaps.any(axis=-1), np.inf, 0.0)
@@ -255,7 +251,7 @@ def _require_memory_for_copies(setup: TrainingSetup, paths: int) -> None:
 class _Rates(NamedTuple):
     settings: Callable[[int], Groups]  # what to change in each parameter group, at a step
     factors: Array  # at each step, on the present rate of the first group that has one
-    notes: tuple[str, ...] = ()
+    notes: Notes = ()
 
 
 def _present_rates(setup: TrainingSetup) -> list[float | None]:

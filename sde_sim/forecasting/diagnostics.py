@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sde_sim._support.notes import INFO, UNRELIABLE, Note, info, unreliable
+from sde_sim._support.notes import Note, Notes, info, unreliable
 from sde_sim.problems.batching import Batching
 
 from .schedules import TrainingPlan
@@ -33,13 +33,11 @@ _LEAST_SCALE = 0.1  # of the floor with replacement
 _MEASURE = "Use a Recorder, or measure with continue_training."
 
 
-def snapshot_notes(model: SpectralModel) -> tuple[Note, ...]:
+def snapshot_notes(model: SpectralModel) -> Notes:
     return *_checkpoint_notes(model), *_falling_notes(model, STANDARD_STEPS), *_last_batch_notes(model.batching)
 
 
-def forecast_notes(
-    model: SpectralModel, plan: TrainingPlan, curve: NoiseLossCurve, unchanged: NoiseLossCurve
-) -> tuple[Note, ...]:
+def forecast_notes(model: SpectralModel, plan: TrainingPlan, curve: NoiseLossCurve, unchanged: NoiseLossCurve) -> Notes:
     """Return the notes on a plan's curve. `unchanged` is the curve of going on as before."""
     # How far each run gets, in steps at the present rate.
     distance = float(plan.factors @ curve.step_scales)
@@ -56,7 +54,8 @@ def forecast_notes(
         notes += _batch_statistics_notes(model.batching, plan.batching)
     if model.clip_factor < _CLIPPED and plan.batching.largest_size != model.batching.largest_size:
         text = "Training clips its gradients, and another batch size changes by how much, which is not followed."
-        notes.append(Note(f"{text} {_MEASURE}", "clipping", INFO if model.rule.adaptive else UNRELIABLE))
+        grade = info if model.rule.adaptive else unreliable  # An adaptive step does not feel a gradient's scale.
+        notes.append(grade("clipping", f"{text} {_MEASURE}"))
     notes += _horizon_notes(model, curve.noise_loss)
     return tuple(dict.fromkeys(notes))
 

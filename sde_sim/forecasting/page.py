@@ -1,190 +1,145 @@
-"""A forecast's plot, and the report and JSON document of `sde-sim forecast`."""
+"""The report and the JSON document of `sde-sim forecast`.
+
+Their *subject* is a fitted loss or a snapshot. `curves` holds its forecasts under several schedules, by their names
+in words. The first is the one that the others are held against, and `plan` names the one that was asked for.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
-from sde_sim._support.checks import Array
 from sde_sim._support.notes import warnings_among
-from sde_sim.errors import InputError
-from sde_sim.report.figures import DASHES, DATA, PALETTE, axes_or_new, plain, remember
-from sde_sim.report.legends import legend
 from sde_sim.report.page import Page, Panel, plain_document
-from sde_sim.report.tables import with_error
 
-from .continuation import Continuation
-from .forecast import Forecast, unwrap_forecast
-from .loss.law import LossForecast
-from .loss.page import plot_loss
-from .snapshot import Snapshot, snapshot_rows, snapshot_title
+from .forecast import Forecast
+from .loss.law import LossForecast, LossLaw
+from .plots import Band, plot_curve, plot_layers, plot_rates, spaced_steps
+from .snapshot import Snapshot
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_POINTS = 4000
-_LAYERS = 10
-_RECORDED = (
+Curves = Mapping[str, Forecast | LossForecast]
+_RECORDED_STEPS = 1000  # in the JSON, after step 0
+_RECORDED_OF_A_FIT = ("kind", "last_step", "lr", "highest_lr", "noise_floor", "noise_floor_error")
+_RECORDED_OF_A_SNAPSHOT = (
     *("dim", "lr", "batch_size", "sampling", "loss", "stability_limit", "layer_shares", "layer_share_errors"),
     *("noise_floor", "noise_floor_error", "sharpness", "sharpness_error", "noise_scale", "noise_scale_error"),
 )
 
 
-def forecast(
-    curve: Forecast | LossForecast,
-    real: Continuation | None = None,
-    *,
-    label: str | None = None,
-    ax: Axes | None = None,
-) -> Axes:
-    """Plot a forecast as a line in a band.
+class _Wording(NamedTuple):
+    """The parts of the page that depend on its subject."""
 
-    A forecast of the whole loss has its 90% interval, and follows the logged losses. One of the noise loss has two
-    standard errors, and any measurement beside it as points.
-
-    Parameters
-    ----------
-    curve : Forecast or LossForecast
-        The result of `sde_sim.forecast`, or of a fitted loss. If it is unreliable, the legend says so.
-    real : Continuation, optional
-        The result of `continue_training`.
-    label : str, optional
-        The curve's name in the legend.
-    ax : matplotlib.axes.Axes, optional
-        Where to draw. Each further curve on the same axes gets another colour.
-
-    Returns
-    -------
-    matplotlib.axes.Axes
-
-    Examples
-    --------
-    >>> import sde_sim as ss
-    >>> forecast(ss.forecast(ss.load_snapshot(), steps=100)).get_ylabel()
-    'noise loss'
-    """
-    if isinstance(curve, LossForecast) and real is None:
-        return plot_loss(curve, label, ax)
-    if not isinstance(curve, Forecast) or not isinstance(real, Continuation | None):
-        raise InputError(
-            "plot.forecast takes the result of forecast, and then that of continue_training; "
-            f"got {type(curve).__name__} and {type(real).__name__}."
-        )
-    ax = axes_or_new(ax)
-    earlier = sum(DATA in vars(line) and line.get_linestyle() != "None" for line in ax.lines)
-    colour, marker = PALETTE[earlier % len(PALETTE)]
-    name = "forecast" if label is None else label
-    if warnings_among(curve.notes):
-        name += " (see its notes)"
-    shown = _spaced_steps(curve, _MOST_POINTS)
-    values = curve.noise_loss[shown]
-    half_width = 2 * curve.standard_error[shown]
-    (line,) = ax.plot(shown, values, color=colour, linestyle=DASHES[earlier % len(DASHES)], label=plain(name))
-    ax.fill_between(shown, (values - half_width).clip(0), values + half_width, color=colour, alpha=0.15, linewidth=0)
-    remember(line, name, x=shown, y=values, lower=values - half_width, upper=values + half_width)
-    if real is not None:
-        half_width = np.nan_to_num(2 * real.standard_error, posinf=np.nan)
-        legend_entry = "measured" if label is None else ""
-        points = ax.errorbar(
-            real.steps,
-            real.noise_loss,
-            half_width,
-            fmt=marker,
-            color=colour,
-            ms=3.5,
-            elinewidth=0.7,
-            label=legend_entry,
-        )[0]
-        series = "measured" if label is None else f"{label}, measured"
-        remember(
-            points,
-            series,
-            x=real.steps,
-            y=real.noise_loss,
-            lower=real.noise_loss - half_width,
-            upper=real.noise_loss + half_width,
-        )
-    ax.set(xlabel="steps after the checkpoint", ylabel="noise loss")
-    # Room above the curves keeps the legend off them.
-    ax.set_ylim(0, ax.dataLim.ymax * (1.25 + 0.1 * (earlier // 2)) or 1)
-    legend(ax, loc="upper left", ncols=2, handlelength=3)
-    return ax
+    answer: str
+    lines: Sequence[str]
+    notes: Sequence[str]
+    terms: Sequence[str]
+    title: str  # of the forecasts' panel
+    second_panel: Panel
+    caption: str
 
 
-def _spaced_steps(curve: Forecast, most: int) -> Array:
-    return np.unique(np.linspace(0, curve.steps[-1], most).round().astype(int))
-
-
-def forecast_page(source: str, snapshot: Snapshot, plan: str, curve: Forecast, unchanged: Forecast) -> Page:
-    """Return the report. `plan` says in words what is changed, and is empty if nothing is."""
-    context = unwrap_forecast(curve)
-    warnings = warnings_among(curve.notes)
-    last = int(curve.steps[-1])
-    table_steps = sorted({max(round(last * share), 1) for share in (0.05, 0.2, 0.5, 0.8, 1)})
-    rows = [
-        [
-            f"{step:,}",
-            f"{context.plan.factors[step - 1]:.3g}",
-            with_error(curve.noise_loss[step], curve.standard_error[step]),
-            f"{curve.gain[step]:.3g}",
-        ]
-        for step in table_steps
-    ]
+def forecast_page(source: str, subject: LossLaw | Snapshot, plan: str, curves: Curves) -> Page:
+    """Return the report, which ranks the schedules by where they end."""
+    bands = {name: Band.of(curve) for name, curve in curves.items()}
+    ranked = sorted(bands, key=lambda name: bands[name].middle[-1])
+    ends = _final_values({name: bands[name] for name in ranked})
+    drawn = {name: curves[name] for name in (plan, next(iter(curves)), ranked[0])}
+    if isinstance(subject, Snapshot):
+        wording = _noise_wording(subject, plan, cast(Forecast, curves[plan]))
+    else:
+        wording = _loss_wording(subject, plan, ends[plan], ranked[0], cast(dict[str, LossForecast], drawn))
 
     def draw(ax: Axes) -> None:
-        forecast(unchanged, label="unchanged", ax=ax)
-        if plan:
-            forecast(curve, label="with the change", ax=ax)
+        for name, curve in drawn.items():
+            plot_curve(ax, curve, name, shaded=name == plan)
 
+    warnings = warnings_among(curves[plan].notes)
     return Page(
-        answer=_answer(snapshot, plan, curve),
+        answer=wording.answer + (" Do not rely on this before reading the warnings." if warnings else ""),
         warnings=warnings,
-        lines=[
-            f"Snapshot: {source}",
-            snapshot_title(snapshot),
-            *(f"{name.capitalize()}: {text}" for name, text in snapshot_rows(snapshot).items()),
-        ],
-        header=["Step", "rate factor", "noise loss", "gain"],
-        rows=rows,
-        notes=[*(note for note in curve.notes if note not in warnings), context.scope],
-        terms=["noise loss", "noise floor", "gain", "sharpness", "noise scale"],
-        panels=[
-            Panel(draw, plan[:1].upper() + plan[1:] or "Going on unchanged"),
-            Panel(lambda ax: _plot_layers(snapshot, ax), "Where the noise comes from"),
-        ],
-        caption="The noise loss after the checkpoint, and the noisiest layers. Bands and bars are two standard errors.",
+        lines=[f"Run: {source}", *wording.lines],
+        header=["Schedule", f"final {bands[plan].kind}", bands[plan].meaning],
+        rows=[[name, middle, f"{lower} to {upper}"] for name, (middle, lower, upper) in ends.items()],
+        notes=[*(note for note in curves[plan].notes if note not in warnings), *wording.notes],
+        terms=wording.terms,
+        panels=[Panel(draw, wording.title), wording.second_panel],
+        caption=wording.caption,
     )
 
 
-def _answer(snapshot: Snapshot, plan: str, curve: Forecast) -> str:
-    steps = f"{curve.steps[-1]:,} steps"
+def _final_values(bands: Mapping[str, Band]) -> dict[str, list[str]]:
+    """Return where each band's middle and edges end, all to the second digit of the narrowest one's width."""
+    widths = [band.upper[-1] - band.lower[-1] for band in bands.values()]
+    narrowest = min((width for width in widths if width > 0), default=1)
+    decimals = int(np.clip(1 - math.floor(math.log10(narrowest)), 0, 12))
+    return {
+        name: [f"{values[-1]:.{decimals}f}" for values in (band.middle, band.lower, band.upper)]
+        for name, band in bands.items()
+    }
+
+
+def _loss_wording(fit: LossLaw, plan: str, end: list[str], best: str, drawn: Mapping[str, LossForecast]) -> _Wording:
+    loss, lower, upper = end
+    steps = len(drawn[plan].lr)
+    rates = drawn[best].lr[np.linspace(0, steps - 1, 5).round().astype(int)]
+    course = "starts at a rate of {:.3g}, and has {:.3g}, {:.3g}, {:.3g} and {:.2g} after each quarter".format(*rates)
+    return _Wording(
+        answer=f"Over {steps:,} more steps, {plan} should end at a {fit.kind} of {loss}, between {lower} and {upper}.",
+        lines=[
+            f"At step {fit.last_step:,} the rate is {fit.lr:.3g}. Held at its highest, {fit.highest_lr:.3g}, noise "
+            f"adds {fit.noise_floor:.2g} +/- {fit.noise_floor_error:.1g} to the loss. A cooldown gains less than that, "
+            "since the run also learns more slowly."
+        ],
+        notes=[
+            f"The first in the table, {best}, {course}.",
+            "The schedules cost the same. The intervals are 90% ones, and share most of their error, so the ranking "
+            "is surer than they suggest.",
+        ],
+        terms=["cooldown", "sqrt cooldown"],
+        title="The loss so far, and the forecast",
+        second_panel=Panel(lambda ax: plot_rates(ax, fit.log, drawn), "The learning rate"),
+        caption="The band is the 90% interval of the schedule that was asked for.",
+    )
+
+
+def _noise_wording(snapshot: Snapshot, plan: str, curve: Forecast) -> _Wording:
     gain = float(curve.gain[-1])
-    unchanged = curve.noise_loss[-1] + gain
-    answer = f"After {steps} unchanged, about {unchanged:.2g} of this loss of {snapshot.loss:.4g} is noise"
-    if plan:
-        answer += f"; {plan} would {'lower' if gain >= 0 else 'raise'} the noise by {abs(gain):.2g}"
-    if warnings_among(curve.notes):
-        answer += ". Do not rely on this before reading the warnings"
-    return f"{answer}."
+    noise = f"about {curve.noise_loss[-1] + gain:.2g} of this loss of {snapshot.loss:.4g} is noise"
+    effect = f"; {plan} would {'lower' if gain >= 0 else 'raise'} the noise by {abs(gain):.2g}" if gain else ""
+    title, rows = snapshot._summary()
+    return _Wording(
+        answer=f"After {curve.steps[-1]:,} steps unchanged, {noise}{effect}.",
+        lines=[title, *(f"{label.capitalize()}: {text}" for label, text in rows.items())],
+        notes=[curve.scope],
+        terms=["cooldown", "noise loss", "noise floor", "gain", "sharpness", "noise scale"],
+        title="The noise after the checkpoint",
+        second_panel=Panel(lambda ax: plot_layers(ax, snapshot), "Where the noise comes from"),
+        caption="The band is that of the schedule that was asked for. It and the bars are two standard errors.",
+    )
 
 
-def _plot_layers(snapshot: Snapshot, ax: Axes) -> None:
-    shares = snapshot.layer_shares
-    names = sorted(shares, key=shares.__getitem__)[-_LAYERS:]
-    values = [100 * shares[name] for name in names]
-    half_width = [200 * snapshot.layer_share_errors[name] for name in names]
-    bars = ax.barh(range(len(names)), values, xerr=half_width, color="#0072B2", error_kw={"linewidth": 0.7})
-    ax.set_yticks(range(len(names)), [plain(name if len(name) < 30 else f"...{name[-26:]}") for name in names])
-    ax.set_xlabel("share of the noise floor, %")
-    remember(bars[0], "layers", x=values, y=names)
-
-
-def forecast_document(snapshot: Snapshot, settings: Mapping[str, object], curve: Forecast, most: int) -> str:
-    """Return the JSON document. Of a long forecast it keeps step 0 and `most` evenly spaced steps after it."""
-    shown = _spaced_steps(curve, most + 1)
-    result = {name: getattr(curve, name)[shown].tolist() for name in ("steps", "noise_loss", "standard_error", "gain")}
-    result |= {"notes": curve.notes, "scope": unwrap_forecast(curve).scope}
-    measured = {name: getattr(snapshot, name) for name in _RECORDED}
-    return plain_document("forecast", settings, [result], snapshot=measured)
+def forecast_document(subject: LossLaw | Snapshot, settings: Mapping[str, object], plan: str, curves: Curves) -> str:
+    """Return the JSON document. Of a long forecast it keeps evenly spaced steps."""
+    curve = curves[plan]
+    shown = spaced_steps(len(Band.of(curve).middle) - 1, _RECORDED_STEPS)
+    result = {
+        "steps": shown.tolist(),
+        "schedules": {name: Band.of(each).middle[-1] for name, each in curves.items()},
+        "notes": curve.notes,
+        "graded_notes": [{"code": note.code, "severity": note.severity, "text": note} for note in curve.notes],
+    }
+    if isinstance(curve, Forecast):
+        result |= {name: getattr(curve, name)[shown].tolist() for name in ("noise_loss", "standard_error", "gain")}
+        result["scope"] = curve.scope
+        studied = {"snapshot": {name: getattr(subject, name) for name in _RECORDED_OF_A_SNAPSHOT}}
+    else:
+        result |= {name: getattr(curve, name)[shown].tolist() for name in ("loss", "lower", "upper")}
+        result["final_loss"] = curve.final_loss
+        studied = {"run": {name: getattr(subject, name) for name in _RECORDED_OF_A_FIT}}
+    return plain_document("forecast", settings, [result], **studied)

@@ -12,7 +12,7 @@ from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim._support.devices import require_extra
 from sde_sim._support.memory import require_memory
-from sde_sim._support.notes import unreliable
+from sde_sim._support.notes import Notes, unreliable
 from sde_sim.errors import InputError, OutOfRangeError
 from sde_sim.problems.batching import Batching
 
@@ -94,7 +94,7 @@ def common_factors(settings: list[Groups], present: Sequence[float]) -> Array:
     return np.array(factors[:, 0])
 
 
-def scheduler_notes(scheduler: LRScheduler, steps: int, batching: Batching) -> tuple[str, ...]:
+def scheduler_notes(scheduler: LRScheduler, steps: int, batching: Batching) -> Notes:
     """Note a scheduler that seems to have been stepped once an epoch, in the `steps` that the optimizer has taken."""
     from sde_sim.problems.pytorch.optimizer_copies import without_framework
 

@@ -1,65 +1,84 @@
-"""`Snapshot`: one measurement of a training run at a checkpoint, and its file."""
+"""`Snapshot`: one measurement of a training run at a checkpoint, from which its noise is forecast."""
 
 from __future__ import annotations
 
-import json
 import math
 import os
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING
 
 from sde_sim._support import checks as check
-from sde_sim._support.archive import Format
-from sde_sim._support.checks import Array, Seed
+from sde_sim._support.checks import Seed
 from sde_sim._support.devices import require_extra
-from sde_sim._support.notes import warn_of
-from sde_sim._support.text import summary
+from sde_sim._support.notes import Notes, warn_of
+from sde_sim._support.result import Result, Summary
 from sde_sim.errors import InputError
-from sde_sim.optimizers.rule import MomentCoefficients
-from sde_sim.problems.batching import Batching
 
-from . import diagnostics
+from .diagnostics import snapshot_notes
+from .forecast import Forecast, changed_batching, checked_steps, forecast_plan
+from .schedules import Factor, TrainingPlan, common_factors, rate_factors, scheduled_settings, scheduler_notes
+from .snapshot_file import FORMAT, from_arrays, to_arrays
 from .spectral_model import SpectralModel
-from .statistics import Estimate, Modes, NoiseStatistics, UpdateRule
+from .statistics import Estimate
 
 if TYPE_CHECKING:
     import torch
+    from torch.optim.lr_scheduler import LRScheduler
 
-FORMAT = Format("snapshot", 2)
 EXAMPLE = Path(__file__).parent.parent / "data" / "letter_transformer_snapshot.npz"
 _LAYERS_SHOWN = 3
-# The fields whose key in a file is not their name.
-_STORED_KEYS = {
-    "beta1": "m_keep",
-    "grad_weight": "m_take",
-    "beta2": "v_keep",
-    "square_weight": "v_take",
-    "coefficients": "form",
-    "bias_corrected": "corrected",
-    "steps_taken": "count",
-    "uncancelled_fraction": "fresh",
-    "noise_in_mean": "pull_noise",
-    "balanced_by_decay": "resting_pull",
-}
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Snapshot:
+class Snapshot(Result):
     """The gradient noise and the curvature at a checkpoint, as its optimizer sees them.
 
-    Make one with `Snapshot.from_torch` or `load_snapshot`, and pass it to `forecast`. Every attribute whose name ends
-    in "error" is one standard error.
+    Make one with `Snapshot.from_torch` or `load_snapshot`. Every attribute whose name ends in "error" or "errors"
+    holds standard errors.
+
+    Attributes
+    ----------
+    dim : int
+        The number of weights that are trained.
+    lr : float
+        The learning rate of the first parameter group that moves.
+    batch_size : int
+    sampling : {"shuffle", "replacement"}
+    loss : float
+        The training loss at the checkpoint.
+    noise_floor, noise_floor_error : float
+        The loss that is due to noise once every direction has settled. Under shuffling it is an epoch's mean.
+    sharpness, sharpness_error : float
+        The rate times the largest preconditioned Gauss-Newton curvature.
+    stability_limit : float
+        The sharpness at which a step with this momentum overshoots.
+    noise_scale, noise_scale_error : float
+        The batch size at which a gradient is half noise. Near a minimum it has no upper bound, and may be inf.
+    layer_shares, layer_share_errors : dict
+        Each layer's share of the noise floor with replacement, by its module's name.
+    notes : tuple of str
+        What limits these numbers, or a forecast from them. Each has a `code` and a `severity`.
     """
 
-    dim: int  # the number of weights that are trained
-    _model: SpectralModel
+    dim: int
+    lr: float
+    batch_size: int
+    sampling: str
+    loss: float
+    noise_floor: float
+    noise_floor_error: float
+    sharpness: float
+    sharpness_error: float
+    stability_limit: float
+    noise_scale: float
+    noise_scale_error: float
+    layer_shares: dict[str, float]
+    layer_share_errors: dict[str, float]
+    spectral_model: SpectralModel
 
-    @classmethod
+    @staticmethod
     def from_torch(
-        cls,
         model: torch.nn.Module,
         loss_fn: object,
         data: object,
@@ -75,7 +94,7 @@ class Snapshot:
         lanczos_steps: int = 14,
         progress: bool | None = None,
         rng: Seed = None,
-    ) -> Self:
+    ) -> Snapshot:
         """Measure a model in its own mode and on its own device. Nothing that is passed is changed.
 
         A forecast's notes say which of the four counts to raise, if any is too low.
@@ -157,78 +176,62 @@ class Snapshot:
                 max_grad_norm=max_grad_norm,
                 curvature=GaussNewton,
             )
-            measured = measure_checkpoint(setup, effort, progress, generator)
-        snapshot = cls(dim=measured.dim, _model=measured)
+            snapshot = snapshot_of(measure_checkpoint(setup, effort, progress, generator))
         warn_of(snapshot.notes)
         return snapshot
 
-    @property
-    def lr(self) -> float:
-        """The learning rate of the first parameter group that moves."""
-        return next(filter(None, self._model.rule.rates))
+    def forecast(
+        self,
+        *,
+        steps: int,
+        lr_factor: Factor = None,
+        scheduler: LRScheduler | None = None,
+        batch_size: int | None = None,
+        sampling: str | None = None,
+    ) -> Forecast:
+        """Forecast how much of the loss will be noise at each of the next steps. `fit_loss` forecasts the trend too.
 
-    @property
-    def batch_size(self) -> int:
-        return self._model.batching.batch_size
+        Parameters
+        ----------
+        steps : int
+            How far ahead to forecast.
+        lr_factor : float, array_like or callable, optional
+            Multiplies each group's present rate: one number, one for each step, or a function of the step, from 0.
+        scheduler : torch.optim.lr_scheduler.LRScheduler, optional
+            In place of `lr_factor`, a scheduler that is stepped after every batch. It is not changed.
+        batch_size : int, optional
+            The batch size from the checkpoint on. By default it is the snapshot's.
+        sampling : {"shuffle", "replacement"}, optional
+            By default it is the snapshot's. With shuffling, a new epoch begins at the checkpoint.
 
-    @property
-    def sampling(self) -> str:
-        return self._model.batching.sampling
+        Returns
+        -------
+        Forecast
 
-    @property
-    def loss(self) -> float:
-        """The training loss at the checkpoint."""
-        return self._model.noise.loss.value
+        Raises
+        ------
+        OutOfRangeError
+            If the run would diverge, or the scheduler changes more than one common factor on the rates.
 
-    @property
-    def noise_floor(self) -> float:
-        """The loss that is due to noise once every direction has settled. Under shuffling it is an epoch's mean."""
-        return self._floor.value
-
-    @property
-    def noise_floor_error(self) -> float:
-        return self._floor.error
-
-    @cached_property
-    def _floor(self) -> Estimate:
-        return self._model.floor(self._model.batching)
-
-    @property
-    def sharpness(self) -> float:
-        """The rate times the largest preconditioned Gauss-Newton curvature."""
-        return self._model.sharpness.value
-
-    @property
-    def sharpness_error(self) -> float:
-        return self._model.sharpness.error
-
-    @property
-    def stability_limit(self) -> float:
-        """The sharpness at which a step with this momentum overshoots."""
-        return self._model.stability_limit
-
-    @property
-    def noise_scale(self) -> float:
-        """The batch size at which a gradient is half noise. Near a minimum it has no upper bound, and may be inf."""
-        return self._model.noise.scale.value
-
-    @property
-    def noise_scale_error(self) -> float:
-        return self._model.noise.scale.error
-
-    @property
-    def layer_shares(self) -> dict[str, float]:
-        """Each layer's share of the noise floor with replacement, by its module's name."""
-        return {name: share.value for name, share in self._model.noise.layers.items()}
-
-    @property
-    def layer_share_errors(self) -> dict[str, float]:
-        return {name: share.error for name, share in self._model.noise.layers.items()}
-
-    @cached_property
-    def notes(self) -> tuple[str, ...]:
-        """What limits these numbers, or a forecast from them. Each has a `code` and a `severity`."""
-        return diagnostics.snapshot_notes(self._model)
+        Examples
+        --------
+        >>> from sde_sim import load_snapshot
+        >>> curve = load_snapshot().forecast(steps=1000, lr_factor=lambda step: 1 - step / 1000)
+        >>> curve.noise_loss.shape, bool(curve.gain[-1] > 0)
+        ((1001,), True)
+        """
+        model = self.spectral_model
+        steps = checked_steps(model, steps)
+        notes: Notes = ()
+        if scheduler is None:
+            factors = rate_factors(lr_factor, steps)
+        else:
+            factors = common_factors(scheduled_settings(scheduler, lr_factor, steps), model.rule.rates)
+            notes = scheduler_notes(scheduler, model.rule.steps_taken, model.batching)
+        curve = forecast_plan(model, TrainingPlan(factors, changed_batching(model, batch_size, sampling)))
+        curve = replace(curve, notes=curve.notes + notes)
+        warn_of(curve.notes)
+        return curve
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a small .npz, which `load_snapshot` reads without torch. It holds no weights and no data.
@@ -245,56 +248,72 @@ class Snapshot:
         >>> load_snapshot("copy.npz").noise_floor == load_snapshot().noise_floor
         True
         """
-        model = self._model
-        coefficients = _with_stored_keys(model.rule.coefficients._asdict())
-        record = {
-            "dim": model.dim,
-            "remarks": model.remarks,
-            "batch_statistics": model.batch_statistics,
-            "clip_factor": model.clip_factor,
-            "update": _with_stored_keys(asdict(model.rule) | {"coefficients": coefficients}),
-            "batching": asdict(model.batching),
-            "noise": _with_stored_keys(asdict(model.noise)),
-            "sizes": model.modes.sizes,
-            "exact": model.modes.exact,
+        FORMAT.write(path, to_arrays(self.spectral_model))
+
+    def _summary(self) -> Summary:
+        model = self.spectral_model
+        noisiest = sorted(self.layer_shares.items(), key=lambda item: -item[1])[:_LAYERS_SHOWN]
+        scale = "no upper bound: the mean gradient is lost in the noise"
+        if math.isfinite(self.noise_scale):
+            scale = f"{model.noise.scale} examples; it grows without bound near a minimum"
+        return f"Snapshot of {model.rule.label} at lr {self.lr:.3g} on {self.dim:,} weights, {model.batching}", {
+            "loss": model.noise.loss,
+            "noise floor": Estimate(self.noise_floor, self.noise_floor_error),
+            "sharpness": f"{model.sharpness}, against a limit of {self.stability_limit:.3g}",
+            "noise scale": scale,
+            "noisiest layers": ", ".join(f"{name} {share:.0%}" for name, share in noisiest),
         }
-        FORMAT.write(path, {"record": json.dumps(record), "nodes": model.modes.nodes, "weights": model.modes.weights})
-
-    def __repr__(self) -> str:
-        return "\n  Note: ".join([summary(f"Snapshot of {snapshot_title(self)}", snapshot_rows(self)), *self.notes])
 
 
-def unwrap_snapshot(snapshot: object) -> SpectralModel:
-    if not isinstance(snapshot, Snapshot):
-        raise InputError(
-            f"Expected a Snapshot, from Snapshot.from_torch or load_snapshot, not a {type(snapshot).__name__}."
-        )
-    return snapshot._model
+def snapshot_of(model: SpectralModel) -> Snapshot:
+    """Work out a snapshot's numbers and notes from what was measured."""
+    floor = model.floor(model.batching)
+    return Snapshot(
+        dim=model.dim,
+        lr=next(rate for rate in model.rule.rates if rate),
+        batch_size=model.batching.batch_size,
+        sampling=model.batching.sampling,
+        loss=model.noise.loss.value,
+        noise_floor=floor.value,
+        noise_floor_error=floor.error,
+        sharpness=model.sharpness.value,
+        sharpness_error=model.sharpness.error,
+        stability_limit=model.stability_limit,
+        noise_scale=model.noise.scale.value,
+        noise_scale_error=model.noise.scale.error,
+        layer_shares={name: share.value for name, share in model.noise.layers.items()},
+        layer_share_errors={name: share.error for name, share in model.noise.layers.items()},
+        spectral_model=model,
+        notes=snapshot_notes(model),
+    )
 
 
-def snapshot_title(snapshot: Snapshot) -> str:
-    model = unwrap_snapshot(snapshot)
-    return f"{model.rule.label} at lr {snapshot.lr:.3g} on {model.dim:,} weights, {model.batching}"
+def require_snapshot(given: object) -> None:
+    if not isinstance(given, Snapshot):
+        kind = type(given).__name__
+        raise InputError(f"Expected a Snapshot, from Snapshot.from_torch or load_snapshot, not a {kind}.")
 
 
-def snapshot_rows(snapshot: Snapshot) -> dict[str, str]:
-    """Return the snapshot's main numbers in words, by their labels."""
-    model = unwrap_snapshot(snapshot)
-    noisiest = sorted(snapshot.layer_shares.items(), key=lambda item: -item[1])[:_LAYERS_SHOWN]
-    scale = "no upper bound: the mean gradient is lost in the noise"
-    if math.isfinite(snapshot.noise_scale):
-        scale = f"{model.noise.scale} examples; it grows without bound near a minimum"
-    return {
-        "loss": str(model.noise.loss),
-        "noise floor": str(Estimate(snapshot.noise_floor, snapshot.noise_floor_error)),
-        "sharpness": f"{model.sharpness}, against a limit of {model.stability_limit:.3g}",
-        "noise scale": scale,
-        "noisiest layers": ", ".join(f"{name} {share:.0%}" for name, share in noisiest),
-    }
+def forecast(
+    snapshot: Snapshot,
+    *,
+    steps: int,
+    lr_factor: Factor = None,
+    scheduler: LRScheduler | None = None,
+    batch_size: int | None = None,
+    sampling: str | None = None,
+) -> Forecast:
+    """Forecast the noise in the loss from a snapshot. This is `Snapshot.forecast`, which describes the arguments.
 
-
-def _optional_count(name: str, value: int | None) -> int | None:
-    return None if value is None else check.count(name, value, least=2)
+    Examples
+    --------
+    >>> forecast(load_snapshot(), steps=100).noise_loss.shape
+    (101,)
+    """
+    require_snapshot(snapshot)
+    return snapshot.forecast(
+        steps=steps, lr_factor=lr_factor, scheduler=scheduler, batch_size=batch_size, sampling=sampling
+    )
 
 
 def load_snapshot(path: str | os.PathLike[str] | None = None) -> Snapshot:
@@ -320,67 +339,8 @@ def load_snapshot(path: str | os.PathLike[str] | None = None) -> Snapshot:
     4459
     """
     with FORMAT.opened(EXAMPLE if path is None else path) as (_, arrays):
-        record = json.loads(str(arrays["record"]))
-        model = SpectralModel(
-            dim=check.count("dim", record["dim"]),
-            rule=_read_rule(record["update"]),
-            batching=Batching(**record["batching"]),
-            noise=_read_noise(record["noise"]),
-            modes=_read_modes(arrays, record["sizes"], record["exact"]),
-            remarks=tuple(record["remarks"]),
-            batch_statistics=check.flag("batch_statistics", record["batch_statistics"]),
-            clip_factor=check.number("clip_factor", record.get("clip_factor", 1.0), above=0),  # Version 1 has none.
-        )
-        model.batching.require_noise()
-        snapshot = Snapshot(dim=model.dim, _model=model)
-        repr(snapshot)  # it reads every number, so whatever else is wrong shows here
-        return snapshot
+        return snapshot_of(from_arrays(arrays))  # It reads every number, so any damage shows while the file is open.
 
 
-def _with_stored_keys(fields: Mapping[str, object]) -> dict[str, object]:
-    return {_STORED_KEYS.get(name, name): value for name, value in fields.items()}
-
-
-def _with_field_names(stored: Mapping[str, Any]) -> dict[str, Any]:
-    names = {key: name for name, key in _STORED_KEYS.items()}
-    return {names.get(key, key): value for key, value in stored.items()}
-
-
-def _read_rule(stored: Mapping[str, Any]) -> UpdateRule:
-    fields = _with_field_names(stored)
-    numbers = _with_field_names(fields["coefficients"])
-    coefficients = MomentCoefficients(
-        *(check.number(name, numbers[name], least=0) for name in MomentCoefficients._fields)
-    )
-    check.number("The momentum", coefficients.beta1, below=1)
-    fields.update(coefficients=coefficients, rates=tuple(check.vector("rates", fields["rates"]).tolist()))
-    return UpdateRule(**fields)
-
-
-def _read_noise(stored: Mapping[str, Any]) -> NoiseStatistics:
-    fields = _with_field_names(stored)
-    total = _read_estimate("total", fields.pop("total"))
-    check.number("total", total.value, above=0)
-    return NoiseStatistics(
-        total=total,
-        uncancelled_fraction=_read_estimate("fresh", fields.pop("uncancelled_fraction")),
-        layers={name: _read_estimate(name, share) for name, share in fields.pop("layers").items()},
-        scale=Estimate(*map(float, fields.pop("scale"))),
-        loss=Estimate(*check.vector("loss", fields.pop("loss"), 2).tolist()),
-        **{name: check.number(name, value, least=0) for name, value in fields.items()},
-    )
-
-
-def _read_estimate(name: str, pair: object) -> Estimate:
-    return Estimate(*(check.number(name, value, least=0) for value in check.vector(name, pair, 2)))
-
-
-def _read_modes(arrays: dict[str, Array], sizes: list[int], exact: bool) -> Modes:
-    nodes = check.real_array("nodes", arrays["nodes"])
-    weights = check.real_array("weights", arrays["weights"])
-    if nodes.shape != weights.shape or nodes.ndim != 4 or nodes.shape[:2] != (2, 2) or nodes.shape[2] < 3:
-        raise InputError(f"its nodes and weights have the shapes {nodes.shape} and {weights.shape}, so it is damaged.")
-    if min(nodes.min(), weights.min()) < 0 or not weights[0, 0, :-1].any():
-        raise InputError("its nodes or weights are negative or missing, so it is damaged.")
-    whole, subset = (check.count("sizes", size) for size in sizes)
-    return Modes(nodes=nodes, weights=weights, sizes=(whole, subset), exact=check.flag("exact", exact))
+def _optional_count(name: str, value: int | None) -> int | None:
+    return None if value is None else check.count(name, value, least=2)

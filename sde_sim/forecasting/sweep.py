@@ -1,4 +1,4 @@
-"""`sweep` for a snapshot: one forecast for axis rate, batch size, sampling and length."""
+"""`sweep` for a snapshot: one forecast for each rate, batch size, sampling and length."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from sde_sim.errors import InputError, OutOfRangeError
 from sde_sim.grids import FORMAT_VERSION, SweepArguments, distinct, is_axis, require_room, sweep_over, unknown_key
 
 from .diagnostics import STANDARD_STEPS
-from .forecast import NOT_THE_TREND, changed_batching, checked_steps, forecast_plan, unwrap_forecast
+from .forecast import NOT_THE_TREND, changed_batching, checked_steps, forecast_plan
 from .schedules import TrainingPlan, rate_factors
-from .snapshot import Snapshot, unwrap_snapshot
+from .snapshot import Snapshot
 
 if TYPE_CHECKING:
     import xarray
@@ -32,7 +32,7 @@ def sweep_snapshot(snapshot: Snapshot, arguments: SweepArguments) -> xarray.Data
     unused = (arguments.optimizer, arguments.store, arguments.executor)
     if arguments.simulate or any(value is not None for value in unused):
         raise InputError("A snapshot's sweep takes no optimizer, simulate, store or executor. Leave them out.")
-    model = unwrap_snapshot(snapshot)
+    model = snapshot.spectral_model
     given = {name: value for name, value in arguments.settings.items() if value is not None}
     schedule: Any = None
     if isinstance(given.get("lr_factor"), tuple) or callable(given.get("lr_factor")):  # any other list is an axis
@@ -59,7 +59,7 @@ def sweep_snapshot(snapshot: Snapshot, arguments: SweepArguments) -> xarray.Data
                 cells["epoch_noise_loss"][index] = curve.noise_loss[1:][-batching.steps_per_epoch :].mean()
                 cells["gain"][index] = curve.gain[-1]
                 cells["note"][index] = " ".join(curve.notes)
-                scope = max(scope, unwrap_forecast(curve).scope, key=len)
+                scope = max(scope, curve.scope, key=len)
             display.update(done / cells["gain"].size)
 
     axes = [name for name, value in given.items() if is_axis(value)]
@@ -71,7 +71,7 @@ def sweep_snapshot(snapshot: Snapshot, arguments: SweepArguments) -> xarray.Data
 
 def _checked_values(snapshot: Snapshot, given: dict[str, object]) -> dict[str, list[Any]]:
     """Return the values of every setting, as a list even where there is one."""
-    model = unwrap_snapshot(snapshot)
+    model = snapshot.spectral_model
     defaults: dict[str, Any] = {"lr": snapshot.lr, "lr_factor": 1.0, "batch_size": snapshot.batch_size}
     defaults |= {"sampling": snapshot.sampling, "steps": STANDARD_STEPS}
     checks = {

@@ -87,10 +87,7 @@ def test_the_command(cli, shipped, tmp_path):
     shipped.save("own.npz")
     result = cli("forecast", "own.npz", "--out", "out")
     gain = ss.forecast(shipped, steps=1000, lr_factor=lambda step: 1 - step / 1000).gain[-1]
-    assert (
-        result.status == 0
-        and f"a linear cooldown to 0 would lower the noise by {gain:.2g}" in result.out.splitlines()[0]
-    )
+    assert result.status == 0 and f"a linear cooldown would lower the noise by {gain:.2g}" in result.out.splitlines()[0]
     assert result.out.splitlines()[0] in (tmp_path / "out" / "forecast.html").read_text("utf-8")
     assert (tmp_path / "out" / "forecast.png").stat().st_size > 0
     found = cli("forecast", "own.npz", "--steps", "1e2", "--schedule", "cosine", "--batch-size", 32, "--json").json
@@ -99,3 +96,22 @@ def test_the_command(cli, shipped, tmp_path):
     assert found["snapshot"]["noise_floor"] == shipped.noise_floor
     for bad in (["missing.npz"], ["--schedule", "step"], ["--lr-factor", "-1"], ["--steps", 0], ["--batch-size", 0]):
         assert cli("forecast", *bad).status == 2
+
+
+def test_the_command_holds_a_change_against_going_on_unchanged(cli, shipped):
+    shipped.save("own.npz")
+    (result,) = cli("forecast", "own.npz", "--steps", 50, "--lr-factor", 0.5, "--json").json["results"]
+    assert result["schedules"] == {
+        "going on unchanged": shipped.forecast(steps=50).noise_loss[-1],
+        "a constant rate of 0.0015": shipped.forecast(steps=50, lr_factor=0.5).noise_loss[-1],
+    }
+    assert cli("forecast", "own.npz", "--schedule", "constant").out.splitlines()[0].endswith("is noise.")
+    assert "0.0000 to 0.0000" in cli("forecast", "own.npz", "--lr-factor", 0).out
+
+
+def test_the_function_is_the_method(shipped):
+    settings = {"steps": 20, "lr_factor": 0.5, "batch_size": 8, "sampling": "shuffle"}
+    assert np.array_equal(ss.forecast(shipped, **settings).noise_loss, shipped.forecast(**settings).noise_loss)
+    for call in (lambda: ss.forecast("own.npz", steps=20), lambda: ss.fit_loss(snapshot="own.npz")):
+        with pytest.raises(ss.InputError, match="Expected a Snapshot"):
+            call()

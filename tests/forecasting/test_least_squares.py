@@ -8,6 +8,7 @@ import torch
 from torch.optim import SGD, Adam, AdamW, RMSprop
 
 import sde_sim as ss
+from sde_sim.forecasting.snapshot import snapshot_of
 from sde_sim.forecasting.statistics import Estimate
 
 STEPS = 90
@@ -61,7 +62,7 @@ def measured(request, regression):
 
 def with_exact_noise(snapshot, problem, rule):
     """Its nodes are exact already. With exact weights too, nothing random is left."""
-    model = snapshot._model
+    model = snapshot.spectral_model
     kind, settings = RULES[rule]
     root = np.sqrt(settings["lr"] * (np.ones(6) if kind is SGD else (np.diag(problem.covariance) / 16) ** -0.5))
     values, vectors = np.linalg.eigh(root[:, None] * problem.hessian * root)
@@ -70,7 +71,7 @@ def with_exact_noise(snapshot, problem, rule):
     shape = (2, 2, 3, 6)
     modes = replace(model.modes, nodes=np.broadcast_to(values, shape), weights=np.broadcast_to(weights, shape))
     noise = replace(model.noise, total=Estimate(weights.sum(), 0.0))
-    return replace(snapshot, _model=replace(model, modes=modes, noise=noise, noise_elasticity=0.0))
+    return snapshot_of(replace(model, modes=modes, noise=noise, noise_elasticity=0.0))
 
 
 CHANGES = {
@@ -100,7 +101,7 @@ def test_the_forecast_is_the_dense_recursion(regression, measured, change):
 @pytest.mark.parametrize(("size", "sampling"), [(16, "replacement"), (20, "shuffle"), (32, "shuffle")])
 def test_the_floor_is_where_the_forecast_ends_up(regression, measured, size, sampling):
     rule, snapshot = measured
-    model = with_exact_noise(snapshot, regression, rule)._model
+    model = with_exact_noise(snapshot, regression, rule).spectral_model
     still = replace(model, rule=replace(model.rule, coefficients=model.rule.coefficients._replace(square_weight=0.0)))
     batching = replace(model.batching, batch_size=size, sampling=sampling)
     late = still.curve(np.ones(200_000), batching, errors=False).noise_loss.value[-batching.steps_per_epoch :]
@@ -151,10 +152,10 @@ def test_against_torch_optim(regression, kind, settings, size):
         weights.grad = (counts * (weights @ X.T - y)) @ X / size
         real.step()
     expected = np.trace(regression.hessian @ np.cov(weights.numpy(), rowvar=False)) / 2
-    model = snapshot._model
+    model = snapshot.spectral_model
     held = replace(model, noise_elasticity=0.0, noise=replace(model.noise, sensitivity=0.0))
     following, fixed = (
         abs(ss.forecast(each, steps=300, batch_size=size).noise_loss[-1] / expected - 1)
-        for each in (snapshot, replace(snapshot, _model=held))
+        for each in (snapshot, snapshot_of(held))
     )
     assert following < fixed / 2 and fixed > 0.2

@@ -74,7 +74,7 @@ def test_a_slow_trend_spoils_only_the_gain(regression):
     left = np.exp(-1000 * 0.05 * values[0])
     distance = np.sqrt(0.25 * floor / (values[0] / 2 * (left - left**2)))  # it falls 0.25 floors in steps 500 to 1,000
     snapshot = taken(regression, SGD, torch.tensor(distance * vectors[:, 0]), lr=0.05)
-    assert snapshot._model.mean_loss_fall(500, 1000).value == pytest.approx(0.25 * floor, rel=0.01)
+    assert snapshot.spectral_model.mean_loss_fall(500, 1000).value == pytest.approx(0.25 * floor, rel=0.01)
     assert ss.forecast(snapshot, steps=1000).notes == ()
     assert "gain leaves that out" in words(ss.forecast(snapshot, steps=1000, lr_factor=0.25))
 

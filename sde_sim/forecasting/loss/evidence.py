@@ -9,9 +9,9 @@ from typing import Self
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim.forecasting.spectral_model import SpectralModel
+from sde_sim.forecasting.snapshot import Snapshot
 
-from .log import FEWEST_LOSSES, LogRecord
+from .log import FEWEST_LOSSES, TrainingLog
 from .model import Course, Model, Parameters, relaxed
 from .recording import TIME_CONSTANTS
 
@@ -40,10 +40,10 @@ def thinned(steps: Array, losses: Array, most: int) -> tuple[Array, Array]:
     return tuple(np.array(points).T)
 
 
-def fitted_points(log: LogRecord) -> tuple[Array, Array]:
+def fitted_points(log: TrainingLog) -> tuple[Array, Array]:
     first = min(np.searchsorted(log.steps, _EARLY_SHARE * log.steps[-1]), max(len(log.steps) - FEWEST_LOSSES, 0))
     first += log.steps[first] == 0
-    return thinned(log.steps[first:], log.losses[first:], _MOST_POINTS)
+    return thinned(log.steps[first:], log.loss[first:], _MOST_POINTS)
 
 
 def _white_scatter(values: Array) -> float:
@@ -62,7 +62,7 @@ class Losses:
     inflation: float = 1.0  # of its error, as neighbouring points err alike
 
     @classmethod
-    def from_log(cls, log: LogRecord, reference_rate: float) -> Self:
+    def from_log(cls, log: TrainingLog, reference_rate: float) -> Self:
         steps, values = fitted_points(log)
         return cls(Course.from_rates(log.rates, reference_rate, steps), steps, values, _white_scatter(values))
 
@@ -101,7 +101,7 @@ class Variogram:
     errors: Array
 
     @classmethod
-    def from_log(cls, log: LogRecord, reference_rate: float) -> Self | None:
+    def from_log(cls, log: TrainingLog, reference_rate: float) -> Self | None:
         """Return None if the log has no recording, or too short a one."""
         recording = log.recording
         if recording is None:
@@ -113,7 +113,7 @@ class Variogram:
         time_constants = TIME_CONSTANTS[:count]
         edges = recording.first_step + recording.width * np.arange(rows + 1.0)
         logged = recording.training[np.isfinite(recording.training[:, 1])]
-        steps, losses = logged.T if len(logged) >= len(log.steps) else (log.steps, log.losses)
+        steps, losses = logged.T if len(logged) >= len(log.steps) else (log.steps, log.loss)
         losses = np.interp(edges[1:], *thinned(steps, losses, _MOST_POINTS // 4))
         averages = relaxed(np.outer(recording.width / time_constants, np.ones(rows)), losses - losses.min())
         lag = np.diff(averages, axis=1) * (1 - time_constants[:, None]) / recording.width  # L(θ′) − L(θ)
@@ -152,11 +152,12 @@ class SnapshotNoise:
     errors: Array
 
     @classmethod
-    def from_snapshot(cls, snapshot: SpectralModel, factor: float, steps: int) -> Self:
+    def from_snapshot(cls, snapshot: Snapshot, reference_rate: float, steps: int) -> Self:
         edges = np.append(0, 2 ** np.arange(np.clip(np.log2(steps / 4), 3, 14), dtype=int))
-        noise = snapshot.curve(np.ones(edges[-1]), snapshot.batching).noise_loss
+        modes = snapshot.spectral_model
+        noise = modes.curve(np.ones(edges[-1]), modes.batching).noise_loss
         errors = np.hypot(noise.error[edges], _SNAPSHOT_ERROR * noise.value[edges[-1]])
-        return cls(Course(edges, np.full(len(edges) - 1, factor)), noise.value[edges], errors)
+        return cls(Course(edges, np.full(len(edges) - 1, snapshot.lr / reference_rate)), noise.value[edges], errors)
 
     def residuals(self, model: Model, parameters: Parameters) -> Array:
         return np.asarray((model.noise(parameters, self.course) - self.values) / self.errors)

@@ -12,10 +12,10 @@ import scipy
 
 from sde_sim._support.checks import Array
 from sde_sim.errors import InputError
-from sde_sim.forecasting.spectral_model import SpectralModel
+from sde_sim.forecasting.snapshot import Snapshot
 
 from .evidence import Losses, SnapshotNoise, Variogram, fitted_points
-from .log import FEWEST_LOSSES, LogRecord
+from .log import FEWEST_LOSSES, TrainingLog
 from .model import KNOTS, Model, Parameters
 
 _ROUNDS = 5  # of fitting, and then estimating the errors from the fit
@@ -63,7 +63,7 @@ class Fit:
         return total
 
 
-def fit_logs(logs: Sequence[LogRecord], snapshot: SpectralModel | None = None) -> Fit:
+def fit_logs(logs: Sequence[TrainingLog], snapshot: Snapshot | None = None) -> Fit:
     for log in logs:
         if len(log.steps) - (log.steps[0] == 0) < FEWEST_LOSSES:
             raise InputError(f"A fit needs {FEWEST_LOSSES} losses after step 0, and a log has {len(log.steps)} in all.")
@@ -73,11 +73,11 @@ def fit_logs(logs: Sequence[LogRecord], snapshot: SpectralModel | None = None) -
     noises: list[Variogram | SnapshotNoise] = [
         *filter(None, (Variogram.from_log(log, model.reference_rate) for log in logs))
     ]
+    adaptive = [log.recording.adaptive for log in logs if log.recording]
     if snapshot is not None:
-        factor = next(filter(None, snapshot.rule.rates)) / model.reference_rate
-        noises.append(SnapshotNoise.from_snapshot(snapshot, factor, logs[0].rates.last_step))
-    kinds = [log.recording.adaptive for log in logs if log.recording] + ([snapshot.rule.adaptive] if snapshot else [])
-    means, spreads = _prior(losses[0], kinds[0] if kinds else None, bool(noises))
+        noises.append(SnapshotNoise.from_snapshot(snapshot, model.reference_rate, logs[0].rates.last_step))
+        adaptive.append(snapshot.spectral_model.rule.adaptive)
+    means, spreads = _prior(losses[0], adaptive[0] if adaptive else None, bool(noises))
 
     spacing = np.log(model.reference_progress / model.first_progress) / KNOTS
     roughness = _ROUGHNESS
@@ -106,7 +106,7 @@ def fit_logs(logs: Sequence[LogRecord], snapshot: SpectralModel | None = None) -
     return Fit(model, vector, deviations, roughness, losses, bool(noises))
 
 
-def _model_for(logs: Sequence[LogRecord]) -> Model:
+def _model_for(logs: Sequence[TrainingLog]) -> Model:
     rate = max(float(log.rates.means(np.linspace(0, log.rates.last_step, 101)).max()) for log in logs)
     firsts = [np.interp(fitted_points(log)[0][0], log.rates.steps, log.rates.sums) for log in logs]
     if not min(firsts) > 0:

@@ -13,19 +13,19 @@ import numpy as np
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array, frozen
 from sde_sim._support.memory import require_memory
-from sde_sim._support.notes import Note, warn_of
-from sde_sim._support.text import summary
+from sde_sim._support.notes import warn_of
+from sde_sim._support.result import Result, Summary
 from sde_sim.errors import InputError
-from sde_sim.forecasting.snapshot import Snapshot, unwrap_snapshot
+from sde_sim.forecasting.snapshot import Snapshot, require_snapshot
 
 from .evidence import thinned
 from .fit import Fit, fit_logs
 from .limits import fit_notes, forecast_notes
-from .log import LogRecord, TrainingLog, unwrap_log
+from .log import TrainingLog, recorded_log
 from .log_files import load_log
 from .model import Course
 from .rates import Rate, Rates, checked_rates
-from .recorder import Recorder, unwrap_recorder
+from .recorder import Recorder
 from .recording import EXAMPLE
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ _POWERS = (1.0, 0.5, 2.0)
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class LossForecast:
+class LossForecast(Result):
     """A forecast of the loss. `loss`, `lower` and `upper` have an entry for each step, from 0 at `start`.
 
     Attributes
@@ -63,30 +63,21 @@ class LossForecast:
     lr: Array
     start: int
     kind: str
-    notes: tuple[Note, ...]
-    _log: LogRecord
+    log: TrainingLog  # which a plot shows before the forecast
 
     @property
     def final_loss(self) -> float:
         return float(self.loss[-1])
 
-    def _unwrapped(self) -> LogRecord:
-        return self._log
-
-    def __repr__(self) -> str:
-        rows = {
+    def _summary(self) -> Summary:
+        return f"Forecast for step {self.start + len(self.lr):,}", {
             self.kind: f"{self.final_loss:.4g}, between {self.lower[-1]:.4g} and {self.upper[-1]:.4g} (90%)",
             "rate": f"{self.lr[0]:.3g} at first, {self.lr[-1]:.3g} at the end",
         }
-        return "\n  Note: ".join([summary(f"Forecast for step {self.start + len(self.lr):,}", rows), *self.notes])
-
-
-def past_of(curve: LossForecast) -> LogRecord:
-    return curve._unwrapped()
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class LossLaw:
+class LossLaw(Result):
     """The result of `fit_loss`.
 
     Attributes
@@ -109,9 +100,8 @@ class LossLaw:
     highest_lr: float
     noise_floor: float
     noise_floor_error: float
-    notes: tuple[Note, ...]
-    _fit: Fit
-    _log: LogRecord
+    fit: Fit
+    log: TrainingLog  # the first, from which forecasts go on
 
     def forecast(
         self, *, steps: int, lr: Rate | None = None, start: int | None = None, batch_factor: float = 1
@@ -144,7 +134,7 @@ class LossLaw:
         steps, start, batch_factor = self._checked(steps, start, batch_factor)
         if callable(lr):
             lr = [lr(step) for step in range(steps)]
-        present = float(self._log.rates.before(np.array([start]))[0]) if start else self.lr
+        present = float(self.log.rates.before(np.array([start]))[0]) if start else self.lr
         curve = self._forecast(checked_rates(present if lr is None else lr, steps), start, batch_factor)
         warn_of(curve.notes)
         return curve
@@ -172,7 +162,7 @@ class LossLaw:
         ((1000,), True)
         """
         steps, start, batch_factor = self._checked(steps, start, batch_factor)
-        logged = self._log.rates
+        logged = self.log.rates
         highest_so_far = np.maximum.accumulate(logged.means(logged.steps))
 
         def schedule(at: Array, peak: float, share: float, power: float) -> Array:
@@ -184,7 +174,7 @@ class LossLaw:
             edges = np.linspace(0, steps, min(steps, 1000) + 1).round()
             rates = Rates.from_stretches(edges, schedule((edges[:-1] + edges[1:] - 1) / 2, *choice))
             course = self._course(rates, start, batch_factor, np.empty(0))
-            return float(self._fit.model.loss(self._fit.parameters, course)[-1])
+            return float(self.fit.model.loss(self.fit.parameters, course)[-1])
 
         peaks = [peak for peak in (self.lr, *np.multiply(_PEAKS, self.highest_lr)) if peak > 0]
         best = min(product(peaks, _COOLDOWNS, _POWERS), key=final_loss)
@@ -204,11 +194,11 @@ class LossLaw:
         steps = later.last_step
         near_an_end = np.geomspace(1, steps, _MARKS // 4)
         marks = np.concatenate([marks, np.linspace(0, steps, _MARKS), near_an_end, steps - near_an_end]).round()
-        course = Course.from_rates(self._log.rates.then(start, later), self._fit.model.reference_rate, start + marks)
+        course = Course.from_rates(self.log.rates.then(start, later), self.fit.model.reference_rate, start + marks)
         return replace(course, batch_factors=np.where(course.edges[:-1] < start, 1.0, batch_factor))
 
     def _forecast(self, rates: Array, start: int, batch_factor: float) -> LossForecast:
-        fit = self._fit
+        fit = self.fit
         # The loss answers within a few steps to a jump in the rate.
         jumps = np.argsort(-np.abs(np.diff(rates)))[:8] + 1
         marks = np.minimum(np.add.outer(jumps, [0, *4 ** np.arange(6)]), len(rates)).ravel()
@@ -224,7 +214,7 @@ class LossLaw:
         def at_each_step(values: Array) -> Array:
             return np.asarray(np.interp(start + np.arange(len(rates) + 1), course.edges[later], values))
 
-        least = 0 if self._log.losses.min() >= 0 else -np.inf
+        least = 0 if self.log.loss.min() >= 0 else -np.inf
         lower, loss, upper = (
             frozen(at_each_step(np.maximum(loss + side * _NINETY_PERCENT * np.sqrt(variance), least)))
             for side in (-1, 0, 1)
@@ -238,25 +228,24 @@ class LossLaw:
             start=start,
             kind=self.kind,
             notes=(*self.notes, *notes),
-            _log=self._log,
+            log=self.log,
         )
 
     def _with_early_steps(self, progress: Array, loss: Array, variance: Array) -> tuple[Array, Array]:
         """Where the progress is less than any that was fitted, read the loss off the log, at the same progress."""
-        model = self._fit.model
-        log = self._log
-        steps, losses = thinned(log.steps, log.losses, 2000)
+        model = self.fit.model
+        log = self.log
+        steps, losses = thinned(log.steps, log.loss, 2000)
         logged = np.interp(progress, np.interp(steps, log.rates.steps, log.rates.sums) / model.reference_rate, losses)
         earliness = np.maximum(1 - progress / model.first_progress, 0)
         loss = np.where(earliness > 0, np.maximum(loss, logged), loss)
         return loss, variance + (earliness * np.abs(loss) / 4) ** 2
 
-    def __repr__(self) -> str:
-        rows = {
+    def _summary(self) -> Summary:
+        return f"Fit of the {self.kind} up to step {self.last_step:,}", {
             "rate": f"{self.lr:.3g} at the end, {self.highest_lr:.3g} at the highest",
             "noise floor": f"{self.noise_floor:.3g} +/- {self.noise_floor_error:.2g} at that highest rate",
         }
-        return "\n  Note: ".join([summary(f"Fit of the {self.kind} up to step {self.last_step:,}", rows), *self.notes])
 
 
 def fit_loss(runs: Source | Sequence[Source] | None = None, *, snapshot: Snapshot | None = None) -> LossLaw:
@@ -288,13 +277,16 @@ def fit_loss(runs: Source | Sequence[Source] | None = None, *, snapshot: Snapsho
     >>> fit_loss().kind
     'validation loss'
     """
-    given = runs if isinstance(runs, list | tuple) else [EXAMPLE if runs is None else runs]
+    runs = EXAMPLE if runs is None else runs
+    given = runs if isinstance(runs, Sequence) and not isinstance(runs, str) else [runs]
     logs = [_as_log(run) for run in given]
     if not logs:
         raise InputError("runs is empty. Give a Recorder, a TrainingLog or a file.")
     if {"validation loss", "training loss"} <= {log.kind for log in logs}:
         raise InputError("Some logs give the validation loss and some the training loss. Name one by load_log's loss=.")
-    fit = fit_logs(logs, None if snapshot is None else unwrap_snapshot(snapshot))
+    if snapshot is not None:
+        require_snapshot(snapshot)
+    fit = fit_logs(logs, snapshot)
     first = logs[0]
     floor = float(np.exp(fit.parameters.log_floor))
     return LossLaw(
@@ -305,14 +297,14 @@ def fit_loss(runs: Source | Sequence[Source] | None = None, *, snapshot: Snapsho
         noise_floor=floor,
         noise_floor_error=floor * fit.floor_deviation,
         notes=fit_notes(fit, logs),
-        _fit=fit,
-        _log=first,
+        fit=fit,
+        log=first,
     )
 
 
-def _as_log(run: object) -> LogRecord:
+def _as_log(run: Source) -> TrainingLog:
     if isinstance(run, Recorder):
-        return LogRecord.from_recording(unwrap_recorder(run))
+        return recorded_log(run.recording)
     if isinstance(run, Snapshot):
         raise InputError("A snapshot has no trend. Give a log, and the snapshot as snapshot=.")
-    return unwrap_log(run if isinstance(run, TrainingLog) else load_log(run))
+    return run if isinstance(run, TrainingLog) else load_log(run)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim._support.notes import Note, info, unreliable
+from sde_sim._support.notes import Note, Notes, info, unreliable
 
 from .fit import Fit
-from .log import LogRecord
+from .log import TrainingLog
 
 _UNKNOWN_FLOOR = 0.5  # the deviation of the floor's logarithm
 _SPIKE = 8  # times the scatter
@@ -19,7 +19,7 @@ _FURTHER = 3, 10  # times the log's progress, likewise
 _BATCH_CHANGE = 1, 8  # the factor either way, likewise
 
 
-def fit_notes(fit: Fit, logs: Sequence[LogRecord]) -> tuple[Note, ...]:
+def fit_notes(fit: Fit, logs: Sequence[TrainingLog]) -> Notes:
     notes = [note for log in logs for note in (*log.notes, *_recording_notes(log))]
     for losses in fit.losses:
         misfit = losses.misfit(fit.model, fit.parameters)
@@ -40,7 +40,7 @@ def fit_notes(fit: Fit, logs: Sequence[LogRecord]) -> tuple[Note, ...]:
     return tuple(dict.fromkeys(notes))
 
 
-def _recording_notes(log: LogRecord) -> list[Note]:
+def _recording_notes(log: TrainingLog) -> list[Note]:
     recording = log.recording
     notes = []
     if recording and recording.first_step:

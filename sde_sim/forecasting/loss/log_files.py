@@ -16,15 +16,7 @@ from sde_sim._support.devices import require_extra
 from sde_sim._support.memory import require_memory
 from sde_sim.errors import InputError
 
-from .log import (
-    FEWEST_LOSSES,
-    LogRecord,
-    TrainingLog,
-    checked_steps,
-    rates_from,
-    too_few_validation_notes,
-    wrap_log,
-)
+from .log import FEWEST_LOSSES, TrainingLog, checked_steps, rates_from, recorded_log, too_few_validation_notes
 from .rates import Rate, Rates
 from .recording import Recording
 
@@ -80,7 +72,7 @@ def load_log(
     import pandas
 
     if isinstance(source, pandas.DataFrame):
-        return wrap_log(_Table(source.reset_index(drop=not any(source.index.names))).log(loss, lr, step))
+        return _Table(source.reset_index(drop=not any(source.index.names))).log(loss, lr, step)
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"load_log takes a path or a DataFrame, not a {type(source).__name__}.")
     path = Path(source)
@@ -89,9 +81,9 @@ def load_log(
     if path.suffix.lower() == ".npz":
         if (loss, lr, step) != (None, None, None):
             raise InputError("A recording knows its steps, losses and rates. Leave out loss, lr and step.")
-        return wrap_log(LogRecord.from_recording(Recording.load(path)))
+        return recorded_log(Recording.load(path))
     try:
-        return wrap_log(_Table(_read(path)).log(loss, lr, step))
+        return _Table(_read(path)).log(loss, lr, step)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     except (ValueError, TypeError, RecursionError) as error:
@@ -151,7 +143,7 @@ class _Table:
         self._frame = frame.set_axis(names, axis=1)
         self._columns = [name for name in names if not name.endswith(("__MIN", "__MAX"))]  # W&B's copies
 
-    def log(self, loss: str | None, lr: str | Rate | None, step: str | None) -> LogRecord:
+    def log(self, loss: str | None, lr: str | Rate | None, step: str | None) -> TrainingLog:
         step = self._chosen("step", step, self._step_columns)
         steps = self._numbers(step)
         if self._frame[step].astype(str).str.fullmatch(r"\d{1,3}(\.\d{3})+").any():
@@ -180,7 +172,7 @@ class _Table:
         is_validation = bool(_VALIDATION & set(_words(column)))
         kind = "validation loss" if is_validation else "training loss" if loss is None else "loss"
         notes = () if is_validation or loss is not None else too_few_validation_notes(count)
-        return LogRecord.from_rows(at, losses, rates, kind, notes)
+        return TrainingLog(steps=at, loss=losses, lr=rates, kind=kind, notes=notes)
 
     def _chosen(self, role: str, given: str | None, candidates: list[str]) -> str:
         listed = ", ".join(map(repr, self._columns)) or "none"

@@ -154,7 +154,8 @@ class Recorder:
                 merged[row // 2] = np.add(merged.get(row // 2, 0), sums).tolist()
         self._training = merged
 
-    def _recording(self) -> Recording:
+    @property
+    def recording(self) -> Recording:
         from .products import trained_weights
 
         self._collect()
@@ -186,7 +187,7 @@ class Recorder:
         >>> import torch
         >>> Recorder(torch.optim.SGD([torch.ones(3, requires_grad=True)])).save("run.npz")
         """
-        self._recording().save(path)
+        self.recording.save(path)
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that a new recorder needs to go on after a restart. Keep it in the run's checkpoint.
@@ -244,10 +245,6 @@ class Recorder:
 
     def __repr__(self) -> str:
         return f"Recorder at step {self.steps:,}"
-
-
-def unwrap_recorder(recorder: Recorder) -> Recording:
-    return recorder._recording()
 
 
 def _as_float(name: str, loss: Any) -> float | None:
