@@ -47,6 +47,7 @@ class CurveComparison(Result):
 
 @compare_results.register(Continuation)
 def compare_curves(real: Continuation, curve: object, tolerance: float) -> CurveComparison:
+    """Put a confidence interval about (measured − expected) / scale in each third of the run, and judge them all."""
     if not isinstance(curve, Forecast):
         raise mismatch(real, curve)
     _require_same_plan(real.plan, curve.plan)

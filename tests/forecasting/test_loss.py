@@ -194,6 +194,7 @@ def test_columns_may_be_named_and_few_evaluations_are_passed_over():
         ("a.csv", "step,loss\n1,2\n2,1\n", "no column seems to be the lr.*'step', 'loss'"),
         ("a.csv", "step,a - loss,b - loss,lr\n1,2,2,1\n2,1,1,1\n", "several columns may be the loss"),
         ("a.csv", "epoch,loss,lr\n1,2,1\n2,1,1\n", "Name one with step="),
+        ("a.csv", "it,loss,lr\n1,2,1\n2,1,1\n", "Name one with step=.*'it', 'loss', 'lr'"),
         ("a.csv", "step,loss,lr\n1,2,1\n2,oops,1\n", "'loss' must hold numbers"),
         ("a.csv", "step;loss;lr\n1.000;2;1\n2.000;1;1\n", "separate thousands"),
         ("a.csv", "", "cannot be read"),

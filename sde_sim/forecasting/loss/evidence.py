@@ -41,13 +41,18 @@ def thinned(steps: Array, losses: Array, most: int) -> tuple[Array, Array]:
 
 
 def fitted_points(log: TrainingLog) -> tuple[Array, Array]:
+    """Return the steps and losses that are fitted. Step 0 never is, as a power law has its pole there."""
     first = min(np.searchsorted(log.steps, _EARLY_SHARE * log.steps[-1]), max(len(log.steps) - FEWEST_LOSSES, 0))
     first += log.steps[first] == 0
     return thinned(log.steps[first:], log.loss[first:], _MOST_POINTS)
 
 
 def _white_scatter(values: Array) -> float:
-    """Return the scatter from one point to the next, which needs no fit."""
+    """Return the scatter from one point to the next, which needs no fit.
+
+    Second differences remove a smooth trend, and multiply the variance of independent errors by 1 + 4 + 1. The small
+    share of the range keeps the scatter of an exact curve above zero.
+    """
     return float(robust_deviation(np.diff(values, 2)) / 6**0.5 + 1e-4 * np.ptp(values))
 
 
@@ -74,13 +79,21 @@ class Losses:
         return np.asarray(model.loss(parameters, self.course)[self.course.places(self.steps)] - self.values)
 
     def residuals(self, model: Model, parameters: Parameters) -> Array:
-        """Return residuals whose squares are Student's t's log-likelihood, so that a spike counts for little."""
+        """Return residuals whose squares are Student's t's log-likelihood, so that a spike counts for little.
+
+        With x the misfit over the scatter, and four degrees of freedom, −2 ln p = 5 ln(1 + x² / 4).
+        """
         scaled = self.misfit(model, parameters) / self.scatter
         return np.asarray(np.sign(scaled) * np.sqrt(5 * np.log1p(scaled**2 / 4)) / self.inflation)
 
     def rescaled(self, model: Model, parameters: Parameters) -> Self:
-        """Return these losses with the errors that a fit's residuals show."""
+        """Return these losses with the errors that a fit's residuals show.
+
+        If neighbours' errors have the correlation ρ, as in an AR(1) process, then the error of their mean is
+        √((1 + ρ) / (1 − ρ)) times that of independent ones. That is the `inflation`.
+        """
         misfit = self.misfit(model, parameters)
+        # A curve that was fitted to few points lies closer to them than the true one does.
         scatter = robust_deviation(misfit) * (1 + 3 / len(misfit)) + 1e-4 * np.ptp(self.values)
         clipped = np.clip(misfit / scatter, -3, 3)
         correlation = np.clip(clipped[1:] @ clipped[:-1] / (clipped @ clipped + 1e-9), 0, 0.9)
@@ -92,6 +105,9 @@ class Variogram:
     """½ E (θ − θ′)ᵀ H (θ − θ′), between the weights and those about τ steps before, for each time constant τ.
 
     It is the Bregman divergence g·(θ − θ′) + L(θ′) − L(θ), since a gradient's noise is independent of the past.
+    A bar stands for the moving average over τ steps. The recorder gives the products g·(θ − θ̄), and the log the rest:
+
+        variogram(τ) = mean of g·(θ − θ̄) + L̄ − L
     """
 
     course: Course
@@ -115,11 +131,13 @@ class Variogram:
         logged = recording.training[np.isfinite(recording.training[:, 1])]
         steps, losses = logged.T if len(logged) >= len(log.steps) else (log.steps, log.loss)
         losses = np.interp(edges[1:], *thinned(steps, losses, _MOST_POINTS // 4))
+        # A step moves L̄ by (L − L̄) / (τ − 1), so L̄ − L follows from the slope of L̄.
         averages = relaxed(np.outer(recording.width / time_constants, np.ones(rows)), losses - losses.min())
-        lag = np.diff(averages, axis=1) * (1 - time_constants[:, None]) / recording.width  # L(θ′) − L(θ)
+        lag = np.diff(averages, axis=1) * (1 - time_constants[:, None]) / recording.width
         first = int(_SETTLING_SHARE * rows)
         divergences = (recording.products.T[:count] + lag)[:, first:]
         values = divergences.mean(axis=1)
+        # The error comes from the differences between successive eighths, which a slow drift hardly enters.
         parts = np.array([part.mean(axis=1) for part in np.array_split(divergences, 8, axis=1)])
         scatter = np.sqrt(np.mean(np.diff(parts, axis=0) ** 2, axis=0) / (2 * len(parts)))
         errors = np.hypot(scatter, _PRODUCT_ERROR * np.abs(values) + 0.03 * np.abs(values).max()) + 1e-300
@@ -128,18 +146,22 @@ class Variogram:
         return cls(course, stretches, time_constants, values, errors)
 
     def residuals(self, model: Model, parameters: Parameters) -> Array:
-        levels = model.levels(parameters, self.course)[:, 1:][:, self.stretches]
+        """Hold the variogram against the model's. With m = h f τ, and a mode at the level u on its way to T = f^p:
+
+            variogram(τ) = Σₖ Nₖ 2m (T + 2m u) / ((1 + m)(1 + 2m))
+
+        Once a mode has settled, u = T, and its term is exactly 2 Nₖ T m / (1 + m). Before that the formula joins two
+        limits: over a short time the mode diffuses as fast as a settled one, 2mT, and over a long one it gives 2u.
+        """
         weights = np.diff(self.course.edges)[self.stretches]
         weights = weights / weights.sum()
+        levels = model.levels(parameters, self.course)[:, 1:][:, self.stretches] @ weights
         factors = self.course.factors[self.stretches]
-        # The rate is taken at its mean, weighted by the noise that it makes.
         target = factors**parameters.noise_power @ weights
-        moved = np.outer(self.time_constants, model.speeds) * (
-            factors ** (1 + parameters.noise_power) @ weights / target
-        )
-        # A mode that has not settled diffuses as fast as a settled one, but is drawn back less.
-        shares = 2 * moved * (target + 2 * moved * (levels @ weights)) / ((1 + moved) * (1 + 2 * moved))
-        expected = shares @ model.spectrum(parameters)
+        # The rate is taken at its mean, weighted by the noise that it makes.
+        factor = factors ** (1 + parameters.noise_power) @ weights / target
+        m = np.outer(self.time_constants, model.speeds) * factor
+        expected = 2 * m * (target + 2 * m * levels) / ((1 + m) * (1 + 2 * m)) @ model.spectrum(parameters)
         return np.asarray((expected - self.values) / self.errors)
 
 

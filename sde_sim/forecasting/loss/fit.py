@@ -2,6 +2,11 @@
 
 Every parameter has a Gaussian prior. So one that the data do not identify keeps its prior's spread, and that widens
 the interval of any forecast that depends on it.
+
+The search is over the parameters' standard scores s = (θ − prior mean) / prior deviation, which all have one scale.
+With r the residuals of `evidence.py`, and J the Jacobian of (s, r) at the minimum:
+
+    −2 ln posterior = |s|² + |r(s)|²          Cov s = (JᵀJ)⁻¹
 """
 
 from collections.abc import Callable, Sequence
@@ -43,27 +48,38 @@ class Fit:
         return float(np.linalg.norm(self.deviations[:, Parameters._fields.index("log_floor")]))
 
     def unexplained_variance(self, progress: Array, noise: Array) -> Array:
-        """Return what no parameter holds: bends yet to come, the spectrum's true shape, and a run's own scatter."""
+        """Return what no parameter holds: bends yet to come, the spectrum's true shape, and a run's own scatter.
+
+        Past the log's end, the trend's relative slope is taken to go on as a random walk in x = ln(S / S_ref). The
+        fall of the trend is the slope's integral, so the walk adds the variance (roughness × fall)² x / 3.
+        """
         reference = self.model.reference_progress
         beyond = np.log(np.maximum(progress / reference, 1))
         fall = self.parameters.level - self.model.trend(self.parameters, np.maximum(progress, reference))
         losses = self.losses[0]
         usual_noise = np.median(self.model.noise(self.parameters, losses.course)[losses.course.places(losses.steps)])
+        # A run with more noise in its loss also scatters more about the mean loss.
         scatter = losses.scatter * np.clip(noise / usual_noise, 0.5, 4)
         return np.asarray(
             (self.roughness * fall) ** 2 * beyond / 3 + (_SHAPE_ERROR * (noise - usual_noise)) ** 2 + scatter**2
         )
 
     def variance(self, function: Callable[[Parameters], Array]) -> Array:
-        """Return the variance of a function of the parameters, by the delta method."""
+        """Return the variance of a function of the parameters, by the delta method.
+
+            Var F = Σᵢ (∇F · deviationᵢ)²
+
+        Each term is a central difference, over a quarter of the deviation to either side.
+        """
         total = np.zeros(1)
-        for row in self.deviations / 4:
-            above, below = (function(Parameters.from_vector(self.vector + side)) for side in (row, -row))
-            total = total + 4 * (above - below) ** 2
+        for row in self.deviations:
+            above, below = (function(Parameters.from_vector(self.vector + side / 4)) for side in (row, -row))
+            total = total + (2 * (above - below)) ** 2
         return total
 
 
 def fit_logs(logs: Sequence[TrainingLog], snapshot: Snapshot | None = None) -> Fit:
+    """Fit the logs together. The losses' scatter and the trend's roughness are unknown, and are found in rounds."""
     for log in logs:
         if len(log.steps) - (log.steps[0] == 0) < FEWEST_LOSSES:
             raise InputError(f"A fit needs {FEWEST_LOSSES} losses after step 0, and a log has {len(log.steps)} in all.")
@@ -79,6 +95,7 @@ def fit_logs(logs: Sequence[TrainingLog], snapshot: Snapshot | None = None) -> F
         adaptive.append(snapshot.spectral_model.rule.adaptive)
     means, spreads = _prior(losses[0], adaptive[0] if adaptive else None, bool(noises))
 
+    # The bends are the steps of a random walk in ln S, so each has the prior variance roughness² × spacing.
     spacing = np.log(model.reference_progress / model.first_progress) / KNOTS
     roughness = _ROUGHNESS
 
@@ -96,17 +113,21 @@ def fit_logs(logs: Sequence[TrainingLog], snapshot: Snapshot | None = None) -> F
         scores = np.clip((vector - means) / scales(), -_FARTHEST, _FARTHEST)
         result = scipy.optimize.least_squares(residuals, scores, bounds=(-_FARTHEST, _FARTHEST), ftol=1e-4, max_nfev=40)
         vector = means + scales() * result.x
+        # With J = U Σ Vᵀ, the rows of Σ⁻¹ Vᵀ are a square root of (JᵀJ)⁻¹.
         _, singular_values, axes = np.linalg.svd(result.jac, full_matrices=False)
         root = axes / singular_values[:, None]
         deviations = root * scales()
         losses = [each.rescaled(model, Parameters.from_vector(vector)) for each in losses]
-        # MacKay's (1992) update for the size of the bends, with one more bend of the usual size.
+        # MacKay's (1992) update for the size of the bends, with one more bend of the usual size ρ₀:
+        #     roughness² = (Σ bend² / spacing + ρ₀²) / (γ + 1),    γ = Σ (1 − Var s) over the bends,
+        # where γ is the number of bends that the data determine.
         determined = KNOTS - np.square(root[:, -KNOTS:]).sum()
         roughness = np.sqrt((vector[-KNOTS:] @ vector[-KNOTS:] / spacing + _ROUGHNESS**2) / (determined + 1))
     return Fit(model, vector, deviations, roughness, losses, bool(noises))
 
 
 def _model_for(logs: Sequence[TrainingLog]) -> Model:
+    # The reference is the highest rate that lasted for a hundredth of a run, so that a brief peak does not set it.
     rate = max(float(log.rates.means(np.linspace(0, log.rates.last_step, 101)).max()) for log in logs)
     firsts = [np.interp(fitted_points(log)[0][0], log.rates.steps, log.rates.sums) for log in logs]
     if not min(firsts) > 0:

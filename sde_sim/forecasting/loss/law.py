@@ -166,6 +166,7 @@ class LossLaw(Result):
         highest_so_far = np.maximum.accumulate(logged.means(logged.steps))
 
         def schedule(at: Array, peak: float, share: float, power: float) -> Array:
+            """Return peak × warm-up × (1 − c^power), where c runs from 0 to 1 over the last `share` of the steps."""
             warm_up = np.interp(start + at, logged.steps[:-1], highest_so_far) / highest_so_far[-1]
             cooled = np.clip(1 - (1 - at / steps) / share, 0, 1) if share else 0 * at
             return np.asarray(peak * warm_up * (1 - cooled**power))
@@ -191,6 +192,7 @@ class LossLaw(Result):
         return steps, start, check.number("batch_factor", batch_factor, above=1e-6, below=1e6)
 
     def _course(self, later: Rates, start: int, batch_factor: float, marks: Array) -> Course:
+        """Return the log's rates up to `start` and then the later ones, cut finely where the loss changes fast."""
         steps = later.last_step
         near_an_end = np.geomspace(1, steps, _MARKS // 4)
         marks = np.concatenate([marks, np.linspace(0, steps, _MARKS), near_an_end, steps - near_an_end]).round()
@@ -214,7 +216,7 @@ class LossLaw(Result):
         def at_each_step(values: Array) -> Array:
             return np.asarray(np.interp(start + np.arange(len(rates) + 1), course.edges[later], values))
 
-        least = 0 if self.log.loss.min() >= 0 else -np.inf
+        least = 0 if self.log.loss.min() >= 0 else -np.inf  # Most losses cannot be negative, but a likelihood's can.
         lower, loss, upper = (
             frozen(at_each_step(np.maximum(loss + side * _NINETY_PERCENT * np.sqrt(variance), least)))
             for side in (-1, 0, 1)
@@ -289,6 +291,7 @@ def fit_loss(runs: Source | Sequence[Source] | None = None, *, snapshot: Snapsho
     fit = fit_logs(logs, snapshot)
     first = logs[0]
     floor = float(np.exp(fit.parameters.log_floor))
+    # The rates are differences of running sums. Six digits give back the 0.006 that was logged, without the rounding.
     return LossLaw(
         kind=first.kind,
         last_step=first.rates.last_step,

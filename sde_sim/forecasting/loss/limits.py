@@ -25,6 +25,7 @@ def fit_notes(fit: Fit, logs: Sequence[TrainingLog]) -> Notes:
         misfit = losses.misfit(fit.model, fit.parameters)
         if spikes := int((np.abs(misfit) > _SPIKE * losses.scatter + 0.02 * np.ptp(losses.values + misfit)).sum()):
             notes.append(info("spikes", f"Losses far from the curve ({spikes:,} here) count for little in the fit."))
+        # The noise is taken out first, since a higher rate also raises the loss, and that is no overfitting.
         trend = losses.values - fit.model.noise(fit.parameters, losses.course)[losses.course.places(losses.steps)]
         parts = np.array_split(trend, min(len(trend) // 2, 6))
         medians = np.array([np.median(part) for part in parts])

@@ -25,11 +25,18 @@ if TYPE_CHECKING:
 
 # The names of a column of steps, best first. W&B's own "Step" counts calls, so a trainer's count comes before it.
 _STEPS = (
-    *("trainer global step", "train global step", "global step", "current steps"),
-    *("step", "steps", "iteration", "iter", "iter num", "train step", "it"),
+    "trainer global step",  # Lightning's, in W&B
+    "train global step",  # Hugging Face's, in W&B
+    "global step",
+    "current steps",  # LLaMA-Factory's
+    "step",
+    "steps",
+    "iteration",
+    "iter",  # nanoGPT's
 )
+# A loss with none of these words in its name is taken for the training loss, so a word left out would be a misreading.
 _VALIDATION = {"val", "valid", "validation", "eval", "dev"}
-_PLAIN_LOSS = {"loss", "train", "training", "step", *_VALIDATION}
+_PLAIN_LOSS = {"loss", "train", "training", "step", *_VALIDATION}  # Any other word names a part, as in "aux_loss".
 _IN_A_FOLDER = ("trainer_state.json", "metrics.csv")
 
 
@@ -163,6 +170,7 @@ class _Table:
         if lr is None or isinstance(lr, str):
             rate_steps, values = rows(self._chosen("lr", lr, self._rate_columns))
             logged = rates_from(values, rate_steps)
+            # The last rate is held for any losses that were logged after it.
             further = max(int(at.max()) - logged.last_step, 0)
             rates = logged.then(
                 logged.last_step, Rates.from_samples(np.zeros(1), values[[rate_steps.argmax()]], further)

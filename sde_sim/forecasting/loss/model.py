@@ -63,6 +63,7 @@ class Course:
         return np.asarray(self.factors * np.power(self.batch_factors, step_power))
 
     def places(self, marks: Array) -> Array:
+        """Return the index of each of these edges."""
         return np.searchsorted(self.edges, marks)
 
 
@@ -80,6 +81,7 @@ class Model:
         return np.geomspace(_SLOWEST_MODE / max(self.reference_progress, 100), _FASTEST_MODE, _MODES)
 
     def spectrum(self, parameters: Parameters) -> Array:
+        """Return Nₖ ∝ hₖ^β exp(−hₖ / h₀), which add up to the floor."""
         logs = parameters.tilt * np.log(self.speeds) - self.speeds / np.exp(parameters.log_cutoff)
         shape = np.exp(logs - logs.max())
         return np.asarray(np.exp(parameters.log_floor) * shape / shape.sum())
@@ -90,20 +92,26 @@ class Model:
         return np.append(0.0, np.cumsum(pace * np.diff(course.edges)))
 
     def trend(self, parameters: Parameters, progress: Array) -> Array:
-        """Return the trend. Well before the first loss that was fitted it is held constant, to keep it finite."""
+        """Return the trend. Well before the first loss that was fitted it is held constant, to keep it finite.
+
+            z = ((S / S_ref)^−α − 1) / α          trend = level + slope (z + Σⱼ bendⱼ max(z − zⱼ, 0))
+
+        Without bends this is L₀ + A S^−α. It is written so because the data fix the level and the slope at S_ref, the
+        log's end, whatever α may be. The knots zⱼ are evenly spaced in ln S over the losses that are fitted.
+        """
         offset = self.first_progress * np.expm1(parameters.log_offset)
         least = self.first_progress * np.exp(parameters.log_offset) / 2
         relative = np.maximum(progress + offset, least) / (self.reference_progress + offset)
         alpha = np.exp(parameters.log_alpha)
         heights = (relative**-alpha - 1) / alpha
-        knots = (self.first_progress + offset) / (self.reference_progress + offset)
-        knots = (knots ** (-alpha * (np.arange(KNOTS) + 0.5) / KNOTS) - 1) / alpha
+        first = (self.first_progress + offset) / (self.reference_progress + offset)
+        knots = (first ** (-alpha * (np.arange(KNOTS) + 0.5) / KNOTS) - 1) / alpha
         bent = heights + np.maximum(heights[:, None] - knots, 0) @ parameters.bends
         return np.asarray(parameters.level + np.exp(parameters.log_slope) * bent)
 
     def levels(self, parameters: Parameters, course: Course) -> Array:
         """Return u at each edge, with a row for each mode."""
-        if np.all(course.batch_factors == 1):
+        if np.all(course.batch_factors == 1):  # The batch's powers then do nothing, so they must not miss the cache.
             return _levels(self, course, parameters.noise_power, 0.0, 0.0)
         return _levels(self, course, parameters.noise_power, parameters.step_power, parameters.batch_power)
 
@@ -125,7 +133,10 @@ def _levels(model: Model, course: Course, noise_power: float, step_power: float,
 def relaxed(decays: Array, targets: Array) -> Array:
     """Return u at each edge. It starts at 0, and in stretch j keeps exp(−decays[j]) of its distance to targets[j].
 
-    The recursion is a sum of exponentials, so it is taken at once, in logarithms. The targets must not be negative.
+        uₙ = Σⱼ≤ₙ targetⱼ (1 − exp(−decayⱼ)) exp(Dⱼ − Dₙ)          Dₙ = Σⱼ≤ₙ decayⱼ
+
+    That is a cumulative sum, which needs no loop. It is taken in logarithms, since exp(Dⱼ) would overflow, so the
+    targets must not be negative.
     """
     elapsed = np.cumsum(decays, axis=-1)
     with np.errstate(divide="ignore"):

@@ -1,6 +1,10 @@
 """The products g·(θ − θ̄) of an optimizer's gradient with its weights' distances from their own moving averages.
 
 They are taken on a fixed random sample of the weights, so the work and the memory do not grow with the model.
+Each time constant τ has its own distance d = θ − θ̄. It is kept in place of θ̄, since float32 would lose a small
+difference of two large numbers. At each step:
+
+    d ← d + Δθ          total ← total + g·d          d ← (1 − 1/τ) d
 """
 
 import inspect
@@ -48,9 +52,8 @@ class Products:
         counts = sizes if sizes.sum() <= _SAMPLE else np.minimum(np.ceil(_SAMPLE * shares).astype(int), sizes)
         rng = np.random.default_rng(0)
         device = self.tensors[0].device
-        self._stands_for = torch.tensor(np.repeat(sizes / np.maximum(counts, 1), counts), dtype=torch.float32).to(
-            device
-        )
+        stands_for = np.repeat(sizes / np.maximum(counts, 1), counts)  # the number of weights, for each in the sample
+        self._stands_for = torch.tensor(stands_for, dtype=torch.float32).to(device)
         self._decays = torch.tensor(1 - 1 / TIME_CONSTANTS[:, None], dtype=torch.float32).to(device)
         self._gradient, self._weights, self._previous = self._stands_for.new_zeros(3, counts.sum())
         self._distances = self._stands_for.new_zeros(len(TIME_CONSTANTS), counts.sum())
