@@ -7,7 +7,6 @@ import math
 from collections import defaultdict, namedtuple
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import accumulate, islice, pairwise
 from typing import Any
 
@@ -22,8 +21,7 @@ from sde_sim.errors import CurvatureWarning, InputError
 from sde_sim.integrate.backends.numba.optimizer.rules import OptimizerState
 from sde_sim.optimizers.rule import Rule
 from sde_sim.optimizers.schedule import OptimizerSpec
-from sde_sim.problems.pytorch.batches import read_data
-from sde_sim.problems.pytorch.examples import ExamplePool
+from sde_sim.problems.pytorch.examples import ExamplePool, hold_examples
 from sde_sim.problems.pytorch.loss_inspection import NOT_A_MEAN, Coupling
 from sde_sim.problems.pytorch.model_inspection import inspect_model
 from sde_sim.problems.pytorch.model_loss import NO_LOSS_WEIGHT, LossFunction, Reduction
@@ -37,42 +35,30 @@ _EVALUATION_BATCH_SIZE = 500
 _TORCH_NAMES = {"power": "pow", "fabs": "abs"}  # where they differ from NumPy's
 
 
-@dataclass(frozen=True)
-class _Examples:
-    train: ExamplePool
-    test: ExamplePool | None
-    reduction: Reduction
-
-
 class TwinData:
     """A task's data, which are copied at once. They are inspected with the first trial's model, and only then."""
 
     def __init__(self, train: object, test: object, *, has_targets: bool) -> None:
-        given = [train] if test is None else [train, test]
-        self._data = [read_data(data, has_targets=has_targets, always_copy=True) for data in given]
-        self._examples: _Examples | None = None
+        self.train = hold_examples(train, has_targets=has_targets, always_copy=True)
+        self.test = None if test is None else hold_examples(test, has_targets=has_targets, always_copy=True)
+        self._reduction: Reduction | None = None
 
-    def examples(self, model: torch.nn.Module, loss_fn: LossFunction | None, device: torch.device) -> _Examples:
-        if self._examples is None:
-            self._examples = self._inspect(model, loss_fn, device)
-            self._data = []  # the pools hold them now
-        return self._examples
-
-    def _inspect(self, model: torch.nn.Module, loss_fn: LossFunction | None, device: torch.device) -> _Examples:
-        train, *test = self._data
-        inspection = inspect_model(model, loss_fn, train, device, train=True)
-        layout = inspection.minibatch_layout(train)
+    def arrange(self, model: torch.nn.Module, loss_fn: LossFunction | None, device: torch.device) -> Reduction:
+        """Make the data ready to give minibatches, and return how the loss combines one."""
+        if self._reduction is not None:
+            return self._reduction
+        inspection = inspect_model(model, loss_fn, self.train, device, train=True)
+        reduction = inspection.arrange(self.train)
+        if self.test is not None:
+            self.test.arrange(self.train.layout)
         if inspection.loss.coupling is Coupling.MIXED:
             warn(NOT_A_MEAN, CurvatureWarning)
         elif inspection.loss.coupling is Coupling.UNKNOWN:
             warn(f"{NOT_A_MEAN} Axis 0 is taken to hold the examples.", CurvatureWarning)
         if inspection.loss.divisor_warning:
             warn(inspection.loss.divisor_warning, CurvatureWarning)
-        return _Examples(
-            train=inspection.example_pool(train, layout),
-            test=ExamplePool(test[0].batches, layout) if test else None,
-            reduction=inspection.minibatch_reduction(layout),
-        )
+        self._reduction = reduction
+        return reduction
 
 
 class TorchTwins:
@@ -91,11 +77,10 @@ class TorchTwins:
         model = _build_model(model, device, self._draw_seed())
         sizes = [weight.numel() for weight in trainable_weights(model).values()]
         spec.require_size(sum(sizes))
-        self._data = data.examples(model, loss_fn, device)
+        reduction = data.arrange(model, loss_fn, device)
+        self._data = data
         self.examples = len(self._data.train)
-        self._twins = [
-            TorchProblem(Replica(model, loss_fn, device, None), loss_fn, self._data.reduction) for _ in range(2)
-        ]
+        self._twins = [TorchProblem(Replica(model, loss_fn, device, None), loss_fn, reduction) for _ in range(2)]
         groups_by_tensor = [spec.groups(slice(start, stop)) for start, stop in pairwise([0, *accumulate(sizes)])]
         self._updaters = [
             [_updater(spec.rule, groups, weight) for groups, weight in zip(groups_by_tensor, twin.weights, strict=True)]

@@ -134,7 +134,7 @@ def test_the_rows_of_a_sampler_inside_a_batch_sampler_are_the_only_ones_used():
 
 
 def test_an_endless_stream_is_read_only_as_far_as_needed_and_must_be_independent(monkeypatch):
-    monkeypatch.setattr("sde_sim.problems.pytorch.sources._MOST_BATCHES_HELD", 20)
+    monkeypatch.setattr("sde_sim.problems.pytorch.examples._MOST_BATCHES_HELD", 20)
     model, optimizer = settled()
     count = itertools.count()
     snapshot = ss.Snapshot.from_torch(model, MSE, (get_batch(24) for _ in count), optimizer, batch_size=16, **ROUGH)

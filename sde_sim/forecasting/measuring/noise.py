@@ -8,18 +8,17 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from sde_sim._support.checks import Array
-from sde_sim.errors import InputError, OutOfRangeError
+from sde_sim.errors import OutOfRangeError
 from sde_sim.forecasting.statistics import Estimate, NoiseStatistics
 from sde_sim.problems.batching import ENDLESS
-from sde_sim.problems.pytorch.hvp import as_array, flat
+from sde_sim.problems.pytorch.gradients import GradientSampler
+from sde_sim.problems.pytorch.hvp import as_array
 from sde_sim.problems.pytorch.problem import TorchProblem, TrainingSetup
-from sde_sim.problems.pytorch.random_state import draw_seed
 
 from .preconditioner import Preconditioner
 
@@ -46,7 +45,7 @@ def measure_noise(
     report_passes: Callable[[float], None],
 ) -> tuple[NoiseStatistics, Probes]:
     """Measure the noise from the gradients of this many batches. Call it while the problem is `running`."""
-    sampler = _GradientSampler(setup, problem, rng, report_passes)
+    sampler = GradientSampler(problem, setup.examples, setup.batching.largest_size, rng, report_passes)
     if setup.max_grad_norm is not None:
         preconditioner.allow_for_clipping(sampler.begin_clipping(setup.max_grad_norm, max(batches // 8, 2)))
     moments = _GradientMoments(sampler, preconditioner, batches, probes, rng)
@@ -56,7 +55,7 @@ def measure_noise(
     if setup.batching.examples == ENDLESS:  # No example comes again.
         uncancelled = Estimate(1.0, 0.0)
     elif setup.random or setup.coupled:
-        uncancelled = _uncancelled_fraction(sampler, moments.q, total, batches)
+        uncancelled = _uncancelled_fraction(sampler, moments.q, total, batches, coupled=setup.coupled)
 
     mean_gradient = moments.mean
     loss = moments.loss
@@ -100,72 +99,6 @@ def _correlation_remarks(moments: "_GradientMoments") -> tuple[str, ...]:
     )
 
 
-class _Sample(NamedTuple):
-    gradient: torch.Tensor
-    loss: float
-    loss_weight: float
-
-
-class _GradientSampler:
-    """Minibatch gradients at the checkpoint."""
-
-    def __init__(
-        self,
-        setup: TrainingSetup,
-        problem: TorchProblem,
-        rng: np.random.Generator,
-        report_passes: Callable[[float], None],
-    ) -> None:
-        self._examples = setup.examples
-        self._problem = problem
-        self._rng = rng
-        self._report_passes = report_passes
-        self._max_norm: float | None = None
-        self._clip_factor = 1.0
-        self.batch_size = setup.batching.largest_size
-        self.repeated_batches = _REGROUPED_BATCHES if setup.coupled else 1
-
-    def _sample(self, rows: Array) -> _Sample:
-        self._report_passes(1)
-        tensors, loss, loss_weight = self._problem.minibatch_gradient(self._examples.take(rows), draw_seed(self._rng))
-        if not torch.isfinite(loss):
-            raise InputError(f"The loss is {loss.item()} on a batch of this data. Has the run diverged?")
-        gradient = flat(tensors)
-        if self._max_norm is not None:
-            gradient.mul_((self._max_norm / gradient.norm()).clamp(max=1) / self._clip_factor)
-        return _Sample(gradient, loss.item(), loss_weight)
-
-    def begin_clipping(self, max_norm: float, batches: int) -> float:
-        """Return the mean factor by which clipping shortens a gradient. From now on they are clipped, over that."""
-        norms = np.array([float(self.with_replacement().gradient.norm()) for _ in range(batches)])
-        self._clip_factor = float((max_norm / np.maximum(norms, max_norm)).mean())
-        self._max_norm = max_norm
-        return self._clip_factor
-
-    def with_replacement(self) -> _Sample:
-        return self._sample(self._rng.integers(len(self._examples), size=self.batch_size))
-
-    def over_all_examples(self) -> _Sample:
-        examples = len(self._examples)
-        batch_rows = np.array_split(self._rng.permutation(examples), max(examples // self.batch_size, 1))
-        gradient = torch.zeros_like(flat(self._problem.weights))
-        loss = loss_weight = 0.0
-        for sample in map(self._sample, batch_rows):
-            gradient.add_(sample.gradient, alpha=sample.loss_weight)
-            loss += sample.loss_weight * sample.loss
-            loss_weight += sample.loss_weight
-        return _Sample(gradient / loss_weight, loss / loss_weight, loss_weight)
-
-    def repeat_difference(self) -> torch.Tensor:
-        """Return the difference between two passes over the same examples, scaled to one batch's share of it."""
-        rows = self._rng.integers(len(self._examples), size=(self.repeated_batches, self.batch_size))
-        shuffled_rows = self._rng.permutation(rows.ravel()).reshape(rows.shape)
-        difference = torch.zeros_like(flat(self._problem.weights))
-        for first, second in zip(rows, shuffled_rows, strict=True):
-            difference.add_(self._sample(first).gradient).sub_(self._sample(second).gradient)
-        return difference.div_((2 * self.repeated_batches) ** 0.5)
-
-
 class _GradientMoments:
     """Statistics of the gradients of independent batches, taken in one pass.
 
@@ -183,7 +116,7 @@ class _GradientMoments:
 
     def __init__(
         self,
-        sampler: _GradientSampler,
+        sampler: GradientSampler,
         preconditioner: Preconditioner,
         batches: int,
         probes: int,
@@ -273,10 +206,13 @@ def _require_noise(setup: TrainingSetup, preconditioner: Preconditioner, noise_b
             )
 
 
-def _uncancelled_fraction(sampler: _GradientSampler, q: torch.Tensor, total: Estimate, batches: int) -> Estimate:
+def _uncancelled_fraction(
+    sampler: GradientSampler, q: torch.Tensor, total: Estimate, batches: int, *, coupled: bool
+) -> Estimate:
     """Return the share of tr(Q S) that differs when the same examples come again, which shuffling cannot cancel."""
-    repeats = max(batches // (4 * sampler.repeated_batches), 2)  # half as many passes as the noise took
-    noise = _sample_mean(np.array([_dot(q, sampler.repeat_difference().square_()) for _ in range(repeats)]))
+    regrouped = _REGROUPED_BATCHES if coupled else 1
+    repeats = max(batches // (4 * regrouped), 2)  # half as many passes as the noise took
+    noise = _sample_mean(np.array([_dot(q, sampler.repeat_difference(regrouped).square_()) for _ in range(repeats)]))
     return Estimate(
         min(noise.value / total.value, 1.0),
         math.hypot(noise.error, noise.value * total.error / total.value) / total.value,

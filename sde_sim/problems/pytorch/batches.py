@@ -1,28 +1,22 @@
-"""Reading a user's data as a list of batches, each of inputs and targets.
+"""One batch of a user's data, as inputs and targets.
 
 Inputs, targets and a model's outputs are *trees*: tensors and plain values (the *leaves*) inside nested tuples, lists,
 mappings and dataclasses. The functions that walk a tree are at the end.
 """
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
-from dataclasses import dataclass, is_dataclass
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import is_dataclass
 from numbers import Number
 from types import SimpleNamespace
 from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
 
-from sde_sim._support.memory import require_memory
 from sde_sim.errors import InputError
 
-from .random_state import data_generators, preserved
-
 Tree = TypeVar("Tree")
-BATCH_SIZE = 256  # examples, where the data do not come in batches
-_LEAST_BYTES = 2**12  # that a tensor is counted for, so that an endless stream of small ones is soon refused
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
 
@@ -33,34 +27,6 @@ class Batch(NamedTuple):
     def describe(self) -> str:
         inputs, targets = (" and ".join(str(tuple(tensor.shape)) for tensor in tensors_in(tree)) for tree in self)
         return f"inputs of shape {inputs}" + (f", targets of shape {targets}" if targets else "")
-
-
-@dataclass(frozen=True)
-class Data:
-    batches: list[Batch]
-    batched_by_user: bool  # otherwise the batches may be cut to any size
-
-
-def read_data(data: object, *, has_targets: bool, always_copy: bool = False) -> Data:
-    """Read the data once, so that shuffling and augmentation cannot change the loss from one pass to the next.
-
-    Tensors that are in memory already are not copied, unless `always_copy` is set.
-    """
-    is_one_batch = _is_one_batch(data, has_targets)
-    # A stream may fill the same tensor again for its next batch.
-    is_stream = not (is_one_batch or isinstance(data, tuple | list))
-    batches = []
-    nbytes = 0
-    with preserved(data_generators(data)):
-        for item in [data] if is_one_batch else iterate_batches(data):
-            batch = as_batch(item, has_targets)
-            nbytes += sum(max(tensor.numel() * tensor.element_size(), _LEAST_BYTES) for tensor in tensors_in(batch))
-            require_memory(nbytes, "Holding the data", "Pass a subset")
-            if any(tensor.numel() for tensor in tensors_in(batch.inputs)):
-                batches.append(map_tensors(torch.clone, batch) if always_copy or is_stream else batch)
-    if not batches:
-        raise InputError("data holds no examples.")
-    return Data(batches, batched_by_user=not is_one_batch and not isinstance(data, Dataset))
 
 
 def as_batch(item: object, has_targets: bool) -> Batch:
@@ -92,25 +58,8 @@ def as_batch(item: object, has_targets: bool) -> Batch:
     return Batch(inputs[0] if len(inputs) == 1 else inputs, targets)
 
 
-def _is_array(value: object) -> bool:
+def is_array(value: object) -> bool:
     return isinstance(value, torch.Tensor) or hasattr(value, "__array__")
-
-
-def _is_one_batch(data: object, has_targets: bool) -> bool:
-    if isinstance(data, tuple) or (isinstance(data, list) and has_targets):
-        return any(map(_is_array, data))
-    return isinstance(data, Mapping) or _is_array(data)
-
-
-def iterate_batches(data: object) -> Iterable[object]:
-    if isinstance(data, Dataset):
-        return DataLoader(data, batch_size=BATCH_SIZE)
-    if isinstance(data, DataLoader):
-        # Persistent workers belong to the loader's iterator, and have random state of their own.
-        loader = copy.copy(data)
-        loader._iterator = None
-        return loader
-    return data if isinstance(data, Iterable) and not isinstance(data, str) else [data]
 
 
 def _with_plain_containers(item: object) -> object:
@@ -127,7 +76,7 @@ def _checked_leaf(leaf: object) -> object:
         return leaf.detach()
     if leaf is None or isinstance(leaf, Number | str | bytes):
         return leaf
-    if _is_array(leaf):
+    if is_array(leaf):
         array = np.asarray(leaf)
         if array.dtype.kind in "biufc":
             return torch.from_numpy(np.require(array, requirements=["C", "W"]))
@@ -138,7 +87,10 @@ def _checked_leaf(leaf: object) -> object:
 
 
 def _map_leaves(function: Callable[[object], object], tree: object) -> object:
-    """Return a new tree of the same types, with `function` applied to each leaf."""
+    """Return a new tree of the same types, with `function` applied to each leaf.
+
+    torch's own `tree_map` is private, and takes a plain dataclass, such as a model's outputs, for one leaf.
+    """
     if isinstance(tree, torch.Tensor):
         return function(tree)
     if isinstance(tree, Mapping):

@@ -31,6 +31,7 @@ from .model_loss import (
     Reduction,
     as_model_error,
     require_differentiable,
+    require_finite_loss,
 )
 from .random_state import batch_seed
 
@@ -45,11 +46,6 @@ def flat(tensors: Tensors) -> torch.Tensor:
 
 def as_array(tensor: torch.Tensor) -> Array:
     return tensor.cpu().double().numpy()
-
-
-def require_finite_loss(loss: torch.Tensor) -> None:
-    if not torch.isfinite(loss):
-        raise InputError(f"The loss is {loss.item()} on a batch of this data, so it has no curvature.")
 
 
 class BatchCurvature(ABC):

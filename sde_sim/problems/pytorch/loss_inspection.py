@@ -17,9 +17,10 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from .batches import BATCH_SIZE, Batch, Data, tensors_in
-from .examples import Layout, possible_layouts
+from .batches import Batch, tensors_in
+from .examples import BATCH_SIZE, Examples
 from .interception import Overrides
+from .layout import Layout, possible_layouts
 from .model_loss import Evaluation, ModelError, ModelLoss, Reduction
 
 NOT_A_MEAN = (
@@ -49,7 +50,7 @@ class LossStructure:
     divisor_warning: str = ""
     distinct_pair: Batch | None = None  # two different examples, where there is no coupling
 
-    def batches_for_passes(self, data: Data) -> list[Batch]:
+    def batches_for_passes(self, data: Examples) -> list[Batch]:
         """Return the user's own batches, or else the data cut into batches of `BATCH_SIZE`."""
         layout = self.reduction.layout
         if data.batched_by_user or layout is None:
@@ -60,7 +61,7 @@ class LossStructure:
         return [view for batch in batches for view in layout.split(batch, BATCH_SIZE)]
 
 
-def inspect_loss(model: ModelLoss, data: Data) -> LossStructure:
+def inspect_loss(model: ModelLoss, data: Examples) -> LossStructure:
     """Find the structure of the loss. This may shrink the model's weights, so give it a copy."""
     with model.frozen(train=False), model.overriding(_without_noise_or_batch_norm()), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # a wrong guess at the axis may set off the model's own warnings

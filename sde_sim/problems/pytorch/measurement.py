@@ -6,10 +6,7 @@ A large one gets its spectrum, by Lanczos quadrature.
 
 import math
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,11 +22,13 @@ from sde_sim.linalg.operators import MatrixFree
 from sde_sim.problems.curvature import SpectrumNodes, curvature_from_matrix, require_dense
 from sde_sim.problems.quadratic_loss import Checkpoint, QuadraticLoss
 
-from .batches import Batch, Data, read_data, tensors_in
+from .batches import Batch, tensors_in
 from .derivative_checks import require_constant_weights
 from .double_backward import twice_differentiable
-from .examples import ExamplePool, Layout
-from .hvp import BatchCurvature, CurvatureOperator, GaussNewton, Hessian, as_array, flat, require_finite_loss
+from .examples import ExamplePool, hold_examples
+from .gradients import GradientSampler, mean_and_covariance
+from .hvp import BatchCurvature, CurvatureOperator, GaussNewton, Hessian, as_array, flat
+from .layout import Layout
 from .loss_inspection import NOT_A_MEAN, Coupling
 from .model_inspection import Inspection, inspect_model, layer_names, mode_dependent_layers
 from .model_loss import LossFunction, ModelError, Reduction, checked_loss
@@ -39,7 +38,6 @@ from .random_state import draw_seed
 
 _CURVATURES: dict[str, type[BatchCurvature]] = {"hessian": Hessian, "gauss-newton": GaussNewton}
 _MIN_DRAWS = 1000  # gradients, where masks or batches are random: a variance is then good to about 4.5%
-_GRADIENTS_AT_ONCE = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +46,7 @@ class _Request:
 
     model: torch.nn.Module
     loss_fn: LossFunction | None
-    data: Data
+    data: ExamplePool
     curvature: type[BatchCurvature]
     train: bool
     exact: bool  # the dense matrix is wanted
@@ -105,7 +103,7 @@ def measure_model(
     request = _Request(
         model=model,
         loss_fn=checked_loss(loss_fn),
-        data=read_data(data, has_targets=loss_fn is not None),
+        data=hold_examples(data, has_targets=loss_fn is not None),
         curvature=kind,
         train=train,
         exact=exact,
@@ -194,10 +192,11 @@ def _measure_noise(
     layout = problem.reduction.layout
     noise = None
     if layout is not None:
+        sampler = GradientSampler(problem, ExamplePool(batches), max(map(layout.count, batches)), rng)
         if not inspection.coupled:
-            noise = _noise_from_examples(problem, batches, layout, None if inspection.random else gradient, rng)
+            noise = _noise_from_examples(sampler, layout, None if inspection.random else gradient)
         if noise is None:
-            noise = _noise_from_minibatches(problem, batches, layout, rng)
+            noise = _noise_from_minibatches(sampler, layout)
             if not inspection.coupled and not inspection.random:
                 warn(NOT_A_MEAN, CurvatureWarning)
     if noise is None:
@@ -209,80 +208,43 @@ def _measure_noise(
     return noise
 
 
-def _noise_from_examples(
-    problem: TorchProblem, batches: list[Batch], layout: Layout, expected_mean: Array | None, rng: np.random.Generator
-) -> Array | None:
+def _noise_from_examples(sampler: GradientSampler, layout: Layout, expected_mean: Array | None) -> Array | None:
     """Return the covariance of the examples' gradients, or None if they fail or do not have the expected mean.
 
     No mean is expected where dropout's masks are random, and each example is then run with several.
     """
-    examples = sum(map(layout.count, batches))
-    repeats = math.ceil(_MIN_DRAWS / examples) if expected_mean is None else 1
+    batches = sampler.examples.batches  # One example at a time needs no joined copy of them.
+    repeats = math.ceil(_MIN_DRAWS / sum(map(layout.count, batches))) if expected_mean is None else 1
     # A model that fails on one example has the same gradient on two copies of it, unless their masks differ.
     for copies in (1,) if expected_mean is None else (1, 2):
-        gradients = (
-            _weighted_gradient(problem, [layout.take(batch, [row] * copies)], rng)
-            for batch in repeats * batches
-            for row in range(layout.count(batch))
+        examples = (
+            layout.take(batch, [row] * copies) for batch in repeats * batches for row in range(layout.count(batch))
         )
         try:
-            mean, covariance = _mean_and_covariance(gradients)
+            mean, covariance = mean_and_covariance(sampler.sample([example]) for example in examples)
         except ModelError:
             continue
+        # If the loss is a mean over examples, their gradients average to the whole one. `size` is one's typical length.
         size = np.sqrt(mean @ mean + abs(covariance.trace()))
-        tolerance = 1e-6 if problem.weights[0].dtype == torch.float64 else 1e-3
+        tolerance = 1e-6 if sampler.problem.weights[0].dtype == torch.float64 else 1e-3
         if expected_mean is None or np.linalg.norm(mean - expected_mean) <= tolerance * size + 1e-12:
             return covariance
     return None
 
 
-def _noise_from_minibatches(
-    problem: TorchProblem, batches: list[Batch], layout: Layout, rng: np.random.Generator
-) -> Array | None:
+def _noise_from_minibatches(sampler: GradientSampler, layout: Layout) -> Array | None:
     """Return B times the covariance of minibatches drawn with replacement, at the size B of the data's own.
 
     This is for examples that affect one another, as under batch statistics. It is None if they cannot be regrouped.
     """
-    pool = ExamplePool(batches, layout)
-    if pool.is_ragged:
+    sampler.examples.arrange(layout)
+    if sampler.examples.is_ragged:
         return None
-    size = max(map(layout.count, batches))
-    dim = sum(weight.numel() for weight in problem.weights)
+    dim = sum(weight.numel() for weight in sampler.problem.weights)
     draws = max(_MIN_DRAWS, 2 * dim)  # fewer than d would leave directions with no noise
-    minibatches = (pool.take(rng.integers(len(pool), size=size)) for _ in range(draws))
-    gradients = (_weighted_gradient(problem, minibatch, rng)._replace(weight=1.0) for minibatch in minibatches)
-    _, covariance = _mean_and_covariance(gradients)
-    return size * draws / (draws - 1) * covariance
-
-
-class _WeightedGradient(NamedTuple):
-    gradient: Array
-    weight: float
-
-
-def _weighted_gradient(problem: TorchProblem, minibatch: list[Batch], rng: np.random.Generator) -> _WeightedGradient:
-    gradient = problem.minibatch_gradient(minibatch, draw_seed(rng))
-    require_finite_loss(gradient.loss)
-    return _WeightedGradient(as_array(flat(gradient.tensors)), gradient.loss_weight)
-
-
-def _mean_and_covariance(gradients: Iterator[_WeightedGradient]) -> tuple[Array, Array]:
-    """Return the weighted mean and, to first order in its error, n Σ shareᵢ² (gᵢ − mean)(gᵢ − mean)ᵀ."""
-    origin, first_weight = next(gradients)  # sums about one of the gradients lose no digits to their mean
-    products = np.zeros((origin.size, origin.size))
-    total = np.zeros(origin.size)
-    cross = np.zeros(origin.size)
-    weights = [first_weight]
-    while chunk := list(islice(gradients, _GRADIENTS_AT_ONCE)):
-        chunk_weights = np.array([weight for _, weight in chunk])
-        terms = chunk_weights[:, None] * (np.array([gradient for gradient, _ in chunk]) - origin)
-        products += terms.T @ terms
-        total += terms.sum(axis=0)
-        cross += chunk_weights @ terms
-        weights += chunk_weights.tolist()
-    mean = total / sum(weights)
-    centring = np.outer(cross - np.square(weights).sum() / 2 * mean, mean)
-    return origin + mean, len(weights) / sum(weights) ** 2 * (products - centring - centring.T)
+    # Training takes each minibatch's gradient as it is, whatever its loss weight.
+    _, covariance = mean_and_covariance(sampler.with_replacement()._replace(loss_weight=1.0) for _ in range(draws))
+    return sampler.batch_size * draws / (draws - 1) * covariance
 
 
 def _warn_of_mode(request: _Request, inspection: Inspection) -> None:

@@ -14,11 +14,12 @@ from torch.nn import functional
 from sde_sim._support.devices import has_float64
 from sde_sim.errors import InputError
 
-from .batches import Batch, Data
+from .batches import Batch
 from .derivative_checks import is_linear, random_direction, verify_derivatives
 from .double_backward import twice_differentiable
-from .examples import ExamplePool, Layout, possible_layouts
+from .examples import Examples
 from .hvp import BatchCurvature
+from .layout import possible_layouts
 from .loss_inspection import Coupling, LossStructure, inspect_loss, loss_tolerance
 from .model_loss import LossFunction, ModelError, ModelLoss, Reduction
 from .module_state import Replica
@@ -39,34 +40,29 @@ class Inspection:
         """Whether the examples of a batch affect one another."""
         return self.batch_statistics or self.loss.coupling is not Coupling.NONE
 
-    def minibatch_layout(self, data: Data) -> Layout:
-        """Return the layout by which to draw minibatches. Where none was found, axis 0 is assumed if it fits."""
+    def arrange(self, data: Examples) -> Reduction:
+        """Make the data ready to give minibatches, and return how the loss combines one."""
         first = data.batches[0]
+        # Where no layout was found, axis 0 is assumed if it fits.
         layout = self.loss.reduction.layout or next(possible_layouts(first), None)
         if layout is None or (self.loss.coupling is Coupling.UNKNOWN and set(layout.axes) != {0}):
             raise InputError(
                 f"Minibatches cannot be drawn from {first.describe()}: no axis holds separate examples. "
                 "Give every tensor one row for each example."
             )
-        return layout
-
-    def minibatch_reduction(self, layout: Layout) -> Reduction:
-        return replace(self.loss.reduction, layout=layout)
-
-    def example_pool(self, data: Data, layout: Layout) -> ExamplePool:
-        pool = ExamplePool(data.batches, layout)
-        if pool.is_ragged and self.coupled:
+        data.arrange(layout)
+        if data.is_ragged and self.coupled:
             raise InputError(
                 "The batches differ in shape, and the examples of a batch affect one another, so they cannot be "
                 "regrouped. Pad all batches to one length."
             )
-        return pool
+        return replace(self.loss.reduction, layout=layout)
 
 
 def inspect_model(
     model: nn.Module,
     loss_fn: LossFunction | None,
-    data: Data,
+    data: Examples,
     device: torch.device,
     *,
     train: bool | None,

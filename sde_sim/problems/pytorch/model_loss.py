@@ -18,8 +18,8 @@ from sde_sim._support.devices import torch_setting
 from sde_sim.errors import InputError
 
 from .batches import Batch, map_tensors, tensors_in
-from .examples import Layout
 from .interception import CallSite, Denominator, Interception, Overrides
+from .layout import Layout
 from .module_state import Replica
 
 LossFunction = Callable[..., object]
@@ -51,6 +51,11 @@ def checked_loss(loss_fn: object) -> LossFunction | None:
     if loss_fn is None or callable(loss_fn):
         return loss_fn
     raise InputError(f"loss_fn must be a function of outputs and targets, or None, not a {type(loss_fn).__name__}.")
+
+
+def require_finite_loss(loss: torch.Tensor) -> None:
+    if not torch.isfinite(loss):
+        raise InputError(f"The loss is {loss.item()} on a batch of this data. Has the run diverged?")
 
 
 def require_differentiable(loss: torch.Tensor) -> None:

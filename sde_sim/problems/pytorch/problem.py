@@ -15,7 +15,8 @@ from sde_sim._support import checks as check
 from sde_sim.errors import InputError
 from sde_sim.problems.batching import ENDLESS, Batching
 
-from .batches import Batch, Data, read_data, tensors_in
+from .batches import Batch
+from .examples import Draws, StreamedExamples, open_examples
 from .hvp import BatchCurvature, CurvatureOperator
 from .interception import Overrides
 from .loss_inspection import Coupling
@@ -32,7 +33,6 @@ from .model_loss import (
 from .module_state import Replica, checked_model, require_real, trainable_weights
 from .optimizer_copies import has_hooks, without_framework
 from .random_state import batch_seed, data_generators
-from .sources import Draws, Examples, MicroBatches, Stream, StreamedExamples, open_source
 
 
 class MinibatchGradient(NamedTuple):
@@ -117,34 +117,23 @@ class TrainingSetup:
         self.max_grad_norm = None if max_grad_norm is None else check.number("max_grad_norm", max_grad_norm, above=0)
         accumulation = check.count("accumulation", accumulation)
 
-        has_targets = loss_fn is not None
-        source = open_source(data, has_targets, sampling)
-        if isinstance(source, Stream):
-            in_memory = Data(source.head, batched_by_user=True)
-            source = None if source.has_ended else source
-        else:
-            in_memory = read_data(data, has_targets=has_targets) if source is None else source.sample()
-        if not isinstance(source, Stream):
+        self.examples = open_examples(data, has_targets=loss_fn is not None, sampling=sampling)
+        is_stream = isinstance(self.examples, StreamedExamples)
+        if not is_stream:
             _read_batching(data, 2**62, batch_size, sampling, 1)  # refuses bad settings before the slow inspection
-        inspection = inspect_model(self.model, self.loss_fn, in_memory, self.device, train=None, curvature=curvature)
-
-        layout = inspection.minibatch_layout(in_memory)
-        self.reduction = inspection.minibatch_reduction(layout)
+        inspection = inspect_model(
+            self.model, self.loss_fn, self.examples, self.device, train=None, curvature=curvature
+        )
+        self.reduction = inspection.arrange(self.examples)
         self.loss_is_mean = inspection.loss.coupling is Coupling.NONE
         self.coupled = inspection.coupled
-        self.random = inspection.random  # the same examples give another gradient each time
-        self.examples: Examples
-        if isinstance(source, Stream):
-            self.examples = StreamedExamples(source, layout)
-            batch_size = layout.count(source.head[0]) if batch_size is None else batch_size
-        elif source is None:
-            self.examples = inspection.example_pool(in_memory, layout)
-        else:
-            self.examples = source
-            self.random |= _differ(in_memory.batches[0], source.sample().batches[0])
+        self.random = self.examples.is_augmented() or inspection.random  # the same rows give another gradient each time
+
+        if is_stream and batch_size is None:
+            batch_size = self.reduction.count(self.examples.batches[0])
         self.batching = _read_batching(data, len(self.examples), batch_size, sampling, accumulation)
         if accumulation > 1:
-            self.examples = MicroBatches(self.examples, self.batching.batch_size // accumulation)
+            self.examples.pass_size = self.batching.batch_size // accumulation
 
     def new_problem(self, dtype: torch.dtype | None = None, overrides: Overrides | None = None) -> TorchProblem:
         """Return a copy of the model, in which only the weights that the optimizers hold are trainable."""
@@ -214,10 +203,6 @@ def _require_fitting_state(name: str, weight: torch.Tensor, state: dict[str, obj
                 f"The optimizer's {key} for {name} has shape {tuple(moment.shape)}, and the weight has "
                 f"{tuple(weight.shape)}. Was its state loaded from another model's checkpoint?"
             )
-
-
-def _differ(first: Batch, second: Batch) -> bool:
-    return not all(map(torch.equal, tensors_in(first), tensors_in(second)))
 
 
 def _read_batching(
