@@ -1,4 +1,10 @@
-"""Which examples make up each step's minibatch, and what that does to the gradient noise."""
+"""Which examples make up each step's minibatch, and what that does to the gradient noise.
+
+Of n examples with cumulants κₖ, the mean of a batch of b has the cumulants
+
+    with replacement:  κₖ / b^(k − 1)
+    shuffled:          κₖ · variance · skew^(k − 2),  variance = (n − b) / (b (n − 1)),  skew = (n − 2b) / (b (n − 2))
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

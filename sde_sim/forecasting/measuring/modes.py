@@ -1,7 +1,10 @@
 """Measuring the spectrum of Q^½ G Q^½ as each probe sees it, by Lanczos quadrature on a sample of the data.
 
-Q is the optimizer's preconditioner and G the Gauss-Newton matrix. The quadrature is repeated on a subset of the sample,
-and the difference between the two shows the bias of sampling.
+Q is the optimizer's preconditioner and G the Gauss-Newton matrix. A probe z gets nodes θⱼ and weights wⱼ with
+
+    zᵀ f(Q^½ G Q^½) z ≈ Σ wⱼ f(θⱼ)  for any smooth f.
+
+The quadrature is repeated on a subset of the sample, and the difference between the two shows the bias of sampling.
 """
 
 from collections.abc import Callable

@@ -102,7 +102,11 @@ def _correlation_remarks(moments: "_GradientMoments") -> tuple[str, ...]:
 class _GradientMoments:
     """Statistics of the gradients of independent batches, taken in one pass.
 
-    They are sums over Welford's increments, which are uncorrelated and each have covariance S.
+    They are sums over Welford's increments, which are uncorrelated and each have covariance S:
+
+        δₖ = √(k / (k + 1)) · (gₖ₊₁ − mean of g₁ … gₖ)
+        diag S = mean of δₖ²
+        diag Q = lr · Σ δₖ² / (√vₖ + eps) / Σ δₖ²,  where vₖ is v after a step with gₖ₊₁; without v, Q = lr
     """
 
     mean: torch.Tensor
@@ -169,7 +173,7 @@ class _GradientMoments:
         self.loss = _ratio_of_sums(weights * losses, weights) if weights.any() else Estimate(0.0, 0.0)
 
     def _step_denominator(self, v: torch.Tensor, gradient: torch.Tensor, seen: int) -> torch.Tensor:
-        """Return √v + eps for a step with this gradient, which it overwrites.
+        """Return √((1 − w) v + w g²) + eps, the denominator of a step with this gradient g, which it overwrites.
 
         The gradient's own part of v bounds the step of a weight that has a gradient only now and then.
         """
@@ -209,7 +213,11 @@ def _require_noise(setup: TrainingSetup, preconditioner: Preconditioner, noise_b
 def _uncancelled_fraction(
     sampler: GradientSampler, q: torch.Tensor, total: Estimate, batches: int, *, coupled: bool
 ) -> Estimate:
-    """Return the share of tr(Q S) that differs when the same examples come again, which shuffling cannot cancel."""
+    """Return the share of tr(Q S) that differs when the same examples come again, which shuffling cannot cancel.
+
+    That noise is dropout's, augmentation's or the batch statistics'. With d a `repeat_difference`, its share is
+    E[dᵀ Q d] / tr(Q S).
+    """
     regrouped = _REGROUPED_BATCHES if coupled else 1
     repeats = max(batches // (4 * regrouped), 2)  # half as many passes as the noise took
     noise = _sample_mean(np.array([_dot(q, sampler.repeat_difference(regrouped).square_()) for _ in range(repeats)]))
@@ -222,7 +230,11 @@ def _uncancelled_fraction(
 def _preconditioned_drift(
     preconditioner: Preconditioner, mean_gradient: torch.Tensor, sqrt_q: torch.Tensor
 ) -> tuple[torch.Tensor, float]:
-    """Return Q^½ times the mean gradient with weight decay, and the squared part that balances decoupled decay."""
+    """Return Q^½ times the mean gradient with weight decay, and the squared part that balances decoupled decay.
+
+    with an ℓ2 penalty:  Q^½ (g + λx)
+    decoupled:           Q^½ g + u,  u = Q^−½ lr λx,  and the part is −u · Q^½ g, kept between 0 and |u|²
+    """
     decay = preconditioner.decay_gradient(mean_gradient)
     balanced = 0.0
     if preconditioner.rule.decoupled:  # the decay is not preconditioned
@@ -242,6 +254,8 @@ def _layer_shares(names: list[str], noise_by_tensor: Array) -> dict[str, Estimat
 
 def _noise_scale(mean: torch.Tensor, moments: _GradientMoments, noise_in_mean: float, batch_size: int) -> Estimate:
     """Return B tr S / |mean gradient|². It is infinite where the mean is lost in the noise of its estimate."""
+    # The measured mean is m = g + noise of covariance νS, where ν is `noise_in_mean`. So
+    #     E|m|² = |g|² + ν tr S,   Var |m|² = 2ν² tr S² + 4ν gᵀSg.
     trace = moments.trace
     squared_norm = _dot(mean, mean) - noise_in_mean * trace.value
     # One batch's squared noise has variance 2 tr S² if it is Gaussian, and S's norm is at most √(tr S²).
@@ -257,7 +271,10 @@ def _noise_scale(mean: torch.Tensor, moments: _GradientMoments, noise_in_mean: f
 def _decay_mean_and_spread(
     preconditioner: Preconditioner, q: torch.Tensor, variances: torch.Tensor
 ) -> tuple[float, float]:
-    """Return the mean and the mean absolute deviation of the decay in one step, weighted by the noise."""
+    """Return the mean and the mean absolute deviation of the decay in one step, weighted by the noise.
+
+    Weight i shrinks by lr λ if the decay is decoupled, and by Qᵢᵢ λ if not. It counts in proportion to Qᵢᵢ Sᵢᵢ.
+    """
     if not any(preconditioner.decays):
         return 0.0, 0.0
     decoupled = preconditioner.rule.decoupled
@@ -278,5 +295,6 @@ def _sample_mean(values: Array) -> Estimate:
 
 
 def _ratio_of_sums(numerators: Array, denominators: Array) -> Estimate:
+    """Return r = Σa / Σb, with the delta method's error: that of the mean of a − r b, over the mean of b."""
     ratio = float(numerators.sum() / denominators.sum())
     return Estimate(ratio, _sample_mean(numerators - ratio * denominators).error / float(denominators.mean()))

@@ -64,7 +64,12 @@ class Preconditioner:
             self.decays = [decay / factor for decay in self.decays]
 
     def change(self, index: int, x: Array, state: Mapping[str, object]) -> Array:
-        """Return the modelled step of some weights of one tensor, from this state, for a gradient of 1."""
+        """Return the modelled step of some weights of one tensor, from this state, for a gradient of 1.
+
+        Δx = −lr · (m_scale · (step_from_grad · g + step_from_momentum · m) / denominator(β₂ v + square_weight · g²))
+
+        Weight decay adds λx to g, or if it is decoupled, to the outer bracket.
+        """
         count = float(state.get("step", 0)) + 1  # type: ignore[arg-type]
         rule = self._settings.moment_coefficients(count)
         m, v = (

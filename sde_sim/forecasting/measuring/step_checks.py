@@ -71,6 +71,8 @@ def state_remarks(
     one_batch = probes.squared_lengths.var() / noise.total.value**2
     freedom = 2 / (gaussian + max(one_batch - gaussian, 0) * (1 - momentum**2) / (1 + momentum**2) + 1e-9)
     low, high = scipy.special.chdtri(freedom, [1 - _FALSE_ALARM, _FALSE_ALARM]) / freedom
+    # The momentum is m = Σ βᵏ gₖ. So E|Q^½ m|² has tr(Q S) / (1 − β²) from the noise, and |drift|² / (1 − β)² from a
+    # steady mean gradient. The factors of 4 below allow each part twice its length.
     expected = noise.total.value / (1 - momentum**2)
     least = expected
     if setup.batching.shuffled:  # Within an epoch, the batches' noises partly cancel.

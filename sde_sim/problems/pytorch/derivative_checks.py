@@ -78,6 +78,7 @@ def is_linear(model: ModelLoss, batch: Batch) -> bool:
                 ends.append(outputs())
     except InputError:  # so far out, the loss left its domain
         return False
+    # For linear outputs f, the second difference f(x + hv) + f(x − hv) − 2 f(x) is only rounding.
     tolerance = 1e4 * torch.finfo(direction[0].dtype).eps
     return all(
         up.shape == down.shape == here.shape and (up + down - 2 * here).norm() <= tolerance * (up.norm() + down.norm())
@@ -130,7 +131,13 @@ class _TensorError(NamedTuple):
 
 
 class _TaylorExpansion:
-    """What autograd predicts along one direction, to be compared with a displaced point."""
+    """What autograd predicts along one direction v, to be compared with the point that is a step h away.
+
+    (L(x + hv) − L(x)) / h = ∇L · v + h/2 · vᵀHv + O(h²)
+    (∇L(x + hv) − ∇L(x)) / h = Hv + O(h)
+
+    For the Gauss-Newton matrix, the second difference is of the derivative in the outputs, and Jᵀ is that at x.
+    """
 
     def __init__(self, curvature: BatchCurvature, direction: Tensors) -> None:
         self._curvature = curvature

@@ -81,6 +81,7 @@ def _embedding_bag(
     with torch.no_grad():  # torch's own checks of the arguments, and the shape of the result
         options = {"include_last_offset": include_last_offset, "padding_idx": padding_idx}
         bags = torch.zeros_like(functional.embedding_bag(input, weight, offsets, mode=mode, **options))  # type: ignore[arg-type]
+    # Each index is given the number of its bag, and the rows are then summed into their bags.
     indices = input.flatten()
     positions = torch.arange(len(indices), device=indices.device)
     if offsets is None:

@@ -73,6 +73,8 @@ class BatchCurvature(ABC):
 
 
 class Hessian(BatchCurvature):
+    """Hv = ∇(∇L · v), so a product is one backward pass through the graph of the gradient."""
+
     def __init__(self, model: ModelLoss, batch: Batch, seed: int, *, first_order: bool = False) -> None:
         self._weights = model.weights
         self.evaluation = model.evaluate(batch, seed)
@@ -142,6 +144,7 @@ class GaussNewton(BatchCurvature):
         return result
 
     def product(self, vector: Tensors, stacked: int | None = None) -> list[torch.Tensor]:
+        # Three backward passes give Jv, then H(Jv), and then Jᵀ(HJv).
         tangents = _vjp(self._jacobian_transpose_u, self._u, vector, stacked)
         tangents += [vector[index] for index in self._penalised]
         return self.backpropagate(_vjp(self.derivatives, self._loss_inputs, tangents, stacked), stacked)

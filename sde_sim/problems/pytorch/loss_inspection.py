@@ -128,6 +128,8 @@ class _Inspector:
             warning = self._fixed_divisor_warning(whole, layout) if reduction.summed else ""
             return LossStructure(reduction, Coupling.NONE, sample, warning, _distinct_pair(layout, batch))
 
+        # The halves do not add up. This is still the examples' axis if their order does not matter, and the loss is a
+        # sum if taking each example twice doubles it.
         rotated_loss = self._evaluate(layout.take(batch, rows[1:] + rows[:1])).loss.item()
         doubled_loss = self._evaluate(layout.take(batch, rows + rows)).loss.item()
         if not math.isclose(rotated_loss, loss, rel_tol=self._tolerance):
@@ -178,7 +180,7 @@ class _Inspector:
             for site in additive_sites
         ]
         candidates += [Reduction(layout), Reduction(layout, summed=True)]
-        for reduction in candidates:
+        for reduction in candidates:  # With w for the loss weights, it fits if L = (w₁ L₁ + w₂ L₂) / w.
             expected = reduction.mean(whole)
             means = map(reduction.mean, halves)
             terms = [weight * loss.item() / expected.loss_weight for loss, weight in means if weight]

@@ -20,7 +20,10 @@ _FRAMEWORKS = ("accelerate", "lightning", "pytorch_lightning")
 
 
 def without_framework(wrapper: object) -> object:
-    """Return the optimizer or the scheduler inside Accelerate's or Lightning's wrapper, and anything else as it is."""
+    """Return the optimizer or the scheduler inside Accelerate's or Lightning's wrapper, and anything else as it is.
+
+    Any other wrapper, such as Lookahead, may change the step, so a copy of the run must keep it.
+    """
     if not any(kind.__module__.partition(".")[0] in _FRAMEWORKS for kind in type(wrapper).__mro__):
         return wrapper
     inner = wrapper.scheduler if hasattr(wrapper, "scheduler") else getattr(wrapper, "optimizer", None)

@@ -66,6 +66,7 @@ class TorchProblem(ModelLoss):
         total = self._batch_gradient(minibatch[0], seed)
         for index, batch in enumerate(minibatch[1:], 1):  # One graph is held at a time.
             part = self._batch_gradient(batch, batch_seed(seed, index))
+            # The running mean moves towards this batch by its share of the loss weight so far.
             weight = total.loss_weight + part.loss_weight
             share = part.loss_weight / (weight or 1)
             tensors = [torch.lerp(old, new, share) for old, new in zip(total.tensors, part.tensors, strict=True)]

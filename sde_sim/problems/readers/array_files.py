@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NoReturn
+from typing import IO, NoReturn
 
 import numpy as np
 import scipy
@@ -147,7 +147,7 @@ def read_json(path: Path) -> Contents:
     return dict(flatten(_tables_to_columns(tree)))
 
 
-def _dict_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     mapping = dict(pairs)
     if len(mapping) < len(pairs):
         names = [name for name, _ in pairs]
@@ -155,7 +155,7 @@ def _dict_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def _tables_to_columns(tree: Any) -> Any:
+def _tables_to_columns(tree: object) -> object:
     """Turn each list of records into an object of lists, and each object keyed by row number into a list."""
     if isinstance(tree, list) and tree and all(isinstance(record, dict) for record in tree):
         tree = {name: [record.get(name) for record in tree] for name in tree[0]}

@@ -48,7 +48,7 @@ class Entry:
     """An array that is read only when asked for, so that an unused one costs no memory and raises no error."""
 
     shape: tuple[int, ...] | None  # None if it does not hold numbers
-    load: Callable[[], Any]
+    load: Callable[[], Any]  # an array or a SciPy sparse matrix; without numbers, whatever the file holds
 
 
 Contents = dict[str, Entry]
@@ -64,7 +64,7 @@ def as_entry(value: Any) -> Entry:
     return Entry(value.shape if value.dtype.kind in "iufc" else None, lambda: value)
 
 
-def flatten(tree: Any, prefix: str = UNNAMED) -> Iterator[tuple[str, Entry]]:
+def flatten(tree: object, prefix: str = UNNAMED) -> Iterator[tuple[str, Entry]]:
     """Yield the leaves of nested mappings under dotted names."""
     if not isinstance(tree, Mapping):
         yield prefix, tree if isinstance(tree, Entry) else as_entry(tree)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import ROUNDING_ALLOWANCE, Array
@@ -227,7 +228,7 @@ def _list_names(contents: Contents) -> str:
 # Bringing the arrays into shape
 
 
-def _number_columns(table: Any) -> Contents:
+def _number_columns(table: ArrayLike) -> Contents:
     """Name an array's columns "0", "1" and so on. A wide array of one or two rows is split into rows instead."""
     array = np.atleast_2d(check.real_array("the array", table))
     if array.shape[0] > 2 or array.shape[0] == array.shape[1]:

@@ -135,6 +135,7 @@ def _refuse_one_triangle(matrix: "scipy.sparse.csr_array") -> None:
 
 def _fill_in_mirror(matrix: "scipy.sparse.csr_array") -> "scipy.sparse.csr_array":
     """Complete a symmetric matrix. An entry may be given below the diagonal, above it, or in both if they agree."""
+    # The result is M + Mᴴ, less the entries of Mᴴ at places that M lists itself, such as the diagonal.
     mirror = matrix.T.conj().tocsr()
     listed_twice = mirror.multiply(matrix.astype(bool))
     gaps = abs(listed_twice - listed_twice.T.conj()).tocoo()
