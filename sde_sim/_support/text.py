@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -11,7 +11,7 @@ _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__))
 _INTERNAL_FILES = (_PACKAGE_FOLDER + os.sep, "<string>")  # the second is a dataclass's generated __init__
 
 
-def summary(title: str, rows: dict[str, Any]) -> str:
+def summary(title: str, rows: Mapping[str, object]) -> str:
     """Return a title over aligned rows. Rows that are None or empty are left out."""
     shown = {label: brief(value) for label, value in rows.items() if value is not None}
     shown = {label: text for label, text in shown.items() if text}
@@ -26,7 +26,7 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} s"
 
 
-def brief(value: Any) -> str:
+def brief(value: object) -> str:
     """Format a value for one line. A long array is given by its shape and its range."""
     if isinstance(value, np.ndarray):
         if value.ndim == 1 and value.size <= 6:

@@ -12,7 +12,7 @@ from typer import Argument, Option
 from sde_sim._support import checks as check
 from sde_sim._support.checks import SAMPLINGS
 from sde_sim.errors import InputError
-from sde_sim.optimizers import OPTIMIZERS, Optimizer, unwrap_optimizer
+from sde_sim.optimizers import OPTIMIZERS, Optimizer
 from sde_sim.problems import Quadratic
 from sde_sim.problems.loading import EXAMPLE, EXAMPLE_WITH_ROWS, load_quadratic
 from sde_sim.problems.readers import READERS
@@ -22,9 +22,7 @@ from sde_sim.verdict.evidence import AGREE, DISAGREE, INCONCLUSIVE
 STATUS = {AGREE: 0, DISAGREE: 1, INCONCLUSIVE: 3}  # the exit status for each verdict
 BOTH = ["adamw", "adam-l2"]  # what --optimizer both stands for
 _LINEAR = [name for name, model in MODELS.items() if model.linear]
-_SETTLING = [
-    name for name, kind in OPTIMIZERS.items() if not unwrap_optimizer(kind(batch_size=1), settling=False).never_settles
-]
+_SETTLING = [name for name, kind in OPTIMIZERS.items() if not kind(batch_size=1).never_settles]
 _FILE_HELP = f"A Hessian or its spectrum: {', '.join(READERS)}."
 RequiredFile = Annotated[Path, Argument(help=_FILE_HELP)]
 OptionalFile = Annotated[Path | None, Argument(help=f"{_FILE_HELP} By default a small real Hessian (diabetes).")]

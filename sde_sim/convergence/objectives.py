@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
-from sde_sim.problems import Objective, Quadratic, unwrap_quadratic
+from sde_sim.problems import Objective, Quadratic, checked_quadratic
 
 from .theorems import Constants
 
@@ -42,7 +42,7 @@ def quadratic_constants(problem: Quadratic, *, x0: ArrayLike, gradient_bound: fl
     >>> quadratic_constants(Quadratic.from_diagonal([1, 4]), x0=[2, 0], gradient_bound=10).initial_gap
     2.0
     """
-    loss = unwrap_quadratic(problem)
+    loss = checked_quadratic(problem)
     loss.curvature.require_basis("What AdamW does")
     start = check.vector("x0", x0, problem.dim)
     curved = problem.curvatures[problem.curvatures > 0]

@@ -16,9 +16,9 @@ from sde_sim.errors import DivergenceError, InputError
 from sde_sim.integrate.driver import Block, Observer, drive
 from sde_sim.integrate.ensemble import NumpyEnsemble
 from sde_sim.integrate.optimizer_stepper import OptimizerStepper
-from sde_sim.optimizers import OptimizerSettings, unwrap_optimizer
+from sde_sim.optimizers import Optimizer, checked_optimizer
 from sde_sim.optimizers.schedule import OptimizerSpec, Schedule
-from sde_sim.problems import Objective, Problem, Quadratic, unwrap_quadratic
+from sde_sim.problems import Objective, Problem, Quadratic, checked_quadratic
 from sde_sim.problems.objective import ObjectiveLoss
 
 from .theorems import Prescription
@@ -46,7 +46,7 @@ class RunningAverages(Observer[NumpyEnsemble, Averages]):
     def __init__(
         self,
         problem: Problem,
-        optimizer: OptimizerSettings,
+        optimizer: Optimizer,
         stepper: OptimizerStepper,
         steps: int,
         rng: np.random.Generator,
@@ -54,7 +54,7 @@ class RunningAverages(Observer[NumpyEnsemble, Averages]):
         self._problem = problem
         self._stepper = stepper
         self._coefficients = optimizer.moment_coefficients()
-        self._decay = optimizer.weight_decay
+        self._decay = optimizer.weight_decays
         self._steps = steps
         self._record_every = -(-steps // _RECORDS)
         self._rng = rng
@@ -191,7 +191,7 @@ def run(
     length = check.count("steps", steps or prescription.steps)
     start = _starts(x0, check.count("paths", paths))
     loss = _as_problem(problem, start)
-    optimizer = unwrap_optimizer(prescription.optimizer)
+    optimizer = checked_optimizer(prescription.optimizer)
     optimizer.require_replacement("The convergence theorems assume independent batches")
     generator = check.generator(rng)
     spec = OptimizerSpec.from_schedule(Schedule(optimizer, prescription.schedule, length), length, advice=_ADVICE)
@@ -246,7 +246,7 @@ def _as_problem(subject: Objective | Quadratic, start: Array) -> Problem:
         return objective
     if not isinstance(subject, Quadratic):
         raise InputError(f"Expected a Quadratic or an Objective, got a {type(subject).__name__}.")
-    loss = unwrap_quadratic(subject)
+    loss = checked_quadratic(subject)
     loss.curvature.require_basis("What AdamW does")
     if start.shape[-1] != subject.dim:
         raise InputError(f"x0 has points of length {start.shape[-1]}, but the problem has d = {subject.dim}.")

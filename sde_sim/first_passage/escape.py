@@ -18,8 +18,8 @@ from sde_sim.integrate.optimizer_stepper import problem_and_start
 from sde_sim.integrate.options import RunOptions
 from sde_sim.integrate.sde import Diffusion
 from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
-from sde_sim.optimizers import Optimizer, unwrap_optimizer
-from sde_sim.problems import Objective, Problem, Quadratic, QuadraticLoss, unwrap_quadratic
+from sde_sim.optimizers import Optimizer, checked_optimizer
+from sde_sim.problems import Objective, Problem, Quadratic, checked_quadratic
 from sde_sim.problems.objective import ObjectiveLoss
 from sde_sim.problems.problem import checked_tail_index
 
@@ -112,7 +112,7 @@ def escape(
         event = region.event(start, _checked_loss(loss, start.shape[-1]))
         watch = ProcessWatch(subject, method, dt, event, _for_each_path(start, options), options)
     elif isinstance(subject, Quadratic | Objective):
-        settings = unwrap_optimizer(optimizer, settling=False)
+        settings = checked_optimizer(optimizer, settling=False)
         if dt is not None or loss is not None or method is not None:
             raise InputError(
                 "An optimizer takes its own steps on the problem's own loss. Leave out dt, method and loss."
@@ -184,7 +184,7 @@ def _checked_loss(loss: Quadratic | Objective | None, size: int) -> Problem | No
         raise InputError(f"loss must be a Quadratic or an Objective, not a {type(loss).__name__}.")
     if loss.dim != size:
         raise InputError(f"The loss has d = {loss.dim:,}, and the process {size:,} coordinates.")
-    return unwrap_quadratic(loss)
+    return checked_quadratic(loss)
 
 
 def _for_each_path(start: Array, options: RunOptions) -> Array:
@@ -222,7 +222,7 @@ class _Region:
             event = LossLevel(problem, check.number("loss_above", self.loss_above))
         else:
             level = check.number("loss_below", self.loss_below)
-            if isinstance(problem, QuadraticLoss) and level <= 0 and not np.any(problem.gradient_at_location):
+            if isinstance(problem, Quadratic) and level <= 0 and not np.any(problem.gradient_at_location):
                 raise InputError(
                     f"loss_below = {level:g} is never reached, as a quadratic's least loss is 0. Raise it."
                 )

@@ -25,7 +25,7 @@ from sde_sim.integrate.solvers import Solver
 from sde_sim.integrate.terms import PYTHON_CALL, ConstantTerm
 from sde_sim.integrate.traced_steps import TracedStep, trace_solver
 from sde_sim.integrate.verification import SAMPLED_PATHS, Sample
-from sde_sim.problems import Problem, QuadraticLoss
+from sde_sim.problems import Problem, Quadratic
 from sde_sim.problems.objective import ObjectiveLoss
 from sde_sim.problems.problem import HeavyTailed
 from sde_sim.tracing.machine_code import calls_ufunc
@@ -84,10 +84,10 @@ class PassagePlan:
             assert route.traced_step is not None
             return cls(launcher, _fused_cost(route.traced_step, size))
         problem = route.problem.problem if isinstance(route.problem, HeavyTailed) else route.problem
-        is_gaussian = isinstance(problem, QuadraticLoss) and problem.examples is None
+        is_gaussian = isinstance(problem, Quadratic) and problem.examples is None
         evaluations = 2 if is_gaussian else route.batch_size + 1  # the gradients, and then the event
         cost = _NUMPY_COORDINATE * size
-        if isinstance(problem, QuadraticLoss) and not problem.hessian.is_diagonal:
+        if isinstance(problem, Quadratic) and not problem.hessian_operator.is_diagonal:
             cost += size**2 // 16
         if _is_called_for_each_path(problem):
             cost += PYTHON_CALL

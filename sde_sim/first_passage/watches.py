@@ -17,9 +17,8 @@ from sde_sim.integrate.sde import SDE, Diffusion, linear_as_diffusion
 from sde_sim.integrate.solvers import Solver, choose_solver
 from sde_sim.integrate.step_error import StepError, extrapolated, until_decided
 from sde_sim.integrate.verification import SAMPLED_PATHS, Sample, fastest_verified, verify_solver
-from sde_sim.laws.linear_process import LinearProcess
-from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck, unwrap_process
-from sde_sim.optimizers import OptimizerSettings
+from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
+from sde_sim.optimizers import Optimizer
 from sde_sim.optimizers.schedule import OptimizerSpec, Schedule
 from sde_sim.problems import Problem
 
@@ -40,7 +39,7 @@ class Watched(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class OptimizerWatch:
     problem: Problem
-    optimizer: OptimizerSettings
+    optimizer: Optimizer
     event: Event
     start: Array  # a row for each path
     options: RunOptions
@@ -90,11 +89,11 @@ class ProcessWatch:
     def _sde(self, dt: float) -> SDE:
         if isinstance(self.process, Diffusion):
             return SDE.plain(self.process, self.start, dt)
-        linear = unwrap_process(self.process)
+        linear = self.process
         if self.takes_exact_steps and linear.multiplicities is None:
             # With these coefficients, an Euler step is the exact transition.
             exact = linear.transition(dt)
-            linear = LinearProcess.checked(-exact.change / dt, np.sqrt(exact.covariance / dt), exact.offset / dt)
+            linear = OrnsteinUhlenbeck(-exact.change / dt, np.sqrt(exact.covariance / dt), exact.offset / dt)
         return SDE.plain(linear_as_diffusion(linear), self.start, dt)
 
     def _watch(self, solver: Solver, start: Array, steps: float, options: RunOptions) -> tuple[PassagePlan, Passages]:

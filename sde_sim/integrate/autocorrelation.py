@@ -9,7 +9,7 @@ from sde_sim._support.checks import Array, frozen
 from sde_sim._support.memory import require_memory
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError
-from sde_sim.laws.linear_process import LinearProcess
+from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 
 from .driver import Block, Observer, PathEnsemble
 from .planning.lengths import RunLength
@@ -75,7 +75,13 @@ class LaggedProducts(Observer[PathEnsemble, Autocorrelation]):
     """
 
     def __init__(
-        self, max_lag: int, length: RunLength, size: int, edges: Array, step_time: float, process: LinearProcess | None
+        self,
+        max_lag: int,
+        length: RunLength,
+        size: int,
+        edges: Array,
+        step_time: float,
+        process: OrnsteinUhlenbeck | None,
     ) -> None:
         """`step_time` is the length of a step, in the unit of the lags. A `process` gives the closed forms."""
         if 2 * max_lag > length.steps:
@@ -131,7 +137,7 @@ class LaggedProducts(Observer[PathEnsemble, Autocorrelation]):
         )
 
 
-def _closed_forms(process: LinearProcess, lags: Array) -> tuple[Array, Array]:
+def _closed_forms(process: OrnsteinUhlenbeck, lags: Array) -> tuple[Array, Array]:
     """Return the autocorrelation at evenly spaced lags, and the mixing times.
 
     For the drift A and the stationary covariance M, Cov(x(t), x(0)) = exp(−A t) M, whose integral is A⁻¹ M.
@@ -139,7 +145,7 @@ def _closed_forms(process: LinearProcess, lags: Array) -> tuple[Array, Array]:
     if process.is_diagonal:
         return np.exp(-np.outer(lags, process.drift)), 1 / process.drift
     drift = process.drift_operator.matrix
-    covariance = process.stationary().covariance.matrix
+    covariance = process.stationary().covariance_operator.matrix
     one_lag = scipy.linalg.expm(-lags[1] * drift)
     lagged = covariance
     autocovariances = []

@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim.laws.linear_process import LinearProcess
+from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 from sde_sim.linalg import Operator, as_operator, symmetrised
 from sde_sim.linalg.lyapunov import lyapunov_by_doubling
 
@@ -26,7 +26,7 @@ MOST_GAIN = 16  # A run with them is at most this many times shorter than a plai
 class Surrogate(NamedTuple):
     """A linear SDE that moves roughly as an optimizer does."""
 
-    process: LinearProcess
+    process: OrnsteinUhlenbeck
     noise_gain: Operator  # A step's gradient noise ξ adds −dt × noise_gain @ ξ to x.
 
 

@@ -9,8 +9,9 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import require_memory
-from sde_sim.laws.gaussian import UNKNOWN, Provenance, wrap_gaussian
-from sde_sim.laws.linear_process import LinearProcess
+from sde_sim._support.notes import Note
+from sde_sim.laws.gaussian import UNKNOWN, Provenance
+from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 from sde_sim.linalg import COORDINATES, Axes
 
 from .autocorrelation import LaggedProducts
@@ -56,7 +57,7 @@ class RunPlan:
     review: Callable[[], Review] = Review  # It is called after the last step, to judge what those observers saw.
     control_variates: ControlVariates | None = None
     has_quantiles: bool = False
-    linear_process: LinearProcess | None = None  # for the closed form of the autocorrelation
+    linear_process: OrnsteinUhlenbeck | None = None  # for the closed form of the autocorrelation
 
     # How the result describes the run.
     method: str
@@ -69,6 +70,7 @@ class RunPlan:
     axes: Axes = COORDINATES  # along which the paths are stepped
     multiplicities: Array | None = None
     provenance: Provenance = UNKNOWN
+    notes: tuple[str, ...] = ()
 
     @property
     def size(self) -> int:
@@ -135,9 +137,8 @@ def execute(plan: RunPlan) -> Run:
         errors = MeasuredErrors.from_halves(
             moments, first_half.result(), plan.start, length, plan.last_change, step_bias
         )
-    provenance = replace(plan.provenance, notes=plan.provenance.notes + notes)
     return Run(
-        estimate=wrap_gaussian(moments.law(plan.multiplicities, provenance)),
+        estimate=moments.law(plan.multiplicities, plan.provenance, tuple(map(Note, plan.notes + notes))),
         final=plan.axes.out_of(final.result()[0]) if keep_final else None,
         times=_times(plan, recorded_steps),
         trajectories=trajectories.result() if kept_steps else None,

@@ -11,7 +11,8 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import memory_limit
-from sde_sim.laws.gaussian import UNKNOWN, GaussianLaw, Provenance
+from sde_sim._support.notes import Notes
+from sde_sim.laws.gaussian import UNKNOWN, Gaussian, Provenance
 from sde_sim.linalg import COORDINATES, Axes, Operator, as_operator, symmetrised
 
 POOLED_ABOVE = 10_000  # With more modes than this, a verdict pools their errors, and a few groups are enough.
@@ -55,10 +56,11 @@ class Moments:
         errors = self.mean_errors
         return as_operator(np.square(errors).sum(axis=0) if self.is_diagonal else errors.T @ errors)
 
-    def law(self, multiplicities: Array | None = None, provenance: Provenance = UNKNOWN) -> GaussianLaw:
+    def law(self, multiplicities: Array | None = None, provenance: Provenance = UNKNOWN, notes: Notes = ()) -> Gaussian:
         """Return the Gaussian with these moments, in the original coordinates."""
         covariance = self.axes.operator(self.covariance) if self.is_diagonal else self.covariance_operator
-        return GaussianLaw(self.axes.out_of(self.mean), covariance, multiplicities, replace(provenance, probes=None))
+        law = Gaussian.unchecked(self.axes.out_of(self.mean), covariance, multiplicities)
+        return law.amended(provenance=replace(provenance, probes=None), notes=notes)
 
     def part(self, modes: slice) -> "Moments":
         """Return the moments of some independent modes, in float64. Coupled coordinates are returned whole."""

@@ -15,13 +15,13 @@ from sde_sim._support.checks import Array
 from sde_sim._support.memory import require_memory
 from sde_sim.errors import DivergenceError, InputError
 from sde_sim.linalg import Dense, Diagonal, alike
-from sde_sim.optimizers import OptimizerSettings, Theory
+from sde_sim.optimizers import Optimizer, Theory
 from sde_sim.optimizers.rule import Values
 from sde_sim.optimizers.schedule import OptimizerSpec, Schedule
-from sde_sim.problems import QuadraticLoss
+from sde_sim.problems import Quadratic
 from sde_sim.problems.curvature import require_dense
 from sde_sim.theory.assumptions import problem_provenance
-from sde_sim.theory.nonlinear import NonlinearSDE, unwrap_nonlinear
+from sde_sim.theory.nonlinear import NonlinearSDE
 from sde_sim.theory.prediction.fixed_point import FixedPoint, RegularisedQuadratic, shuffled_batching
 from sde_sim.theory.prediction.predict import gradient_at_location
 
@@ -55,7 +55,7 @@ class QuadraticPlanner:
 
     def __init__(
         self,
-        problem: QuadraticLoss,
+        problem: Quadratic,
         schedule: Schedule,
         start: Array,
         full_matrix: bool,
@@ -84,7 +84,7 @@ class QuadraticPlanner:
         optimizer = self._schedule.final
         if optimizer.never_settles:
             return self._plan_without_law(optimizer.never_settles)
-        if self._problem.curvature.is_flat_within(optimizer.weight_decay == 0):
+        if self._problem.curvature.is_flat_within(optimizer.weight_decays == 0):
             return self._plan_without_law(_UNCONFINED)
         if Theory.PREDICTION in optimizer.theories:
             return self._plan_from_theory()
@@ -142,8 +142,8 @@ class QuadraticPlanner:
     ) -> RunPlan:
         optimizer = self._schedule.optimizer
         if with_replacement:
-            optimizer = optimizer.with_settings(sampling="replacement")
-        at_highest_lr = optimizer.with_settings(lr=self._schedule.highest_lr)
+            optimizer = replace(optimizer, sampling="replacement")
+        at_highest_lr = replace(optimizer, lr=self._schedule.highest_lr)
         spec = OptimizerSpec.from_schedule(
             self._schedule,
             length.total_steps,
@@ -164,7 +164,7 @@ class QuadraticPlanner:
 
 def plan_nonlinear_sde(process: NonlinearSDE, start: Array, options: RunOptions) -> RunPlan:
     """Plan the nonlinear Adam SDE, one of whose steps stands for several steps of the optimizer."""
-    model = unwrap_nonlinear(process)
+    model = process
     problem = model.problem
     optimizer = model.optimizer
     regularised = RegularisedQuadratic(problem, optimizer)
@@ -192,8 +192,8 @@ def plan_nonlinear_sde(process: NonlinearSDE, start: Array, options: RunOptions)
             rule=model.rule(),
             coefficients=partial(model.coefficients, step_length),
             steps=length.total_steps,
-            scale=optimizer.lr_scale,
-            decay=optimizer.weight_decay,
+            scale=optimizer.lr_scales,
+            decay=optimizer.weight_decays,
             divergence_distance=divergence_distance(problem, optimizer, start),
             advice="The step is too long for the noise along the way, or eps is 0. Lower dt, or use run_optimizer.",
         )
@@ -217,7 +217,7 @@ def _plan_with_control_variates(
     plan_for: Callable[..., RunPlan],
     length: RunLength,
     surrogate: Surrogate,
-    problem: QuadraticLoss,
+    problem: Quadratic,
     mixing: MixingEstimate,
     options: RunOptions,
 ) -> RunPlan:
@@ -230,8 +230,8 @@ def _plan_with_control_variates(
 
 
 def _fused_plan(
-    problem: QuadraticLoss,
-    optimizer: OptimizerSettings,
+    problem: Quadratic,
+    optimizer: Optimizer,
     spec: OptimizerSpec,
     start: Array,
     length: RunLength,
@@ -248,7 +248,7 @@ def _fused_plan(
     from .backends.numba.optimizer import GradientNoise, OptimizerBackend  # Numba is slow to import.
 
     noise = 1 / (optimizer.batch_size * (step_length or 1.0)) * problem.noise_covariance
-    hessian, noise = alike(Dense(problem.hessian.matrix) if full_matrix else problem.hessian, noise)
+    hessian, noise = alike(Dense(problem.hessian_operator.matrix) if full_matrix else problem.hessian_operator, noise)
     offset = problem.gradient_at_location - hessian.apply(problem.location)
     gradient = AffineStep(hessian.array, offset, noise.root().array, length.thinning)
     backend = OptimizerBackend(
@@ -274,7 +274,7 @@ def _fused_plan(
     )
 
 
-def _update_cost(problem: QuadraticLoss, batch_size: int, *, full_matrix: bool = False, is_sde: bool = False) -> float:
+def _update_cost(problem: Quadratic, batch_size: int, *, full_matrix: bool = False, is_sde: bool = False) -> float:
     """Return the work of one step of one coordinate, in the unit of `WORK_LIMIT`."""
     size = problem.dim
     if problem.examples is None:
@@ -286,26 +286,26 @@ def _update_cost(problem: QuadraticLoss, batch_size: int, *, full_matrix: bool =
     return cost + 9 * size**2 if full_matrix else cost
 
 
-def _require_full_matrix(problem: QuadraticLoss, optimizer: OptimizerSettings, paths: int | None) -> None:
+def _require_full_matrix(problem: Quadratic, optimizer: Optimizer, paths: int | None) -> None:
     optimizer.require(Theory.FULL_MATRIX)
-    if problem.center is not None and optimizer.decoupled and (optimizer.weight_decay * problem.center).any():
+    if problem.center is not None and optimizer.decoupled and (optimizer.weight_decays * problem.center).any():
         raise InputError('AdamW with preconditioner="full" has no known resting point. Give a minimum, not a center.')
     require_dense(problem.dim)
     paths = paths or default_paths(problem.dim, coupled=True)
     require_memory(16 * paths * problem.dim**2, f"A full preconditioner for each of {paths:,} paths", "Lower paths")
 
 
-def divergence_distance(problem: QuadraticLoss, optimizer: OptimizerSettings, start: Array) -> float:
+def divergence_distance(problem: Quadratic, optimizer: Optimizer, start: Array) -> float:
     """Return the distance at which a path has diverged: a trillion times every length in the problem."""
     gain = 1.0 if optimizer.adaptive or not optimizer.theories else optimizer.moment_coefficients().gain
     noise = np.sqrt(problem.noise_covariance.diagonal().max() / optimizer.batch_size)
-    one_step = optimizer.lr * np.max(optimizer.lr_scale) * gain * (1 + noise)
+    one_step = optimizer.lr * np.max(optimizer.lr_scales) * gain * (1 + noise)
     return 1e12 * float(np.abs(start).max() + np.abs(problem.location).max() + one_step)
 
 
-def divergence_advice(problem: QuadraticLoss, optimizer: OptimizerSettings, dtype: str) -> str:
+def divergence_advice(problem: Quadratic, optimizer: Optimizer, dtype: str) -> str:
     """Return the likely cause and the remedy, for use if the run diverges."""
-    shrinkage = optimizer.lr * np.max(optimizer.lr_scale * optimizer.weight_decay)
+    shrinkage = optimizer.lr * np.max(optimizer.lr_scales * optimizer.weight_decays)
     if optimizer.decoupled and shrinkage > 2:
         return f"lr x weight_decay = {shrinkage:g} is over 2, so the decay overshoots. Lower one of them."
     if not optimizer.is_builtin:
@@ -320,6 +320,6 @@ def divergence_advice(problem: QuadraticLoss, optimizer: OptimizerSettings, dtyp
             return f"lr = {optimizer.lr:g} is past the stability limit of {limit:.6g} for this curvature. Lower lr."
         if problem.examples is not None:
             return "Minibatch noise grows with the error faster than a step removes it. Lower lr or raise batch_size."
-    elif getattr(optimizer.given, "eps", math.inf) == 0:
+    elif getattr(optimizer, "eps", math.inf) == 0:
         return "eps is 0, so a zero gradient gives 0 / 0. Raise eps."
     return f"Its numbers outgrew {dtype}. Lower lr, or rescale the problem."

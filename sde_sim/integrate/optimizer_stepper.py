@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array, agree
 from sde_sim.errors import DivergenceError, InputError
-from sde_sim.optimizers import OptimizerSettings
+from sde_sim.optimizers import Optimizer
 from sde_sim.optimizers.schedule import CoefficientTable, OptimizerSpec
-from sde_sim.problems import Objective, Problem, Quadratic, unwrap_quadratic
+from sde_sim.problems import Objective, Problem, Quadratic, checked_quadratic
 from sde_sim.problems.objective import ObjectiveLoss, TracedGradient
 from sde_sim.problems.problem import HeavyTailed, is_heavy
 from sde_sim.theory.prediction.fixed_point import require_weights
@@ -140,7 +140,7 @@ class OptimizerRoute:
 
 def problem_and_start(
     subject: Quadratic | Objective,
-    optimizer: OptimizerSettings,
+    optimizer: Optimizer,
     x0: ArrayLike | None,
     tail_index: float | None,
     options: RunOptions,
@@ -161,7 +161,7 @@ def problem_and_start(
         problem = ObjectiveLoss(subject)
         problem.require_own_noise(np.atleast_2d(start)[0])
     else:
-        quadratic = unwrap_quadratic(subject)
+        quadratic = checked_quadratic(subject)
         require_weights(quadratic, optimizer)
         if optimizer.shuffles:
             raise InputError('escape and tail_index draw independent batches. Use sampling="replacement".')

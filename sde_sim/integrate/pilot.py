@@ -11,10 +11,10 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim.errors import InputError
-from sde_sim.optimizers import OptimizerSettings
+from sde_sim.optimizers import Optimizer
 from sde_sim.optimizers.rule import as_table
 from sde_sim.optimizers.schedule import OptimizerSpec, Schedule
-from sde_sim.problems import QuadraticLoss
+from sde_sim.problems import Quadratic
 from sde_sim.problems.batching import Batching
 
 from .control_variates import MOST_GAIN
@@ -43,7 +43,7 @@ PlanFor = Callable[[RunLength], RunPlan]
 
 
 def length_from_pilots(
-    optimizer: OptimizerSettings,
+    optimizer: Optimizer,
     plan_for: PlanFor,
     unshuffled_plan_for: PlanFor,
     epoch: Batching | None,
@@ -94,12 +94,12 @@ def pilot_times(plan: RunPlan) -> Array:
     return integrated_autocorrelation_times(run.moments, run.paths, run.steps)
 
 
-def safe_thinning(optimizer: OptimizerSettings, steps: int) -> int:
+def safe_thinning(optimizer: Optimizer, steps: int) -> int:
     """Return a thinning for a run of this length whose relaxation time is unknown."""
     return _out_of_step(optimizer, min(steps // 32, 7))
 
 
-def _out_of_step(optimizer: OptimizerSettings, thinning: int) -> int:
+def _out_of_step(optimizer: Optimizer, thinning: int) -> int:
     """Keep a thinning from aliasing the rule. Signs may oscillate with period two, and a user's rule with any."""
     return thinning | 1 if optimizer.is_builtin else 1
 
@@ -119,7 +119,7 @@ def _run_pilot(plan: RunPlan) -> RunRecord:
     return unwrap_run(execute(pilot))
 
 
-def _is_steady_from(optimizer: OptimizerSettings, first_step: int) -> bool:
+def _is_steady_from(optimizer: Optimizer, first_step: int) -> bool:
     """Return whether the rule moves as far at this step as it does much later. Paths cannot show a change to come."""
     if optimizer.is_builtin:
         return True
@@ -139,7 +139,7 @@ def _is_steady_from(optimizer: OptimizerSettings, first_step: int) -> bool:
     return math.isclose(distance_moved(first_step), distance_moved(first_step + _MUCH_LATER), rel_tol=0.01)
 
 
-def may_use_control_variates(problem: QuadraticLoss, mixing: MixingEstimate, options: RunOptions) -> bool:
+def may_use_control_variates(problem: Quadratic, mixing: MixingEstimate, options: RunOptions) -> bool:
     """Return whether they are allowed here, and worth a pilot."""
     length_is_free = (options.paths, options.steps, options.burn_in) == (None, None, None)
     # They need the noise's covariance exactly, and that of a real minibatch is not known ahead.

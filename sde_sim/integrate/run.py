@@ -11,9 +11,10 @@ import numpy as np
 
 from sde_sim._support.archive import Format
 from sde_sim._support.checks import Array
+from sde_sim._support.notes import Note
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError
-from sde_sim.laws.gaussian import Gaussian, GaussianLaw, Provenance, unwrap_gaussian, wrap_gaussian
+from sde_sim.laws.gaussian import Gaussian, Provenance
 from sde_sim.linalg import COORDINATES, RotatedAxes
 
 from .autocorrelation import Autocorrelation
@@ -101,7 +102,7 @@ class Run:
     @property
     def notes(self) -> tuple[str, ...]:
         """What limits the result, if anything does."""
-        notes = unwrap_gaussian(self.estimate).provenance.notes
+        notes = self.estimate.notes
         return notes if self.autocorrelation is None else notes + self.autocorrelation.notes
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -117,7 +118,7 @@ class Run:
         >>> from sde_sim import OrnsteinUhlenbeck, simulate
         >>> simulate(OrnsteinUhlenbeck([2.0], [1.0]), steps=50, rng=0).save("run.npz")
         """
-        provenance = unwrap_gaussian(self.estimate).provenance
+        provenance = self.estimate.provenance
         error_settings, error_arrays = self._errors.stored()
         settings = {
             "run": {name: getattr(self, name) for name in (*_SETTINGS, "average")},
@@ -126,7 +127,7 @@ class Run:
             "per_mode": self._rates is not None,
             "mean": provenance.mean,
             "samples": provenance.samples,
-            "notes": provenance.notes,
+            "notes": self.estimate.notes,
             "errors": {"kind": self._errors.kind, **error_settings},
         }
         autocorrelation = asdict(self.autocorrelation) if self.autocorrelation else {}
@@ -150,7 +151,7 @@ class Run:
 
     def _unwrapped(self) -> RunRecord:
         return RunRecord(
-            estimate=unwrap_gaussian(self.estimate),
+            estimate=self.estimate,
             moments=self._moments,
             errors=self._errors,
             start=self._start,
@@ -209,7 +210,7 @@ class Run:
 class RunRecord:
     """What a verdict needs of a run: its moments with their sampling errors, and a model of its other errors."""
 
-    estimate: GaussianLaw  # in the original coordinates
+    estimate: Gaussian  # in the original coordinates
     moments: Moments  # along the axes that were stepped
     errors: SystematicErrors
     start: Array  # along the same axes
@@ -220,7 +221,7 @@ class RunRecord:
     device: str
     dtype: str
 
-    def stationary_laws(self) -> tuple[GaussianLaw, GaussianLaw]:
+    def stationary_laws(self) -> tuple[Gaussian, Gaussian]:
         """Return where the dynamics settle in continuous time, and where the run's steps do."""
         return self.errors.stationary_laws(self.moments, slice(None))
 
@@ -279,7 +280,7 @@ def _restore(settings: Json, arrays: dict[str, Array]) -> Run:
     axes = RotatedAxes(arrays["basis"]) if "basis" in arrays else COORDINATES
     moments = Moments(**{name: arrays[name] for name in _MOMENTS}, axes=axes)
     errors = settings["errors"]
-    provenance = Provenance(mean=settings["mean"], samples=settings["samples"], notes=tuple(settings["notes"]))
+    provenance = Provenance(mean=settings["mean"], samples=settings["samples"])
 
     def under(prefix: str) -> dict[str, Array]:
         return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
@@ -287,7 +288,7 @@ def _restore(settings: Json, arrays: dict[str, Array]) -> Run:
     autocorrelation = under("autocorrelation.")
     names = settings.get("observed", [])  # Versions 1 and 2 have none, and no average.
     return Run(
-        estimate=wrap_gaussian(moments.law(arrays.get("multiplicities"), provenance)),
+        estimate=moments.law(arrays.get("multiplicities"), provenance, tuple(map(Note, settings["notes"]))),
         **settings["run"] | {name: arrays.get(name) for name in _STATES},
         observed={name: Observation(**under(f"observed.{index}.")) for index, name in enumerate(names)},
         autocorrelation=Autocorrelation(**autocorrelation) if autocorrelation else None,

@@ -10,13 +10,14 @@ from numpy.typing import ArrayLike
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array, Seed
 from sde_sim._support.devices import Precision
+from sde_sim._support.notes import warn_of
 from sde_sim.errors import InputError
-from sde_sim.laws.gaussian import GaussianLaw, Provenance, wrap_gaussian
-from sde_sim.optimizers import Optimizer, unwrap_optimizer
+from sde_sim.laws.gaussian import Gaussian, Provenance
+from sde_sim.optimizers import Optimizer, checked_optimizer
 from sde_sim.optimizers.schedule import Changes, OptimizerSpec, Schedule
-from sde_sim.problems import Objective, Quadratic, QuadraticLoss, unwrap_quadratic
+from sde_sim.problems import Objective, Quadratic, checked_quadratic
 from sde_sim.problems.problem import checked_tail_index, is_heavy
-from sde_sim.theory.assumptions import checkpoint_notes, emit_warnings
+from sde_sim.theory.assumptions import checkpoint_notes
 from sde_sim.theory.prediction.fixed_point import require_weights
 from sde_sim.theory.prediction.predict import with_inactive_weights_at_rest
 
@@ -120,7 +121,7 @@ def run_optimizer(
         rng=rng,
     )
     tail_index = checked_tail_index(tail_index)
-    settings = unwrap_optimizer(optimizer, settling=False)
+    settings = checked_optimizer(optimizer, settling=False)
     if schedule is not None:
         options = options.requiring_steps("A schedule needs a length. Give steps.")
     averaging = Average.checked(average)
@@ -129,7 +130,7 @@ def run_optimizer(
     scheduled = Schedule(settings, schedule, (options.burn_in or 0) + (options.steps or 0))
     full_matrix = check.choice("preconditioner", preconditioner, ("elementwise", "full")) == "full"
     if not isinstance(problem, Objective) and tail_index is None:
-        return _run_fused(unwrap_quadratic(problem), scheduled, x0, full_matrix, averaging, options)
+        return _run_fused(checked_quadratic(problem), scheduled, x0, full_matrix, averaging, options)
     if full_matrix or options.dtype != "float64":
         raise InputError(
             "An Objective and a tail_index run in float64, elementwise. Leave out dtype and preconditioner."
@@ -138,7 +139,7 @@ def run_optimizer(
 
 
 def _run_fused(
-    problem: QuadraticLoss,
+    problem: Quadratic,
     schedule: Schedule,
     x0: ArrayLike | None,
     full_matrix: bool,
@@ -174,14 +175,14 @@ def _with_verification(plan: RunPlan, route: OptimizerRoute) -> RunPlan:
     return replace(plan, observers=(samples,), review=review)
 
 
-def _with_checkpoint_notes(run: Run, problem: QuadraticLoss, gradient_at_location: Array | float) -> Run:
+def _with_checkpoint_notes(run: Run, problem: Quadratic, gradient_at_location: Array | float) -> Run:
     record = unwrap_run(run)
     notes = checkpoint_notes(problem, gradient_at_location, _best_known_law(record))
-    estimate = record.estimate.with_provenance(replace(record.estimate.provenance, notes=notes))
-    return replace(run, estimate=wrap_gaussian(emit_warnings(estimate)))
+    warn_of(notes)
+    return replace(run, estimate=run.estimate.amended(notes=notes))
 
 
-def _best_known_law(run: RunRecord) -> GaussianLaw | None:
+def _best_known_law(run: RunRecord) -> Gaussian | None:
     """Return the best that is known of where the paths settle. A short run's own spread is too narrow to judge by."""
     if isinstance(run.errors, NoLaw):
         return None
@@ -234,7 +235,8 @@ def _run_on_any_problem(
             method="optimizer",
             dt=optimizer.lr,
             times=schedule.times,
-            provenance=Provenance(optimizer=optimizer.name, notes=notes),
+            provenance=Provenance(optimizer=optimizer.name),
+            notes=notes,
         )
         return execute(_with_verification(with_average(plan, average), route))
 

@@ -22,7 +22,7 @@ from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim._support.text import brief
 from sde_sim.errors import InputError
-from sde_sim.laws.linear_process import LinearProcess
+from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 from sde_sim.tracing.program import Value
 
 from .terms import CompiledTerm, ConstantTerm, Function, PlainTerm, Term, TracedTerm, fitted, takes_time
@@ -95,7 +95,7 @@ def diffusion_shape(process: Diffusion) -> tuple[int, ...]:
     return (process.dim,) if process.noises is None else (process.dim, process.noises)
 
 
-def linear_as_diffusion(process: LinearProcess) -> Diffusion:
+def linear_as_diffusion(process: OrnsteinUhlenbeck) -> Diffusion:
     """Write a linear process with functions, for a run that its own fused kernels cannot do."""
     if process.multiplicities is not None:
         raise InputError("A spectrum's nodes each stand for many coordinates, and only one of them would be followed.")

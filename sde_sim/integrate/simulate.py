@@ -12,8 +12,7 @@ from sde_sim._support import checks as check
 from sde_sim._support.checks import Array, Seed
 from sde_sim._support.devices import Device, Precision, torch_device
 from sde_sim.errors import InputError
-from sde_sim.laws.linear_process import LinearProcess
-from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck, unwrap_process
+from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 from sde_sim.linalg import as_operator
 from sde_sim.linalg.decomposition import decomposing_on
 from sde_sim.theory.nonlinear import NonlinearSDE
@@ -147,7 +146,7 @@ def simulate(
     start, options = options.with_start(x0, np.zeros(process.dim) if isinstance(process, Diffusion) else process.start)
     check.choice("backend", backend, (*BACKENDS, "auto"))
     if isinstance(process, OrnsteinUhlenbeck):
-        linear = unwrap_process(process)
+        linear = process
         method = check.choice("method", method or "euler", (*SOLVERS, "exact"))
         if method == "exact" and increments is not None:
             raise InputError('The exact transition is not a function of the increments. Use method="srk".')
@@ -167,7 +166,7 @@ def simulate(
 
 
 def _plan_linear(
-    process: LinearProcess, start: Array, options: RunOptions, method: str, backend_name: str, device: Device
+    process: OrnsteinUhlenbeck, start: Array, options: RunOptions, method: str, backend_name: str, device: Device
 ) -> RunPlan:
     """Plan a linear SDE. Either method makes it a chain of affine steps, which the fused kernels repeat."""
     # "auto" chooses by the run's length. A device that was named is checked first, and helps to decompose a matrix.
@@ -189,10 +188,9 @@ def _plan_linear(
         )
         backend = open_backend(backend_name, device=device, dtype=options.dtype, threads=options.threads)
 
-    provenance = process.provenance
+    notes = process.notes
     if not chain.shortcut:
-        early = process.notes_at(chain.step_size * length.total_steps, np.atleast_2d(start)[0])
-        provenance = replace(provenance, notes=provenance.notes + early)
+        notes += process.notes_at(chain.step_size * length.total_steps, np.atleast_2d(start)[0])
     if chain.coupled:
         with decomposing_on(backend.device):
             step = _coupled_step(chain, length.thinning)
@@ -216,7 +214,8 @@ def _plan_linear(
         jump=2**chain.squarings,
         axes=chain.axes,
         multiplicities=chain.process.multiplicities,
-        provenance=provenance,
+        provenance=process.provenance,
+        notes=notes,
     )
 
 

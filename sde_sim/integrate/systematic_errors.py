@@ -20,8 +20,8 @@ import scipy
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import chunks
 from sde_sim.errors import InputError
-from sde_sim.laws.gaussian import GaussianLaw
-from sde_sim.laws.linear_process import LinearProcess
+from sde_sim.laws.gaussian import Gaussian
+from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 from sde_sim.laws.transition import Transition, decay_integral, repeated
 from sde_sim.linalg import Axes, as_operator
 from sde_sim.linalg.lyapunov import apply_power, doubled_change
@@ -69,7 +69,7 @@ class SystematicErrors(ABC):
     rough_step_bias = 0.0  # the step's relative bias in a variance, where `stationary_laws` cannot give it
 
     @abstractmethod
-    def stationary_laws(self, moments: Moments, modes: slice) -> tuple[GaussianLaw, GaussianLaw]:
+    def stationary_laws(self, moments: Moments, modes: slice) -> tuple[Gaussian, Gaussian]:
         """Return where the dynamics settle in continuous time and where their steps do, along the stepped axes."""
 
     def stationary_variances(self, moments: Moments, modes: slice) -> tuple[Array, Array]:
@@ -130,11 +130,11 @@ class LinearErrors(SystematicErrors):
     # The verdict and the KL estimate both ask for the transient, and an answer takes a pass over all the modes.
     _cache: dict[tuple[int, int], _TransientTerms] = field(default_factory=dict, init=False, repr=False)
 
-    def stationary_laws(self, moments: Moments, modes: slice) -> tuple[GaussianLaw, GaussianLaw]:
+    def stationary_laws(self, moments: Moments, modes: slice) -> tuple[Gaussian, Gaussian]:
         process = self.chain.process.part(modes)
         dt = self.chain.biasing_dt(process)
-        continuous = process.euler_stationary(0.0)
-        return continuous, process.euler_stationary(dt) if np.any(dt) else continuous
+        continuous = process.stationary_of_steps(0.0)
+        return continuous, process.stationary_of_steps(dt) if np.any(dt) else continuous
 
     def stationary_variances(self, moments: Moments, modes: slice) -> tuple[Array, Array]:
         self.chain.process.require_stationary()
@@ -187,7 +187,7 @@ class LinearErrors(SystematicErrors):
     @classmethod
     def restored(cls, settings: Mapping[str, Any], arrays: Mapping[str, Array]) -> Self:
         coefficients = (arrays[name] for name in _STORED_CHAIN_ARRAYS)
-        process = LinearProcess.checked(*coefficients, multiplicities=arrays.get("multiplicities"))
+        process = OrnsteinUhlenbeck(*coefficients, multiplicities=arrays.get("multiplicities"))
         chain = Chain(
             process=process, start=arrays["start"], **{name: settings[name] for name in _STORED_CHAIN_SETTINGS}
         )
@@ -230,14 +230,14 @@ def _coupled_transient(chain: Chain, burn_in: int, steps: int) -> _TransientTerm
 
     In the coordinates that whiten the chain's law, Φ is a contraction. So each span is bounded by its first step.
     """
-    law = chain.process.euler_stationary(chain.biasing_dt(chain.process))
+    law = chain.process.stationary_of_steps(chain.biasing_dt(chain.process))
     change = chain.transition(chain.process).change
     whitening = law.whitening().matrix
     rank = whitening.shape[1]
     if not rank:
         return _TransientTerms(0.0, 0.0, 0.0, 0.0)
     # The first columns are a square root of the law's covariance, and the others the paths' offsets from its mean.
-    columns = np.hstack([law.covariance.matrix @ whitening, np.atleast_2d(chain.start - law.mean).T])
+    columns = np.hstack([law.covariance_operator.matrix @ whitening, np.atleast_2d(chain.start - law.mean).T])
     columns = apply_power(change, burn_in + 1, columns)
     sums = np.zeros(3)
     span = 1
@@ -302,7 +302,7 @@ class MeasuredErrors(SystematicErrors):
             rough_step_bias=step_bias,
         )
 
-    def stationary_laws(self, moments: Moments, modes: slice) -> tuple[GaussianLaw, GaussianLaw]:
+    def stationary_laws(self, moments: Moments, modes: slice) -> tuple[Gaussian, Gaussian]:
         """Return the run's own estimate twice, since nothing better is known."""
         law = moments.part(modes).law()
         return law, law

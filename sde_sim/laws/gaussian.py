@@ -1,12 +1,9 @@
-"""Gaussian laws that keep the structure of their covariance.
-
-Users see `Gaussian`. Inside the package it is unwrapped to a `GaussianLaw`, which also says where the law came from.
-"""
+"""Gaussian laws that keep the structure of their covariance, and know where they came from."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, NamedTuple, Self, TypeVar
 
@@ -16,13 +13,14 @@ from numpy.typing import ArrayLike
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array, Seed, frozen
 from sde_sim._support.memory import require_memory
-from sde_sim._support.text import summary
+from sde_sim._support.notes import Notes
+from sde_sim._support.result import Result, Summary
 from sde_sim.errors import InputError
 from sde_sim.linalg import Axes, Operator, as_operator
 
 from .distances import Divergence, kl_divergence, wasserstein_distance
 
-Result = TypeVar("Result")
+Outcome = TypeVar("Outcome")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,20 +31,19 @@ class Provenance:
     mean: str = "known"  # or "norm" if only its length is known, or "missing"
     optimizer: str | None = None  # its name, which gives it its colour in a plot
     samples: int | None = None  # the number of training examples
-    notes: tuple[str, ...] = ()  # assumptions that do not seem to hold
     # For a process, further notes on its law at a time, from that time and the start.
-    notes_at: Callable[[float, Array], tuple[str, ...]] | None = None
+    notes_at: Callable[[float, Array], Notes] | None = None
 
 
 UNKNOWN = Provenance()
 
 
 @dataclass(frozen=True, eq=False)
-class Sensitivity(Generic[Result]):
+class Sensitivity(Generic[Outcome]):
     """A result worked out again, after moving some curvatures that the data do not determine."""
 
     message: str  # has the field {change}, for what that does to the KL divergence
-    alternative: Result | None  # None if the model then has no such result
+    alternative: Outcome | None  # None if the model then has no such result
 
 
 class Whitening(NamedTuple):
@@ -56,73 +53,8 @@ class Whitening(NamedTuple):
     degenerate: Array  # an orthonormal basis, in columns, of the directions that have none
 
 
-@dataclass(frozen=True, eq=False)
-class GaussianLaw:
-    """A Gaussian law as the package works with it. Nothing is checked or copied."""
-
-    mean: Array
-    covariance: Operator
-    multiplicities: Array | None = None
-    provenance: Provenance = UNKNOWN
-    sensitivities: tuple[Sensitivity[GaussianLaw], ...] = ()
-
-    @property
-    def dim(self) -> int:
-        return dimension(self.mean.size, self.multiplicities)
-
-    @property
-    def is_diagonal(self) -> bool:
-        return self.covariance.is_diagonal
-
-    @property
-    def variances(self) -> Array:
-        return frozen(self.covariance.diagonal())
-
-    @property
-    def eigenvalues(self) -> Array:
-        return self.principal_components[0]
-
-    @cached_property
-    def principal_components(self) -> tuple[Array, Axes]:
-        """The covariance's eigenvalues and eigenvectors."""
-        values, axes = self.covariance.eigen()
-        return frozen(values), axes
-
-    def whitening(self) -> Whitening:
-        values, axes = self.principal_components
-        basis = axes.columns(values.size)
-        return Whitening(basis[:, values > 0] / np.sqrt(values[values > 0]), basis[:, values == 0])
-
-    def divergence_from(self, other: GaussianLaw) -> Divergence:
-        return kl_divergence(self._shift_from(other), self.covariance, other.covariance, self._counts_with(other))
-
-    def distance_to(self, other: GaussianLaw) -> float:
-        shift = self._shift_from(other)
-        return wasserstein_distance(shift, self.covariance, other.covariance, self._counts_with(other))
-
-    def _shift_from(self, other: GaussianLaw) -> Array:
-        if other.mean.size != self.mean.size:
-            raise InputError(f"The laws have {self.mean.size:,} and {other.mean.size:,} entries. They must match.")
-        kinds = {law.provenance.mean for law in (self, other) if law.mean.any()}
-        if kinds == {"norm", "known"}:
-            raise InputError("Only the norm of one law's mean is known, so it has no distance from the other's.")
-        return self.mean - other.mean
-
-    def _counts_with(self, other: GaussianLaw) -> Array:
-        """Return the multiplicities of the two laws. One that has none takes the other's."""
-        given = [law.multiplicities for law in (self, other) if law.multiplicities is not None]
-        if not given:
-            return np.ones(self.mean.size)
-        if not (np.array_equal(given[0], given[-1]) and self.is_diagonal and other.is_diagonal):
-            raise InputError("Laws with multiplicities must have the same ones, and a vector of variances each.")
-        return given[0]
-
-    def with_provenance(self, provenance: Provenance, sensitivities: tuple[Sensitivity[GaussianLaw], ...] = ()) -> Self:
-        return replace(self, provenance=provenance, sensitivities=sensitivities)
-
-
 @dataclass(frozen=True, init=False, repr=False, eq=False)
-class Gaussian:
+class Gaussian(Result):
     """The normal distribution N(mean, covariance).
 
     Parameters
@@ -135,56 +67,69 @@ class Gaussian:
         With a vector of variances, entry i stands for this many independent coordinates with the same mean and
         variance. Arrays, samples included, keep one entry for each variance, and `dim` counts the coordinates.
 
+    Attributes
+    ----------
+    mean, multiplicities
+        As given, in read-only arrays.
+    dim : int
+        The number of coordinates, multiplicities counted.
+    is_diagonal : bool
+        Whether the covariance is stored as a vector of variances.
+    variances : numpy.ndarray
+        The diagonal of the covariance.
+    covariance : numpy.ndarray
+        The covariance as a matrix, built on demand.
+    eigenvalues : numpy.ndarray
+        The variances along the principal axes. For a diagonal law these are `variances`.
+    notes : tuple of Note
+        The assumptions behind the law that do not seem to hold.
+
     Examples
     --------
     >>> Gaussian([0, 1], [[2, 1], [1, 2]]).eigenvalues
     array([1., 3.])
     """
 
-    _law: GaussianLaw
+    mean: Array
+    covariance_operator: Operator
+    multiplicities: Array | None
+    provenance: Provenance = UNKNOWN
+    sensitivities: tuple[Sensitivity[Gaussian], ...] = ()
 
     def __init__(self, mean: ArrayLike, covariance: ArrayLike, *, multiplicities: ArrayLike | None = None) -> None:
         covariance = check.covariance_like("covariance", covariance)
         counts = None if multiplicities is None else checked_multiplicities(multiplicities, covariance)
         mean = check.vector("mean", mean, len(covariance))
-        vars(self).update(_law=GaussianLaw(mean, as_operator(covariance), counts))
+        vars(self).update(mean=mean, covariance_operator=as_operator(covariance), multiplicities=counts)
 
-    @property
-    def mean(self) -> Array:
-        """The mean, as a read-only vector."""
-        return frozen(self._law.mean)
-
-    @property
-    def multiplicities(self) -> Array | None:
-        """How many coordinates each entry stands for, or None if each stands for one."""
-        return self._law.multiplicities
+    @classmethod
+    def unchecked(cls, mean: Array, covariance: Operator, multiplicities: Array | None = None) -> Self:
+        """Build a law that the package has worked out. A check of its covariance would cost a decomposition."""
+        law = cls.__new__(cls)
+        vars(law).update(mean=frozen(mean.view()), covariance_operator=covariance, multiplicities=multiplicities)
+        return law
 
     @property
     def dim(self) -> int:
-        """The number of coordinates, multiplicities counted."""
-        return self._law.dim
+        return dimension(self.mean.size, self.multiplicities)
 
     @property
     def is_diagonal(self) -> bool:
-        """Whether the covariance is stored as a vector of variances."""
-        return self._law.is_diagonal
+        return self.covariance_operator.is_diagonal
 
     @property
     def variances(self) -> Array:
-        """The diagonal of the covariance."""
-        return self._law.variances
-
-    @property
-    def covariance(self) -> Array:
-        """The covariance as a matrix, built on demand."""
-        size = self.mean.size
-        require_memory(8 * size**2, f"A {size} x {size} covariance matrix", "Use .variances")
-        return frozen(self._law.covariance.matrix)
+        return frozen(self.covariance_operator.diagonal())
 
     @property
     def eigenvalues(self) -> Array:
-        """The variances along the principal axes. For a diagonal law these are `variances`."""
-        return self._law.eigenvalues
+        return self.principal_components[0]
+
+    @property
+    def covariance(self) -> Array:
+        size = self.mean.size
+        require_memory(8 * size**2, f"A {size} x {size} covariance matrix", "Use .variances")
+        return frozen(self.covariance_operator.matrix)
 
     def sample(self, n: int, *, rng: Seed = None) -> Array:
         """Draw independent samples.
@@ -207,7 +152,7 @@ class Gaussian:
         (5, 2)
         """
         n = check.count("n", n)
-        values, axes = self._law.principal_components
+        values, axes = self.principal_components
         require_memory(24 * n * values.size, f"{n:,} samples of {values.size:,} coordinates")
         components = check.generator(rng).standard_normal((n, values.size)) * np.sqrt(values)
         return self.mean + axes.out_of(components)
@@ -230,7 +175,7 @@ class Gaussian:
         >>> Gaussian([1.0], [0.5]).kl(Gaussian([0.0], [0.5]))
         1.0
         """
-        return sum(self._law.divergence_from(unwrap_gaussian(other)))
+        return sum(self.divergence_from(checked_gaussian(other)))
 
     def wasserstein(self, other: Gaussian) -> float:
         """Return the Wasserstein-2 distance: the least root mean square of ‖x − y‖, for x and y of the two laws.
@@ -245,29 +190,54 @@ class Gaussian:
         >>> Gaussian([3.0], [1.0]).wasserstein(Gaussian([0.0], [25.0]))
         5.0
         """
-        return self._law.distance_to(unwrap_gaussian(other))
+        shift = self._shift_from(checked_gaussian(other))
+        return wasserstein_distance(
+            shift, self.covariance_operator, other.covariance_operator, self._counts_with(other)
+        )
 
-    def __repr__(self) -> str:
+    @cached_property
+    def principal_components(self) -> tuple[Array, Axes]:
+        """The covariance's eigenvalues and eigenvectors."""
+        values, axes = self.covariance_operator.eigen()
+        return frozen(values), axes
+
+    def whitening(self) -> Whitening:
+        values, axes = self.principal_components
+        basis = axes.columns(values.size)
+        return Whitening(basis[:, values > 0] / np.sqrt(values[values > 0]), basis[:, values == 0])
+
+    def divergence_from(self, other: Gaussian) -> Divergence:
+        return kl_divergence(
+            self._shift_from(other), self.covariance_operator, other.covariance_operator, self._counts_with(other)
+        )
+
+    def _shift_from(self, other: Gaussian) -> Array:
+        if other.mean.size != self.mean.size:
+            raise InputError(f"The laws have {self.mean.size:,} and {other.mean.size:,} entries. They must match.")
+        kinds = {law.provenance.mean for law in (self, other) if law.mean.any()}
+        if kinds == {"norm", "known"}:
+            raise InputError("Only the norm of one law's mean is known, so it has no distance from the other's.")
+        return self.mean - other.mean
+
+    def _counts_with(self, other: Gaussian) -> Array:
+        """Return the multiplicities of the two laws. One that has none takes the other's."""
+        given = [law.multiplicities for law in (self, other) if law.multiplicities is not None]
+        if not given:
+            return np.ones(self.mean.size)
+        if not (np.array_equal(given[0], given[-1]) and self.is_diagonal and other.is_diagonal):
+            raise InputError("Laws with multiplicities must have the same ones, and a vector of variances each.")
+        return given[0]
+
+    def _summary(self) -> Summary:
         kind = "diagonal" if self.is_diagonal else "full"
-        rows = {
-            "mean": self.mean,
-            "variances": self.variances,
-            "multiplicities": self.multiplicities,
-            "note": " ".join(self._law.provenance.notes),
-        }
-        return summary(f"Gaussian, d = {self.dim:,}, {kind} covariance", rows)
+        rows = {"mean": self.mean, "variances": self.variances, "multiplicities": self.multiplicities}
+        return f"Gaussian, d = {self.dim:,}, {kind} covariance", rows
 
 
-def wrap_gaussian(law: GaussianLaw) -> Gaussian:
-    gaussian = Gaussian.__new__(Gaussian)
-    vars(gaussian).update(_law=law)
-    return gaussian
-
-
-def unwrap_gaussian(gaussian: Gaussian) -> GaussianLaw:
-    if not isinstance(gaussian, Gaussian):
-        raise InputError(f"Expected a Gaussian, got a {type(gaussian).__name__}.")
-    return gaussian._law
+def checked_gaussian(law: object) -> Gaussian:
+    if not isinstance(law, Gaussian):
+        raise InputError(f"Expected a Gaussian, got a {type(law).__name__}.")
+    return law
 
 
 def dimension(modes: int, multiplicities: Array | None) -> int:

@@ -2,7 +2,7 @@
 
 from .adagrad import Adagrad
 from .adam import AdamL2, AdamW
-from .base import OPTIMIZERS, Optimizer, OptimizerSettings, unwrap_optimizer
+from .base import OPTIMIZERS, Optimizer, checked_optimizer
 from .lion import Lion
 from .rmsprop import RMSprop
 from .rule import Theory
@@ -17,9 +17,8 @@ __all__ = [
     "AdamW",
     "Lion",
     "Optimizer",
-    "OptimizerSettings",
     "RMSprop",
     "SignSGD",
     "Theory",
-    "unwrap_optimizer",
+    "checked_optimizer",
 ]

@@ -39,7 +39,7 @@ class Adagrad(Adaptive):
     name = "adagrad"
     label = "Adagrad"
     _torch_name = "Adagrad"
-    _never_settles = "Adagrad's steps shrink for ever, so it has no stationary law."
+    never_settles = "Adagrad's steps shrink for ever, so it has no stationary law."
 
     lr: float = 1e-2
     eps: float = 1e-10
@@ -57,7 +57,7 @@ class Adagrad(Adaptive):
         v = v + gradient * gradient
         return -c.lr * c.m_scale * (gradient / denominator(c, v)), v
 
-    def _moment_coefficients(self, count: Number = math.inf) -> MomentCoefficients:
+    def moment_coefficients(self, count: Number = math.inf) -> MomentCoefficients:
         return MomentCoefficients(
             m_scale=1 / (1 + (count - 1) * self.lr_decay),
             beta2=1.0,
@@ -67,5 +67,5 @@ class Adagrad(Adaptive):
         )
 
     @property
-    def _theories(self) -> frozenset[Theory]:
+    def theories(self) -> frozenset[Theory]:
         return frozenset({Theory.FULL_MATRIX})

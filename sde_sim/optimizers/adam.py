@@ -68,13 +68,13 @@ class Adam(Adaptive):
         m, v = _moments(c, x, gradient, m, v)
         return move(c, x, m / denominator(c, v)), m, v
 
-    def _update(self) -> Callable[..., Number]:
+    def update_function(self) -> Callable[..., Number]:
         return _amsgrad if self.amsgrad else self.update
 
-    def _coefficients(self, count: Number) -> Values:
-        return {**super()._coefficients(count), **decay_switches(self.decoupled)}
+    def update_coefficients(self, count: Number) -> Values:
+        return {**super().update_coefficients(count), **decay_switches(self.decoupled)}
 
-    def _moment_coefficients(self, count: Number = math.inf) -> MomentCoefficients:
+    def moment_coefficients(self, count: Number = math.inf) -> MomentCoefficients:
         betas: Number = self.betas
         beta1, beta2 = betas
         if self.convention == "paper":
@@ -96,15 +96,15 @@ class Adam(Adaptive):
         )
 
     @property
-    def _steady_after(self) -> float:
+    def steady_after(self) -> float:
         return FORGOTTEN / (1 - float(np.max(self.betas)))
 
     @property
-    def _theories(self) -> frozenset[Theory]:
+    def theories(self) -> frozenset[Theory]:
         return frozenset() if self.amsgrad else frozenset(Theory)
 
     @property
-    def _title(self) -> str:
+    def full_label(self) -> str:
         return f"{self.label} with amsgrad" if self.amsgrad else self.label
 
 

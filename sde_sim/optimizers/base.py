@@ -1,4 +1,4 @@
-"""`Optimizer`, the base of all optimizers, and `OptimizerSettings`, the record that the package reads off one."""
+"""`Optimizer`, the base of all optimizers: its settings, and what the package reads off them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import copy
 import math
 import numbers
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -29,6 +29,7 @@ _BY_TORCH_NAME: dict[str, type[Optimizer]] = {}
 # A sweep's store finds a cell by its optimizer's settings. These are left out where they have these values,
 # so that stores from before they existed are still found.
 _LATER_SETTINGS = {"lr_scale": 1.0, "amsgrad": False, "nesterov": False, "sampling": "replacement"}
+_OF_THE_RULE = ("theories", "update_coefficients", "update_function", "steady_after", "full_label", "never_settles")
 _NOT_FOR_THE_RULE = ("lr", "lr_scale", "batch_size", "sampling")
 
 
@@ -48,6 +49,15 @@ class Optimizer:
         The number of examples in a minibatch.
     sampling : {"replacement", "shuffle"}, default "replacement"
         "shuffle" takes a new order for each epoch, as ``DataLoader(shuffle=True)`` does.
+
+    Attributes
+    ----------
+    name, label : str
+        What it is called on the command line and in JSON, and in tables and figures.
+    adaptive : bool
+        Whether its step does not grow with the gradient's scale.
+    decoupled : bool
+        Whether it decays the weights directly, and not through the gradient.
 
     Notes
     -----
@@ -77,7 +87,7 @@ class Optimizer:
     decoupled: ClassVar[bool] = False  # decays the weights directly, not through the gradient
     _torch_name: ClassVar[str | None] = None
     _schedulable: ClassVar[tuple[str, ...]] = ("lr",)
-    _never_settles: ClassVar[str | None] = None  # why it has no stationary law
+    never_settles: ClassVar[str | None] = None  # why it has no stationary law
 
     lr: float = 1e-3
     weight_decay: Setting = 0.0
@@ -93,7 +103,7 @@ class Optimizer:
                 _BY_TORCH_NAME[cls._torch_name] = cls
         if hasattr(cls, "update") and not is_builtin(cls.update):
             # What is true of a parent's rule says nothing of a new one.
-            for inherited in ("_theories", "_coefficients", "_update", "_steady_after", "_title", "_never_settles"):
+            for inherited in _OF_THE_RULE:
                 setattr(cls, inherited, vars(Optimizer)[inherited])
             cls.label = attributes.get("label", cls.__name__)
             cls.name = attributes.get("name", cls.__name__.lower())
@@ -106,8 +116,8 @@ class Optimizer:
             batch_size=check.count("batch_size", self.batch_size),
         )
         check.choice("sampling", self.sampling, SAMPLINGS)
-        if len(set(self._per_coordinate.values())) > 1:
-            lengths = " and ".join(f"{name} has {length:,}" for name, length in self._per_coordinate.items())
+        if len(set(self.per_coordinate.values())) > 1:
+            lengths = " and ".join(f"{name} has {length:,}" for name, length in self.per_coordinate.items())
             raise InputError(f"Each setting needs one value for each coordinate, but {lengths}.")
         if not is_builtin(type(self)) and type(self) is not Optimizer:
             _check_subclass(self)
@@ -165,100 +175,66 @@ class Optimizer:
 
     # What a built-in optimizer overrides.
 
-    def _update(self) -> Callable[..., Number]:
+    def update_function(self) -> Callable[..., Number]:
         return type(self).update
 
-    def _coefficients(self, count: Number) -> Values:
+    def update_coefficients(self, count: Number) -> Values:
         """Return what `update` reads at step number `count`, from 1. An array of counts gives many steps."""
         settings = {field.name: getattr(self, field.name) for field in fields(self)}
         others = {name: value for name, value in settings.items() if name not in ("lr", "weight_decay", "lr_scale")}
         numeric = {name: _numeric(value) for name, value in others.items()}
         return {
-            **self._rates(),
+            **self.update_rates(),
             **{name: value for name, value in numeric.items() if value is not None},
             "count": count,
         }
 
-    def _rates(self) -> dict[str, Number]:
+    def update_rates(self) -> dict[str, Number]:
         """Return `lr` and `weight_decay` for `update`. With groups, the kernel brings in each coordinate's own."""
-        if self._per_coordinate:
+        if self.per_coordinate:
             return {"lr": self.lr, "weight_decay": 0.0}
-        return {"lr": self.lr * as_numbers(self.lr_scale), "weight_decay": self.weight_decay}
+        return {"lr": self.lr * self.lr_scales, "weight_decay": self.weight_decay}
 
-    def _moment_coefficients(self, count: Number = math.inf) -> MomentCoefficients:
+    def moment_coefficients(self, count: Number = math.inf) -> MomentCoefficients:
         """Return the rule in Adam's form at step `count`, by default a very late one. The theories need this."""
         raise NotImplementedError
 
     @property
-    def _theories(self) -> frozenset[Theory]:
+    def theories(self) -> frozenset[Theory]:
         """The theories that cover this optimizer."""
         return frozenset()
 
     @property
-    def _steady_after(self) -> float:
+    def steady_after(self) -> float:
         """The step from which on the coefficients no longer depend on the count."""
         return math.inf
 
     @property
-    def _title(self) -> str:
+    def full_label(self) -> str:
         """The label, with any option that changes the rule."""
         return self.label
 
+    # What follows from the settings.
+
     @property
-    def _per_coordinate(self) -> dict[str, int]:
+    def per_coordinate(self) -> dict[str, int]:
         """The length of each setting that has a value for each coordinate."""
         settings = {"weight_decay": self.weight_decay, "lr_scale": self.lr_scale}
         return {name: len(value) for name, value in settings.items() if isinstance(value, PerCoordinate)}
 
-    def _unwrapped(self) -> OptimizerSettings:
-        return OptimizerSettings(
-            given=self,
-            name=self.name,
-            label=self.label,
-            title=self._title,
-            lr=self.lr,
-            lr_scale=as_numbers(self.lr_scale),
-            weight_decay=as_numbers(self.weight_decay),
-            per_coordinate=self._per_coordinate,
-            batch_size=self.batch_size,
-            shuffles=self.sampling != "replacement",
-            adaptive=self.adaptive,
-            decoupled=self.decoupled,
-            update=self._update(),
-            coefficients=self._coefficients,
-            rates=self._rates,
-            moment_coefficients=self._moment_coefficients,
-            theories=self._theories,
-            never_settles=self._never_settles,
-            steady_after=self._steady_after,
-            builtin_schedulable=self._schedulable,
-        )
+    @property
+    def lr_scales(self) -> float | Array:
+        """`lr_scale`, as a number or an array."""
+        return as_numbers(self.lr_scale)
 
+    @property
+    def weight_decays(self) -> float | Array:
+        """`weight_decay`, as a number or an array."""
+        return as_numbers(self.weight_decay)
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class OptimizerSettings:
-    """An optimizer as the package works with it. `unwrap_optimizer` reads it off the user's `Optimizer`."""
-
-    given: Optimizer
-    name: str
-    label: str
-    title: str
-    lr: float
-    lr_scale: float | Array
-    weight_decay: float | Array
-    per_coordinate: dict[str, int]  # the length of each setting that has a value for each coordinate
-    batch_size: int
-    shuffles: bool
-    adaptive: bool
-    decoupled: bool
-    update: Callable[..., Number]
-    coefficients: Callable[[Number], Values]  # from a step's number to what `update` reads
-    rates: Callable[[], dict[str, Number]]  # the `lr` and `weight_decay` among those
-    moment_coefficients: Callable[..., MomentCoefficients]  # from a step's number, by default a very late one
-    theories: frozenset[Theory]
-    never_settles: str | None  # why it has no stationary law
-    steady_after: float
-    builtin_schedulable: tuple[str, ...]
+    @property
+    def shuffles(self) -> bool:
+        return self.sampling != "replacement"
 
     @property
     def grouped(self) -> bool:
@@ -268,7 +244,7 @@ class OptimizerSettings:
     @property
     def is_builtin(self) -> bool:
         """Whether the update rule is one of the package's own."""
-        return is_builtin(self.update)
+        return is_builtin(self.update_function())
 
     @property
     def is_rotation_invariant(self) -> bool:
@@ -279,25 +255,25 @@ class OptimizerSettings:
     def schedulable(self) -> tuple[str, ...]:
         """The settings that a schedule may change. In a user's rule, that is any number or tuple of numbers."""
         if self.is_builtin:
-            return self.builtin_schedulable
-        return tuple(name for name in self.coefficients(1.0) if name not in ("weight_decay", "batch_size", "count"))
+            return self._schedulable
+        return tuple(
+            name for name in self.update_coefficients(1.0) if name not in ("weight_decay", "batch_size", "count")
+        )
 
-    def rule(self) -> Rule:
-        return Rule.from_update(self.title, self.update, self.coefficients(1.0), grouped=self.grouped)
+    def update_rule(self) -> Rule:
+        return Rule.from_update(
+            self.full_label, self.update_function(), self.update_coefficients(1.0), grouped=self.grouped
+        )
 
-    def with_settings(self, **changes: Any) -> OptimizerSettings:
-        """Return the same optimizer with other values for these fields, which are checked."""
-        return unwrap_optimizer(replace(self.given, **changes), settling=False)
-
-    def with_arrays(self, changes: Values) -> OptimizerSettings:
+    def with_arrays(self, changes: Values) -> Self:
         """Return the same optimizer with arrays over steps in these fields, which are not checked."""
-        varying = copy.copy(self.given)
+        varying = copy.copy(self)
         vars(varying).update(changes)
-        return unwrap_optimizer(varying, settling=False)
+        return varying
 
     def require(self, theory: Theory) -> None:
         if theory not in self.theories:
-            raise OutOfRangeError(theory.refusal(self.title, self.theories))
+            raise OutOfRangeError(theory.refusal(self.full_label, self.theories))
         if theory in FOR_INDEPENDENT_BATCHES:
             self.require_replacement(FOR_INDEPENDENT_BATCHES[theory])
 
@@ -309,14 +285,14 @@ class OptimizerSettings:
             )
 
     def require_size(self, dim: int) -> None:
-        require_size(self.lr_scale, self.weight_decay, dim, "problem", "coordinate")
+        require_size(self.lr_scales, self.weight_decays, dim, "problem", "coordinate")
 
-    def identity(self) -> dict[str, object]:
+    def stored_identity(self) -> dict[str, object]:
         """Return what tells this optimizer from any other. A sweep's store finds its cells by a hash of this."""
-        settings = {field.name: getattr(self.given, field.name) for field in fields(self.given)}
+        settings = {field.name: getattr(self, field.name) for field in fields(self)}
         settings |= {name: settings[name].digest for name in self.per_coordinate}
         identity = {name: value for name, value in settings.items() if (name, value) not in _LATER_SETTINGS.items()}
-        return identity if self.is_builtin else identity | {"update": self.rule().digest}
+        return identity if self.is_builtin else identity | {"update": self.update_rule().digest}
 
 
 def _numeric(value: object) -> Number:
@@ -327,17 +303,16 @@ def _numeric(value: object) -> Number:
     return value if isinstance(value, numbers.Real) or hasattr(value, "dtype") else None
 
 
-def unwrap_optimizer(optimizer: object, *, settling: bool = True) -> OptimizerSettings:
-    """Check and read a user's optimizer. With `settling`, refuse one that has no stationary law."""
+def checked_optimizer(optimizer: object, *, settling: bool = True) -> Optimizer:
+    """Check a user's optimizer. With `settling`, refuse one that has no stationary law."""
     if not isinstance(optimizer, Optimizer):
         advice = " Convert it with sde_sim.Optimizer.from_torch." if hasattr(optimizer, "param_groups") else ""
         raise InputError(f"Expected an optimizer such as sde_sim.AdamW(batch_size=64), got {optimizer!r}.{advice}")
     if not hasattr(optimizer, "update"):
         raise InputError(f"{type(optimizer).__name__} has no update. help(sde_sim.Optimizer) shows how to write one.")
-    settings = optimizer._unwrapped()
-    if settling and settings.never_settles:
-        raise InputError(f"{settings.never_settles} Use run_optimizer with steps.")
-    return settings
+    if settling and optimizer.never_settles:
+        raise InputError(f"{optimizer.never_settles} Use run_optimizer with steps.")
+    return optimizer
 
 
 def checked_betas(betas: Any) -> tuple[float, float]:
@@ -351,6 +326,9 @@ def _check_subclass(optimizer: Optimizer) -> None:
     """Report the mistakes in a user's optimizer class that would otherwise change its results without a word."""
     kind = type(optimizer)
     settings = {field.name: field for field in fields(optimizer)}
+    for name in settings.keys() - Optimizer.__annotations__.keys():
+        if hasattr(Optimizer, name):
+            raise InputError(f"{kind.__name__} has a field named {name}, which Optimizer itself uses. Rename it.")
     for owner in kind.__mro__:
         declared = vars(owner).get("__annotations__", {}) if "__dataclass_fields__" in vars(owner) else {}
         if ignored := [name for name in settings if name in vars(owner) and name not in declared]:
@@ -381,11 +359,6 @@ def _check_subclass(optimizer: Optimizer) -> None:
             warn(f"{kind.label}'s update never reads c.{name}, so that setting does nothing.", AssumptionWarning)
 
 
-def optimizer_title(optimizer: Optimizer) -> str:
-    """Return the optimizer's label, with any option that changes its rule."""
-    return unwrap_optimizer(optimizer, settling=False).title
-
-
 @dataclass(frozen=True, kw_only=True)
 class Adaptive(Optimizer):
     """The base of the optimizers that divide by the root of a second moment v."""
@@ -406,8 +379,8 @@ class Adaptive(Optimizer):
     def _eps_outside(self) -> float:
         return self.eps - self._eps_inside
 
-    def _coefficients(self, count: Number) -> Values:
-        return self._rates() | self._moment_coefficients(count)._asdict()
+    def update_coefficients(self, count: Number) -> Values:
+        return self.update_rates() | self.moment_coefficients(count)._asdict()
 
 
 def denominator(c: Coefficients, v: Number) -> Number:

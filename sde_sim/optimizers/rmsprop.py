@@ -52,11 +52,11 @@ class RMSprop(Adaptive):
         v = c.beta2 * v + c.square_weight * gradient * gradient
         return -c.lr * (gradient / denominator(c, v)), v
 
-    def _moment_coefficients(self, count: Number = math.inf) -> MomentCoefficients:
+    def moment_coefficients(self, count: Number = math.inf) -> MomentCoefficients:
         return MomentCoefficients(
             beta2=self.alpha, square_weight=1 - self.alpha, eps_inside=self._eps_inside, eps_outside=self._eps_outside
         )
 
     @property
-    def _theories(self) -> frozenset[Theory]:
+    def theories(self) -> frozenset[Theory]:
         return frozenset(Theory) - {Theory.NONLINEAR_SDE}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -13,7 +13,7 @@ from sde_sim._support.checks import Array
 from sde_sim._support.memory import require_memory
 from sde_sim.errors import DivergenceError, InputError
 
-from .base import OptimizerSettings
+from .base import Optimizer
 from .rule import Rule, Values, as_table
 from .settings import require_size
 
@@ -27,7 +27,7 @@ class Schedule:
     The user's functions are called when it is built, once for each step and in order, and never during the run.
     """
 
-    def __init__(self, optimizer: OptimizerSettings, changes: Changes | None = None, length: int = 0) -> None:
+    def __init__(self, optimizer: Optimizer, changes: Changes | None = None, length: int = 0) -> None:
         if not isinstance(changes, Mapping | None):
             raise InputError(f'schedule must be a dict such as {{"lr": function_of_the_step}}, got {changes!r}.')
         self.optimizer = optimizer
@@ -43,7 +43,7 @@ class Schedule:
         """Return one setting's checked values, with the steps along the last axis."""
         check.choice(f"A schedule's key for {self.optimizer.label}", name, self.optimizer.schedulable)
         label = f"schedule[{name!r}]"
-        shape = (length, *np.shape(getattr(self.optimizer.given, name)))
+        shape = (length, *np.shape(getattr(self.optimizer, name)))
         require_memory(128 * length, f"A schedule of {length:,} steps")
         values = check.real_array(label, [source(step) for step in range(length)] if callable(source) else source)
         if values.shape != shape:
@@ -54,12 +54,12 @@ class Schedule:
             _refuse_steps((values < 0) | (values >= 1), values, f"{label} must be from 0 to below 1")
         return values.T
 
-    def _final(self) -> OptimizerSettings:
+    def _final(self) -> Optimizer:
         """Return the settings at the last step, or the optimizer's own if its learning rate ends at zero."""
         last = {name: values[..., -1].tolist() for name, values in self._values.items()}
         if not last or last.get("lr") == 0:
             return self.optimizer
-        return self.optimizer.with_settings(**last)
+        return replace(self.optimizer, **last)
 
     @property
     def highest_lr(self) -> float:
@@ -71,7 +71,7 @@ class Schedule:
             return np.array(steps) * self.optimizer.lr
         return np.append(0.0, np.cumsum(self._values["lr"]))[steps]
 
-    def settings_over(self, first: int, steps: int) -> tuple[OptimizerSettings, Array]:
+    def settings_over(self, first: int, steps: int) -> tuple[Optimizer, Array]:
         """Return the optimizer with its scheduled settings as arrays over some steps, and those steps' numbers.
 
         The steps are those that follow `first` earlier ones. Where they are all alike, one stands for all.
@@ -85,7 +85,7 @@ class Schedule:
 
     def coefficients(self, first: int, steps: int) -> Values:
         varying, counts = self.settings_over(first, steps)
-        return varying.coefficients(counts)
+        return varying.update_coefficients(counts)
 
 
 def _refuse_steps(wrong: Array, values: Array, requirement: str) -> None:
@@ -118,11 +118,11 @@ class OptimizerSpec:
     ) -> Self:
         optimizer = schedule.optimizer
         return cls(
-            rule=optimizer.rule(),
+            rule=optimizer.update_rule(),
             coefficients=schedule.coefficients,
             steps=steps,
-            scale=optimizer.lr_scale,
-            decay=optimizer.weight_decay,
+            scale=optimizer.lr_scales,
+            decay=optimizer.weight_decays,
             divergence_distance=divergence_distance,
             advice=advice,
         )

@@ -50,14 +50,14 @@ class SGD(Optimizer):
         # c.nesterov is 0 or 1, so that one compiled kernel serves both.
         return -c.lr * (new_m + c.nesterov * c.momentum * (new_m - m)), new_m
 
-    def _moment_coefficients(self, count: Number = math.inf) -> MomentCoefficients:
+    def moment_coefficients(self, count: Number = math.inf) -> MomentCoefficients:
         lookahead = self.momentum if self.nesterov else 0.0
         return MomentCoefficients(beta1=self.momentum, lookahead=lookahead, v_scale=0.0, eps_outside=1.0)
 
     @property
-    def _theories(self) -> frozenset[Theory]:
+    def theories(self) -> frozenset[Theory]:
         return frozenset({Theory.SDE, Theory.PREDICTION, Theory.EVOLUTION})
 
     @property
-    def _title(self) -> str:
+    def full_label(self) -> str:
         return f"{self.label} with nesterov" if self.nesterov else self.label

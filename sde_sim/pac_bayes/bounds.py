@@ -22,16 +22,16 @@ from numpy.typing import ArrayLike
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim._support.text import summary
-from sde_sim.laws.gaussian import Gaussian, GaussianLaw, sum_over_modes
+from sde_sim.laws.gaussian import Gaussian, sum_over_modes
 
 from .divergence import (
     KLStatistics,
+    checked_posterior,
     checked_prior,
     divergence_notes,
     kl_notes,
     kl_statistics,
     probe_error,
-    unwrap_posterior,
 )
 
 ASSUMED_SAMPLES = 50_000
@@ -143,7 +143,7 @@ def gap_bound(
     >>> round(gap_bound(Gaussian([0.0], [0.1]), samples=50_000).value, 4)
     0.0681
     """
-    posterior = unwrap_posterior(law)
+    posterior = checked_posterior(law)
     samples, sample_notes = sample_count(posterior.provenance.samples, samples)
     samples, failure_probability = _checked_confidence(samples, failure_probability)
     if prior is not None:
@@ -177,7 +177,7 @@ def gap_bound(
     )
 
 
-def _gap_bound_for(posterior: GaussianLaw, prior: GaussianLaw, samples: int, failure_probability: float) -> Bound:
+def _gap_bound_for(posterior: Gaussian, prior: Gaussian, samples: int, failure_probability: float) -> Bound:
     terms = posterior.divergence_from(prior)
     kl = sum(terms)
     notes: tuple[str, ...] = ("The KL is infinite, because the law and the prior do not vary in the same directions.",)
@@ -262,7 +262,7 @@ def printed_bound(
     >>> round(printed_bound(Gaussian([0.0], [0.1]), minimum=[0.0]).value, 4)
     0.0687
     """
-    posterior = unwrap_posterior(law)
+    posterior = checked_posterior(law)
     statistics = kl_statistics(posterior)
     samples, sample_notes = sample_count(posterior.provenance.samples, samples)
     samples, failure_probability = _checked_confidence(samples, failure_probability)

@@ -14,7 +14,7 @@ from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import chunks
 from sde_sim.errors import InputError
-from sde_sim.laws.gaussian import Gaussian, GaussianLaw, sum_over_modes, unwrap_gaussian
+from sde_sim.laws.gaussian import Gaussian, checked_gaussian, sum_over_modes
 
 INFINITE_KL_NOTE = (
     "The KL is infinite because the law has zero variance in some directions, which no gradient noise reaches. "
@@ -57,8 +57,8 @@ def kl(
     1.0
     """
     if prior is not None:
-        return sum(unwrap_posterior(law).divergence_from(checked_prior(prior, prior_variance, prior_mean)))
-    statistics = kl_statistics(unwrap_posterior(law), prior_mean)
+        return sum(checked_posterior(law).divergence_from(checked_prior(prior, prior_variance, prior_mean)))
+    statistics = kl_statistics(checked_posterior(law), prior_mean)
     return float(statistics.kl(check.number("prior_variance", prior_variance, above=0)))
 
 
@@ -83,20 +83,20 @@ def err_term(law: Gaussian, *, prior_variance: float = 0.1) -> float:
     >>> err_term(Gaussian([0.0, 0.0], [0.1, 0.1]), prior_variance=0.1)
     2.0
     """
-    statistics = kl_statistics(unwrap_posterior(law))
+    statistics = kl_statistics(checked_posterior(law))
     return float(statistics.err_term(check.number("prior_variance", prior_variance, above=0)))
 
 
-def checked_prior(prior: Gaussian, prior_variance: object, prior_mean: ArrayLike | None) -> GaussianLaw:
+def checked_prior(prior: Gaussian, prior_variance: object, prior_mean: ArrayLike | None) -> Gaussian:
     if prior_mean is not None or prior_variance != DEFAULT_PRIOR_VARIANCE:
         raise InputError("A prior has its own mean and covariance. Leave out prior_mean and prior_variance.")
-    return unwrap_gaussian(prior)
+    return checked_gaussian(prior)
 
 
-def unwrap_posterior(law: Gaussian) -> GaussianLaw:
+def checked_posterior(law: Gaussian) -> Gaussian:
     if not isinstance(law, Gaussian):
         raise InputError(f"Expected a Gaussian, got a {type(law).__name__}. For a run, use kl_estimate.")
-    return unwrap_gaussian(law)
+    return checked_gaussian(law)
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class KLStatistics:
         return self.mean_part(prior_variance) + self.covariance_part(prior_variance)
 
 
-def kl_statistics(law: GaussianLaw, prior_mean: ArrayLike | None = None) -> KLStatistics:
+def kl_statistics(law: Gaussian, prior_mean: ArrayLike | None = None) -> KLStatistics:
     """Sum what the KL needs over the law's modes."""
     centre = checked_prior_mean(prior_mean, law)
     log_determinant = trace = squared_distance = 0.0
@@ -138,7 +138,7 @@ def kl_statistics(law: GaussianLaw, prior_mean: ArrayLike | None = None) -> KLSt
     return KLStatistics(dim, log_determinant, trace, squared_distance)
 
 
-def checked_prior_mean(prior_mean: ArrayLike | None, law: GaussianLaw) -> Array:
+def checked_prior_mean(prior_mean: ArrayLike | None, law: Gaussian) -> Array:
     """Return the prior's mean as a vector, if the law has a distance from it."""
     centre = check.vector("prior_mean", 0.0 if prior_mean is None else prior_mean, law.mean.size)
     if law.provenance.mean == "norm" and centre.any():
@@ -149,7 +149,7 @@ def checked_prior_mean(prior_mean: ArrayLike | None, law: GaussianLaw) -> Array:
     return centre
 
 
-def probe_error(law: GaussianLaw, prior_variance: float | Array) -> float | None:
+def probe_error(law: Gaussian, prior_variance: float | Array) -> float | None:
     """Return the standard error of the KL across Lanczos probes, or None without two probes and a finite KL.
 
     Stochastic Lanczos quadrature estimates a large Hessian's spectrum from random probe vectors. Each probe's modes
@@ -163,17 +163,15 @@ def probe_error(law: GaussianLaw, prior_variance: float | Array) -> float | None
     return float(contributions.std(ddof=1) * math.sqrt(contributions.size))
 
 
-def kl_notes(
-    law: GaussianLaw, divergence: float, prior_variance: float, prior_mean: ArrayLike | None
-) -> tuple[str, ...]:
+def kl_notes(law: Gaussian, divergence: float, prior_variance: float, prior_mean: ArrayLike | None) -> tuple[str, ...]:
     """Return the `divergence_notes` for the prior N(prior_mean, ρ I)."""
     return divergence_notes(law, divergence, lambda other: kl_statistics(other, prior_mean).kl(prior_variance))
 
 
-def divergence_notes(law: GaussianLaw, divergence: float, kl_of: Callable[[GaussianLaw], float]) -> tuple[str, ...]:
+def divergence_notes(law: Gaussian, divergence: float, kl_of: Callable[[Gaussian], float]) -> tuple[str, ...]:
     """Say what the law's KL, `divergence`, lacks or hangs on, given where its mean and curvatures came from."""
     provenance = law.provenance
-    notes = list(provenance.notes)
+    notes: list[str] = list(law.notes)
     if provenance.mean == "missing":
         notes.append(
             "The KL has no mean term, because a spectrum does not say where the weights are. "

@@ -2,7 +2,6 @@
 
 from .objective import Objective
 from .problem import Problem
-from .quadratic import Quadratic, unwrap_quadratic, wrap_quadratic
-from .quadratic_loss import QuadraticLoss
+from .quadratic import Quadratic, checked_quadratic
 
-__all__ = ["Objective", "Problem", "Quadratic", "QuadraticLoss", "unwrap_quadratic", "wrap_quadratic"]
+__all__ = ["Objective", "Problem", "Quadratic", "checked_quadratic"]

@@ -20,7 +20,7 @@ from sde_sim._support.memory import require_memory
 from sde_sim._support.text import warn
 from sde_sim.errors import CurvatureWarning, InputError
 from sde_sim.laws.gaussian import dimension, sum_over_modes
-from sde_sim.laws.linear_process import DENSE_COPIES
+from sde_sim.laws.ornstein_uhlenbeck import DENSE_COPIES
 from sde_sim.linalg import COORDINATES, Axes, Dense, Diagonal, Eigen, Operator, RotatedAxes
 from sde_sim.linalg.decomposition import decomposing_on, eigh
 

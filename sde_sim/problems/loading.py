@@ -24,8 +24,7 @@ from sde_sim.errors import InputError
 
 from .curvature import KINDS
 from .least_squares import Examples
-from .quadratic import FORMAT, Quadratic, wrap_quadratic
-from .quadratic_loss import Checkpoint, QuadraticLoss
+from .quadratic import FORMAT, Checkpoint, Quadratic
 from .readers import READERS
 from .readers.contents import Contents
 from .readers.interpretation import Layout, interpret, require_whole_spectrum
@@ -121,7 +120,7 @@ def load_quadratic(
     with _naming_the_file(file, suffix):
         contents = READERS[suffix](file)
         if FORMAT_KEY in contents:
-            return _require_dim(wrap_quadratic(_restore(contents, overrides)), dim)
+            return _require_dim(_restore(contents, overrides), dim)
         layout = interpret(contents, values, weights)
         options = _keywords(layout, overrides)
         if dim is not None:
@@ -183,7 +182,7 @@ def _require_dim(problem: Quadratic, dim: int | None) -> Quadratic:
     return problem
 
 
-def _restore(contents: Contents, overrides: dict[str, Any]) -> QuadraticLoss:
+def _restore(contents: Contents, overrides: dict[str, Any]) -> Quadratic:
     """Rebuild the loss that `Quadratic.save` wrote."""
     FORMAT.parse_version(contents[FORMAT_KEY].load())
     stored = {name: entry.load()[()] for name, entry in contents.items() if name != FORMAT_KEY}
@@ -198,7 +197,7 @@ def _restore(contents: Contents, overrides: dict[str, Any]) -> QuadraticLoss:
     counts = real_array("counts", stored["counts"]) if "counts" in stored else None
     given = real_array("given", stored["given"])
     curvature = kind.from_given(given, str(stored["negative"]), stored.get("floor"), counts, stored.get("probes"))
-    loss = QuadraticLoss.checked(
+    loss = Quadratic.checked(
         curvature,
         noise=stored.get("noise"),
         minimum=stored.get("minimum"),

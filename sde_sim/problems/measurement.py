@@ -1,21 +1,41 @@
 """Measuring a Hessian from products with it: the whole matrix if it is small, and otherwise its spectrum."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
+from sde_sim._support.checks import Array
 from sde_sim._support.memory import require_memory
 from sde_sim._support.progress import Progress
 from sde_sim.errors import InputError
 from sde_sim.linalg.lanczos import Quadrature
 from sde_sim.linalg.operators import MatrixFree
 
-from .curvature import SpectrumNodes, curvature_from_matrix, require_dense
-from .quadratic_loss import QuadraticLoss
+from .curvature import Curvature, SpectrumNodes, curvature_from_matrix, require_dense
 
 _LANCZOS_VECTORS = 8  # of length d, alive at the peak of a step
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """What is known beyond the curvature, where a quadratic was measured at a model's weights."""
+
+    gradient: Array  # of the mean loss at those weights
+    is_network: bool  # whether the model's outputs are nonlinear in the weights
+
+
+class Measurement(NamedTuple):
+    """What measuring an operator or a model gives, under the names that `Quadratic` has for it."""
+
+    curvature: Curvature
+    noise: Array | None = None
+    center: ArrayLike | None = None
+    center_norm: float | None = None
+    samples: int | None = None
+    checkpoint: Checkpoint | None = None
 
 
 def measure_operator(
@@ -27,14 +47,14 @@ def measure_operator(
     negative: str,
     floor: float | None,
     progress: bool | None,
-) -> QuadraticLoss:
-    """Return the loss whose Hessian is this SciPy operator. `Quadratic.from_operator` describes the arguments."""
+) -> Measurement:
+    """Measure a Hessian that is a SciPy operator. `Quadratic.from_operator` describes the arguments."""
     hessian = _matrix_free(operator)
     dim = hessian.size
     if quadrature.is_exact(dim):
         require_dense(dim)
         curvature = curvature_from_matrix(hessian.matrix, negative, floor)
-        return QuadraticLoss.checked(curvature, center=center, center_norm=center_norm)
+        return Measurement(curvature, center=center, center_norm=center_norm)
 
     require_memory(8 * _LANCZOS_VECTORS * dim, f"Lanczos with d = {dim:,}")
     if center is not None:  # A spectrum has no coordinates, so only the center's length is kept.
@@ -44,7 +64,7 @@ def measure_operator(
     with Progress(progress, "Lanczos") as display:
         nodes, weights = quadrature.nodes_and_weights(hessian, display)
     spectrum = SpectrumNodes.checked(nodes, None, weights, dim).curvature(negative, floor)
-    return QuadraticLoss.checked(spectrum, center_norm=center_norm)
+    return Measurement(spectrum, center_norm=center_norm)
 
 
 def _matrix_free(operator: Any) -> MatrixFree:

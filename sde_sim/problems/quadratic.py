@@ -1,12 +1,11 @@
-"""The quadratic loss ½ (x − x*)ᵀ H (x − x*) and its gradient noise: where the main job starts.
-
-`Quadratic` checks what the user gives, and holds it as a `QuadraticLoss`.
-"""
+"""The quadratic loss ½ (x − x*)ᵀ H (x − x*) and its gradient noise: where the main job starts."""
 
 from __future__ import annotations
 
+import math
 import os
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -18,13 +17,14 @@ from sde_sim._support.checks import Array, Seed, frozen
 from sde_sim._support.devices import Device, Precision, require_extra
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError
-from sde_sim.laws.gaussian import Gaussian, unwrap_gaussian
+from sde_sim.laws.gaussian import Gaussian, checked_gaussian, dimension, sum_over_modes
+from sde_sim.linalg import Dense, Diagonal, Operator, as_operator
 from sde_sim.linalg.lanczos import Quadrature
 
 from .curvature import Curvature, CurvaturePolicy, SpectrumNodes, curvature_from_matrix, require_dense
-from .least_squares import Examples
-from .measurement import measure_operator
-from .quadratic_loss import QuadraticLoss
+from .least_squares import Examples, NoiseShape
+from .measurement import Checkpoint, measure_operator
+from .problem import Problem
 
 if TYPE_CHECKING:
     import torch
@@ -33,7 +33,7 @@ FORMAT = Format("quadratic", 1)
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Quadratic:
+class Quadratic(Problem):
     """A loss near its minimum, with Hessian H. Build one with a `from_` method, or with `load_quadratic`.
 
     The `from_` methods share the keywords below.
@@ -55,23 +55,44 @@ class Quadratic:
     samples : int, optional
         n, the number of training examples, for the bounds.
 
+    Attributes
+    ----------
+    kind : {"matrix", "diagonal", "spectrum"}
+        How H is known.
+    hessian : numpy.ndarray
+        H after the `policy`: a matrix, or its diagonal where the problem has no matrix.
+    curvatures : numpy.ndarray
+        The eigenvalues of H, after the `policy`.
+    multiplicities : numpy.ndarray or None
+        How many dimensions each of the curvatures stands for, or None if each stands for one.
+    dim : int
+        The number of coordinates, multiplicities counted.
+    policy : CurvaturePolicy
+        What `negative` and `floor` did, and to which shares of the dimensions.
+    minimum, center, center_norm
+        Whichever was given; the others are None. With a norm, the center has that length and equal entries.
+    noise, samples
+        As given. `dataclasses.replace` changes them.
+
     Examples
     --------
     >>> Quadratic.from_matrix([[2, 1], [1, 2]], minimum=[1, 0]).curvatures
     array([1., 3.])
     """
 
-    noise: Array | None
-    samples: int | None
-    _loss: QuadraticLoss
-
-    def __post_init__(self) -> None:
-        if self.noise is not self._loss.noise or self.samples != self._loss.samples:  # after dataclasses.replace
-            vars(self).update(_loss=replace(self._loss, noise=self.noise, samples=self.samples))
-
-    @classmethod
-    def _from_loss(cls, loss: QuadraticLoss) -> Self:
-        return cls(noise=loss.noise, samples=loss.samples, _loss=loss)
+    # The loss is F(x) = ½ (x − p)ᵀ H (x − p) + g·(x − p), about the point p = `location`, which is the minimum or the
+    # center. The gradient g is zero, except in a run about a center, which sets it to what balances the weight decay.
+    curvature: Curvature
+    location: Array
+    is_center: bool = False
+    location_is_given: bool = True  # If not, it is zero by default.
+    center_norm: float | None = None  # If only this was given, `location` has that length and equal entries.
+    rotated: bool = False  # whether only the location's length within each eigenspace of H was kept
+    gradient_at_location: Array | float = 0.0
+    noise: Array | None = None  # C, the covariance of one example's gradient at `location`; None stands for C = H
+    examples: Examples | None = None  # With these, the noise is that of real minibatches, and not Gaussian.
+    samples: int | None = None  # the number of training examples
+    checkpoint: Checkpoint | None = None
 
     @classmethod
     def from_matrix(
@@ -104,10 +125,9 @@ class Quadratic:
         array([1., 3.])
         """
         curvature = curvature_from_matrix(hessian, negative, floor, device)
-        loss = QuadraticLoss.checked(
+        return cls.checked(
             curvature, noise=noise, minimum=minimum, center=center, center_norm=center_norm, samples=samples
         )
-        return cls._from_loss(loss)
 
     @classmethod
     def from_diagonal(
@@ -137,10 +157,9 @@ class Quadratic:
         array([0.5, 4. ])
         """
         curvature = Curvature.from_given(check.vector("values", values), negative, floor)
-        loss = QuadraticLoss.checked(
+        return cls.checked(
             curvature, noise=noise, minimum=minimum, center=center, center_norm=center_norm, samples=samples
         )
-        return cls._from_loss(loss)
 
     @classmethod
     def from_spectrum(
@@ -184,7 +203,7 @@ class Quadratic:
             noise = nodes.select("noise (for a spectrum, one variance for each value)", noise)
         minimum, rotated_minimum = nodes.point_per_node("minimum", minimum)
         center, rotated_center = nodes.point_per_node("center", center)
-        loss = QuadraticLoss.checked(
+        return cls.checked(
             nodes.curvature(negative, floor),
             noise=noise,
             minimum=minimum,
@@ -193,7 +212,6 @@ class Quadratic:
             samples=samples,
             rotated=rotated_minimum or rotated_center,
         )
-        return cls._from_loss(loss)
 
     @classmethod
     def from_least_squares(cls, X: ArrayLike, y: ArrayLike) -> Self:
@@ -219,8 +237,8 @@ class Quadratic:
         require_dense(features.shape[1])
         minimum = np.linalg.lstsq(features, examples.targets, rcond=None)[0]
         curvature = curvature_from_matrix(features.T @ features / len(features), "abs", None)
-        loss = QuadraticLoss.checked(curvature, minimum=minimum, samples=len(features))
-        return cls._from_loss(replace(loss, noise=frozen(examples.covariance(minimum)), examples=examples))
+        problem = cls.checked(curvature, minimum=minimum, samples=len(features))
+        return replace(problem, noise=frozen(examples.covariance(minimum)), examples=examples)
 
     @classmethod
     def from_operator(
@@ -261,7 +279,7 @@ class Quadratic:
         >>> Quadratic.from_operator(2 * scipy.sparse.identity(10**6), probes=1, rng=0).curvatures.round(9)
         array([2.])
         """
-        loss = measure_operator(
+        measured = measure_operator(
             operator,
             quadrature=Quadrature.checked(method, probes, steps, rng),
             center=center,
@@ -270,7 +288,7 @@ class Quadratic:
             floor=floor,
             progress=progress,
         )
-        return cls._from_loss(loss)
+        return cls.checked(**measured._asdict())
 
     @classmethod
     def from_torch(
@@ -328,7 +346,7 @@ class Quadratic:
         require_extra("torch", "from_torch")
         from .pytorch.measurement import measure_model
 
-        loss = measure_model(
+        measured = measure_model(
             model,
             loss_fn,
             data,
@@ -341,52 +359,91 @@ class Quadratic:
             dtype=dtype,
             progress=progress,
         )
-        return cls._from_loss(loss)
+        return cls.checked(**measured._asdict())
+
+    @classmethod
+    def checked(
+        cls,
+        curvature: Curvature,
+        *,
+        noise: ArrayLike | None = None,
+        minimum: ArrayLike | None = None,
+        center: ArrayLike | None = None,
+        center_norm: float | None = None,
+        samples: int | None = None,
+        rotated: bool = False,
+        checkpoint: Checkpoint | None = None,
+    ) -> Self:
+        """Build a quadratic from its curvature, and from the keywords that the `from_` methods share."""
+        size = curvature.values.size
+        if sum(value is not None for value in (minimum, center, center_norm)) > 1:
+            raise InputError(
+                "Give minimum (x*, before weight decay), center (the mean itself) or center_norm; not both."
+            )
+        if center_norm is not None:
+            center_norm = check.number("center_norm", center_norm, least=0)
+            center = center_norm / dimension(size, curvature.multiplicities) ** 0.5
+        if center is None:
+            location = check.vector("minimum", 0.0 if minimum is None else minimum, size)
+        else:
+            location = check.vector("center", center, size)
+        return cls(
+            curvature=curvature,
+            location=location,
+            is_center=center is not None,
+            location_is_given=center is not None or minimum is not None,
+            center_norm=center_norm,
+            rotated=rotated,
+            noise=None if noise is None else check.covariance_like("noise", noise, size),
+            samples=None if samples is None else check.count("samples", samples),
+            checkpoint=checkpoint,
+        )
 
     @property
     def kind(self) -> str:
-        """How H is known: as a "matrix", a "diagonal" or a "spectrum"."""
-        return self._loss.curvature.kind
-
-    @property
-    def hessian(self) -> Array:
-        """H after the `policy`: a matrix, or its diagonal where the problem has no matrix."""
-        return self._loss.hessian.array
-
-    @property
-    def curvatures(self) -> Array:
-        """The eigenvalues of H, after the `policy`."""
-        return self._loss.curvatures
-
-    @property
-    def multiplicities(self) -> Array | None:
-        """How many dimensions each of the curvatures stands for, or None if each stands for one."""
-        return self._loss.multiplicities
+        return self.curvature.kind
 
     @property
     def policy(self) -> CurvaturePolicy:
-        """What `negative` and `floor` did, and to which shares of the dimensions."""
-        return self._loss.curvature.policy
+        return self.curvature.policy
 
     @property
-    def minimum(self) -> Array | None:
-        """x*, or None if a center was given."""
-        return self._loss.minimum
+    def hessian(self) -> Array:
+        return self.hessian_operator.array
 
     @property
-    def center(self) -> Array | None:
-        """The center, if one was given. If only its norm was, this is the point of that length with equal entries."""
-        return self._loss.center
+    def hessian_operator(self) -> Operator:
+        return self.curvature.operator
 
     @property
-    def center_norm(self) -> float | None:
-        """The center's length, if only that was given."""
-        return self._loss.center_norm
+    def curvatures(self) -> Array:
+        return self.curvature.values
+
+    @property
+    def multiplicities(self) -> Array | None:
+        return self.curvature.multiplicities
 
     @property
     def dim(self) -> int:
-        """The number of coordinates, multiplicities counted."""
-        return self._loss.dim
+        return dimension(self.curvatures.size, self.multiplicities)
+
+    @property
+    def minimum(self) -> Array | None:
+        return None if self.is_center else self.location
+
+    @property
+    def center(self) -> Array | None:
+        return self.location if self.is_center else None
+
+    @property
+    def only_norm_is_known(self) -> bool:
+        """Whether `location` has the right length, but not the right entries."""
+        return self.rotated or self.center_norm is not None
+
+    @property
+    def is_diagonal(self) -> bool:
+        """Whether both H and C are diagonal, so that the coordinates are independent."""
+        return self.hessian_operator.is_diagonal and self.noise_covariance.is_diagonal
 
     def gradient_covariance(self, x: ArrayLike) -> Array:
         """Return C(x), the covariance of one example's gradient, as a matrix or its diagonal.
@@ -401,7 +458,7 @@ class Quadratic:
         >>> Quadratic.from_least_squares([[1.0], [3.0]], [0.0, 0.0]).gradient_covariance([1.0])
         array([[16.]])
         """
-        return self._loss.noise_at(check.vector("x", x, self.curvatures.size)).array
+        return self.noise_at(check.vector("x", x, self.curvatures.size)).array
 
     def excess_loss(self, law: Gaussian) -> float:
         """Return E F(x) − F(x*) = ½ tr(H M) + ½ (μ − x*)ᵀ H (μ − x*). A center stands in for x*.
@@ -416,7 +473,12 @@ class Quadratic:
         >>> Quadratic.from_diagonal([4]).excess_loss(Gaussian([1], [0.5]))
         3.0
         """
-        return self._loss.excess_loss(unwrap_gaussian(law))
+        if checked_gaussian(law).mean.size != self.curvatures.size:
+            raise InputError(f"The law has {law.mean.size} entries and the problem {self.curvatures.size}.")
+        from_variance = (
+            sum_over_modes(self.hessian_operator.diagonal_of_product(law.covariance_operator), self.multiplicities) / 2
+        )
+        return from_variance + self.excess_loss_at(law.mean)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the problem to a versioned file, which `load_quadratic` reads back whole.
@@ -430,18 +492,86 @@ class Quadratic:
         --------
         >>> Quadratic.from_diagonal([1, 4]).save("problem.npz")
         """
-        arrays = self._loss.defining_arrays()
+        arrays = self.defining_arrays()
         if self.samples:
             arrays["samples"] = self.samples
-        if self._loss.checkpoint:
-            arrays |= vars(self._loss.checkpoint)
+        if self.checkpoint:
+            arrays |= vars(self.checkpoint)
         FORMAT.write(path, arrays)
+
+    def loss(self, points: Array) -> Array:
+        shifts = points - self.location
+        return np.asarray(((self.hessian_operator.apply(shifts) / 2 + self.gradient_at_location) * shifts).sum(axis=-1))
+
+    def gradient(self, points: Array) -> Array:
+        return self.hessian_operator.apply(points - self.location) + self.gradient_at_location
+
+    def minibatch_gradient(self, points: Array, batch_size: int, rng: np.random.Generator) -> Array:
+        if self.examples is not None:
+            return np.divide(sum(self.examples.draw_gradients(points, rng) for _ in range(batch_size)), batch_size)
+        noise = self._noise_root.apply(rng.standard_normal(points.shape))
+        return self.gradient(points) + noise / math.sqrt(batch_size)
+
+    def excess_loss_at(self, point: Array) -> float:
+        """Return ½ (x − p)ᵀ H (x − p) at one point, with each mode counted as often as its multiplicity says."""
+        shift = point - self.location
+        return sum_over_modes(shift * self.hessian_operator.apply(shift), self.multiplicities) / 2
+
+    @property
+    def noise_covariance(self) -> Operator:
+        """C, the covariance of one example's gradient at `location`."""
+        return self.hessian_operator if self.noise is None else as_operator(self.noise)
+
+    @cached_property
+    def _noise_root(self) -> Operator:
+        return as_operator(self.noise_covariance.root().array)
+
+    def noise_at(self, x: Array, covariance: Operator | None = None) -> Operator:
+        """Return C(x), or its mean over points that have this covariance about x. Only least squares' C varies."""
+        if self.examples is None:
+            return self.noise_covariance
+        if covariance is None:
+            return Dense(self.examples.covariance(x))
+        return Dense(self.examples.covariance(x) + self.examples.curvature_noise(covariance))
+
+    def noise_shape(self, x: Array) -> NoiseShape:
+        if self.examples is not None:
+            return self.examples.noise_shape(x)
+        zero = Diagonal(np.broadcast_to(0.0, x.shape))
+        return NoiseShape(zero, zero, zero)
+
+    def with_noise(self, noise: str) -> Self:
+        """Return this loss with its own noise ("problem"), or with Gaussian noise of covariance H ("hessian")."""
+        if check.choice("noise", noise, ("hessian", "problem")) == "problem" or self.noise is None:
+            return self
+        return replace(self, noise=None, examples=None)
+
+    def defining_arrays(self) -> dict[str, ArrayLike]:
+        """Return all that determines the stationary laws, under the keys of the stored format.
+
+        The Hessian is the one that was given, from before the curvature policy. A sweep's store hashes these.
+        """
+        arrays = {
+            "kind": self.curvature.kind,
+            "given": self.curvature.given,
+            "counts": self.multiplicities,
+            "probes": self.curvature.probes,
+            "noise": self.noise,
+            "minimum": self.minimum if self.location_is_given else None,
+            "center": self.center if self.center_norm is None else None,
+            "center_norm": self.center_norm,
+            "rotated": self.rotated or None,
+            "negative": self.curvature.policy.negative,
+            "floor": self.curvature.policy.floor,
+            **(vars(self.examples) if self.examples else {}),
+        }
+        return {key: array for key, array in arrays.items() if array is not None}
 
     def __repr__(self) -> str:
         rows = {
             "curvatures": self.curvatures,
             "policy": str(self.policy),
-            "Lanczos probes": self._loss.curvature.probe_count,
+            "Lanczos probes": self.curvature.probe_count,
             "minimum": self.minimum,
             "center": self.center if self.center_norm is None else f"of norm {self.center_norm:.6g}",
             "samples": self.samples,
@@ -450,14 +580,10 @@ class Quadratic:
         return summary(f"Quadratic from a {self.kind}, d = {self.dim:,}", rows)
 
 
-def wrap_quadratic(loss: QuadraticLoss) -> Quadratic:
-    return Quadratic(noise=loss.noise, samples=loss.samples, _loss=loss)
-
-
-def unwrap_quadratic(problem: object) -> QuadraticLoss:
+def checked_quadratic(problem: object) -> Quadratic:
     if not isinstance(problem, Quadratic):
         raise InputError(
             f"Expected a Quadratic, got a {type(problem).__name__}. Build one with Quadratic.from_matrix, "
             "from_diagonal or from_spectrum, or with load_quadratic."
         )
-    return problem._loss
+    return problem

@@ -23,7 +23,7 @@ from sde_sim.integrate.solver_runs import WORTH_COMPILING
 from sde_sim.integrate.solvers import EulerMaruyama, Heun, Milstein, Solver, StochasticRungeKutta, choose_solver
 from sde_sim.integrate.terms import PlainTerm
 from sde_sim.integrate.verification import SAMPLED_PATHS, Sample, fastest_verified, sampled_steps, verify_solver
-from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck, unwrap_process
+from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 
 _DEFAULT_PATHS = 4000
 _FEWEST_PATHS = 16
@@ -144,7 +144,7 @@ def order_study(
         raise InputError(f"order_study takes a Diffusion or a linear SDE, not a {type(process).__name__}.")
     start, options = options.with_start(x0, np.zeros(process.dim) if isinstance(process, Diffusion) else process.start)
     if isinstance(process, OrnsteinUhlenbeck):
-        process = linear_as_diffusion(unwrap_process(process))
+        process = linear_as_diffusion(process)
     if exact is not None and not callable(exact):
         raise InputError(f"exact must be a function of (t, w), got {exact!r}.")
     until = check.number("until", until, above=0)

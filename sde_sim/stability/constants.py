@@ -13,7 +13,7 @@ from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import require_memory
 from sde_sim.errors import InputError
-from sde_sim.optimizers import Optimizer, Theory, unwrap_optimizer
+from sde_sim.optimizers import Optimizer, Theory, checked_optimizer
 from sde_sim.optimizers.schedule import Changes, Schedule
 
 
@@ -97,7 +97,7 @@ class Terms:
     def __init__(self, constants: Constants, optimizer: Optimizer, steps: int, schedule: Changes | None) -> None:
         if not isinstance(constants, Constants):
             raise InputError(f"Expected stability.Constants, such as a twin run's estimates, got {constants!r}.")
-        settings = unwrap_optimizer(optimizer, settling=False)
+        settings = checked_optimizer(optimizer, settling=False)
         settings.require(Theory.STABILITY)
         assume(not settings.grouped, "one learning rate and one weight decay for all the weights")
         assume(
@@ -112,9 +112,9 @@ class Terms:
         coefficients = varying.moment_coefficients(counts)
         assume(coefficients.beta1 == 0, "no momentum: betas[0] = 0")
         self.counts = np.arange(1, self.steps + 1)
-        self.eta = np.broadcast_to(varying.lr * settings.lr_scale, self.steps)
+        self.eta = np.broadcast_to(varying.lr * settings.lr_scales, self.steps)
         self.alpha = np.broadcast_to(coefficients.square_weight, self.steps)
-        self.decay = float(settings.weight_decay)
+        self.decay = float(settings.weight_decays)
         assume(self.eta * self.decay <= 1 + 1e-12, "lr x weight_decay <= 1")
         self._floor = constants.least_v + coefficients.eps_inside
         self._mu = constants.lipschitz
@@ -164,11 +164,11 @@ def paper_schedule(optimizer: Optimizer, *, alpha: float | None = None) -> dict[
     >>> paper_schedule(RMSprop(lr=0.5, batch_size=1))["lr"](1)
     0.25
     """
-    settings = unwrap_optimizer(optimizer, settling=False)
+    checked_optimizer(optimizer, settling=False)
     schedule: dict[str, Any] = {"lr": lambda step: optimizer.lr / (step + 1)}
     if alpha is None:
         return schedule
     share = check.number("alpha", alpha, above=0, most=1)
-    if "betas" in settings.builtin_schedulable:
+    if "betas" in optimizer.schedulable:
         return schedule | {"betas": lambda step: (vars(optimizer)["betas"][0], 1 - share / (step + 1))}
     return schedule | {"alpha": lambda step: 1 - share / (step + 1)}

@@ -13,8 +13,7 @@ from sde_sim._support.text import summary
 from sde_sim.integrate.driver import Block, Observer, drive
 from sde_sim.integrate.options import core_count, optional_count, seed_and_key
 from sde_sim.integrate.verification import Sample, sampled_steps, verify_rule
-from sde_sim.optimizers import Optimizer, unwrap_optimizer
-from sde_sim.optimizers.base import optimizer_title
+from sde_sim.optimizers import Optimizer, checked_optimizer
 from sde_sim.optimizers.schedule import Changes, OptimizerSpec, Schedule
 
 from .constants import Constants
@@ -54,7 +53,7 @@ class TwinRuns:
         for quantity in QUANTITIES:
             mean, deviation = self.band(quantity)
             rows[quantity.replace("_", " ")] = f"{mean[-1]:.4g} +/- {deviation[-1]:.2g}"
-        name = optimizer_title(self.optimizer)
+        name = self.optimizer.full_label
         title = f"{len(self.distance)} twin runs of {name}: mean and sd after {self.steps[-1]:,} steps"
         return summary(title, rows | {"estimates": self.estimates})
 
@@ -115,7 +114,7 @@ def twin_runs(
     (4, 6)
     """
     factory = unwrap_task(task)
-    settings = unwrap_optimizer(optimizer, settling=False)
+    settings = checked_optimizer(optimizer, settling=False)
     settings.require_replacement("Twin runs draw independent batches")
     steps = check.count("steps", steps)
     trials = check.count("trials", trials)

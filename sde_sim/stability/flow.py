@@ -13,7 +13,7 @@ from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError
-from sde_sim.problems import Quadratic, unwrap_quadratic
+from sde_sim.problems import Quadratic
 
 Rate = float | Callable[[float], float]
 
@@ -76,7 +76,7 @@ def adaptive_flow(
     if grid.size < 2 or np.diff(grid).min() <= 0:
         raise InputError("times must be at least two increasing numbers.")
     if isinstance(gradient, Quadratic):
-        loss = unwrap_quadratic(gradient)
+        loss = gradient
         loss.curvature.require_basis("The adaptive flow")
         start = check.vector("x0", x0, gradient.dim)
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sde_sim.optimizers.base import optimizer_title
 from sde_sim.report.figures import DASHES, DATA, axes_or_new, optimizer_style, plain, remember
 from sde_sim.report.legends import legend
 from sde_sim.report.page import Page, Panel
@@ -53,7 +52,7 @@ def twins(runs: TwinRuns, *, quantity: str = "distance", label: str | None = Non
     mean, deviation = runs.band(quantity)
     style = optimizer_style(runs.optimizer.name)
     ax = axes_or_new(ax)
-    label = optimizer_title(runs.optimizer) if label is None else label
+    label = runs.optimizer.full_label if label is None else label
     earlier = sum(DATA in vars(line) and line.get_color() == style["color"] for line in ax.lines)
     dashes = DASHES[earlier % len(DASHES)]
     every = max(mean.size // 6, 1)

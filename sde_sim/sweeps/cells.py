@@ -12,11 +12,11 @@ from sde_sim.errors import InputError, TooFewSamplesError
 from sde_sim.integrate.run import Run, RunRecord, unwrap_run
 from sde_sim.integrate.run_optimizer import run_optimizer
 from sde_sim.integrate.simulate import simulate
-from sde_sim.laws.gaussian import GaussianLaw, wrap_gaussian
-from sde_sim.optimizers import Optimizer, OptimizerSettings, Theory, unwrap_optimizer
+from sde_sim.laws.gaussian import Gaussian
+from sde_sim.optimizers import Optimizer, Theory, checked_optimizer
 from sde_sim.pac_bayes.estimation import KLCurve, kl_curve
-from sde_sim.problems import QuadraticLoss, wrap_quadratic
-from sde_sim.theory.models import MODELS, build_sde, derived_law, with_models_noise, wrap_sde
+from sde_sim.problems import Quadratic
+from sde_sim.theory.models import MODELS, build_sde, derived_law, with_models_noise
 from sde_sim.theory.prediction.fixed_point import in_coordinates
 from sde_sim.theory.prediction.predict import ActiveProblem, inactive_weights, predicted_law, solve_stationary_state
 from sde_sim.theory.prediction.second_order import COLLINEAR_BELOW, smallest_correlation_eigenvalue
@@ -33,7 +33,7 @@ MEASURED = ("trace_simulated", "trace_standard_error", "excess_loss_simulated", 
 JUDGED = ("max_relative_error", "sampling_error", "mean_error")
 
 
-def fingerprint(problem: QuadraticLoss) -> str:
+def fingerprint(problem: Quadratic) -> str:
     """Return a hash of all that defines a problem."""
     digest = hashlib.sha256()
     for name, value in sorted(problem.defining_arrays().items()):
@@ -43,7 +43,7 @@ def fingerprint(problem: QuadraticLoss) -> str:
     return digest.hexdigest()
 
 
-def revision(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str, noise: str | None) -> int:
+def revision(problem: Quadratic, optimizer: Optimizer, model: str, noise: str | None) -> int:
     """Return the revision in the keys of these cells, so that any that a store may hold wrongly are computed again.
 
     Revision 2 is for cells that had no note on their range, ignored momentum in their relaxation time, or gave SGD the
@@ -65,8 +65,7 @@ def revision(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str, n
 
 def rule_digest(optimizer: Optimizer) -> str:
     """Return the hash of a user's update rule, or an empty string for a built-in one."""
-    settings = unwrap_optimizer(optimizer, settling=False)
-    return "" if settings.is_builtin else settings.rule().digest
+    return "" if optimizer.is_builtin else optimizer.update_rule().digest
 
 
 def _digest(*parts: object) -> str:
@@ -89,7 +88,7 @@ class Cell:
 
     @property
     def _subject(self) -> list[object]:
-        settings = unwrap_optimizer(self.optimizer, settling=False).identity()
+        settings = self.optimizer.stored_identity()
         return [self.problem, self.optimizer.name, settings, self.noise]
 
     @property
@@ -135,7 +134,7 @@ def _is_curve(curve: Any) -> bool:
     return True
 
 
-def compute(problem: QuadraticLoss, cells: list[Cell]) -> list[Record]:
+def compute(problem: Quadratic, cells: list[Cell]) -> list[Record]:
     """Return the records of cells that share a run.
 
     A job takes one thread, so that the numbers are the same on any pool, and the pool is filled without crowding.
@@ -159,30 +158,30 @@ def compute(problem: QuadraticLoss, cells: list[Cell]) -> list[Record]:
         return [{"failure": str(error) or repr(error)}] * len(cells)
 
 
-def cell_law(problem: QuadraticLoss, cell: Cell) -> GaussianLaw:
+def cell_law(problem: Quadratic, cell: Cell) -> Gaussian:
     """Return the stationary law by the cell's model."""
     if cell.model == "predict":
-        subject = problem.with_noise(cell.noise or "problem"), unwrap_optimizer(cell.optimizer)
+        subject = problem.with_noise(cell.noise or "problem"), checked_optimizer(cell.optimizer)
         average = dict(cell.options).get("average")
         return averaged_law(*subject, average) if average else predicted_law(*subject)
     if not MODELS[cell.model].linear:
         raise ValueError(f'The "{cell.model}" model has no closed form. simulate=True measures it.')
-    law: GaussianLaw = build_sde(problem, unwrap_optimizer(cell.optimizer), cell.model, cell.noise).stationary()
+    law: Gaussian = build_sde(problem, checked_optimizer(cell.optimizer), cell.model, cell.noise).stationary()
     return law
 
 
-def reference_law(problem: QuadraticLoss, cell: Cell) -> GaussianLaw | None:
+def reference_law(problem: Quadratic, cell: Cell) -> Gaussian | None:
     """Return that law by a route that does not use the SDE, where there is one."""
-    optimizer = unwrap_optimizer(cell.optimizer, settling=False)
+    optimizer = cell.optimizer
     return derived_law(with_models_noise(problem, optimizer, cell.model, cell.noise), optimizer, cell.model)
 
 
-def _closed_form(problem: QuadraticLoss, cell: Cell) -> Record:
+def _closed_form(problem: Quadratic, cell: Cell) -> Record:
     if cell.model == "evolve":
-        optimizer = unwrap_optimizer(cell.optimizer, settling=False)
+        optimizer = cell.optimizer
         return evolved_record(problem.with_noise(cell.noise or "problem"), optimizer, dict(cell.options))
     law = cell_law(problem, cell)
-    optimizer = unwrap_optimizer(cell.optimizer)
+    optimizer = checked_optimizer(cell.optimizer)
     if cell.model == "predict":
         active = ActiveProblem(in_coordinates(problem.with_noise(cell.noise or "problem"), optimizer), optimizer)
         process = solve_stationary_state(active.problem, active.optimizer).frozen_process()
@@ -190,20 +189,20 @@ def _closed_form(problem: QuadraticLoss, cell: Cell) -> Record:
     else:
         time = build_sde(problem, optimizer, cell.model, cell.noise).relaxation_times.max()
     # Such a cell stands for every rate, so the sweep itself notes those that are out of range.
-    notes = () if scales_with_lr_over_batch(cell.model) else law.provenance.notes
+    notes = () if scales_with_lr_over_batch(cell.model) else law.notes
     return law_sums(problem, law, time) | ({"note": " ".join(notes)} if notes else {})
 
 
-def _run(problem: QuadraticLoss, cell: Cell) -> Run:
+def _run(problem: Quadratic, cell: Cell) -> Run:
     ignored = ("tolerance", "dt", "method") if cell.measure == "optimizer" else ("tolerance",)
     options = {name: value for name, value in cell.options if name not in ignored}
     options |= {"threads": 1, "keep_final": False, "progress": False, "rng": cell.seed}
     if cell.measure == "optimizer":
-        return run_optimizer(wrap_quadratic(problem.with_noise(cell.noise or "problem")), cell.optimizer, **options)
-    return simulate(wrap_sde(build_sde(problem, unwrap_optimizer(cell.optimizer), cell.model, cell.noise)), **options)
+        return run_optimizer(problem.with_noise(cell.noise or "problem"), cell.optimizer, **options)
+    return simulate(build_sde(problem, checked_optimizer(cell.optimizer), cell.model, cell.noise), **options)
 
 
-def _measurements(problem: QuadraticLoss, run: RunRecord) -> Record:
+def _measurements(problem: Quadratic, run: RunRecord) -> Record:
     record: Record = _trace_and_loss(run, problem)
     try:
         return record | {"kl_curve": asdict(kl_curve(run))}
@@ -211,7 +210,7 @@ def _measurements(problem: QuadraticLoss, run: RunRecord) -> Record:
         return record | {"kl_refusal": str(error)}
 
 
-def _trace_and_loss(run: RunRecord, problem: QuadraticLoss) -> dict[str, float]:
+def _trace_and_loss(run: RunRecord, problem: Quadratic) -> dict[str, float]:
     """Return the run's total variance and excess loss, with standard errors from its groups of paths."""
     moments = run.moments
     variances, deviations = moments.variances_along(problem.curvature.axes)
@@ -227,10 +226,10 @@ def _trace_and_loss(run: RunRecord, problem: QuadraticLoss) -> dict[str, float]:
     }
 
 
-def _verdict(problem: QuadraticLoss, cell: Cell, run: Run) -> Record:
+def _verdict(problem: Quadratic, cell: Cell, run: Run) -> Record:
     try:
         law = (reference_law(problem, cell) if cell.measure == "sde" else None) or cell_law(problem, cell)
     except ValueError:  # the closed form's own cell says why
         return {}
-    comparison = compare(run, wrap_gaussian(law), tolerance=dict(cell.options).get("tolerance", 0.05))
+    comparison = compare(run, law, tolerance=dict(cell.options).get("tolerance", 0.05))
     return {name: getattr(comparison, name) for name in ("verdict", *JUDGED)}

@@ -7,10 +7,10 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import slices
-from sde_sim.laws.gaussian import GaussianLaw
-from sde_sim.optimizers import OptimizerSettings, Theory
+from sde_sim.laws.gaussian import Gaussian
+from sde_sim.optimizers import Optimizer, Theory
 from sde_sim.pac_bayes.divergence import kl_statistics
-from sde_sim.problems import QuadraticLoss
+from sde_sim.problems import Quadratic
 from sde_sim.theory.lemma4 import modal_law
 from sde_sim.theory.models import is_modal, with_models_noise
 
@@ -25,13 +25,13 @@ def scales_with_lr_over_batch(model: str) -> bool:
     return model in ("paper", "diagonal")
 
 
-def has_modal_sums(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str, noise: str | None) -> bool:
+def has_modal_sums(problem: Quadratic, optimizer: Optimizer, model: str, noise: str | None) -> bool:
     """Return whether `modal_sums` covers this case."""
     covered = Theory.SDE in optimizer.theories and not optimizer.shuffles
     return covered and is_modal(with_models_noise(problem, optimizer, model, noise), optimizer, model)
 
 
-def modal_sums(problem: QuadraticLoss, optimizer: OptimizerSettings, decays: Array) -> dict[str, Array]:
+def modal_sums(problem: Quadratic, optimizer: Optimizer, decays: Array) -> dict[str, Array]:
     """Return the sums for each weight decay, at lr / batch_size = 1. They are NaN where nothing confines the paths."""
     sigma = problem.curvatures
     location = problem.location
@@ -57,7 +57,7 @@ def modal_sums(problem: QuadraticLoss, optimizer: OptimizerSettings, decays: Arr
     return sums
 
 
-def _membership(problem: QuadraticLoss) -> Array | None:
+def _membership(problem: Quadratic) -> Array | None:
     """Return a matrix with each node's multiplicity in the column of its probe, or None without several probes."""
     curvature = problem.curvature
     count = curvature.probe_count or 0
@@ -79,7 +79,7 @@ def _probe_sums(membership: Array | None, variances: Array) -> dict[str, Array]:
     }
 
 
-def law_sums(problem: QuadraticLoss, law: GaussianLaw, relaxation_time: float) -> dict[str, float]:
+def law_sums(problem: Quadratic, law: Gaussian, relaxation_time: float) -> dict[str, float]:
     """Return the sums of any one law."""
     statistics = kl_statistics(law)
     mean_loss = problem.excess_loss_at(law.mean)

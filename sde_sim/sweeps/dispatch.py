@@ -12,11 +12,11 @@ from sde_sim._support.progress import Progress, watched_by
 from sde_sim._support.text import warn
 from sde_sim.errors import InputError
 from sde_sim.integrate.options import core_count
-from sde_sim.problems import QuadraticLoss
+from sde_sim.problems import Quadratic
 
 from .cells import Cell, Record, compute
 
-Problems = dict[str, QuadraticLoss]  # by their fingerprints
+Problems = dict[str, Quadratic]  # by their fingerprints
 Job = list[Cell]
 Submit = Callable[[Job], Future[list[Record]]]
 

@@ -11,10 +11,10 @@ from sde_sim._support import checks as check
 from sde_sim.errors import InputError
 from sde_sim.grids import distinct, is_axis, require_room, unknown_key
 from sde_sim.integrate.averaging import Average
-from sde_sim.optimizers import OPTIMIZERS, Optimizer, unwrap_optimizer
+from sde_sim.optimizers import OPTIMIZERS, Optimizer, checked_optimizer
 from sde_sim.optimizers.settings import PerCoordinate, checked_setting
 from sde_sim.pac_bayes.bounds import sample_count
-from sde_sim.problems import Quadratic, QuadraticLoss, unwrap_quadratic
+from sde_sim.problems import Quadratic, checked_quadratic
 from sde_sim.theory.assumptions import require_fit
 from sde_sim.theory.models import MODELS
 from sde_sim.transients.plan import checked_start
@@ -88,7 +88,7 @@ def setting_type(name: str) -> SettingType:
 class Grid:
     values: dict[str, list[Any]]  # every setting in play; "problem" and "optimizer" hold labels
     axes: list[str]  # those that were given as lists, in order
-    problems: dict[str, QuadraticLoss]
+    problems: dict[str, Quadratic]
     optimizers: dict[tuple[str, str], Optimizer]  # by the two labels
 
     @property
@@ -140,7 +140,7 @@ def make_grid(subject: object, optimizer: Any, settings: dict[str, Any]) -> Grid
 
     axes = ["problem"] if isinstance(subject, Mapping) else []
     axes += [name for name, given in ({"optimizer": optimizer} | settings).items() if is_axis(given)]
-    problems = {label: unwrap_quadratic(problem) for label, (problem, _) in pairs.items()}
+    problems = {label: checked_quadratic(problem) for label, (problem, _) in pairs.items()}
     grid = Grid(values, axes, problems, optimizers)
     _require_fitting_groups(grid)
     for problem in problems.values() if "x0" in settings else ():
@@ -185,7 +185,7 @@ def _as_optimizer(choice: object, settings: dict[str, Any]) -> Optimizer:
         if "batch_size" not in settings:
             raise InputError("Give batch_size: it sets the gradient noise.")
         choice = choice(batch_size=1)
-    return unwrap_optimizer(choice, settling=False).given
+    return checked_optimizer(choice, settling=False)
 
 
 def _checked(name: str, value: object, optimizers: Iterable[Optimizer]) -> object:
@@ -212,4 +212,4 @@ def _require_fitting_groups(grid: Grid) -> None:
                 )
             for value in by_coordinate:
                 changed = grid.optimizer_at({"problem": label, "optimizer": key, name: value})
-                require_fit(grid.problems[label], unwrap_optimizer(changed, settling=False))
+                require_fit(grid.problems[label], checked_optimizer(changed, settling=False))

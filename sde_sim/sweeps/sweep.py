@@ -20,8 +20,7 @@ from sde_sim._support.text import brief
 from sde_sim.errors import InputError
 from sde_sim.grids import SweepArguments, sweep_over
 from sde_sim.integrate.options import seed_and_key
-from sde_sim.laws.gaussian import wrap_gaussian
-from sde_sim.optimizers import Optimizer, Theory, unwrap_optimizer
+from sde_sim.optimizers import Optimizer, Theory, checked_optimizer
 from sde_sim.pac_bayes.bounds import gap_bound, sample_count
 from sde_sim.problems import Quadratic
 from sde_sim.theory.assumptions import UNCONFINED
@@ -187,7 +186,7 @@ class _Results:
         """Fill in what closed forms give in bulk at one point of the outer axes, and list the cells for the rest."""
         problem = self._grid.problems[point["problem"]]
         optimizer = self._grid.optimizer_at(point)
-        settings = unwrap_optimizer(optimizer, settling=False)
+        settings = optimizer
         model = point["model"]
         noise = point.get("noise")
         decays, rates, batches = (self._grid.values.get(name, [getattr(optimizer, name)]) for name in SCALING)
@@ -196,11 +195,11 @@ class _Results:
 
         if scales_with_lr_over_batch(model) and Theory.SDE in settings.theories and not settings.adaptive:
             for row, decay in enumerate(decays):
-                stiffness = sgd_stiffness(problem, settings.with_settings(weight_decay=decay))
+                stiffness = sgd_stiffness(problem, replace(settings, weight_decay=decay))
                 self.arrays["note"][(*index, row)] = [[" ".join(step_notes(settings, lr * stiffness))] for lr in rates]
         in_bulk = all(isinstance(decay, float) for decay in decays) and has_modal_sums(problem, settings, model, noise)
         if in_bulk:
-            sums = modal_sums(problem, unwrap_optimizer(optimizer), np.array(decays))
+            sums = modal_sums(problem, checked_optimizer(optimizer), np.array(decays))
             tables = {name: row[:, None, None] for name, row in sums.items()}
             for name, values in rescaled(tables, factors, problem.dim).items():
                 self.arrays[name][index] = values
@@ -260,9 +259,9 @@ def _notes(grid: Grid, simulate: bool | str) -> list[str]:
         optimizer = grid.optimizer_at(middle | {"problem": label, "optimizer": name})
         cell = Cell("", optimizer, model, middle.get("noise"))
         with suppress(ValueError, ArithmeticError, MemoryError):  # the cell's own `failure` says why
-            modal = has_modal_sums(problem, unwrap_optimizer(optimizer, settling=False), model, cell.noise)
-            law = modal_gaussian(problem, unwrap_optimizer(optimizer)) if modal else cell_law(problem, cell)
-            remarks = gap_bound(wrap_gaussian(law), prior_variance=middle["prior_variance"], samples=1).notes
+            modal = has_modal_sums(problem, optimizer, model, cell.noise)
+            law = modal_gaussian(problem, checked_optimizer(optimizer)) if modal else cell_law(problem, cell)
+            remarks = gap_bound(law, prior_variance=middle["prior_variance"], samples=1).notes
             if simulate is True and model != "predict" and reference_law(problem, cell) is None:
                 remarks += (INTEGRATOR_ONLY,)
             decay = f"checked at weight decay {brief(optimizer.weight_decay)}"

@@ -12,9 +12,9 @@ import scipy
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim.errors import InputError
-from sde_sim.laws.gaussian import Gaussian, unwrap_gaussian
-from sde_sim.optimizers import OptimizerSettings
-from sde_sim.problems import QuadraticLoss
+from sde_sim.laws.gaussian import Gaussian
+from sde_sim.optimizers import Optimizer
+from sde_sim.problems import Quadratic
 from sde_sim.transients.limits import doubt_about
 from sde_sim.transients.plan import EvolutionPlan
 
@@ -37,7 +37,7 @@ class Start:
     @classmethod
     def checked(cls, x0: object) -> Self:
         if isinstance(x0, Gaussian):
-            arrays = [x0.mean, unwrap_gaussian(x0).covariance.array]
+            arrays = [x0.mean, x0.covariance_operator.array]
         else:
             arrays = [x0 := check.real_array("x0", x0)]
         return cls(hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest(), x0)
@@ -48,7 +48,7 @@ class Start:
         return f"{self.x0.item():g}" if self.x0.size == 1 else "a point"
 
 
-def evolved_record(problem: QuadraticLoss, optimizer: OptimizerSettings, options: dict[str, Any]) -> dict[str, Any]:
+def evolved_record(problem: Quadratic, optimizer: Optimizer, options: dict[str, Any]) -> dict[str, Any]:
     """Return the record of the law at the last step, or at the first one that reaches the target."""
     target = options.get("target_loss")
     plan = EvolutionPlan.checked(

@@ -8,21 +8,19 @@ from typing import TypeVar
 import numpy as np
 
 from sde_sim._support.checks import Array, frozen
-from sde_sim._support.text import warn
-from sde_sim.errors import AssumptionWarning, InputError
-from sde_sim.laws.gaussian import GaussianLaw, Provenance, Sensitivity
-from sde_sim.laws.linear_process import LinearProcess
+from sde_sim._support.notes import Notes, unreliable
+from sde_sim.errors import InputError
+from sde_sim.laws.gaussian import Gaussian, Provenance, Sensitivity
+from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 from sde_sim.linalg import Diagonal
-from sde_sim.optimizers import OptimizerSettings
-from sde_sim.problems import QuadraticLoss
+from sde_sim.optimizers import Optimizer
+from sde_sim.problems import Quadratic
 from sde_sim.problems.curvature import Curvature
 
-Result = TypeVar("Result", GaussianLaw, LinearProcess)
+Model = TypeVar("Model", Gaussian, OrnsteinUhlenbeck)
 
 
-def with_provenance(
-    model: Callable[[QuadraticLoss, OptimizerSettings], Result], problem: QuadraticLoss, optimizer: OptimizerSettings
-) -> Result:
+def with_provenance(model: Callable[[Quadratic, Optimizer], Model], problem: Quadratic, optimizer: Optimizer) -> Model:
     """Return the model's result, with the result for each other curvature that the data allow attached to it."""
     result = model(problem, optimizer)
     sensitivities = []
@@ -32,17 +30,10 @@ def with_provenance(
             sensitivities.append(Sensitivity(note, model(moved, optimizer)))
         except InputError:
             sensitivities.append(Sensitivity(note, None))
-    provenance = replace(problem_provenance(problem, optimizer), notes=result.provenance.notes)
-    return result.with_provenance(provenance, tuple(sensitivities))
+    return result.amended(provenance=problem_provenance(problem, optimizer), sensitivities=tuple(sensitivities))
 
 
-def emit_warnings(result: Result) -> Result:
-    for note in result.provenance.notes:
-        warn(note, AssumptionWarning)
-    return result
-
-
-def problem_provenance(problem: QuadraticLoss, optimizer: OptimizerSettings) -> Provenance:
+def problem_provenance(problem: Quadratic, optimizer: Optimizer) -> Provenance:
     mean = "norm" if problem.only_norm_is_known else "known"
     if not problem.curvature.has_basis and not problem.location_is_given:
         mean = "missing"
@@ -92,17 +83,16 @@ def _unresolved(signed: Array, probes: Array) -> Array:
     return mask
 
 
-_NETWORK = (
+_NETWORK = unreliable(
+    "network",
     "The variances of single weights are those of the quadratic about this checkpoint, and not those of training: "
-    "a network's weights wander along flat valleys, often many times further."
+    "a network's weights wander along flat valleys, often many times further.",
 )
 _LEVEL = 7  # −ln of the chance that settled weights lie further out
 _MODEL_ERROR = 2  # allowed for, as a factor on the squared distance
 
 
-def checkpoint_notes(
-    problem: QuadraticLoss, resting_gradient: Array | float, law: GaussianLaw | None
-) -> tuple[str, ...]:
+def checkpoint_notes(problem: Quadratic, resting_gradient: Array | float, law: Gaussian | None) -> Notes:
     """Return the notes on a law whose problem was measured at a model's weights.
 
     The law takes those weights for its mean, where the gradient would be `resting_gradient`. Settled weights are one
@@ -116,17 +106,18 @@ def checkpoint_notes(
         return tuple(notes)
     weights = problem.location
     decay_as_l2 = np.divide(-np.asarray(resting_gradient), weights, out=np.zeros(weights.size), where=weights != 0)
-    values, axes = (problem.hessian + Diagonal(np.maximum(decay_as_l2, 0))).eigen()
+    values, axes = (problem.hessian_operator + Diagonal(np.maximum(decay_as_l2, 0))).eigen()
     unbalanced = axes.into(problem.checkpoint.gradient - resting_gradient)
     step = axes.out_of(np.divide(unbalanced, values, out=np.zeros(values.size), where=values > 0))
     distances = step @ law.whitening().matrix
     count = distances.size
     if distances @ distances > _MODEL_ERROR * (count + 2 * math.sqrt(count * _LEVEL) + 2 * _LEVEL):
-        notes.append(
+        text = (
             f"The weights are taken as the mean, but have not settled for this optimizer: their gradient would move "
             f"them by {np.linalg.norm(step):.3g}, which is {np.linalg.norm(distances):.3g} standard deviations where "
             f"about {math.sqrt(count):.2g} is usual. Train on with these settings, then measure again."
         )
+        notes.append(unreliable("not_settled", text))
     return tuple(notes)
 
 
@@ -136,15 +127,15 @@ UNCONFINED = (
 )
 
 
-def require_fit(problem: QuadraticLoss, optimizer: OptimizerSettings) -> None:
+def require_fit(problem: Quadratic, optimizer: Optimizer) -> None:
     """Refuse settings for each coordinate unless the problem has coordinates, and as many."""
     if optimizer.grouped:
         problem.curvature.require_basis(f"A {next(iter(optimizer.per_coordinate))} with several values")
         optimizer.require_size(problem.dim)
 
 
-def require_confinement(problem: QuadraticLoss, optimizer: OptimizerSettings) -> None:
+def require_confinement(problem: Quadratic, optimizer: Optimizer) -> None:
     """Refuse a problem in which some direction has neither curvature nor weight decay."""
     require_fit(problem, optimizer)
-    if problem.curvature.is_flat_within(optimizer.weight_decay == 0):
+    if problem.curvature.is_flat_within(optimizer.weight_decays == 0):
         raise InputError(UNCONFINED)

@@ -24,11 +24,11 @@ import numpy as np
 from sde_sim._support.checks import ROUNDING_ALLOWANCE, Array, frozen
 from sde_sim._support.memory import chunks
 from sde_sim.errors import InputError
-from sde_sim.laws.gaussian import Gaussian, GaussianLaw, wrap_gaussian
-from sde_sim.laws.linear_process import LinearProcess
+from sde_sim.laws.gaussian import Gaussian
+from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 from sde_sim.linalg import COORDINATES, Axes, Diagonal, Operator, as_operator
-from sde_sim.optimizers import Optimizer, OptimizerSettings, Theory, unwrap_optimizer
-from sde_sim.problems import Quadratic, QuadraticLoss, unwrap_quadratic
+from sde_sim.optimizers import Optimizer, Theory, checked_optimizer
+from sde_sim.problems import Quadratic, checked_quadratic
 
 from .assumptions import require_confinement, with_provenance
 
@@ -69,15 +69,14 @@ def lemma4(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
       mean       [4]
       variances  [0.01]
     """
-    loss = unwrap_quadratic(problem)
-    settings = unwrap_optimizer(optimizer)
-    settings.require(Theory.LEMMA4)
-    if settings.grouped and not loss.hessian.is_diagonal:
+    checked_quadratic(problem)
+    checked_optimizer(optimizer).require(Theory.LEMMA4)
+    if optimizer.grouped and not problem.hessian_operator.is_diagonal:
         raise InputError(
             "Lemma 4 treats each eigenvector of H alone, and settings for each coordinate couple them. "
             "sde(...).stationary() solves the same SDE."
         )
-    return wrap_gaussian(modal_gaussian(loss, settings))
+    return modal_gaussian(problem, optimizer)
 
 
 class ModalLaw(NamedTuple):
@@ -88,10 +87,10 @@ class ModalLaw(NamedTuple):
     rates: Array
 
 
-def modal_law(sigma: Array, optimizer: OptimizerSettings, decay: float | Array) -> ModalLaw:
+def modal_law(sigma: Array, optimizer: Optimizer, decay: float | Array) -> ModalLaw:
     """Return Lemma 4's formulas for modes of curvature `sigma`, or their like for SGD."""
     root = np.sqrt(sigma)
-    scale = optimizer.lr_scale
+    scale = optimizer.lr_scales
     if optimizer.decoupled:  # AdamW
         rates = root + decay
         variances = scale / 2 / rates
@@ -106,13 +105,13 @@ def modal_law(sigma: Array, optimizer: OptimizerSettings, decay: float | Array) 
     return ModalLaw(gain / 2 * sigma / curvature, sigma / curvature, gain * curvature)
 
 
-def modal_gaussian(problem: QuadraticLoss, optimizer: OptimizerSettings) -> GaussianLaw:
+def modal_gaussian(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
     """Return the modes' laws as one Gaussian, marked with what is uncertain in the problem."""
     require_confinement(problem, optimizer)
     return with_provenance(_join_modes, problem, optimizer)
 
 
-def _join_modes(problem: QuadraticLoss, optimizer: OptimizerSettings) -> GaussianLaw:
+def _join_modes(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
     axes = problem.curvature.axes
     size = problem.curvatures.size
     # Decay pulls the mean away from a minimum. A center is the mean already.
@@ -122,18 +121,18 @@ def _join_modes(problem: QuadraticLoss, optimizer: OptimizerSettings) -> Gaussia
     means = np.empty(size if shrinks else 0)
     # In chunks, the formulas' temporaries stay in cache.
     for modes in [slice(None)] if optimizer.grouped else chunks(size):
-        law = modal_law(problem.curvatures[modes], optimizer, optimizer.weight_decay)
+        law = modal_law(problem.curvatures[modes], optimizer, optimizer.weight_decays)
         variances[modes] = law.variances * (optimizer.lr / optimizer.batch_size)
         if minimum is not None:
             means[modes] = law.shrinkage * minimum[modes]
     mean = axes.out_of(means) if shrinks else problem.location
-    return GaussianLaw(mean, axes.operator(frozen(variances)), problem.multiplicities)
+    return Gaussian.unchecked(mean, axes.operator(frozen(variances)), problem.multiplicities)
 
 
 # The SDE. It is built from matrices and shares no formula with the lemma, so that a run of it is a real test.
 
 
-def paper_sde(problem: QuadraticLoss, optimizer: OptimizerSettings) -> LinearProcess:
+def paper_sde(problem: Quadratic, optimizer: Optimizer) -> OrnsteinUhlenbeck:
     """Return the SDE with Q = H^−½."""
     return preconditioned_sde(problem, optimizer, lambda: inverse_root(problem.curvatures, problem.curvature.axes))
 
@@ -155,8 +154,8 @@ class _Coefficients(NamedTuple):
 
 
 def preconditioned_sde(
-    problem: QuadraticLoss, optimizer: OptimizerSettings, adaptive_preconditioner: Callable[[], Preconditioner]
-) -> LinearProcess:
+    problem: Quadratic, optimizer: Optimizer, adaptive_preconditioner: Callable[[], Preconditioner]
+) -> OrnsteinUhlenbeck:
     """Return the SDE for any Q. SGD does not ask for one: its Q is 1 / (1 − momentum)."""
     size = problem.curvatures.size
     if optimizer.adaptive:
@@ -176,11 +175,11 @@ def preconditioned_sde(
             else:
                 start = frozen(start - flat.apply(start))
         elif problem.noise is None:
-            diffusion = diffusion + _diagonal(optimizer.lr_scale, size) @ flat  # the limit of σ^−½ σ^½
+            diffusion = diffusion + _diagonal(optimizer.lr_scales, size) @ flat  # the limit of σ^−½ σ^½
 
     scaled_diffusion = diffusion.array
     scaled_diffusion *= math.sqrt(optimizer.lr / optimizer.batch_size)
-    return LinearProcess.checked(
+    return OrnsteinUhlenbeck(
         frozen(drift.array),
         frozen(scaled_diffusion),
         frozen(forcing) if forcing.any() else None,
@@ -189,8 +188,10 @@ def preconditioned_sde(
     )
 
 
-def _coefficients(problem: QuadraticLoss, optimizer: OptimizerSettings, q: Operator) -> _Coefficients:
-    if optimizer.grouped or not all(matrix.is_diagonal for matrix in (q, problem.hessian, problem.noise_covariance)):
+def _coefficients(problem: Quadratic, optimizer: Optimizer, q: Operator) -> _Coefficients:
+    if optimizer.grouped or not all(
+        matrix.is_diagonal for matrix in (q, problem.hessian_operator, problem.noise_covariance)
+    ):
         return _coefficients_for(slice(None), problem, optimizer, q)
     # Independent modes go in chunks: at large d, fresh memory for the temporaries would be most of the cost.
     size = problem.curvatures.size
@@ -203,12 +204,12 @@ def _coefficients(problem: QuadraticLoss, optimizer: OptimizerSettings, q: Opera
     return _Coefficients(Diagonal(drift), Diagonal(diffusion), forcing)
 
 
-def _coefficients_for(modes: slice, problem: QuadraticLoss, optimizer: OptimizerSettings, q: Operator) -> _Coefficients:
+def _coefficients_for(modes: slice, problem: Quadratic, optimizer: Optimizer, q: Operator) -> _Coefficients:
     location = problem.location[modes]
-    scale = _diagonal(optimizer.lr_scale, location.size)
+    scale = _diagonal(optimizer.lr_scales, location.size)
     q = q.part(modes)
-    from_loss = scale @ (q @ problem.hessian.part(modes))
-    from_decay = (scale if optimizer.decoupled else scale @ q) @ _diagonal(optimizer.weight_decay, location.size)
+    from_loss = scale @ (q @ problem.hessian_operator.part(modes))
+    from_decay = (scale if optimizer.decoupled else scale @ q) @ _diagonal(optimizer.weight_decays, location.size)
     drift = from_loss + from_decay
     diffusion = scale @ (q @ problem.noise_covariance.part(modes).root())
     forcing = (drift if problem.minimum is None else from_loss).apply(location)
@@ -219,7 +220,7 @@ def _diagonal(setting: float | Array, size: int) -> Diagonal:
     return Diagonal(np.broadcast_to(setting, size))
 
 
-def _with_rate_where_flat(drift: Operator, flat: Operator, optimizer: OptimizerSettings) -> Operator:
+def _with_rate_where_flat(drift: Operator, flat: Operator, optimizer: Optimizer) -> Operator:
     """Give the flat directions a finite rate, in place of the infinite one that an ℓ2 term has there.
 
     Their variance is zero, and any finite rate without noise has that same law. One a little off the other modes'

@@ -9,16 +9,16 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from sde_sim._support import checks as check
-from sde_sim.laws.gaussian import GaussianLaw, Provenance
-from sde_sim.laws.linear_process import LinearProcess
-from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck, wrap_process
+from sde_sim._support.notes import Notes, unreliable, warn_of
+from sde_sim.laws.gaussian import Gaussian
+from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 from sde_sim.linalg import Dense, Diagonal, Operator, symmetrised
-from sde_sim.optimizers import Optimizer, OptimizerSettings, Theory, unwrap_optimizer
-from sde_sim.problems import Quadratic, QuadraticLoss, unwrap_quadratic, wrap_quadratic
+from sde_sim.optimizers import Optimizer, Theory, checked_optimizer
+from sde_sim.problems import Quadratic, checked_quadratic
 
-from .assumptions import checkpoint_notes, emit_warnings, require_confinement, with_provenance
+from .assumptions import checkpoint_notes, require_confinement, with_provenance
 from .lemma4 import Preconditioner, inverse_root, modal_gaussian, paper_sde, preconditioned_sde
-from .nonlinear import NonlinearModel, NonlinearSDE, nonlinear_sde
+from .nonlinear import NonlinearSDE, nonlinear_sde
 from .prediction.predict import stationary_state_in_range, with_inactive_weights_at_rest
 from .sde_range import with_range
 
@@ -29,7 +29,7 @@ INTEGRATOR_ONLY = (
 )
 
 
-def diagonal_sde(problem: QuadraticLoss, optimizer: OptimizerSettings) -> LinearProcess:
+def diagonal_sde(problem: Quadratic, optimizer: Optimizer) -> OrnsteinUhlenbeck:
     """Return the SDE of the paper's journal version, in which Q = diag(H)^−½."""
 
     def preconditioner() -> Preconditioner:
@@ -39,7 +39,7 @@ def diagonal_sde(problem: QuadraticLoss, optimizer: OptimizerSettings) -> Linear
     return preconditioned_sde(problem, optimizer, preconditioner)
 
 
-def self_consistent_sde(problem: QuadraticLoss, optimizer: OptimizerSettings) -> LinearProcess:
+def self_consistent_sde(problem: Quadratic, optimizer: Optimizer) -> OrnsteinUhlenbeck:
     """Return the SDE in which Q = 1 / (√v + eps), with the v at which the real optimizer settles."""
     problem = with_inactive_weights_at_rest(problem, optimizer)
     state = stationary_state_in_range(problem, optimizer)
@@ -49,22 +49,25 @@ def self_consistent_sde(problem: QuadraticLoss, optimizer: OptimizerSettings) ->
     law = state.law()
     notes = () if state.second_order is None else _missing_variance_notes(process, law)
     notes += checkpoint_notes(problem, state.resting_gradient, law)
-    return process.with_provenance(Provenance(notes=notes), ())
+    return process.amended(notes=notes)
 
 
-def _missing_variance_notes(process: LinearProcess, predicted: GaussianLaw) -> tuple[str, ...]:
-    share = process.stationary().covariance.in_basis(predicted.whitening().matrix).eigenvalues().min(initial=1.0)
+def _missing_variance_notes(process: OrnsteinUhlenbeck, predicted: Gaussian) -> Notes:
+    share = (
+        process.stationary().covariance_operator.in_basis(predicted.whitening().matrix).eigenvalues().min(initial=1.0)
+    )
     if share >= _LEAST_SHARE:
         return ()
-    return (
+    text = (
         "In some direction the gradient has little noise, and the fluctuation of v moves the real optimizer there. "
-        f"This SDE holds v fixed, so it has only {max(share, 0.0):.0%} of that variance. predict includes it.",
+        f"This SDE holds v fixed, so it has only {max(share, 0.0):.0%} of that variance. predict includes it."
     )
+    return (unreliable("quiet_direction", text),)
 
 
 @dataclass(frozen=True)
 class Model:
-    build: Callable[..., LinearProcess | NonlinearModel]  # from a problem and an optimizer
+    build: Callable[..., OrnsteinUhlenbeck | NonlinearSDE]  # from a problem and an optimizer
     default_noise: str
     linear: bool = True
 
@@ -86,8 +89,12 @@ def sde(
     noise: str | None = ...,
 ) -> OrnsteinUhlenbeck: ...
 @overload
-def sde(problem: Quadratic, optimizer: Optimizer, *, model: str, noise: str | None = ...) -> Any: ...
-def sde(problem: Quadratic, optimizer: Optimizer, *, model: str = "paper", noise: str | None = None) -> Any:
+def sde(
+    problem: Quadratic, optimizer: Optimizer, *, model: str, noise: str | None = ...
+) -> OrnsteinUhlenbeck | NonlinearSDE: ...
+def sde(
+    problem: Quadratic, optimizer: Optimizer, *, model: str = "paper", noise: str | None = None
+) -> OrnsteinUhlenbeck | NonlinearSDE:
     """Return an SDE that models the optimizer on this problem, for `simulate`. One optimizer step is time η.
 
     The linear models are dx = −[Q H (x − x*) + λ D x] dt + √(η/b) Q C^½ dW, where D is I for AdamW and Q otherwise.
@@ -122,17 +129,12 @@ def sde(problem: Quadratic, optimizer: Optimizer, *, model: str = "paper", noise
     >>> sde(Quadratic.from_diagonal([4.0, 9.0]), AdamW(weight_decay=0.5, batch_size=1)).rates
     array([2.5, 3.5])
     """
-    process = build_sde(unwrap_quadratic(problem), unwrap_optimizer(optimizer), model, noise)
-    return wrap_sde(process if isinstance(process, NonlinearModel) else emit_warnings(process))
+    process = build_sde(checked_quadratic(problem), checked_optimizer(optimizer), model, noise)
+    warn_of(process.notes)
+    return process
 
 
-def wrap_sde(process: LinearProcess | NonlinearModel) -> OrnsteinUhlenbeck | NonlinearSDE:
-    if isinstance(process, NonlinearModel):
-        return NonlinearSDE(wrap_quadratic(process.problem), process.optimizer.given)
-    return wrap_process(process)
-
-
-def build_sde(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str, noise: str | None) -> Any:
+def build_sde(problem: Quadratic, optimizer: Optimizer, model: str, noise: str | None) -> Any:
     """Return `sde`'s process, without giving its notes as warnings."""
     chosen = MODELS[check.choice("model", model, MODELS)]
     optimizer.require(Theory.SDE)
@@ -147,22 +149,20 @@ def build_sde(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str, 
     return chosen.build(problem, optimizer)
 
 
-def with_models_noise(
-    problem: QuadraticLoss, optimizer: OptimizerSettings, model: str, noise: str | None
-) -> QuadraticLoss:
+def with_models_noise(problem: Quadratic, optimizer: Optimizer, model: str, noise: str | None) -> Quadratic:
     """Return the problem with the noise that the model uses. C = H is an assumption of the paper about Adam alone."""
     default = MODELS[model].default_noise if model in MODELS and optimizer.adaptive else "problem"
     return problem.with_noise(default if noise is None else noise)
 
 
-def is_modal(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str) -> bool:
+def is_modal(problem: Quadratic, optimizer: Optimizer, model: str) -> bool:
     """Return whether the law is one of independent modes. The problem must have the noise that the model uses."""
     if model not in ("paper", "diagonal") or optimizer.grouped or problem.noise is not None:
         return False
     return model == "paper" or problem.curvature.kind == "diagonal" or not optimizer.adaptive
 
 
-def derived_law(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str) -> GaussianLaw | None:
+def derived_law(problem: Quadratic, optimizer: Optimizer, model: str) -> Gaussian | None:
     """Return the model's stationary law by a route that does not use its SDE, or None if there is no such route.
 
     With T = Q^½, the drift is T K T⁻¹ for a symmetric K, whose eigenbasis solves the Lyapunov equation.
@@ -175,12 +175,12 @@ def derived_law(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str
         return None
     one = np.ones(problem.curvatures.size)
     root_q = _root_of_preconditioner(problem, optimizer, model)
-    decay = Diagonal(optimizer.weight_decay * one)
-    symmetric = root_q @ problem.hessian @ root_q + (decay if optimizer.decoupled else root_q @ decay @ root_q)
+    decay = Diagonal(optimizer.weight_decays * one)
+    symmetric = root_q @ problem.hessian_operator @ root_q + (decay if optimizer.decoupled else root_q @ decay @ root_q)
     rates, axes = symmetric.eigen()
     if rates.min() == 0:
         return None
-    source = optimizer.lr * float(optimizer.lr_scale) / optimizer.batch_size * (root_q @ noise @ root_q)
+    source = optimizer.lr * float(optimizer.lr_scales) / optimizer.batch_size * (root_q @ noise @ root_q)
     covariance: Operator
     if source.is_diagonal and symmetric.is_diagonal:
         covariance = root_q @ Diagonal(source.array / (2 * rates)) @ root_q
@@ -192,13 +192,13 @@ def derived_law(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str
         )
     mean = problem.location
     if problem.minimum is not None:
-        mean = root_q.apply(symmetric.solve(root_q.apply(problem.hessian.apply(mean))))
-    return GaussianLaw(mean, covariance, problem.multiplicities)
+        mean = root_q.apply(symmetric.solve(root_q.apply(problem.hessian_operator.apply(mean))))
+    return Gaussian.unchecked(mean, covariance, problem.multiplicities)
 
 
-def _root_of_preconditioner(problem: QuadraticLoss, optimizer: OptimizerSettings, model: str) -> Operator:
+def _root_of_preconditioner(problem: Quadratic, optimizer: Optimizer, model: str) -> Operator:
     if not optimizer.adaptive:
         return Diagonal(np.full(problem.curvatures.size, optimizer.moment_coefficients().gain ** 0.5))
     if model == "paper":
         return problem.curvature.axes.operator(problem.curvatures**-0.25)
-    return Diagonal(problem.hessian.diagonal() ** -0.25)
+    return Diagonal(problem.hessian_operator.diagonal() ** -0.25)

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim._support.text import summary
+from sde_sim._support.result import Result, Summary
 from sde_sim.errors import InputError
-from sde_sim.optimizers import Optimizer, OptimizerSettings, Theory, unwrap_optimizer
+from sde_sim.optimizers import Optimizer, Theory
 from sde_sim.optimizers.adam import FORGOTTEN, decay_switches, decayed_gradient, move
 from sde_sim.optimizers.base import denominator
 from sde_sim.optimizers.rule import Coefficients, Number, Rule, Values
-from sde_sim.problems import Quadratic, QuadraticLoss, unwrap_quadratic
+from sde_sim.problems import Quadratic
 
 from .prediction.fixed_point import RegularisedQuadratic
 
@@ -26,7 +26,7 @@ def _update(
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class NonlinearSDE:
+class NonlinearSDE(Result):
     """A process in (x, m, u) for `simulate`. It has no closed coefficients, and a run of it holds x alone.
 
     In time t = steps × η, with cᵢ = (1 − βᵢ) / η, γᵢ = 1 − exp(−cᵢ t) and S = C(x) / b:
@@ -36,6 +36,15 @@ class NonlinearSDE:
         du = c₂ (diag S − u) dt
 
     That is AdamW; Adam+ℓ2 adds λ x to ∇F instead. u omits the mean gradient, so the noise must dominate it.
+
+    Attributes
+    ----------
+    problem, optimizer
+        What it models.
+    dim : int
+        The number of coordinates of x.
+    start : numpy.ndarray
+        The point at which x begins. Both m and u begin at zero.
     """
 
     problem: Quadratic
@@ -47,25 +56,13 @@ class NonlinearSDE:
 
     @property
     def start(self) -> Array:
-        """The point at which x begins. Both m and u begin at zero."""
-        return unwrap_quadratic(self.problem).location
+        return self.problem.location
 
-    def __repr__(self) -> str:
-        return summary(f"Nonlinear Adam SDE in (x, m, u), d = {self.dim:,}", {"optimizer": self.optimizer})
-
-
-def unwrap_nonlinear(process: NonlinearSDE) -> "NonlinearModel":
-    return NonlinearModel(unwrap_quadratic(process.problem), unwrap_optimizer(process.optimizer))
-
-
-@dataclass(frozen=True, eq=False)
-class NonlinearModel:
-    """The nonlinear SDE's discretisation, as an update rule for the optimizers' kernels."""
-
-    problem: QuadraticLoss
-    optimizer: OptimizerSettings
+    def _summary(self) -> Summary:
+        return f"Nonlinear Adam SDE in (x, m, u), d = {self.dim:,}", {"optimizer": self.optimizer}
 
     def rule(self) -> Rule:
+        """Return the SDE's discretisation, as an update rule for the optimizers' kernels."""
         values = self.coefficients(1.0, 0, 1)
         return Rule.from_update("The nonlinear SDE", _update, values, grouped=self.optimizer.grouped, sees_noise=True)
 
@@ -78,7 +75,7 @@ class NonlinearModel:
         rates = settled.grad_weight * length, settled.square_weight * length
         steady = first * min(rates) > FORGOTTEN
         count = first + np.arange(1.0, 2 if steady else steps + 1)
-        corrected = vars(self.optimizer.given)["convention"] == "torch"
+        corrected = vars(self.optimizer)["convention"] == "torch"
         grad_weight, square_weight = (np.where(corrected | (count > 1), -np.expm1(-rate), 1.0) for rate in rates)
         m_correction, v_correction = (-np.expm1(-rate * count) if corrected else 1.0 for rate in rates)
         coefficients = settled._replace(
@@ -89,11 +86,11 @@ class NonlinearModel:
             square_weight=square_weight,
             v_scale=1 / v_correction,
         )
-        values = self.optimizer.rates() | coefficients._asdict() | decay_switches(self.optimizer.decoupled)
+        values = self.optimizer.update_rates() | coefficients._asdict() | decay_switches(self.optimizer.decoupled)
         return values | {"lr": length * values["lr"]}
 
 
-def nonlinear_sde(problem: QuadraticLoss, optimizer: OptimizerSettings) -> NonlinearModel:
+def nonlinear_sde(problem: Quadratic, optimizer: Optimizer) -> NonlinearSDE:
     optimizer.require(Theory.NONLINEAR_SDE)
     problem.curvature.require_basis('The "nonlinear" model')
     system = RegularisedQuadratic(problem, optimizer)
@@ -103,4 +100,4 @@ def nonlinear_sde(problem: QuadraticLoss, optimizer: OptimizerSettings) -> Nonli
             f'The "nonlinear" model holds where noise dominates the gradient, and coordinate {noiseless.argmax()} has '
             "no noise. Use run_optimizer."
         )
-    return NonlinearModel(problem, optimizer)
+    return NonlinearSDE(problem, optimizer)

@@ -6,47 +6,53 @@ from functools import partial
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim.laws.linear_process import LinearProcess
-from sde_sim.optimizers import OptimizerSettings
-from sde_sim.problems import QuadraticLoss
+from sde_sim._support.notes import Notes, unreliable
+from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
+from sde_sim.optimizers import Optimizer
+from sde_sim.problems import Quadratic
 
 _LARGEST_ERROR = 0.2  # relative, in a variance or a mean
 _FORGOTTEN = 8  # relaxation times, after which the start no longer matters
 
 
-def with_range(process: LinearProcess, problem: QuadraticLoss, optimizer: OptimizerSettings) -> LinearProcess:
+def with_range(process: OrnsteinUhlenbeck, problem: Quadratic, optimizer: Optimizer) -> OrnsteinUhlenbeck:
     """Return the process with the notes on its range, both those that last and those for its law at a time."""
-    notes = process.provenance.notes + step_notes(optimizer, optimizer.lr * process.fastest_rate)
+    notes = process.notes + step_notes(optimizer, optimizer.lr * process.fastest_rate)
     rule = optimizer.moment_coefficients()
     lag = optimizer.lr * rule.beta1 / (1 - rule.beta1)
     notes_at = partial(
         _notes_at, problem, optimizer.adaptive, optimizer.batch_size, lag, process.slowest_rate, process.fastest_rate
     )
-    return process.with_provenance(replace(process.provenance, notes=notes, notes_at=notes_at), process.sensitivities)
+    return process.amended(notes=notes, provenance=replace(process.provenance, notes_at=notes_at))
 
 
-def sgd_stiffness(problem: QuadraticLoss, optimizer: OptimizerSettings) -> float:
+def sgd_stiffness(problem: Quadratic, optimizer: Optimizer) -> float:
     """Bound the fastest rate of SGD's SDE."""
-    largest = problem.curvatures.max() + np.max(optimizer.weight_decay)
-    return float(optimizer.moment_coefficients().gain * np.max(optimizer.lr_scale) * largest)
+    largest = problem.curvatures.max() + np.max(optimizer.weight_decays)
+    return float(optimizer.moment_coefficients().gain * np.max(optimizer.lr_scales) * largest)
 
 
-def step_notes(optimizer: OptimizerSettings, decay_per_step: float) -> tuple[str, ...]:
+def step_notes(optimizer: Optimizer, decay_per_step: float) -> Notes:
     """Note a step too long for an SDE, whose fastest mode decays at this rate for each step of the optimizer."""
     rule = optimizer.moment_coefficients()
     share_of_limit = decay_per_step / rule.gain / rule.stability_limit(0.0)
     if share_of_limit <= _LARGEST_ERROR:
         return ()
     if share_of_limit >= 1:
-        return ("The real optimizer diverges at this rate, and its SDE does not show that. Lower lr.",)
-    return (
+        return (
+            unreliable(
+                "unstable", "The real optimizer diverges at this rate, and its SDE does not show that. Lower lr."
+            ),
+        )
+    text = (
         f"The rate is {share_of_limit:.0%} of its stability limit, so the SDE's variance falls short of the real "
-        "optimizer's by up to that share. predict allows for the step.",
+        "optimizer's by up to that share. predict allows for the step."
     )
+    return (unreliable("long_step", text),)
 
 
 def _notes_at(
-    problem: QuadraticLoss,
+    problem: Quadratic,
     adaptive: bool,
     batch_size: int,
     lag: float,
@@ -54,7 +60,7 @@ def _notes_at(
     fastest_rate: float,
     time: float,
     start: Array,
-) -> tuple[str, ...]:
+) -> Notes:
     """`lag` is the time by which momentum delays a step."""
     if time == 0 or time > _FORGOTTEN * max(1 / max(slowest_rate, 1e-300), 2 * lag):
         return ()
@@ -67,10 +73,11 @@ def _notes_at(
         causes.append("the squared gradients at the start are far from the settled ones")
     if not causes:
         return ()
-    return (f"At this time the SDE is not the real optimizer, as {', and '.join(causes)}. evolve follows that.",)
+    text = f"At this time the SDE is not the real optimizer, as {', and '.join(causes)}. evolve follows that."
+    return (unreliable("early_time", text),)
 
 
-def relaxation_time_with_momentum(process: LinearProcess, optimizer: OptimizerSettings) -> float:
+def relaxation_time_with_momentum(process: OrnsteinUhlenbeck, optimizer: Optimizer) -> float:
     """Return the longest relaxation time of the real steps, in steps × lr. The process is their SDE."""
     rule = optimizer.moment_coefficients()
     if not rule.beta1:

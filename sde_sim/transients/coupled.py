@@ -6,7 +6,7 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import require_memory
-from sde_sim.laws.gaussian import GaussianLaw
+from sde_sim.laws.gaussian import Gaussian
 from sde_sim.linalg import Dense, symmetrised
 from sde_sim.optimizers.rule import Number
 
@@ -30,7 +30,7 @@ class CoupledRecursion:
         self._noise = system.noise.matrix / system.batch_size
         self.means: dict[str, Number] = {name: np.zeros(size) for name in names}
         self.means["x"] = system.start.mean
-        self._block("x", "x")[:] = system.start.covariance.matrix
+        self._block("x", "x")[:] = system.start.covariance_operator.matrix
         if system.structure.averaged:
             self.assign("average", system.start.mean, {"x": 1.0})
         self.steps_per_call = max(1, int(64 / (1 + (size / 40) ** 2)))
@@ -93,6 +93,6 @@ class CoupledRecursion:
             losses[k] = (mean @ self._hessian @ mean + spread) / 2
         return losses
 
-    def law(self) -> GaussianLaw:
+    def law(self) -> Gaussian:
         name = self._system.structure.reported
-        return GaussianLaw(self.means[name], Dense(self._block(name, name).copy()))
+        return Gaussian.unchecked(self.means[name], Dense(self._block(name, name).copy()))

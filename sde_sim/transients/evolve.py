@@ -12,10 +12,10 @@ from sde_sim._support import checks as check
 from sde_sim._support.checks import Array, frozen
 from sde_sim._support.text import summary, warn
 from sde_sim.errors import AssumptionWarning, InputError
-from sde_sim.laws.gaussian import Gaussian, GaussianLaw, wrap_gaussian
-from sde_sim.optimizers import Optimizer, unwrap_optimizer
+from sde_sim.laws.gaussian import Gaussian
+from sde_sim.optimizers import Optimizer, checked_optimizer
 from sde_sim.optimizers.schedule import Changes
-from sde_sim.problems import Quadratic, unwrap_quadratic
+from sde_sim.problems import Quadratic, checked_quadratic
 
 from .limits import Doubt, doubt_about, problem_notes, stability_notes
 from .plan import EvolutionPlan
@@ -31,7 +31,7 @@ class _Laws:
         self._step = plan.steps
         self._lock = threading.Lock()
 
-    def at(self, step: int, notes: tuple[str, ...]) -> GaussianLaw:
+    def at(self, step: int, notes: tuple[str, ...]) -> Gaussian:
         with self._lock:
             recursion, self._recursion = self._recursion, None  # An interrupted call leaves nothing to go on from.
             if recursion is None or step < self._step:
@@ -89,7 +89,7 @@ class Evolution:
             raise InputError(f"step = {step:,} is past the last one, {self.steps:,}. Evolve for more steps.")
         doubt = self._doubt
         notes = tuple(note for note in self.notes if doubt is None or note != doubt.note or step in doubt.steps)
-        return wrap_gaussian(self._laws.at(step, notes))
+        return self._laws.at(step, notes)
 
     def steps_to(self, target: float) -> int | None:
         """Return the first step at which the excess loss is at most `target`, or None if there is none.
@@ -167,9 +167,9 @@ def evolve(
     >>> evolve(Quadratic.from_diagonal([1.0]), SGD(lr=0.5, batch_size=1), x0=2, steps=2).excess_loss
     array([2.     , 0.625  , 0.28125])
     """
-    settings = unwrap_optimizer(optimizer, settling=False)
+    settings = checked_optimizer(optimizer, settling=False)
     plan = EvolutionPlan.checked(
-        unwrap_quadratic(problem), settings, x0=x0, steps=steps, schedule=schedule, average=average
+        checked_quadratic(problem), settings, x0=x0, steps=steps, schedule=schedule, average=average
     )
     recursion = plan.start()
     losses = plan.losses(recursion, progress=progress)

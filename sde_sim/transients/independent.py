@@ -17,7 +17,7 @@ from sde_sim._support.jit import compiled
 from sde_sim._support.memory import require_memory
 from sde_sim.integrate.backends.numba.layout import aligned_zeros
 from sde_sim.integrate.options import core_count
-from sde_sim.laws.gaussian import GaussianLaw
+from sde_sim.laws.gaussian import Gaussian
 from sde_sim.linalg import Diagonal
 from sde_sim.optimizers.rule import Number
 from sde_sim.tracing.machine_code import Layout, compile_program
@@ -162,9 +162,9 @@ class IndependentRecursion:
         with ThreadPoolExecutor(self._threads) as pool:
             return np.asarray(sum(pool.map(step_part, parts)))
 
-    def law(self) -> GaussianLaw:
+    def law(self) -> Gaussian:
         name = self._system.structure.reported
-        return GaussianLaw(self._read((name,)), Diagonal(np.maximum(self._read((name, name)), 0)))
+        return Gaussian.unchecked(self._read((name,)), Diagonal(np.maximum(self._read((name, name)), 0)))
 
 
 def _step_and_sum(step: "ctypes._FuncPointer", tiles: Array, shared: Array, loss_row: int) -> Array:

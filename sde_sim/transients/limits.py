@@ -54,7 +54,7 @@ def problem_notes(plan: EvolutionPlan) -> tuple[str, ...]:
 def stability_notes(plan: EvolutionPlan) -> tuple[str, ...]:
     """Note a rate at which SGD is unstable, in a run too short to have diverged."""
     schedule = plan.system.schedule
-    optimizer = schedule.optimizer.with_settings(lr=schedule.highest_lr)
+    optimizer = replace(schedule.optimizer, lr=schedule.highest_lr)
     if optimizer.adaptive or schedule.names - {"lr"}:
         return ()
     problem = in_coordinates(plan.problem, optimizer)

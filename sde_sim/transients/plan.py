@@ -14,11 +14,11 @@ from sde_sim._support.progress import Progress
 from sde_sim.errors import DivergenceError, InputError
 from sde_sim.integrate.averaging import Average
 from sde_sim.integrate.optimizer_plans import divergence_advice, divergence_distance
-from sde_sim.laws.gaussian import Gaussian, GaussianLaw, unwrap_gaussian
+from sde_sim.laws.gaussian import Gaussian
 from sde_sim.linalg import COORDINATES, Axes, Diagonal
-from sde_sim.optimizers import OptimizerSettings, Theory
+from sde_sim.optimizers import Optimizer, Theory
 from sde_sim.optimizers.schedule import Changes, Schedule
-from sde_sim.problems import QuadraticLoss
+from sde_sim.problems import Quadratic
 from sde_sim.theory.assumptions import problem_provenance
 from sde_sim.theory.prediction.fixed_point import in_coordinates
 from sde_sim.theory.prediction.predict import gradient_at_location, with_inactive_weights_at_rest
@@ -36,7 +36,7 @@ _SETTLED = 1e-7  # A loss has settled if it changes by less than this share over
 class EvolutionPlan:
     """Everything about an evolution, decided before its first step."""
 
-    problem: QuadraticLoss  # as it was given
+    problem: Quadratic  # as it was given
     system: System
     axes: Axes  # along which the system is written
     steps: int
@@ -47,8 +47,8 @@ class EvolutionPlan:
     @classmethod
     def checked(
         cls,
-        problem: QuadraticLoss,
-        optimizer: OptimizerSettings,
+        problem: Quadratic,
+        optimizer: Optimizer,
         *,
         x0: ArrayLike | Gaussian | None,
         steps: int,
@@ -124,32 +124,31 @@ class EvolutionPlan:
 
     def _advice(self) -> str:
         schedule = self.system.schedule
-        optimizer = schedule.optimizer.with_settings(lr=schedule.highest_lr)
+        optimizer = replace(schedule.optimizer, lr=schedule.highest_lr)
         return divergence_advice(in_coordinates(self.problem, optimizer), optimizer, "float64")
 
-    def law(self, recursion: Recursion, notes: tuple[str, ...] = ()) -> GaussianLaw:
+    def law(self, recursion: Recursion, notes: tuple[str, ...] = ()) -> Gaussian:
         """Return the recursion's present law, in the problem's own coordinates."""
         law = recursion.law()
         provenance = problem_provenance(self.problem, self.system.schedule.optimizer)
-        return GaussianLaw(
+        return Gaussian.unchecked(
             self.problem.location + self.axes.out_of(law.mean),
-            self.axes.operator(law.variances) if law.is_diagonal else law.covariance,
+            self.axes.operator(law.variances) if law.is_diagonal else law.covariance_operator,
             self.problem.multiplicities,
-            replace(provenance, notes=notes),
-        )
+        ).amended(provenance=provenance, notes=notes)
 
 
-def checked_start(x0: ArrayLike | Gaussian | None, problem: QuadraticLoss, location: Array) -> GaussianLaw:
+def checked_start(x0: ArrayLike | Gaussian | None, problem: Quadratic, location: Array) -> Gaussian:
     size = location.size
     no_spread = Diagonal(np.zeros(size))
     if x0 is None:
-        return GaussianLaw(location, no_spread)
+        return Gaussian.unchecked(location, no_spread)
     if not isinstance(x0, Gaussian):
-        start = GaussianLaw(check.vector("x0", x0, size), no_spread)
+        start = Gaussian.unchecked(check.vector("x0", x0, size), no_spread)
     elif x0.mean.size != size:
         raise InputError(f"x0 is a Gaussian with {x0.mean.size:,} entries, but the problem has {size:,}.")
     else:
-        start = unwrap_gaussian(x0)
+        start = x0
     if problem.multiplicities is not None and not start.is_diagonal:
         raise InputError("A spectrum's nodes stand for many coordinates each, so x0 needs variances, not a matrix.")
     if start.multiplicities is not None and not np.array_equal(start.multiplicities, problem.multiplicities):  # type: ignore[arg-type]
@@ -163,22 +162,22 @@ def checked_start(x0: ArrayLike | Gaussian | None, problem: QuadraticLoss, locat
 
 
 def _system(
-    problem: QuadraticLoss, schedule: Schedule, start: GaussianLaw, average: Average | None, counts: Array | None
+    problem: Quadratic, schedule: Schedule, start: Gaussian, average: Average | None, counts: Array | None
 ) -> System:
     optimizer = schedule.optimizer
     ones = np.ones(problem.dim)
-    decay = optimizer.weight_decay * ones
+    decay = optimizer.weight_decays * ones
     l2 = 0 * ones if optimizer.decoupled else decay
     has_momentum = bool(optimizer.moment_coefficients().beta1) or bool({"momentum", "betas"} & schedule.names)
     return System(
-        hessian=problem.hessian,
+        hessian=problem.hessian_operator,
         l2=l2,
         offset=gradient_at_location(problem, schedule.final) + l2 * problem.location,
         noise=problem.noise_covariance,
         examples=problem.examples,
         multiplicities=ones if counts is None else counts,
-        modes=ModeSettings(optimizer.lr_scale * ones, decay - l2, problem.location),
-        start=GaussianLaw(start.mean - problem.location, start.covariance),
+        modes=ModeSettings(optimizer.lr_scales * ones, decay - l2, problem.location),
+        start=Gaussian.unchecked(start.mean - problem.location, start.covariance_operator),
         schedule=schedule,
         average=average,
         structure=Structure(has_momentum, optimizer.adaptive, average is not None, v_fluctuates=optimizer.adaptive),
@@ -190,7 +189,7 @@ def _decoupled(system: System, axes: Axes, curvatures: Array) -> tuple[Axes, Sys
     if axes.basis is None or system.examples or not system.schedule.optimizer.is_rotation_invariant:
         return COORDINATES, system
     noise = system.noise.in_basis(axes.basis)
-    spread = system.start.covariance.in_basis(axes.basis)
+    spread = system.start.covariance_operator.in_basis(axes.basis)
     if not (noise.is_uncorrelated(_UNCORRELATED) and spread.is_uncorrelated(_UNCORRELATED)):
         return COORDINATES, system
     return axes, replace(
@@ -199,5 +198,5 @@ def _decoupled(system: System, axes: Axes, curvatures: Array) -> tuple[Axes, Sys
         offset=axes.into(system.offset),
         noise=Diagonal(curvatures if system.noise.array is system.hessian.array else np.abs(noise.diagonal())),
         modes=system.modes._replace(location=axes.into(system.modes.location)),
-        start=GaussianLaw(axes.into(system.start.mean), Diagonal(np.abs(spread.diagonal()))),
+        start=Gaussian.unchecked(axes.into(system.start.mean), Diagonal(np.abs(spread.diagonal()))),
     )

@@ -6,9 +6,9 @@ import numpy as np
 
 from sde_sim.errors import InputError, OutOfRangeError
 from sde_sim.integrate.averaged_runs import UNIFORM_NEVER_SETTLES
-from sde_sim.laws.gaussian import GaussianLaw, wrap_gaussian
-from sde_sim.optimizers import OptimizerSettings
-from sde_sim.problems import QuadraticLoss
+from sde_sim.laws.gaussian import Gaussian
+from sde_sim.optimizers import Optimizer
+from sde_sim.problems import Quadratic
 from sde_sim.theory.prediction.predict import predicted_law
 
 from .plan import EvolutionPlan
@@ -18,14 +18,14 @@ _FIRST_STEPS = 8  # times the longest time constant of the average, m and v
 _UNCHANGED = 3e-3  # the relative change of a variance, when the steps double
 
 
-def averaged_law(problem: QuadraticLoss, optimizer: OptimizerSettings, average: float | str) -> GaussianLaw:
+def averaged_law(problem: Quadratic, optimizer: Optimizer, average: float | str) -> Gaussian:
     """Start the weights from `predict`'s law, and double the steps until the average's variances no longer change."""
     if isinstance(average, str):
         raise InputError(f"{UNIFORM_NEVER_SETTLES} Give x0 and steps.")
     stationary = predicted_law(problem, optimizer)
     # The start is already along the problem's own axes, however its minimum was given.
     plan = EvolutionPlan.checked(
-        replace(problem, rotated=False), optimizer, x0=wrap_gaussian(stationary), steps=_MOST_STEPS, average=average
+        replace(problem, rotated=False), optimizer, x0=stationary, steps=_MOST_STEPS, average=average
     )
     rule = optimizer.moment_coefficients()
     recursion = plan.start()
@@ -36,6 +36,6 @@ def averaged_law(problem: QuadraticLoss, optimizer: OptimizerSettings, average: 
         plan.advance(recursion, done, steps)
         law = plan.law(recursion)
         if (np.abs(law.variances - before) <= _UNCHANGED * law.variances + 1e-14 * stationary.variances.max()).all():
-            return law.with_provenance(stationary.provenance)
+            return law.amended(provenance=stationary.provenance, notes=stationary.notes)
         done, steps, before = steps, 2 * steps, law.variances
     raise OutOfRangeError(f"The average does not settle within {_MOST_STEPS:,} steps. Give x0 and steps.")

@@ -7,7 +7,7 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim.integrate.averaging import Average
-from sde_sim.laws.gaussian import GaussianLaw
+from sde_sim.laws.gaussian import Gaussian
 from sde_sim.linalg import Operator
 from sde_sim.optimizers.rule import MomentCoefficients, Number
 from sde_sim.optimizers.schedule import Schedule
@@ -29,7 +29,7 @@ class System:
     examples: Examples | None  # With these the noise depends on x, and `noise` is not used.
     multiplicities: Array
     modes: ModeSettings
-    start: GaussianLaw  # of x, which is measured from the problem's location
+    start: Gaussian  # of x, which is measured from the problem's location
     schedule: Schedule
     average: Average | None
     structure: Structure
@@ -73,5 +73,5 @@ class Recursion(Protocol):
     def advance(self, table: Array) -> Array:
         """Take a step for each row of the table, and return the excess loss after each."""
 
-    def law(self) -> GaussianLaw:
+    def law(self) -> Gaussian:
         """Return the present law of the reported variable."""

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from sde_sim.pac_bayes.bounds import maurer_gap
-from sde_sim.problems import Quadratic, QuadraticLoss, unwrap_quadratic
+from sde_sim.problems import Quadratic
 from sde_sim.report.page import Page, Panel, describe, describe_settings
 from sde_sim.report.tables import with_error
 from sde_sim.theory.models import INTEGRATOR_ONLY
@@ -28,9 +28,8 @@ _SHIFT_IS_TESTED = " That shift is no error: the closed form includes it, and th
 _TWO_BOUNDS = "Both gap bounds hold for the same KL. The standard one is Maurer's, with Pinsker's inequality."
 
 
-def findings_page(source: str, quadratic: Quadratic, findings: Sequence[Finding], seed: int | None) -> Page:
+def findings_page(source: str, problem: Quadratic, findings: Sequence[Finding], seed: int | None) -> Page:
     """Return the report, with a column for each optimizer's finding."""
-    problem = unwrap_quadratic(quadratic)
     first = findings[0]
     reference = "Lemma 4" if first.is_lemma4 else f'the "{first.model}" model'
     comparisons = [finding.comparison for finding in findings if finding.comparison is not None]
@@ -48,7 +47,7 @@ def findings_page(source: str, quadratic: Quadratic, findings: Sequence[Finding]
             Panel(partial(simulated_against_closed_form, findings, as_ratio), source) for as_ratio in (False, True)
         ]
 
-    if str(quadratic.policy):
+    if str(problem.policy):
         terms.append("curvature")
 
     notes = _by_optimizer(findings, _remarks)
@@ -110,7 +109,7 @@ def _simulation_rows(finding: Finding) -> list[tuple[str, str]]:
     return rows
 
 
-def _closed_form_rows(finding: Finding, problem: QuadraticLoss) -> list[tuple[str, str]]:
+def _closed_form_rows(finding: Finding, problem: Quadratic) -> list[tuple[str, str]]:
     bound = finding.bound
     estimate = finding.kl_simulated
     distance = f"{finding.mean_distance:.3g} ({finding.mean_distance_sd:,.1f} sd)"

@@ -11,11 +11,10 @@ from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim.errors import InputError
 from sde_sim.integrate.run import Run, unwrap_run
-from sde_sim.laws.gaussian import Gaussian, unwrap_gaussian
+from sde_sim.laws.gaussian import Gaussian
 from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 from sde_sim.linalg import Dense
-from sde_sim.optimizers.base import optimizer_title
-from sde_sim.problems import Quadratic, unwrap_quadratic
+from sde_sim.problems import Quadratic, checked_quadratic
 from sde_sim.report.figures import (
     PALETTE,
     axes_or_new,
@@ -52,7 +51,7 @@ _INSIDE_95 = np.sqrt(-2 * np.log(0.05))  # the radius that holds 95% of a standa
 def _optimizer_of(subject: Run | Gaussian) -> str | None:
     if not isinstance(subject, Run | Gaussian):
         raise InputError(f"Expected a run or a Gaussian, got a {type(subject).__name__}.")
-    return subject.optimizer if isinstance(subject, Run) else unwrap_gaussian(subject).provenance.optimizer
+    return subject.optimizer if isinstance(subject, Run) else subject.provenance.optimizer
 
 
 def _label(subject: Run | Gaussian, label: str | None) -> str:
@@ -88,7 +87,7 @@ def variances(problem: Quadratic, subject: Run | Gaussian, *, label: str | None 
     >>> variances(problem, lemma4(problem, AdamW(batch_size=64))).get_xlabel()
     'curvature'
     """
-    loss = unwrap_quadratic(problem)
+    loss = checked_quadratic(problem)
     style = optimizer_style(_optimizer_of(subject))
     label = _label(subject, label)
     axes = loss.curvature.axes
@@ -108,7 +107,7 @@ def variances(problem: Quadratic, subject: Run | Gaussian, *, label: str | None 
         points = ax.errorbar(x, y, half_width, linestyle="none", markersize=4, label=plain(label), **style).lines[0]
         remember(points, label, x=x, y=y, lower=y - half_width, upper=y + half_width)
     else:
-        y = axes.variances(unwrap_gaussian(law).covariance)[shown]
+        y = axes.variances(law.covariance_operator)[shown]
         markers: dict[str, Any] = {
             "markevery": max(x.size // 8, 1),
             "markerfacecolor": "none",
@@ -324,7 +323,7 @@ def models_against_optimizer(results: Sequence[Measured], ax: Axes) -> None:
     """Plot the range of each model's variance over the measured one, in a row for each model."""
     for index, result in enumerate(results):
         style = optimizer_style(result.optimizer.name)
-        label = optimizer_title(result.optimizer)
+        label = result.optimizer.full_label
         ax.plot([], [], markersize=4, label=label, **style)
         for row, account in enumerate(result.accounts):
             height = row + 0.28 * (index - (len(results) - 1) / 2)

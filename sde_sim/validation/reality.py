@@ -17,13 +17,12 @@ from sde_sim.integrate.observations import Vectorised
 from sde_sim.integrate.options import seed_and_key
 from sde_sim.integrate.run_optimizer import run_optimizer
 from sde_sim.integrate.simulate import simulate
-from sde_sim.laws.gaussian import Gaussian, GaussianLaw, unwrap_gaussian
-from sde_sim.optimizers import Optimizer, unwrap_optimizer
-from sde_sim.optimizers.base import optimizer_title
+from sde_sim.laws.gaussian import Gaussian
+from sde_sim.optimizers import Optimizer, checked_optimizer
 from sde_sim.pac_bayes.divergence import kl
 from sde_sim.pac_bayes.estimation import kl_estimate
-from sde_sim.problems import Quadratic, unwrap_quadratic
-from sde_sim.theory.models import MODELS, build_sde, wrap_sde
+from sde_sim.problems import Quadratic, checked_quadratic
+from sde_sim.theory.models import MODELS, build_sde
 from sde_sim.theory.nonlinear import NonlinearSDE
 from sde_sim.theory.prediction.predict import predict
 from sde_sim.verdict.compare import compare
@@ -78,7 +77,7 @@ class Measured:
         return _INDEPENDENT if shown and self.optimizer.sampling == "shuffle" else None
 
     def __repr__(self) -> str:
-        title = f"{optimizer_title(self.optimizer)}: excess loss {self.excess_loss:.4g}, KL {self.kl:.5g}"
+        title = f"{self.optimizer.full_label}: excess loss {self.excess_loss:.4g}, KL {self.kl:.5g}"
         rows = {"sampling error": f"{self.sampling_error:.1%}", "warning": self.warning, "note": self.note}
         rows["shape"] = str(self.shape or "")
         return summary(title, rows | {account.model: account for account in self.accounts})
@@ -151,12 +150,12 @@ def reality(
     >>> {account.model: account for account in sgd.accounts}["predict"].lowest_ratio > 0.98
     True
     """
-    unwrap_quadratic(problem)
+    checked_quadratic(problem)
     chosen: list[Any] = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
     if not chosen:
         raise InputError("optimizers is empty. Give at least one, such as sde_sim.AdamW(batch_size=64).")
     for optimizer in chosen:
-        unwrap_optimizer(optimizer)
+        checked_optimizer(optimizer)
     rho = check.number("prior_variance", prior_variance, above=0)
     seed, key = seed_and_key(rng)
     seed = key if seed is None else seed
@@ -165,7 +164,7 @@ def reality(
 
 
 def _measure(problem: Quadratic, optimizer: Optimizer, rho: float, seed: int, options: dict[str, Any]) -> Measured:
-    powers = {"powers": Vectorised(partial(first_powers, origin=unwrap_quadratic(problem).location))}
+    powers = {"powers": Vectorised(partial(first_powers, origin=checked_quadratic(problem).location))}
     run = run_optimizer(problem, optimizer, observe=powers, keep_final=False, rng=seed, **options)
     measured = run.estimate
     own_check = compare(run, measured)
@@ -174,8 +173,8 @@ def _measure(problem: Quadratic, optimizer: Optimizer, rho: float, seed: int, op
         if model == "predict":
             return predict(problem, optimizer)
         # A model does not warn of its range here, as how far it misses is what is being measured.
-        independent = unwrap_optimizer(replace(optimizer, sampling="replacement"))
-        process = wrap_sde(build_sde(unwrap_quadratic(problem), independent, model, None))
+        independent = checked_optimizer(replace(optimizer, sampling="replacement"))
+        process = build_sde(checked_quadratic(problem), independent, model, None)
         if not isinstance(process, NonlinearSDE):
             return process.stationary()
         dt = optimizer.lr if options["steps"] or options["burn_in"] else None
@@ -187,7 +186,7 @@ def _measure(problem: Quadratic, optimizer: Optimizer, rho: float, seed: int, op
             law = law_of(model)
         except InputError as error:
             return Account(model=model, refusal=str(error))
-        ratios, mean_error = _discrepancy(unwrap_gaussian(law), unwrap_gaussian(measured))
+        ratios, mean_error = _discrepancy(law, measured)
         return Account(
             model=model,
             lowest_ratio=float(ratios.min()),
@@ -214,9 +213,9 @@ def _measure(problem: Quadratic, optimizer: Optimizer, rho: float, seed: int, op
     )
 
 
-def _discrepancy(law: GaussianLaw, measured: GaussianLaw) -> tuple[Array, float]:
+def _discrepancy(law: Gaussian, measured: Gaussian) -> tuple[Array, float]:
     """Return the ratios of the law's variances to the measured ones, and the means' distance in deviations."""
     whitener = choose_whitener(measured, law)
-    return whitener.covariance(law.covariance).eigenvalues(), float(
+    return whitener.covariance(law.covariance_operator).eigenvalues(), float(
         np.linalg.norm(whitener.vector(law.mean - measured.mean))
     )

@@ -5,8 +5,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from sde_sim.optimizers import Theory, unwrap_optimizer
-from sde_sim.optimizers.base import optimizer_title
+from sde_sim.optimizers import Theory
 from sde_sim.problems import Quadratic
 from sde_sim.report.page import Page, Panel, describe, describe_settings
 
@@ -18,13 +17,13 @@ _CLOSE = 0.05  # the grey band of the figure
 
 def reality_page(source: str, problem: Quadratic, results: Reality) -> Page:
     first = results[0]
-    warnings = [f"{optimizer_title(result.optimizer)}: {result.warning}" for result in results if result.warning]
+    warnings = [f"{result.optimizer.full_label}: {result.warning}" for result in results if result.warning]
     unsettled = " But the run had not settled." if warnings else ""
     lines = [*describe(source, problem), describe_settings(first.optimizer, results.seed)]
     notes = [*dict.fromkeys(result.note for result in results if result.note)]
     notes += [note for result in results for note in _notes(result)]
     if all(account.refusal for result in results for account in result.accounts):
-        title = optimizer_title(first.optimizer)
+        title = first.optimizer.full_label
         return Page(
             answer=f"No model here covers {title}. Measured, its excess loss is {first.excess_loss:.4g}.{unsettled}",
             warnings=warnings,
@@ -36,9 +35,7 @@ def reality_page(source: str, problem: Quadratic, results: Reality) -> Page:
             panels=[Panel(lambda ax: variances(problem, first.estimate, label=f"{title}, measured", ax=ax), source)],
             caption="The measured variance along each eigenvector of the Hessian.",
         )
-    paper = (
-        "Lemma 4" if all(Theory.LEMMA4 in unwrap_optimizer(each.optimizer).theories for each in results) else "The SDE"
-    )
+    paper = "Lemma 4" if all(Theory.LEMMA4 in each.optimizer.theories for each in results) else "The SDE"
     return Page(
         answer=f"{_judgement(results, 'paper', paper)} {_judgement(results, 'predict', 'predict')}{unsettled}",
         warnings=warnings,
@@ -72,7 +69,7 @@ def _judgement(results: Reality, model: str, name: str) -> str:
 
 
 def _measured_row(result: Measured) -> list[str]:
-    return [f"{optimizer_title(result.optimizer)}, measured", "", "", f"{result.excess_loss:.4g}", f"{result.kl:.5g}"]
+    return [f"{result.optimizer.full_label}, measured", "", "", f"{result.excess_loss:.4g}", f"{result.kl:.5g}"]
 
 
 def _rows(result: Measured) -> list[list[str]]:
@@ -87,7 +84,7 @@ def _rows(result: Measured) -> list[list[str]]:
 
 
 def _notes(result: Measured) -> list[str]:
-    title = optimizer_title(result.optimizer)
+    title = result.optimizer.full_label
     refusing = defaultdict(list)
     for account in result.accounts:
         if account.refusal:

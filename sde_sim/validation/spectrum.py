@@ -11,7 +11,7 @@ import scipy
 
 from sde_sim._support.checks import Array
 from sde_sim.laws.gaussian import sum_over_modes
-from sde_sim.problems import Quadratic, unwrap_quadratic
+from sde_sim.problems import Quadratic, checked_quadratic
 from sde_sim.report.figures import axes_or_new, remember
 from sde_sim.report.page import Page, Panel
 
@@ -31,7 +31,7 @@ class SpectrumSummary:
 
 
 def summarise_spectrum(problem: Quadratic) -> SpectrumSummary:
-    curvature = unwrap_quadratic(problem).curvature
+    curvature = checked_quadratic(problem).curvature
     values = curvature.signed
     counts = curvature.multiplicities
     zero = curvature.zeros_among(values)
@@ -65,7 +65,7 @@ def spectrum(problem: Quadratic, *, cumulative: bool = False, ax: Axes | None = 
     >>> spectrum(Quadratic.from_spectrum([0.01, 5], multiplicities=[99, 1])).get_ylabel()
     'density'
     """
-    values = unwrap_quadratic(problem).curvature.signed
+    values = checked_quadratic(problem).curvature.signed
     ax = axes_or_new(ax)
     masses = (
         np.broadcast_to(1.0 if problem.multiplicities is None else problem.multiplicities, values.shape) / problem.dim

@@ -9,14 +9,14 @@ from sde_sim._support.checks import Array
 from sde_sim.errors import TooFewSamplesError
 from sde_sim.integrate.run import Run
 from sde_sim.integrate.simulate import simulate
-from sde_sim.laws.gaussian import GaussianLaw, sum_over_modes, unwrap_gaussian, wrap_gaussian
-from sde_sim.optimizers import Optimizer, Theory, unwrap_optimizer
+from sde_sim.laws.gaussian import Gaussian, sum_over_modes
+from sde_sim.optimizers import Optimizer, Theory, checked_optimizer
 from sde_sim.pac_bayes.bounds import Bound, certificate, gap_bound, printed_bound
 from sde_sim.pac_bayes.divergence import err_term
 from sde_sim.pac_bayes.estimation import KLEstimate, kl_estimate
-from sde_sim.problems import Quadratic, unwrap_quadratic
+from sde_sim.problems import Quadratic, checked_quadratic
 from sde_sim.theory.lemma4 import lemma4
-from sde_sim.theory.models import build_sde, derived_law, with_models_noise, wrap_sde
+from sde_sim.theory.models import build_sde, derived_law, with_models_noise
 from sde_sim.verdict.compare import Comparison, compare
 
 _RECORDED = ("paths", "steps", "burn_in", "method", "shortcut", "jump", "backend", "device", "dtype", "seconds")
@@ -57,14 +57,11 @@ def study(
     run_options: dict[str, Any] | None = None,
 ) -> Finding:
     """Work out the law and its bounds and, given `run_options`, test the law against a simulation."""
-    loss = unwrap_quadratic(problem)
-    settings = unwrap_optimizer(optimizer)
+    checked_quadratic(problem)
+    checked_optimizer(optimizer)
     noise_is_hessian = noise == "hessian" or problem.noise is None
-    is_lemma4 = model == "paper" and Theory.LEMMA4 in settings.theories and noise_is_hessian
-    if is_lemma4:
-        law = lemma4(problem, optimizer)
-    else:
-        law = wrap_gaussian(build_sde(loss, settings, model, noise).stationary())
+    is_lemma4 = model == "paper" and Theory.LEMMA4 in optimizer.theories and noise_is_hessian
+    law = lemma4(problem, optimizer) if is_lemma4 else build_sde(problem, optimizer, model, noise).stationary()
 
     confidence: dict[str, Any] = {"samples": samples, "failure_probability": failure_probability}
     bound = gap_bound(law, prior_variance=prior_variance, **confidence)
@@ -74,13 +71,13 @@ def study(
     risk = None
     if empirical_risk is not None:
         risk = certificate(empirical_risk=empirical_risk, kl=bound.kl + bound.union_penalty, **confidence)
-    distance, distance_sd = _distances(unwrap_gaussian(law), law.mean - loss.location)
+    distance, distance_sd = _distances(law, law.mean - problem.location)
     finding = Finding(
         optimizer=optimizer,
         model=model,
         is_lemma4=is_lemma4,
         bound=bound,
-        printed=printed_bound(law, minimum=loss.location, prior_variance=rho, **confidence),
+        printed=printed_bound(law, minimum=problem.location, prior_variance=rho, **confidence),
         certificate=risk,
         err_term=err_term(law, prior_variance=rho),
         excess_loss=problem.excess_loss(law),
@@ -90,10 +87,10 @@ def study(
     if run_options is None:
         return finding
 
-    process = wrap_sde(build_sde(loss, settings, model, noise))
+    process = build_sde(problem, optimizer, model, noise)
     run = simulate(process, tolerance=tolerance, keep_final=False, **run_options)
-    derived = None if is_lemma4 else derived_law(with_models_noise(loss, settings, model, noise), settings, model)
-    reference = law if is_lemma4 else derived and wrap_gaussian(derived)
+    derived = None if is_lemma4 else derived_law(with_models_noise(problem, optimizer, model, noise), optimizer, model)
+    reference = law if is_lemma4 else derived
     finding = replace(
         finding,
         run=run_settings(run),
@@ -111,7 +108,7 @@ def run_settings(run: Run) -> dict[str, Any]:
     return {name: getattr(run, name) for name in _RECORDED} | {"dt_min": np.min(run.dt), "dt_max": np.max(run.dt)}
 
 
-def _distances(law: GaussianLaw, shift: Array) -> tuple[float, float]:
+def _distances(law: Gaussian, shift: Array) -> tuple[float, float]:
     """Return a shift's length, and its length in the law's standard deviations where the law has any variance."""
     values, axes = law.principal_components
     squares = np.square(axes.into(shift))

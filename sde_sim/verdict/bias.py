@@ -11,7 +11,7 @@ import numpy as np
 from sde_sim._support.checks import EPSILON
 from sde_sim._support.memory import chunks
 from sde_sim.integrate.run import RunRecord
-from sde_sim.laws.gaussian import GaussianLaw
+from sde_sim.laws.gaussian import Gaussian
 
 from .evidence import AGREE, DISAGREE, INCONCLUSIVE, Evidence, Judgement
 
@@ -56,7 +56,7 @@ def allow_for_step_bias(judgement: Judgement, evidence: Evidence, bias: float, t
 
 
 def allow_for_rounding(
-    judgement: Judgement, evidence: Evidence, run: RunRecord, law: GaussianLaw, tolerance: float
+    judgement: Judgement, evidence: Evidence, run: RunRecord, law: Gaussian, tolerance: float
 ) -> Judgement:
     """Make a verdict other than "agree" inconclusive if rounding could account for the error behind it."""
     if judgement.overall == AGREE:
@@ -89,7 +89,7 @@ class _Rounding:
     remedy: str
 
 
-def _bound_rounding(run: RunRecord, law: GaussianLaw) -> _Rounding:
+def _bound_rounding(run: RunRecord, law: Gaussian) -> _Rounding:
     stiffness, relaxation_steps = run.errors.conditioning()
     if law.is_diagonal and run.estimate.is_diagonal:
         mean_over_deviation = _largest_standardised_mean(law)
@@ -114,7 +114,7 @@ def _bound_rounding(run: RunRecord, law: GaussianLaw) -> _Rounding:
     return _Rounding(mean=mean_error, variance=mean_error * mean_error + matrix_error, remedy=remedy)
 
 
-def _largest_standardised_mean(law: GaussianLaw) -> float:
+def _largest_standardised_mean(law: Gaussian) -> float:
     """Return the largest |mean| / standard deviation over a diagonal law's modes that have a variance."""
     largest = 0.0
     for modes in chunks(law.mean.size):

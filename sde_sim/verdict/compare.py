@@ -24,7 +24,7 @@ from sde_sim.errors import InputError
 from sde_sim.integrate.control_variates import CONTROLLED, MOST_GAIN
 from sde_sim.integrate.moments import FEWEST_GROUPS
 from sde_sim.integrate.run import Run, RunRecord, unwrap_run
-from sde_sim.laws.gaussian import Gaussian, GaussianLaw, unwrap_gaussian
+from sde_sim.laws.gaussian import Gaussian, checked_gaussian
 
 from .bias import NEGLIGIBLE_SHARE, allow_for_rounding, allow_for_step_bias
 from .directions import examine_every_direction
@@ -164,7 +164,7 @@ def compare(run: object, law: object, *, tolerance: float = 0.05, at: str | None
         raise mismatch(run, law)
     if isinstance(law, Run):
         return _compare_run(*paired_end_records(run, law), tolerance)
-    return _compare_run(end_record(run), unwrap_gaussian(law), tolerance)
+    return _compare_run(end_record(run), checked_gaussian(law), tolerance)
 
 
 @singledispatch
@@ -172,7 +172,7 @@ def compare_results(run: object, law: object, tolerance: float) -> object:
     """Dispatch on the type of the run. A feature whose results can be compared registers that type."""
     if not isinstance(run, Run) or not isinstance(law, Gaussian):
         raise mismatch(run, law)
-    return _compare_run(unwrap_run(run), unwrap_gaussian(law), tolerance)
+    return _compare_run(unwrap_run(run), checked_gaussian(law), tolerance)
 
 
 def mismatch(run: object, law: object) -> InputError:
@@ -183,7 +183,7 @@ def mismatch(run: object, law: object) -> InputError:
     )
 
 
-def _compare_run(run: RunRecord, law: GaussianLaw, tolerance: float) -> Comparison:
+def _compare_run(run: RunRecord, law: Gaussian, tolerance: float) -> Comparison:
     if law.mean.size != run.estimate.mean.size:
         raise InputError(f"The run has {run.estimate.mean.size} coordinates and the law {law.mean.size}.")
     if law.eigenvalues.max() == 0:

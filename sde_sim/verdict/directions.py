@@ -15,7 +15,7 @@ from sde_sim._support.checks import Array
 from sde_sim.integrate.moments import FEWEST_GROUPS, Moments
 from sde_sim.integrate.run import RunRecord
 from sde_sim.integrate.systematic_errors import Transient
-from sde_sim.laws.gaussian import GaussianLaw
+from sde_sim.laws.gaussian import Gaussian
 from sde_sim.linalg import COORDINATES, Axes, Diagonal, Operator, as_operator
 
 from .evidence import INCONCLUSIVE, NEGLIGIBLE_VARIANCE, AxisVariances, Evidence, is_chain_law, verdict
@@ -25,7 +25,7 @@ from .intervals import UNBOUNDED, covariance_limits, debiased_length, length_lim
 class DiagonalWhitener:
     """Whitens by rescaling each coordinate. The law and all that is whitened must be diagonal."""
 
-    def __init__(self, law: GaussianLaw) -> None:
+    def __init__(self, law: Gaussian) -> None:
         self._support = law.eigenvalues > 0
         self._variances = law.eigenvalues[self._support]
 
@@ -42,7 +42,7 @@ class DiagonalWhitener:
 class MatrixWhitener:
     """Whitens for any law. Vectors and covariances are given by their components along `axes`."""
 
-    def __init__(self, law: GaussianLaw, axes: Axes) -> None:
+    def __init__(self, law: Gaussian, axes: Axes) -> None:
         whitening = law.whitening()
         self.matrix = axes.into(whitening.matrix.T).T
         self._degenerate = axes.into(whitening.degenerate.T).T
@@ -60,18 +60,18 @@ class MatrixWhitener:
 Whitener = DiagonalWhitener | MatrixWhitener
 
 
-def choose_whitener(law: GaussianLaw, other: GaussianLaw, axes: Axes = COORDINATES) -> Whitener:
+def choose_whitener(law: Gaussian, other: Gaussian, axes: Axes = COORDINATES) -> Whitener:
     """Return the cheapest map that makes `law` standard normal and can be applied to `other`."""
     if law.is_diagonal and other.is_diagonal:
         return DiagonalWhitener(law)
     return MatrixWhitener(law, axes)
 
 
-def examine_every_direction(run: RunRecord, law: GaussianLaw, tolerance: float, transient: Transient) -> Evidence:
+def examine_every_direction(run: RunRecord, law: Gaussian, tolerance: float, transient: Transient) -> Evidence:
     """Put 99% intervals about the run's covariance and mean, and hold them against the tolerance."""
     moments = run.moments
     whiten = choose_whitener(law, run.estimate, moments.axes)
-    continuous, chain = (whiten.covariance(stationary.covariance) for stationary in run.stationary_laws())
+    continuous, chain = (whiten.covariance(stationary.covariance_operator) for stationary in run.stationary_laws())
 
     # The covariance's interval is the sampling error, widened by the initial transient and then by the step's bias.
     estimate = whiten.covariance(moments.covariance_operator)

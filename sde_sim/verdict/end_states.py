@@ -11,7 +11,7 @@ from sde_sim.integrate.execution import even_edges
 from sde_sim.integrate.moments import Moments, combine_groups, group_count
 from sde_sim.integrate.run import Run, RunRecord, unwrap_run
 from sde_sim.integrate.systematic_errors import NoLaw, SystematicErrors, Transient
-from sde_sim.laws.gaussian import GaussianLaw
+from sde_sim.laws.gaussian import Gaussian
 from sde_sim.linalg import Operator
 
 
@@ -21,7 +21,7 @@ class EndErrors(SystematicErrors):
 
     rough_step_bias: float
 
-    def stationary_laws(self, moments: Moments, modes: slice) -> tuple[GaussianLaw, GaussianLaw]:
+    def stationary_laws(self, moments: Moments, modes: slice) -> tuple[Gaussian, Gaussian]:
         law = moments.part(modes).law()
         return law, law
 
@@ -35,7 +35,7 @@ def end_record(run: Run) -> RunRecord:
     return _record(run, coupled, group_count(run.paths, run.estimate.mean.size, coupled))
 
 
-def paired_end_records(first: Run, second: Run) -> tuple[RunRecord, GaussianLaw]:
+def paired_end_records(first: Run, second: Run) -> tuple[RunRecord, Gaussian]:
     """Return the first run's record, and the second's estimate as the law. The record has the errors of both.
 
     Their groups of paths are paired, so the error bars are right also if the two runs share their noise.
@@ -79,7 +79,7 @@ def _record(run: Run, coupled: bool, groups: int) -> RunRecord:
     if isinstance(record.errors, NoLaw) and record.errors.reason in run.notes:  # The moments themselves are unsound.
         raise InputError(record.errors.reason)
     moments = _moments_of(run.final, coupled, groups)
-    estimate = moments.law(record.estimate.multiplicities, record.estimate.provenance)
+    estimate = moments.law(record.estimate.multiplicities, record.estimate.provenance, record.estimate.notes)
     errors = EndErrors(record.errors.step_bias_at(run.burn_in + run.steps))
     return replace(record, estimate=estimate, moments=moments, errors=errors, shortcut=None)
 

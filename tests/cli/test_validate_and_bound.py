@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import sde_sim as ss
-from sde_sim.laws.linear_process import LinearProcess
+from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 from sde_sim.validation import study as validation
 
 REFERENCE = ["--lr", 0.01, "--weight-decay", 0.5, "--batch-size", 32]
@@ -140,8 +140,10 @@ def test_validate_catches_a_fault_planted_in_any_models_sde(cli, monkeypatch, op
     words = ["validate", "h.npz", *options.split(), "--seed", 0, "--json"]
     outcome = cli(*words)
     assert (outcome.status, outcome.json["results"][0]["tested"]) == (0, "model")
-    build = LinearProcess.checked
-    monkeypatch.setattr(LinearProcess, "checked", lambda a, b, *rest, **more: build(a, 1.1 * b, *rest, **more))
+    build = OrnsteinUhlenbeck.__init__
+    monkeypatch.setattr(
+        OrnsteinUhlenbeck, "__init__", lambda it, a, b, *rest, **more: build(it, a, 1.1 * b, *rest, **more)
+    )
     assert cli(*words).status == 1
     grid = ss.sweep(ss.load_quadratic("h.npz"), ADAMW, model="diagonal", simulate=True, rng=0)
     assert grid.verdict == "disagree"

@@ -84,7 +84,7 @@ import json, sde_sim as ss
 from sde_sim._support.jit import digest
 from sde_sim.integrate.backends.numba import dense, diagonal, optimizer
 
-rule = ss.optimizers.unwrap_optimizer(ss.AdamW(batch_size=1)).rule()
+rule = ss.AdamW(batch_size=1).update_rule()
 kernels = dense._advance, diagonal._advance, optimizer.dense._advance, optimizer.rules.move_all(rule)
 print(json.dumps([digest(kernel) for kernel in kernels]))
 """

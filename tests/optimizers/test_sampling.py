@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import sde_sim as ss
-from sde_sim.optimizers import OPTIMIZERS, unwrap_optimizer
+from sde_sim.optimizers import OPTIMIZERS
 from sde_sim.problems.batching import Batching
 from sde_sim.theory.models import MODELS
 
@@ -22,8 +22,8 @@ def problem():
 
 @pytest.mark.parametrize("kind", OPTIMIZERS.values())
 def test_every_optimizer_has_it_and_old_stores_do_not_see_its_default(kind):
-    assert "sampling" not in unwrap_optimizer(kind(batch_size=4), settling=False).identity()
-    assert unwrap_optimizer(kind(batch_size=4, sampling="shuffle"), settling=False).identity()["sampling"] == "shuffle"
+    assert "sampling" not in kind(batch_size=4).stored_identity()
+    assert kind(batch_size=4, sampling="shuffle").stored_identity()["sampling"] == "shuffle"
     with pytest.raises(ss.InputError, match=r"sampling.*shuffle"):
         kind(batch_size=4, sampling="shuffled")
 
@@ -78,7 +78,7 @@ def test_what_assumes_independent_batches_refuses(problem):
         *(lambda model=model: ss.sde(problem, SHUFFLED, model=model) for model in MODELS),
         lambda: ss.stability.twin_runs(task, SHUFFLED, steps=5),
         lambda: ss.convergence.run(objective, prescription, x0=x0),
-        lambda: unwrap_optimizer(SHUFFLED).require(ss.optimizers.Theory.STABILITY),
+        lambda: SHUFFLED.require(ss.optimizers.Theory.STABILITY),
     ]
     for use in uses:
         with pytest.raises(ss.OutOfRangeError, match=r"independent batches.*predict or run_optimizer"):

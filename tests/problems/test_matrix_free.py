@@ -8,7 +8,6 @@ import scipy.sparse
 import scipy.sparse.linalg
 
 import sde_sim as ss
-from sde_sim.problems import unwrap_quadratic
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -85,7 +84,7 @@ def test_exact_curvature_and_noise_match_autograd(trained):
     problem = ss.Quadratic.from_torch(model, nn.CrossEntropyLoss(reduction="sum"), loader)
     hessian = functional.hessian(lambda w: nn.functional.cross_entropy(outputs(w), targets), flat)
     gradients = functional.jacobian(lambda w: nn.functional.cross_entropy(outputs(w), targets, reduction="none"), flat)
-    np.testing.assert_allclose(unwrap_quadratic(problem).curvature.given, hessian, atol=1e-8, rtol=0)
+    np.testing.assert_allclose(problem.curvature.given, hessian, atol=1e-8, rtol=0)
     np.testing.assert_allclose(problem.noise, np.cov(gradients.numpy().T, bias=True), atol=1e-8, rtol=0)
     assert problem.minimum is None and (problem.center == flat.numpy()).all()
 

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import sde_sim as ss
-from sde_sim.problems import unwrap_quadratic
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -328,13 +327,13 @@ def test_each_kind_is_right_or_refused_and_trains_on_as_if_untouched(name):
             assert "float32" not in str(error.value)
     else:
         problem, messages = measured(kind, model)
-        hessian = unwrap_quadratic(problem).curvature.given
+        hessian = problem.curvature.given
         vector = np.random.default_rng(0).normal(size=problem.dim)
         if name == "ReLU with zeros":  # on a kink only the last layer has derivatives
             vector[:-15] = 0
         slope, product = differences(kind, vector)
         np.testing.assert_allclose(hessian @ vector, product, atol=1e-6 * abs(product).max())
-        np.testing.assert_allclose(unwrap_quadratic(problem).checkpoint.gradient, slope, atol=1e-10)
+        np.testing.assert_allclose(problem.checkpoint.gradient, slope, atol=1e-10)
         assert problem.samples == 12
         spectrum, lanczos_messages = measured(kind, model, **lanczos)
         assert spectrum.curvatures.max() == pytest.approx(np.linalg.norm(hessian, 2), rel=1e-3)

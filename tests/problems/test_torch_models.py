@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import sde_sim as ss
-from sde_sim.problems import unwrap_quadratic
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -132,9 +131,7 @@ def test_train_mode_has_the_curvature_and_noise_of_batch_statistics():
         moved = copy.deepcopy(model)
         nn.utils.vector_to_parameters(torch.tensor(problem.center) + step * vector, moved.parameters())
         ends.append(flat_gradient(sum(CROSS_ENTROPY(moved(x), y) for x, y in batches) / 4, moved))
-    np.testing.assert_allclose(
-        unwrap_quadratic(problem).curvature.given @ vector.numpy(), (ends[0] - ends[1]) / 2e-6, atol=1e-7
-    )
+    np.testing.assert_allclose(problem.curvature.given @ vector.numpy(), (ends[0] - ends[1]) / 2e-6, atol=1e-7)
     draws = [flat_gradient(CROSS_ENTROPY(model(inputs[r]), targets[r]), model) for r in torch.randint(64, (1000, 16))]
     # Two variances from 1,000 draws each: their ratio has a standard error of at most 6.3%.
     assert problem.noise.trace() == pytest.approx(16 * np.var(draws, axis=0).sum(), rel=0.2)
@@ -195,7 +192,7 @@ def test_the_noise_of_padded_sequences_of_different_widths_weighs_tokens():
     loss_weights = np.array([(y >= 0).sum().item() for _, y in rows]) / 13
     terms = loss_weights[:, None] * (gradients - loss_weights @ gradients)
     np.testing.assert_allclose(problem.noise, 5 * terms.T @ terms, atol=1e-12)
-    assert not unwrap_quadratic(problem).curvature.given[:2].any()  # training holds the padding row still
+    assert not problem.curvature.given[:2].any()  # training holds the padding row still
     task = ss.stability.torch_task(model, loss_fn, batches, test=batches)
     runs = ss.stability.twin_runs(task, ss.SGD(lr=0.05, batch_size=4), steps=2, trials=1, rng=0)
     assert runs.test_loss[0, 0] == pytest.approx(loss_weights @ [loss_fn(model(x), y).item() for x, y in rows])
@@ -279,6 +276,6 @@ def test_a_network_is_a_model_whose_outputs_are_not_linear_in_its_trainable_weig
         model = nn.Sequential(nn.Linear(2, 3), nn.ReLU(), nn.Linear(3, 2))
         for index in frozen:
             model[index].requires_grad_(False)
-        return unwrap_quadratic(ss.Quadratic.from_torch(model, CROSS_ENTROPY, classes())).checkpoint.is_network
+        return ss.Quadratic.from_torch(model, CROSS_ENTROPY, classes()).checkpoint.is_network
 
     assert [is_network(), is_network(0), is_network(2)] == [True, False, True]

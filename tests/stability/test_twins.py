@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import sde_sim as ss
-from sde_sim.optimizers import unwrap_optimizer
 from sde_sim.optimizers.rule import as_table
 from sde_sim.optimizers.schedule import OptimizerSpec, Schedule
 from sde_sim.stability.network_twins import NetworkTwins
@@ -28,7 +27,7 @@ def dropout_task(device="cpu"):
 @pytest.mark.parametrize(("loss", "outputs"), [("squared", 1), ("cross entropy", 3)])
 def test_the_network_kernel_follows_torch(loss, outputs):
     rng, targets = np.random.default_rng(0), TARGETS if outputs == 1 else np.arange(12) % 3
-    schedule = Schedule(unwrap_optimizer(ADAMW))
+    schedule = Schedule(ADAMW)
     twins = NetworkTwins((FEATURES, targets), None, loss, 7, outputs, OptimizerSpec.from_schedule(schedule, 200), rng)
     rows = rng.integers(12, size=(2, 200, 3))
     x = torch.tensor(twins.weights[0], requires_grad=True)

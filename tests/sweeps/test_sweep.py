@@ -4,8 +4,6 @@ import scipy.optimize
 
 import sde_sim as ss
 from sde_sim._support import progress
-from sde_sim.laws.ornstein_uhlenbeck import unwrap_process
-from sde_sim.optimizers import unwrap_optimizer
 from sde_sim.theory.sde_range import relaxation_time_with_momentum
 
 MATRIX = ss.Quadratic.from_matrix([[4, 1], [1, 1]], minimum=[1, -2], noise=[[1, 0], [0, 2]])
@@ -56,8 +54,8 @@ def test_every_cell_is_what_the_single_calls_give():
             "kl_probe_error": np.nan if bound.kl_standard_error is None else bound.kl_standard_error,
         }
         if cell.model == "predict":  # That of the real steps, which tests/theory/test_ranges.py derives.
-            settings = unwrap_optimizer(optimizer)
-            expected["relaxation_time"] = relaxation_time_with_momentum(unwrap_process(process), settings)
+            settings = optimizer
+            expected["relaxation_time"] = relaxation_time_with_momentum(process, settings)
         assert {name: getattr(cell, name) for name in expected} == pytest.approx(expected, rel=1e-7, nan_ok=True)
         assert cell.failure == ""
 

@@ -3,8 +3,6 @@ import pytest
 import scipy.linalg
 
 import sde_sim as ss
-from sde_sim.optimizers import unwrap_optimizer
-from sde_sim.problems import unwrap_quadratic
 from sde_sim.theory.prediction.predict import solve_stationary_state
 
 VALUES = [0.05, 0.3, 1, 4]
@@ -71,8 +69,8 @@ def test_the_self_consistent_sde_has_adams_preconditioner():
 def test_the_second_moment_varies_as_a_running_mean_of_squared_normals():
     beta = 0.99
     state = solve_stationary_state(
-        unwrap_quadratic(ss.Quadratic.from_diagonal([1.0], noise=3.0)),
-        unwrap_optimizer(ss.AdamW(lr=1e-7, betas=(0.9, beta), batch_size=4)),
+        ss.Quadratic.from_diagonal([1.0], noise=3.0),
+        ss.AdamW(lr=1e-7, betas=(0.9, beta), batch_size=4),
     )
     # v is an AR(1) process driven by χ²₁, whose variance is 2. Its root varies half as much.
     relative_variance = 2 * (1 - beta) / (1 + beta)

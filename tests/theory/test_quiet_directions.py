@@ -6,8 +6,6 @@ import scipy.linalg
 
 import sde_sim as ss
 from sde_sim.linalg.lyapunov import lyapunov_by_doubling
-from sde_sim.optimizers import unwrap_optimizer
-from sde_sim.problems import unwrap_quadratic
 from sde_sim.theory.prediction import linearised
 from sde_sim.theory.prediction.predict import solve_stationary_state
 from sde_sim.theory.prediction.second_order import _Motion
@@ -47,9 +45,7 @@ def test_what_the_motion_does_to_v_is_that_of_an_autoregression():
     # With one constant feature and no momentum, x is AR(1): each step takes the share a off it.
     residuals, batch, keep = np.array([-3.0, 0, 0, 0, 0, 0, 0, 3]), 4, 0.99
     problem = ss.Quadratic.from_least_squares(np.ones((8, 1)), residuals)
-    state = solve_stationary_state(
-        unwrap_quadratic(problem), unwrap_optimizer(ss.RMSprop(lr=0.2, alpha=keep, batch_size=batch))
-    )
+    state = solve_stationary_state(problem, ss.RMSprop(lr=0.2, alpha=keep, batch_size=batch))
     step = linearised.LinearStep(state.system, state.point)
     change, forcing = map(linearised.assembled, step.blocks(slice(None)))
     from_noise = np.array([loads[0] for loads in step.loads(slice(None))])

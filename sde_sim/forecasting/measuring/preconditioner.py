@@ -11,7 +11,7 @@ import torch
 from sde_sim._support.checks import Array
 from sde_sim.errors import ConventionWarning, InputError, OutOfRangeError
 from sde_sim.forecasting.statistics import UpdateRule
-from sde_sim.optimizers import Optimizer, OptimizerSettings, Theory, unwrap_optimizer
+from sde_sim.optimizers import Optimizer, Theory, checked_optimizer
 from sde_sim.optimizers.rule import MomentCoefficients
 from sde_sim.problems.pytorch.hvp import as_array, flat
 from sde_sim.problems.pytorch.problem import TrainingSetup
@@ -38,7 +38,7 @@ class Preconditioner:
         self.clip_factor = 1.0
         self.sizes = [weight.numel() for weight in self._weights]
         self.rates = [group.lr if group else 0.0 for group in group_by_tensor]
-        self.decays = [float(group.weight_decay) if group else 0.0 for group in group_by_tensor]
+        self.decays = [float(group.weight_decays) if group else 0.0 for group in group_by_tensor]
         coefficients = MomentCoefficients(*map(float, settings.moment_coefficients()))
         if (settings.adaptive or coefficients.beta1) and not any(self._states):
             raise OutOfRangeError(
@@ -47,7 +47,7 @@ class Preconditioner:
             )
         self.stateless = [name for name, state in zip(setup.weights, self._states, strict=True) if not state]
         self.rule = UpdateRule(
-            label=settings.title,
+            label=settings.full_label,
             rates=tuple(group.lr if group else 0.0 for group in groups),
             coefficients=coefficients,
             bias_corrected=bool(settings.moment_coefficients(1).v_scale != coefficients.v_scale),
@@ -112,7 +112,7 @@ class Preconditioner:
         return vector
 
 
-def _modelled_groups(optimizer: torch.optim.Optimizer) -> list[OptimizerSettings | None]:
+def _modelled_groups(optimizer: torch.optim.Optimizer) -> list[Optimizer | None]:
     """Return each group's settings, or None where its rate is zero. Refuse what a forecast does not cover."""
     try:
         with warnings.catch_warnings():
@@ -133,7 +133,9 @@ def _modelled_groups(optimizer: torch.optim.Optimizer) -> list[OptimizerSettings
         raise OutOfRangeError("The optimizer's lr is 0, and a forecast multiplies it. Take the snapshot earlier.")
     if len(rules) > 1:
         raise OutOfRangeError(f"The parameter groups differ in more than lr and weight_decay. {_MEASURE}")
-    settings = unwrap_optimizer(rules.pop(), settling=False)
+    settings = checked_optimizer(rules.pop(), settling=False)
     if Theory.PREDICTION not in settings.theories or settings.never_settles:
-        raise OutOfRangeError(f"A forecast does not cover {settings.title}, whose steps keep shrinking. {_MEASURE}")
-    return [unwrap_optimizer(group) if group else None for group in groups]
+        raise OutOfRangeError(
+            f"A forecast does not cover {settings.full_label}, whose steps keep shrinking. {_MEASURE}"
+        )
+    return [checked_optimizer(group) if group else None for group in groups]

@@ -18,7 +18,7 @@ from sde_sim._support.checks import Array
 from sde_sim._support.memory import chunks
 from sde_sim.integrate.moments import POOLED_ABOVE
 from sde_sim.integrate.options import RunOptions
-from sde_sim.laws.linear_process import LinearProcess
+from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 from sde_sim.laws.transition import Transition, euler_transition, squared
 from sde_sim.linalg import COORDINATES, Axes, Diagonal, RotatedAxes
 
@@ -36,7 +36,7 @@ _FASTEST_DECAY = 5.0  # Beyond this, successive steps are independent anyway.
 class Chain:
     """The Markov chain that a method makes of a linear process. Methods that take a `process` accept a part of it."""
 
-    process: LinearProcess  # along `axes`
+    process: OrnsteinUhlenbeck  # along `axes`
     start: Array  # one point, or one for each path
     method: str  # "euler" or "exact"
     step_size: float  # dt, or with `per_mode` each mode's rate × dt
@@ -58,20 +58,20 @@ class Chain:
         is_taken = {"eigenbasis": self.axes.basis is not None, "per-mode steps": self.per_mode, "jumps": self.squarings}
         return " + ".join(name for name in is_taken if is_taken[name]) or None
 
-    def biasing_dt(self, process: LinearProcess) -> float | Array:
+    def biasing_dt(self, process: OrnsteinUhlenbeck) -> float | Array:
         """Return the Euler step at whose stationary law the paths settle. It is zero if they have no bias."""
         if self.method == "exact":
             return self.euler_equivalent
         return self.step_size / process.drift if self.per_mode else self.step_size
 
-    def stationary_variances(self, process: LinearProcess) -> tuple[Array, Array]:
+    def stationary_variances(self, process: OrnsteinUhlenbeck) -> tuple[Array, Array]:
         """Return the variances of independent modes in continuous time, and under this chain's steps."""
         continuous = process.noise_covariance.array / (2 * process.drift)
         if self.per_mode:
             return continuous, continuous * (1 / (1 - self.step_size / 2))
         return continuous, continuous / (1 - self.biasing_dt(process) / 2 * process.drift)
 
-    def transition(self, process: LinearProcess) -> Transition:
+    def transition(self, process: OrnsteinUhlenbeck) -> Transition:
         """Return one step of the chain."""
         if self.method == "exact":
             return process.transition(self.step_size)
@@ -156,7 +156,7 @@ def largest_over_paths(values: Array) -> Array:
     return sizes if sizes.ndim == 1 else sizes.max(axis=0)
 
 
-def choose_chain(process: LinearProcess, start: Array, options: RunOptions, method: str) -> tuple[Chain, RunLength]:
+def choose_chain(process: OrnsteinUhlenbeck, start: Array, options: RunOptions, method: str) -> tuple[Chain, RunLength]:
     """Choose whatever the options leave open: the step, any shortcut, and the lengths."""
     if None in (options.dt, options.steps, options.burn_in):
         process.require_stationary()
@@ -212,5 +212,5 @@ def _in_eigenbasis(chain: Chain) -> Chain | None:
     variances = noise.diagonal()
     diffusion = np.sqrt(np.where(variances > 1e-14 * len(rates) * variances.max(), variances, 0.0))
     axes = RotatedAxes(basis)
-    modes = LinearProcess.checked(rates, diffusion, axes.into(process.forcing))
+    modes = OrnsteinUhlenbeck(rates, diffusion, axes.into(process.forcing))
     return replace(chain, process=modes, start=axes.into(chain.start), axes=axes)

@@ -11,7 +11,7 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim.integrate.control_variates import Surrogate
-from sde_sim.laws.linear_process import LinearProcess
+from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 from sde_sim.linalg import Dense, Diagonal, Operator
 from sde_sim.problems.batching import Batching
 from sde_sim.theory.prediction.fixed_point import (
@@ -53,7 +53,7 @@ def frozen_surrogate(
 
 def surrogate_chain(
     problem: RegularisedQuadratic,
-    process: LinearProcess,
+    process: OrnsteinUhlenbeck,
     start: Array,
     step_length: float = 1.0,
     euler_equivalent: float = 0.0,
@@ -115,5 +115,8 @@ def shuffled_chain(chain: Chain, problem: RegularisedQuadratic, epoch: Batching)
     delay = log_shrinkage / slowest_decay
     if problem.optimizer.adaptive:
         delay += (_V_TIME_CONSTANTS + log_shrinkage) / problem.coefficients.square_weight
-    process = replace(chain.process, diffusion=math.sqrt(variance_share) * chain.process.diffusion)
+    whole = chain.process
+    process = OrnsteinUhlenbeck(
+        whole.drift, math.sqrt(variance_share) * whole.diffusion, whole.forcing, start=whole.start
+    )
     return replace(chain, process=process), math.ceil(min(delay, _MOST_STEPS))

@@ -20,7 +20,7 @@ from sde_sim.errors import CurvatureWarning, InputError
 from sde_sim.linalg.lanczos import Quadrature
 from sde_sim.linalg.operators import MatrixFree
 from sde_sim.problems.curvature import SpectrumNodes, curvature_from_matrix, require_dense
-from sde_sim.problems.quadratic_loss import Checkpoint, QuadraticLoss
+from sde_sim.problems.measurement import Checkpoint, Measurement
 
 from .batches import Batch, tensors_in
 from .derivative_checks import require_constant_weights
@@ -85,7 +85,7 @@ def measure_model(
     device: Device,
     dtype: "Precision | None",
     progress: bool | None,
-) -> QuadraticLoss:
+) -> Measurement:
     """Check the arguments of `Quadratic.from_torch`, and measure the model at its present weights."""
     kind = _CURVATURES[check.choice("curvature", curvature, tuple(_CURVATURES))]
     train = check.choice("mode", mode, ("eval", "train")) == "train"
@@ -121,7 +121,7 @@ def measure_model(
             raise
 
 
-def _measure(request: _Request, quadrature: Quadrature, display: Progress) -> QuadraticLoss:
+def _measure(request: _Request, quadrature: Quadrature, display: Progress) -> Measurement:
     inspection = request.inspect()
     _warn_of_mode(request, inspection)
     seed = draw_seed(quadrature.rng) if inspection.random else 0
@@ -138,16 +138,16 @@ def _measure(request: _Request, quadrature: Quadrature, display: Progress) -> Qu
             noise = _measure_noise(problem, batches, inspection, gradient, quadrature.rng)
             curvature = curvature_from_matrix(hessian, request.negative, request.floor, str(request.device))
             center = as_array(flat(problem.weights))
-            loss = QuadraticLoss.checked(curvature, noise=noise, center=center, samples=samples)
-            loss = replace(loss, checkpoint=Checkpoint(gradient, inspection.nonlinear))
+            checkpoint = Checkpoint(gradient, inspection.nonlinear)
+            measured = Measurement(curvature, noise=noise, center=center, samples=samples, checkpoint=checkpoint)
         else:
             nodes, weights = _lanczos(request, quadrature, matrix_free, display)
             spectrum = SpectrumNodes.checked(nodes, None, weights, operator.size)
             curvature = spectrum.curvature(request.negative, request.floor)
             norm = math.hypot(*(float(weight.detach().cpu().norm(dtype=torch.float64)) for weight in problem.weights))
-            loss = QuadraticLoss.checked(curvature, center_norm=norm, samples=samples)
+            measured = Measurement(curvature, center_norm=norm, samples=samples)
     _warn_of_batches(request, inspection, operator, batches)
-    return loss
+    return measured
 
 
 def _can_run(request: _Request) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim.errors import OutOfRangeError
-from sde_sim.laws.gaussian import GaussianLaw
+from sde_sim.laws.gaussian import Gaussian
 from sde_sim.linalg import Dense
 from sde_sim.linalg.lyapunov import lyapunov_by_doubling
 
@@ -44,7 +44,7 @@ def shuffling_error_terms(step: ShuffledStep) -> ErrorTerms:
     from_product = _product_covariance(step)
     covariance = step.state_covariance[:size, :size] + from_product
     lr = step.system.optimizer.lr
-    law = GaussianLaw(step.point.mean, Dense(lr**2 * covariance))
+    law = Gaussian.unchecked(step.point.mean, Dense(lr**2 * covariance))
     whiten = lr * law.whitening().matrix
 
     def share(part: Array) -> float:
@@ -53,7 +53,7 @@ def shuffling_error_terms(step: ShuffledStep) -> ErrorTerms:
     without_w = step.fixed_v_covariance + _covariance_from_gradient_noise(step, _uncancelled(step))
     return ErrorTerms(
         second_order=SecondOrder(
-            law.covariance, product_share=share(from_product), w_share=share(covariance - without_w)
+            law.covariance_operator, product_share=share(from_product), w_share=share(covariance - without_w)
         ),
         pairing=sum(share(_covariance_from_gradient_noise(step, noise)) for noise in _paired_noises(step)),
         last_batch_damping=_last_batch_damping(step),
@@ -130,7 +130,7 @@ def _influence(step: ShuffledStep) -> float:
     features = step.examples.features
     lr = step.system.optimizer.lr
     own = np.abs(lr * step.batching.covariance_between_batches * (features @ step.response.T * features).sum(axis=1))
-    whiten = GaussianLaw(step.point.mean, Dense(step.example_noise)).whitening().matrix
+    whiten = Gaussian.unchecked(step.point.mean, Dense(step.example_noise)).whitening().matrix
     deviations = step.examples.deviations(step.point.mean) @ whiten
     return float(Dense(deviations.T * own @ deviations / len(own)).eigenvalues().max(initial=0.0))
 

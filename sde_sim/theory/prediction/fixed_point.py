@@ -8,11 +8,11 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim.errors import InputError, OutOfRangeError
-from sde_sim.laws.linear_process import LinearProcess
+from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 from sde_sim.linalg import Diagonal, Operator, alike
-from sde_sim.optimizers import OptimizerSettings
+from sde_sim.optimizers import Optimizer
 from sde_sim.optimizers.rule import MomentCoefficients
-from sde_sim.problems import QuadraticLoss
+from sde_sim.problems import Quadratic
 from sde_sim.problems.batching import Batching, NoiseFactors
 from sde_sim.problems.curvature import Curvature
 from sde_sim.theory.assumptions import require_fit
@@ -20,7 +20,7 @@ from sde_sim.theory.assumptions import require_fit
 _NEAREST_TO_LIMIT = 0.95  # v is never let fall so far that the step comes closer than this to the stability limit
 
 
-def shuffled_batching(problem: QuadraticLoss, optimizer: OptimizerSettings) -> Batching | None:
+def shuffled_batching(problem: Quadratic, optimizer: Optimizer) -> Batching | None:
     """Return the shuffled epochs that the optimizer makes of the examples, or None if it draws with replacement."""
     if not optimizer.shuffles:
         return None
@@ -48,7 +48,7 @@ class FixedPoint:
         return np.divide(part, self.second_moment, out=np.zeros(part.size), where=self.second_moment > 0)
 
 
-def require_weights(problem: QuadraticLoss, optimizer: OptimizerSettings) -> None:
+def require_weights(problem: Quadratic, optimizer: Optimizer) -> None:
     """Refuse a problem that does not say what each weight is, as a bare spectrum does not."""
     problem.curvature.require_basis("What the real optimizer does")
     if problem.center_norm is not None:
@@ -56,7 +56,7 @@ def require_weights(problem: QuadraticLoss, optimizer: OptimizerSettings) -> Non
     require_fit(problem, optimizer)
 
 
-def in_coordinates(problem: QuadraticLoss, optimizer: OptimizerSettings) -> QuadraticLoss:
+def in_coordinates(problem: Quadratic, optimizer: Optimizer) -> Quadratic:
     """Return the problem with a coordinate for each entry, or refuse it as `require_weights` does.
 
     If the coordinates do not matter to the optimizer, each node of a spectrum serves as one.
@@ -71,7 +71,7 @@ def in_coordinates(problem: QuadraticLoss, optimizer: OptimizerSettings) -> Quad
 class RegularisedQuadratic:
     """A quadratic loss together with an optimizer's rates, weight decay and minibatch noise, for each coordinate."""
 
-    def __init__(self, problem: QuadraticLoss, optimizer: OptimizerSettings) -> None:
+    def __init__(self, problem: Quadratic, optimizer: Optimizer) -> None:
         require_weights(problem, optimizer)
         self.problem = problem
         self.optimizer = optimizer
@@ -80,12 +80,12 @@ class RegularisedQuadratic:
         if self.batching is not None:
             self.factors = self.batching.shuffled_noise_factors()
         self.coefficients = MomentCoefficients(*map(float, optimizer.moment_coefficients()))
-        self.scale = np.broadcast_to(optimizer.lr_scale, problem.dim)
-        weight_decay = np.broadcast_to(optimizer.weight_decay, problem.dim)
+        self.scale = np.broadcast_to(optimizer.lr_scales, problem.dim)
+        weight_decay = np.broadcast_to(optimizer.weight_decays, problem.dim)
         none = np.broadcast_to(0.0, problem.dim)
         self.decay = weight_decay if optimizer.decoupled else none  # λ, where it bypasses the preconditioner
         self.l2 = none if optimizer.decoupled else weight_decay  # λ, where it joins the gradient
-        self.curvature = alike(problem.hessian + Diagonal(self.l2), problem.noise_covariance)[0]  # G
+        self.curvature = alike(problem.hessian_operator + Diagonal(self.l2), problem.noise_covariance)[0]  # G
         if problem.center is not None:
             self._require_within_reach(np.abs(problem.center))
 
@@ -189,9 +189,9 @@ def effective_preconditioner(system: RegularisedQuadratic, preconditioner: Opera
 
 def frozen_process(
     system: RegularisedQuadratic, preconditioner: Operator, mean: Array, noise: Operator
-) -> LinearProcess:
+) -> OrnsteinUhlenbeck:
     """Return the linear SDE that the optimizer follows about `mean` while its preconditioner and S stay fixed."""
     q = effective_preconditioner(system, preconditioner)
     drift = q @ system.curvature + Diagonal(system.scale * system.decay)
     diffusion = math.sqrt(system.optimizer.lr) * (q @ noise.root())
-    return LinearProcess.checked(drift.array, diffusion.array, drift.apply(mean), start=system.problem.location)
+    return OrnsteinUhlenbeck(drift.array, diffusion.array, drift.apply(mean), start=system.problem.location)

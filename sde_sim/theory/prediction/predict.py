@@ -8,14 +8,15 @@ import numpy as np
 
 from sde_sim._support.checks import EPSILON, Array, frozen
 from sde_sim._support.memory import require_memory
+from sde_sim._support.notes import Notes, unreliable, warn_of
 from sde_sim.errors import InputError, OutOfRangeError
-from sde_sim.laws.gaussian import Gaussian, GaussianLaw, Provenance, wrap_gaussian
-from sde_sim.laws.linear_process import DENSE_COPIES, LinearProcess
+from sde_sim.laws.gaussian import Gaussian
+from sde_sim.laws.ornstein_uhlenbeck import DENSE_COPIES, OrnsteinUhlenbeck
 from sde_sim.linalg import Diagonal, as_operator
-from sde_sim.optimizers import Optimizer, OptimizerSettings, Theory, unwrap_optimizer
-from sde_sim.problems import Quadratic, QuadraticLoss, unwrap_quadratic
+from sde_sim.optimizers import Optimizer, Theory, checked_optimizer
+from sde_sim.problems import Quadratic, checked_quadratic
 from sde_sim.problems.least_squares import Examples
-from sde_sim.theory.assumptions import checkpoint_notes, emit_warnings, require_confinement, with_provenance
+from sde_sim.theory.assumptions import checkpoint_notes, require_confinement, with_provenance
 
 from .error_terms import require_in_range, require_small_error_terms, require_small_second_order, shuffling_error_terms
 from .fixed_point import FixedPoint, RegularisedQuadratic, frozen_process, in_coordinates
@@ -39,16 +40,16 @@ class StationaryState:
         """The mean gradient of the loss itself, without any ℓ2 term."""
         return self.point.gradient - self.system.l2 * self.point.mean
 
-    def law(self) -> GaussianLaw:
+    def law(self) -> Gaussian:
         mean = self.point.mean
         covariance = (self.second_order or self.fluctuations).covariance
         if covariance.is_diagonal or not self.point.noise.is_singular():
-            return GaussianLaw(mean, covariance)
+            return Gaussian.unchecked(mean, covariance)
         # This process has the same slow directions, so it knows how much of a variance is rounding.
         similar = self.frozen_process()
         return similar.law_without_rounding(mean, covariance, similar.drift_formulas.lyapunov)
 
-    def frozen_process(self) -> LinearProcess:
+    def frozen_process(self) -> OrnsteinUhlenbeck:
         point = self.point
         return frozen_process(self.system, Diagonal(point.preconditioner), point.mean, point.noise)
 
@@ -85,40 +86,42 @@ def predict(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
     >>> (predict(problem, optimizer).variances / lemma4(problem, optimizer).variances).round(1)
     array([8.7])
     """
-    return wrap_gaussian(emit_warnings(predicted_law(unwrap_quadratic(problem), unwrap_optimizer(optimizer))))
+    law = predicted_law(checked_quadratic(problem), checked_optimizer(optimizer))
+    warn_of(law.notes)
+    return law
 
 
-def predicted_law(problem: QuadraticLoss, optimizer: OptimizerSettings) -> GaussianLaw:
+def predicted_law(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
     """Return `predict`'s law, without giving its notes as warnings."""
     optimizer.require(Theory.PREDICTION)
     return with_provenance(_predicted_law, problem, optimizer)
 
 
-def _predicted_law(problem: QuadraticLoss, optimizer: OptimizerSettings) -> GaussianLaw:
+def _predicted_law(problem: Quadratic, optimizer: Optimizer) -> Gaussian:
     active = ActiveProblem(in_coordinates(problem, optimizer), optimizer)
     state = stationary_state_in_range(active.problem, active.optimizer)
-    law = replace(active.whole_law(state.law()), multiplicities=problem.multiplicities)
+    law = active.whole_law(state.law()).amended(multiplicities=problem.multiplicities)
     notes = checkpoint_notes(problem, active.among_all(state.resting_gradient), law)
-    return law.with_provenance(Provenance(notes=active.notes + notes), ())
+    return law.amended(notes=active.notes + notes)
 
 
-def gradient_at_location(problem: QuadraticLoss, optimizer: OptimizerSettings) -> Array | float:
+def gradient_at_location(problem: Quadratic, optimizer: Optimizer) -> Array | float:
     """Return the gradient at the problem's location: zero at a minimum, and at a center what balances the decay."""
-    if problem.center is None or not (optimizer.weight_decay * problem.center).any():
+    if problem.center is None or not (optimizer.weight_decays * problem.center).any():
         return 0.0
     if not optimizer.theories:
         raise InputError(
             f"A center is where the gradient balances the weight decay, and that gradient is not known for "
-            f"{optimizer.title}. Set weight_decay to 0, or give a minimum: for a problem p, "
+            f"{optimizer.full_label}. Set weight_decay to 0, or give a minimum: for a problem p, "
             "Quadratic.from_matrix(p.hessian, noise=p.noise, minimum=p.center) takes the center for one."
         )
     if not optimizer.decoupled:
-        return -optimizer.weight_decay * problem.center
+        return -optimizer.weight_decays * problem.center
     active = ActiveProblem(problem, optimizer)
     return active.among_all(solve_stationary_state(active.problem, active.optimizer).point.gradient)
 
 
-def stationary_state_in_range(problem: QuadraticLoss, optimizer: OptimizerSettings) -> StationaryState:
+def stationary_state_in_range(problem: Quadratic, optimizer: Optimizer) -> StationaryState:
     """Return the stationary state with any second-order terms, or refuse it as outside the prediction's range."""
     state = solve_stationary_state(problem, optimizer)
     require_in_range(state.system, state.point, state.fluctuations)
@@ -138,7 +141,7 @@ def _shuffled_step(system: RegularisedQuadratic, point: FixedPoint) -> ShuffledS
     return ShuffledStep(system, point, batching) if batching and batching.steps_per_epoch > 1 else None
 
 
-def solve_stationary_state(problem: QuadraticLoss, optimizer: OptimizerSettings) -> StationaryState:
+def solve_stationary_state(problem: Quadratic, optimizer: Optimizer) -> StationaryState:
     system = RegularisedQuadratic(problem, optimizer)
     require_confinement(problem, optimizer)
     if not system.curvature.is_diagonal:
@@ -151,7 +154,7 @@ def solve_stationary_state(problem: QuadraticLoss, optimizer: OptimizerSettings)
         share_of_limit = system.share_of_stability_limit(point.preconditioner)
         if share_of_limit.max() >= 1 or system.shrink.max() >= 2:
             raise OutOfRangeError(
-                f"lr = {optimizer.lr:g} is past the edge of stability for {optimizer.title} here, so the paths "
+                f"lr = {optimizer.lr:g} is past the edge of stability for {optimizer.full_label} here, so the paths "
                 "diverge. Lower lr."
             )
         step = _shuffled_step(system, point)
@@ -184,21 +187,21 @@ def solve_stationary_state(problem: QuadraticLoss, optimizer: OptimizerSettings)
     )
 
 
-def inactive_weights(problem: QuadraticLoss) -> Array:
+def inactive_weights(problem: Quadratic) -> Array:
     """Return a mask of the weights that have no curvature and no noise.
 
     At a center the curvature is taken as it was given, before any floor was put under it.
     """
-    curvature = problem.curvature.given if problem.is_center else problem.hessian.array
+    curvature = problem.curvature.given if problem.is_center else problem.hessian_operator.array
     flat = np.abs(curvature).reshape(len(curvature), -1).max(axis=1)
     noise = problem.noise_covariance.diagonal()
-    rounding = 0.0 if problem.hessian.is_diagonal else flat.size * EPSILON
+    rounding = 0.0 if problem.hessian_operator.is_diagonal else flat.size * EPSILON
     return (flat <= rounding * flat.max()) & (noise <= rounding * noise.max())
 
 
-def with_inactive_weights_at_rest(problem: QuadraticLoss, optimizer: OptimizerSettings) -> QuadraticLoss:
+def with_inactive_weights_at_rest(problem: Quadratic, optimizer: Optimizer) -> Quadratic:
     """Move a center's inactive weights to zero if they decay, since no gradient can balance that."""
-    decaying = inactive_weights(problem) & (optimizer.weight_decay > 0)
+    decaying = inactive_weights(problem) & (optimizer.weight_decays > 0)
     if not problem.is_center or not decaying.any():
         return problem
     return replace(problem, location=frozen(np.where(decaying, 0.0, problem.location)))
@@ -207,31 +210,32 @@ def with_inactive_weights_at_rest(problem: QuadraticLoss, optimizer: OptimizerSe
 class ActiveProblem:
     """A problem and an optimizer without the inactive weights, which act on no other."""
 
-    def __init__(self, problem: QuadraticLoss, optimizer: OptimizerSettings) -> None:
+    def __init__(self, problem: Quadratic, optimizer: Optimizer) -> None:
         inactive = inactive_weights(problem)
         if inactive.all():
             raise InputError("The problem has no curvature and no noise, so there is nothing to predict.")
         self._active = np.flatnonzero(~inactive)
-        self._resting = np.where(optimizer.weight_decay > 0, 0.0, problem.location)
+        self._resting = np.where(optimizer.weight_decays > 0, 0.0, problem.location)
         self.problem = problem
         self.optimizer = optimizer
-        self.notes: tuple[str, ...] = ()
+        self.notes: Notes = ()
         if inactive.any():
             self.problem = self._restricted(problem)
-            self.optimizer = optimizer.with_settings(
-                **{name: getattr(optimizer, name)[self._active] for name in optimizer.per_coordinate}
+            self.optimizer = replace(
+                optimizer, **{name: getattr(optimizer, name).array[self._active] for name in optimizer.per_coordinate}
             )
-        if optimizer.adaptive and not optimizer.decoupled and (inactive & (optimizer.weight_decay > 0)).any():
-            self.notes = (
+        if optimizer.adaptive and not optimizer.decoupled and (inactive & (optimizer.weight_decays > 0)).any():
+            text = (
                 f"Weights with no curvature and no noise ({inactive.sum():,} here) are given no variance. "
-                f"{optimizer.label} may keep them oscillating within about lr of zero.",
+                f"{optimizer.label} may keep them oscillating within about lr of zero."
             )
+            self.notes = (unreliable("inactive_weights", text),)
 
     def _entries(self, array: Array) -> tuple[Array, ...]:
         return np.ix_(*[self._active] * array.ndim)
 
-    def _restricted(self, problem: QuadraticLoss) -> QuadraticLoss:
-        hessian = frozen(problem.hessian.array[self._entries(problem.hessian.array)])
+    def _restricted(self, problem: Quadratic) -> Quadratic:
+        hessian = frozen(problem.hessian_operator.array[self._entries(problem.hessian_operator.array)])
         examples = problem.examples
         return replace(
             problem,
@@ -249,9 +253,9 @@ class ActiveProblem:
         whole[self._entries(values)] = values
         return whole
 
-    def whole_law(self, law: GaussianLaw) -> GaussianLaw:
+    def whole_law(self, law: Gaussian) -> Gaussian:
         """Extend a law to all the weights. Decay takes an inactive weight to zero, and otherwise it stays."""
         if law.mean.size == self._resting.size:
             return law
-        covariance = as_operator(self.among_all(law.covariance.array))
-        return GaussianLaw(self.among_all(law.mean, self._resting), covariance)
+        covariance = as_operator(self.among_all(law.covariance_operator.array))
+        return Gaussian.unchecked(self.among_all(law.mean, self._resting), covariance)

@@ -22,7 +22,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim.laws.gaussian import GaussianLaw
+from sde_sim.laws.gaussian import Gaussian
 from sde_sim.linalg import Dense, Operator
 from sde_sim.linalg.lyapunov import doubled_change, lyapunov_by_doubling
 
@@ -79,7 +79,7 @@ def second_order_terms(system: RegularisedQuadratic, point: FixedPoint, linear: 
         lr**2 * lyapunov_by_doubling(change, _product_noise(change, state_covariance, system.scale))[:size, :size]
     )
     covariance = Dense(lr**2 * state_covariance[:size, :size]) + from_product
-    whiten = GaussianLaw(point.mean, covariance).whitening().matrix
+    whiten = Gaussian.unchecked(point.mean, covariance).whitening().matrix
     x_and_m = slice(0, 2 * size)
     direct = from_noise[x_and_m] @ point.noise.matrix @ from_noise[x_and_m].T
     without_w = Dense(lr**2 * lyapunov_by_doubling(change[x_and_m, x_and_m], direct)[:size, :size])

@@ -190,7 +190,7 @@ class ShuffledStep:
         features = self.examples.features
         displacements = self.system.optimizer.lr * self.batching.covariance_between_batches * deviations @ response.T
         own = features * (features * displacements).sum(axis=1)[:, None]
-        return own - self.system.problem.hessian.apply(displacements)
+        return own - self.system.problem.hessian_operator.apply(displacements)
 
     def fluctuations(self) -> Fluctuations:
         batching = self.batching
