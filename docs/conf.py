@@ -1,6 +1,7 @@
 """Sphinx's settings for `make docs`, which builds the README, the manual and the docstrings into one site."""
 
 import re
+from importlib import import_module
 
 from sphinx.application import Sphinx
 
@@ -42,6 +43,16 @@ def as_restructured_text(app: Sphinx, what: str, name: str, member: object, opti
     lines[:] = text.split("\n")
 
 
+def is_private(app: Sphinx, what: str, name: str, member: object, skip: bool, options: object) -> bool:
+    """Leave out the package's own members of a class whose docstring lists the public ones."""
+    if what != "class":
+        return skip
+    module = import_module(app.env.temp_data["autodoc:module"])
+    owner = getattr(module, app.env.temp_data["autodoc:class"])
+    return skip or ("Its public members are" in owner.__doc__ and ">>>" not in (member.__doc__ or ""))
+
+
 def setup(app: Sphinx) -> None:
     app.connect("source-read", add_contents)
+    app.connect("autodoc-skip-member", is_private)
     app.connect("autodoc-process-docstring", as_restructured_text, priority=400)  # before Napoleon reads the sections

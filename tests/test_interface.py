@@ -9,15 +9,17 @@ import pytest
 import sde_sim as ss
 
 ROOT = Path(__file__).parent.parent
+RELEASED = json.loads(next(ROOT.glob("tests/released/*/interface.json")).read_text())["python"]
 
 
 def public(module=ss):
     for name in set(module.__all__) - {"__version__"}:
         member = getattr(module, name)
         yield from public(member) if inspect.ismodule(member) else [(name, member)]
-        # An optimizer's `update` is written, not called, and the base class's example shows how.
         for method, value in vars(member).items() if inspect.isclass(member) else ():
-            if method[0] != "_" and method != "update" and inspect.isroutine(value) and not hasattr(value, "attrname"):
+            # An optimizer's `update` is written, not called, and the base class's example shows how.
+            is_released = f"{name}.{method}" in RELEASED and method != "update"
+            if inspect.isroutine(value) and (is_released or ">>>" in (value.__doc__ or "")):
                 yield method, getattr(member, method)
 
 

@@ -57,6 +57,8 @@ class Whitening(NamedTuple):
 class Gaussian(Result):
     """The normal distribution N(mean, covariance).
 
+    Its public members are the attributes below, and the methods that have an example.
+
     Parameters
     ----------
     mean : array_like

@@ -32,6 +32,8 @@ DENSE_COPIES = 12  # the number of d × d arrays that are alive at the peak of a
 class OrnsteinUhlenbeck(Result):
     """The process dx = (forcing − drift x) dt + diffusion dW.
 
+    Its public members are the attributes below, and the methods that have an example.
+
     Parameters
     ----------
     drift : array_like

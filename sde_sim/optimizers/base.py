@@ -37,6 +37,8 @@ _NOT_FOR_THE_RULE = ("lr", "lr_scale", "batch_size", "sampling")
 class Optimizer:
     """The base of all optimizers: settings named as in `torch.optim`, and the batch size, which sets the noise.
 
+    Its public members are the attributes below, and the methods that have an example.
+
     Parameters
     ----------
     lr : float, default 0.001

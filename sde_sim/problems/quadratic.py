@@ -38,6 +38,8 @@ class Quadratic(Problem):
 
     The `from_` methods share the keywords below.
 
+    Its public members are the attributes below, and the methods that have an example.
+
     Parameters
     ----------
     noise : array_like, optional

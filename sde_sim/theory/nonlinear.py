@@ -37,6 +37,8 @@ class NonlinearSDE(Result):
 
     That is AdamW; Adam+ℓ2 adds λ x to ∇F instead. u omits the mean gradient, so the noise must dominate it.
 
+    Its public members are the attributes below, and the methods that have an example.
+
     Attributes
     ----------
     problem, optimizer

@@ -65,7 +65,7 @@ def findings_page(source: str, problem: Quadratic, findings: Sequence[Finding], 
     return Page(
         answer=answer,
         warnings=_by_optimizer(findings, _warnings),
-        lines=[*describe(source, quadratic), describe_settings(first.optimizer, seed)],
+        lines=[*describe(source, problem), describe_settings(first.optimizer, seed)],
         header=["", *(finding.optimizer.label for finding in findings)],
         rows=[[label, *(column[row][1] for column in columns)] for row, label in enumerate(labels)],
         notes=notes,

@@ -1,7 +1,6 @@
 """Control variates must narrow the error bars, keep them honest, and owe nothing to the chain that weighs them."""
 
 import re
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -50,7 +49,7 @@ def test_a_wrong_chain_does_not_move_the_estimate(monkeypatch, wrong):
         if wrong == "noise gain":
             return response._replace(noise_gain=1.3 * response.noise_gain)
         process = response.process
-        return response._replace(process=replace(process, drift=0.75 * process.drift))
+        return response._replace(process=ss.OrnsteinUhlenbeck(0.75 * process.drift, process.diffusion, process.forcing))
 
     monkeypatch.setattr(optimizer_plans, "optimizer_surrogate", mistaken)
     run = ss.run_optimizer(PROBLEM, SGD, rng=0)

@@ -1,4 +1,4 @@
-"""What each release offered still exists, and what it stored still opens. Each folder is named after its commit."""
+"""What the last release offered still exists, and what any release stored still opens. A folder is a commit's."""
 
 import dataclasses
 import functools
@@ -17,7 +17,8 @@ import sde_sim as ss
 from sde_sim.cli import app
 from sde_sim.sweeps import cells
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.json"))
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/expected.json"))
+(INTERFACE,) = Path(__file__).parent.glob("*/interface.json")  # Only the last release's names are promised.
 SNAPSHOTS = sorted(Path(__file__).parent.glob("*/snapshot.npz"))
 OPTIMIZER = ss.AdamW(lr=0.01, weight_decay=0.1, batch_size=16)
 RUNS = {"run_sde.npz": "matrix.npz", "run_recorded.npz": "diagonal.npz", "run_optimizer.npz": "least_squares.npz"}
@@ -32,8 +33,8 @@ def read(path):
     return json.loads(path.read_text())
 
 
-def test_names_and_arguments(release):
-    for name, arguments in read(release / "interface.json")["python"].items():
+def test_names_and_arguments():
+    for name, arguments in read(INTERFACE)["python"].items():
         *path, last = name.split(".")
         owner = functools.reduce(getattr, path, ss)
         if not hasattr(owner, last):
@@ -42,9 +43,9 @@ def test_names_and_arguments(release):
             assert set(arguments) <= set(inspect.signature(getattr(owner, last)).parameters), name
 
 
-def test_flags(release):
+def test_flags():
     commands = typer.main.get_command(app).commands
-    for name, flags in read(release / "interface.json")["commands"].items():
+    for name, flags in read(INTERFACE)["commands"].items():
         offered = {flag for option in commands[name].params for flag in (*option.opts, *option.secondary_opts)}
         assert set(flags) <= offered | {"--help"}
 
@@ -75,6 +76,23 @@ def test_runs_open_whole_and_survive_the_present_format(release, name):
                 np.testing.assert_equal(getattr(run, kept), stored.get(kept))
 
 
+@pytest.mark.parametrize("path", sorted(Path(__file__).parent.glob("*/run_diffusion.npz")), ids=lambda p: p.parent.name)
+def test_a_diffusions_run_keeps_its_observations(path, tmp_path):
+    expected = read(path.parent / "expected.json")[path.name]
+    ss.load_run(path).save(tmp_path / "again.npz")
+    for run in (ss.load_run(path), ss.load_run(tmp_path / "again.npz")):
+        found = {"final": run.final, "times": run.times, "energy": run.observed["energy"].mean}
+        assert {name: array.tolist() for name, array in found.items()} == expected
+
+
+@pytest.mark.parametrize("path", sorted(Path(__file__).parent.glob("*/recording.npz")), ids=lambda p: p.parent.name)
+def test_recordings_open_whole(path):
+    expected = read(path.parent / "expected.json")[path.name]
+    log = ss.load_log(path)
+    assert (len(log.steps), log.loss[-1]) == (expected["steps"], expected["last_loss"])
+    assert ss.fit_loss(path).forecast(steps=200).final_loss == pytest.approx(expected["final_loss"], rel=1e-3)
+
+
 @pytest.mark.parametrize("path", SNAPSHOTS, ids=lambda path: path.parent.name)
 def test_snapshots_open_whole_and_survive_the_present_format(path, tmp_path):
     expected = read(path.parent / "expected.json")[path.name]
@@ -88,7 +106,7 @@ def test_snapshots_open_whole_and_survive_the_present_format(path, tmp_path):
         assert sorted(before) == sorted(after)
         for name in set(before) - {"sde_sim_format"}:
             if str(before[name]).startswith("{"):
-                assert json.loads(str(after[name])) == json.loads(str(before[name])) | {"clip_factor": 1.0}
+                assert json.loads(str(after[name])) == {"clip_factor": 1.0} | json.loads(str(before[name]))
             else:
                 np.testing.assert_equal(after[name], before[name])
 
