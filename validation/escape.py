@@ -11,7 +11,6 @@ from scipy.integrate import cumulative_trapezoid, dblquad, trapezoid
 
 import sde_sim as ss
 from sde_sim.first_passage.result import Escape
-from sde_sim.integrate.run import unwrap_run
 
 DEPTH = 0.15
 NOISE = 2.0  # one gradient's standard deviation, everywhere
@@ -93,7 +92,7 @@ def quartic(ax: Axes, shares: list[float], steps: int) -> list[str]:
         dt = 0.004 / (rate * np.sqrt(1 + 9 * share))
         run = ss.simulate(ss.Diffusion(drift, spread), dt=dt, steps=steps, burn_in=5000, progress=False, rng=0)
         measured = run.estimate.variances.item()
-        error = np.linalg.norm(unwrap_run(run).moments.covariance_errors) / measured
+        error = np.linalg.norm(run.moments.covariance_errors) / measured
         potential = -cumulative_trapezoid(drift(x), x, initial=0) * 2 / spread**2
         density = np.exp(potential.min() - potential)
         gibbs = trapezoid(x**2 * density, x) / trapezoid(density, x)

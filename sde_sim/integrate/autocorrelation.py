@@ -7,7 +7,8 @@ import scipy
 
 from sde_sim._support.checks import Array, frozen
 from sde_sim._support.memory import require_memory
-from sde_sim._support.text import summary
+from sde_sim._support.notes import unreliable
+from sde_sim._support.result import Result, Summary
 from sde_sim.errors import InputError
 from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 
@@ -20,7 +21,7 @@ _NEGLIGIBLE = 0.01  # an autocorrelation that counts as none
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Autocorrelation:
+class Autocorrelation(Result):
     """The autocorrelation of each coordinate. Lags and times are in a process's time, or in an optimizer's steps.
 
     Attributes
@@ -42,30 +43,28 @@ class Autocorrelation:
     expected: Array | None = None
     expected_mixing_time: Array | None = None
 
-    @property
-    def notes(self) -> tuple[str, ...]:
-        """Sentences that say where the lags are too short or too coarse for the mixing time."""
+    def __post_init__(self) -> None:
+        """Note where the lags are too short or too coarse for the mixing time."""
         notes = []
         last_lags = slice(-max(len(self.lags) // 8, 1), None)
         remaining = np.abs(self.values[last_lags]) - 4 * np.nan_to_num(self.standard_error[last_lags])
         if (remaining.mean(axis=0) > _NEGLIGIBLE).any() or (
             self.lags[-1] < _FEWEST_MIXING_TIMES * self.mixing_time
         ).any():
-            notes.append("The paths still remember at the last lag, so the mixing time is cut short. Raise max_lag.")
+            text = "The paths still remember at the last lag, so the mixing time is cut short. Raise max_lag."
+            notes.append(unreliable("lags_too_short", text))
         if (self.values[1] < 0.5).any():
-            notes.append(
-                "Some coordinate forgets within one lag, so its mixing time is not resolved. Lower max_lag, or dt."
-            )
-        return tuple(notes)
+            text = "Some coordinate forgets within one lag, so its mixing time is not resolved. Lower max_lag, or dt."
+            notes.append(unreliable("lags_too_coarse", text))
+        vars(self).update(notes=tuple(notes))
 
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         rows = {
             "mixing time": self.mixing_time,
             "standard error": self.mixing_time_error,
             "closed form": self.expected_mixing_time,
-            "note": " ".join(self.notes),
         }
-        return summary(f"Autocorrelation at {len(self.lags)} lags up to {self.lags[-1]:.6g}", rows)
+        return f"Autocorrelation at {len(self.lags)} lags up to {self.lags[-1]:.6g}", rows
 
 
 class LaggedProducts(Observer[PathEnsemble, Autocorrelation]):

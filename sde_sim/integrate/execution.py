@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +25,7 @@ from .observations import MeansAtSteps, Observation, ObservedFunction, TimeAvera
 from .observers import Quantiles, StreamedMoments, Trajectories, error_dtype
 from .options import RunOptions
 from .planning.lengths import RunLength
-from .run import Run
+from .run import Run, Statistics
 from .systematic_errors import MeasuredErrors, NoLaw, SystematicErrors
 
 _MOST_FINAL_VALUES = 2**24  # By default, more end states than this are not kept.
@@ -137,14 +138,14 @@ def execute(plan: RunPlan) -> Run:
         errors = MeasuredErrors.from_halves(
             moments, first_half.result(), plan.start, length, plan.last_change, step_bias
         )
+    autocorrelation = lagged.result() if lagged else None
     return Run(
-        estimate=moments.law(plan.multiplicities, plan.provenance, tuple(map(Note, plan.notes + notes))),
         final=plan.axes.out_of(final.result()[0]) if keep_final else None,
         times=_times(plan, recorded_steps),
         trajectories=trajectories.result() if kept_steps else None,
         observed={name: observer.result() for name, observer in functions.items()},
         average=plan.average.given if plan.average else None,
-        autocorrelation=lagged.result() if lagged else None,
+        autocorrelation=autocorrelation,
         quantiles=quantiles.result() if quantiles else None,
         paths=length.paths,
         steps=length.steps,
@@ -158,11 +159,13 @@ def execute(plan: RunPlan) -> Run:
         seed=options.seed,
         optimizer=plan.provenance.optimizer,
         seconds=time.perf_counter() - options.began,
-        _dt=plan.dt,
-        _rates=plan.rates,
-        _start=plan.start,
-        _moments=moments,
-        _errors=errors,
+        notes=tuple(map(Note, plan.notes + notes)) + (autocorrelation.notes if autocorrelation else ()),
+        step_size=plan.dt,
+        rates=plan.rates,
+        start=plan.start,
+        multiplicities=plan.multiplicities,
+        provenance=plan.provenance,
+        find_statistics=partial(Statistics, moments, errors),
     )
 
 

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import require_memory
+from sde_sim._support.result import Result, Summary
 from sde_sim._support.text import brief
 from sde_sim.errors import InputError
 from sde_sim.linalg import Axes
@@ -27,7 +28,7 @@ _MOST_SAMPLED_STEPS = 1024
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Observation:
+class Observation(Result):
     """The mean over the paths of a function that `observe` named.
 
     Attributes
@@ -44,10 +45,10 @@ class Observation:
     standard_error: Array
     path_means: Array | None = None
 
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         if self.mean.size == 1:
-            return f"{self.mean.item():.6g} +/- {self.standard_error.item():.2g}"
-        return f"{brief(self.mean)}, each +/- {self.standard_error.max():.2g} or less"
+            return f"{self.mean.item():.6g} +/- {self.standard_error.item():.2g}", {}
+        return f"{brief(self.mean)}, each +/- {self.standard_error.max():.2g} or less", {}
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from .execution import RunPlan, execute, uncorrected_moments
 from .moments import POOLED_ABOVE
 from .options import RunOptions
 from .planning.lengths import WORK_LIMIT, MixingEstimate, RunLength, default_paths
-from .run import RunRecord, unwrap_run
+from .run import Run
 from .systematic_errors import integrated_autocorrelation_times
 
 _PILOT_PATHS = 64
@@ -104,7 +104,7 @@ def _out_of_step(optimizer: Optimizer, thinning: int) -> int:
     return thinning | 1 if optimizer.is_builtin else 1
 
 
-def _run_pilot(plan: RunPlan) -> RunRecord:
+def _run_pilot(plan: RunPlan) -> Run:
     paths = min(_PILOT_PATHS, default_paths(plan.size, plan.launcher.coupled))
     start = plan.start
     if start.ndim == 2:
@@ -116,7 +116,7 @@ def _run_pilot(plan: RunPlan) -> RunRecord:
         options=plan.options.for_pilot(),
         activity=f"Finding the relaxation time, {plan.length.steps:,} steps",
     )
-    return unwrap_run(execute(pilot))
+    return execute(pilot)
 
 
 def _is_steady_from(optimizer: Optimizer, first_step: int) -> bool:

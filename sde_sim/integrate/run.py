@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sde_sim._support.archive import Format
 from sde_sim._support.checks import Array
 from sde_sim._support.notes import Note
-from sde_sim._support.text import summary
+from sde_sim._support.result import Result, Summary
 from sde_sim.errors import InputError
 from sde_sim.laws.gaussian import Gaussian, Provenance
 from sde_sim.linalg import COORDINATES, RotatedAxes
@@ -32,9 +34,18 @@ _MOMENTS = ("mean", "covariance", "mean_errors", "covariance_errors", "shares")
 Json = dict[str, Any]
 
 
+class Statistics(NamedTuple):
+    """A run's moments with their sampling errors, along the axes that were stepped, and a model of its other errors."""
+
+    moments: Moments
+    errors: SystematicErrors
+
+
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Run:
+class Run(Result):
     """What an ensemble of paths did, and the settings, given or chosen, that it ran with.
+
+    Its public members are the attributes below, and the methods that have an example.
 
     Attributes
     ----------
@@ -54,6 +65,8 @@ class Run:
     quantiles : dict or None
         With a `tail_index`, it maps a level to each coordinate's quantile.
     paths, steps, burn_in : int
+    dt : float or numpy.ndarray
+        The step size. With per-mode steps there is one for each mode.
     method : str
         The solver's name, "exact", or "optimizer" for the real update.
     shortcut : str or None
@@ -66,9 +79,10 @@ class Run:
     seconds : float
     optimizer : str or None
         The optimizer's name, such as "adamw", or None for a process that was built by hand.
+    notes : tuple of Note
+        What limits the result, if anything does.
     """
 
-    estimate: Gaussian
     final: Array | None
     times: Array | None
     trajectories: Array | None
@@ -88,22 +102,49 @@ class Run:
     seed: int | None
     seconds: float
     optimizer: str | None
-    _dt: float
-    _rates: Array | None  # With per-mode steps, `_dt` is divided by these.
-    _start: Array
-    _moments: Moments
-    _errors: SystematicErrors
+    step_size: float
+    rates: Array | None  # With per-mode steps, `step_size` is divided by these.
+    start: Array  # along the axes that were stepped
+    multiplicities: Array | None
+    provenance: Provenance
+    # A covariance matrix can cost far more than the paths did, so it is worked out only for a reader who wants it.
+    find_statistics: Callable[[], Statistics]
 
     @property
     def dt(self) -> float | Array:
-        """The step size. With per-mode steps there is one for each mode."""
-        return self._dt if self._rates is None else self._dt / self._rates
+        return self.step_size if self.rates is None else self.step_size / self.rates
+
+    @cached_property
+    def _statistics(self) -> Statistics:
+        return self.find_statistics()
 
     @property
-    def notes(self) -> tuple[str, ...]:
-        """What limits the result, if anything does."""
-        notes = self.estimate.notes
-        return notes if self.autocorrelation is None else notes + self.autocorrelation.notes
+    def moments(self) -> Moments:
+        return self._statistics.moments
+
+    @property
+    def errors(self) -> SystematicErrors:
+        return self._statistics.errors
+
+    @cached_property
+    def estimate(self) -> Gaussian:
+        about_lags = self.autocorrelation.notes if self.autocorrelation else ()
+        notes = tuple(note for note in self.notes if note not in about_lags)
+        return self.moments.law(self.multiplicities, self.provenance, notes)
+
+    def with_statistics(self, moments: Moments, errors: SystematicErrors) -> Run:
+        return replace(self, find_statistics=partial(Statistics, moments, errors))
+
+    def stationary_laws(self) -> tuple[Gaussian, Gaussian]:
+        """Return where the dynamics settle in continuous time, and where the run's steps do."""
+        return self.errors.stationary_laws(self.moments, slice(None))
+
+    def stationary_variances(self, modes: slice) -> tuple[Array, Array]:
+        """Return those two laws' variances, for some independent modes."""
+        return self.errors.stationary_variances(self.moments, modes)
+
+    def initial_transient(self, *, mode_by_mode: bool) -> Transient:
+        return self.errors.initial_transient(self.burn_in, self.steps, mode_by_mode)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the run to a versioned file, which `load_run` reads back whole.
@@ -118,54 +159,40 @@ class Run:
         >>> from sde_sim import OrnsteinUhlenbeck, simulate
         >>> simulate(OrnsteinUhlenbeck([2.0], [1.0]), steps=50, rng=0).save("run.npz")
         """
-        provenance = self.estimate.provenance
-        error_settings, error_arrays = self._errors.stored()
+        error_settings, error_arrays = self.errors.stored()
         settings = {
             "run": {name: getattr(self, name) for name in (*_SETTINGS, "average")},
             "observed": list(self.observed),
-            "dt": self._dt,
-            "per_mode": self._rates is not None,
-            "mean": provenance.mean,
-            "samples": provenance.samples,
+            "dt": self.step_size,
+            "per_mode": self.rates is not None,
+            "mean": self.provenance.mean,
+            "samples": self.provenance.samples,
             "notes": self.estimate.notes,
-            "errors": {"kind": self._errors.kind, **error_settings},
+            "note_codes": [(note.code, note.severity) for note in self.estimate.notes],
+            "errors": {"kind": self.errors.kind, **error_settings},
         }
-        autocorrelation = asdict(self.autocorrelation) if self.autocorrelation else {}
+        autocorrelation = _arrays_in(self.autocorrelation) if self.autocorrelation else {}
         arrays = {
             **error_arrays,
             **{name: getattr(self, name) for name in _STATES},
-            **{name: getattr(self._moments, name) for name in _MOMENTS},
+            **{name: getattr(self.moments, name) for name in _MOMENTS},
             **{f"autocorrelation.{name}": array for name, array in autocorrelation.items()},
             **{
                 f"observed.{index}.{name}": array
                 for index, observation in enumerate(self.observed.values())
-                for name, array in vars(observation).items()
+                for name, array in _arrays_in(observation).items()
             },
             "quantiles": self.quantiles and list(self.quantiles.values()),
-            "start": self._start,
-            "basis": self._moments.axes.basis,
+            "start": self.start,
+            "basis": self.moments.axes.basis,
             "multiplicities": self.estimate.multiplicities,
             "settings": json.dumps(settings),
         }
         FORMAT.write(path, {name: array for name, array in arrays.items() if array is not None})
 
-    def _unwrapped(self) -> RunRecord:
-        return RunRecord(
-            estimate=self.estimate,
-            moments=self._moments,
-            errors=self._errors,
-            start=self._start,
-            paths=self.paths,
-            steps=self.steps,
-            burn_in=self.burn_in,
-            shortcut=self.shortcut,
-            device=self.device,
-            dtype=self.dtype,
-        )
-
     def _has_settled(self) -> bool:
         try:
-            transient = self._unwrapped().initial_transient(mode_by_mode=True)
+            transient = self.initial_transient(mode_by_mode=True)
         except InputError:  # There is no stationary law.
             return False
         if transient.size >= _SETTLED or self.final is None:
@@ -183,7 +210,7 @@ class Run:
             rows["variances at the end"] = self.final.var(axis=0, ddof=1) if self.paths > 1 else None
         return rows | {"mean over time": self.estimate.mean, "variances over time": self.estimate.variances}
 
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         rows: dict[str, object] = {
             "steps": f"{self.steps:,} after a burn-in of {self.burn_in:,}",
             "method": self.method,
@@ -194,47 +221,18 @@ class Run:
             "back end": f"{self.backend} on {self.device}, {self.dtype}, {self.seconds:.3g} s",
             "seed": None if self.seed is None else str(self.seed),
         }
-        if self.quantiles is None or not isinstance(self._errors, NoLaw):
+        if self.quantiles is None or not isinstance(self.errors, NoLaw):
             rows |= self._moment_rows()
         rows |= {f"observed {name}": observation for name, observation in self.observed.items()}
         if self.quantiles is not None:
             rows |= {f"{level:.0%} quantile": self.quantiles[level] for level in (0.05, 0.5, 0.95)}
         if self.autocorrelation is not None:
             rows["mixing time"] = self.autocorrelation.mixing_time
-        return "\n  Note: ".join(
-            [summary(f"Run of {self.paths:,} paths, d = {self.estimate.dim:,}", rows), *self.notes]
-        )
+        return f"Run of {self.paths:,} paths, d = {self.estimate.dim:,}", rows
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class RunRecord:
-    """What a verdict needs of a run: its moments with their sampling errors, and a model of its other errors."""
-
-    estimate: Gaussian  # in the original coordinates
-    moments: Moments  # along the axes that were stepped
-    errors: SystematicErrors
-    start: Array  # along the same axes
-    paths: int
-    steps: int
-    burn_in: int
-    shortcut: str | None
-    device: str
-    dtype: str
-
-    def stationary_laws(self) -> tuple[Gaussian, Gaussian]:
-        """Return where the dynamics settle in continuous time, and where the run's steps do."""
-        return self.errors.stationary_laws(self.moments, slice(None))
-
-    def stationary_variances(self, modes: slice) -> tuple[Array, Array]:
-        """Return those two laws' variances, for some independent modes."""
-        return self.errors.stationary_variances(self.moments, modes)
-
-    def initial_transient(self, *, mode_by_mode: bool) -> Transient:
-        return self.errors.initial_transient(self.burn_in, self.steps, mode_by_mode)
-
-
-def unwrap_run(run: Run) -> RunRecord:
-    return run._unwrapped()
+def _arrays_in(result: Result) -> dict[str, Array]:
+    return {name: value for name, value in vars(result).items() if name != "notes"}
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
@@ -282,20 +280,24 @@ def _restore(settings: Json, arrays: dict[str, Array]) -> Run:
     errors = settings["errors"]
     provenance = Provenance(mean=settings["mean"], samples=settings["samples"])
 
-    def under(prefix: str) -> dict[str, Array]:
+    def under(prefix: str) -> dict[str, Any]:
         return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
-    autocorrelation = under("autocorrelation.")
+    lagged = under("autocorrelation.")
+    autocorrelation = Autocorrelation(**lagged) if lagged else None
     names = settings.get("observed", [])  # Versions 1 and 2 have none, and no average.
+    codes = settings.get("note_codes") or [()] * len(settings["notes"])  # Older files have the sentences alone.
+    notes = tuple(Note(text, *code) for text, code in zip(settings["notes"], codes, strict=True))
     return Run(
-        estimate=moments.law(arrays.get("multiplicities"), provenance, tuple(map(Note, settings["notes"]))),
         **settings["run"] | {name: arrays.get(name) for name in _STATES},
         observed={name: Observation(**under(f"observed.{index}.")) for index, name in enumerate(names)},
-        autocorrelation=Autocorrelation(**autocorrelation) if autocorrelation else None,
+        autocorrelation=autocorrelation,
         quantiles=dict(zip(QUANTILE_LEVELS, arrays["quantiles"], strict=True)) if "quantiles" in arrays else None,
-        _dt=settings["dt"],
-        _rates=arrays["drift"] if settings["per_mode"] else None,
-        _start=arrays["start"],
-        _moments=moments,
-        _errors=KINDS[errors.pop("kind")].restored(errors, arrays),
+        notes=notes + (autocorrelation.notes if autocorrelation else ()),
+        step_size=settings["dt"],
+        rates=arrays["drift"] if settings["per_mode"] else None,
+        start=arrays["start"],
+        multiplicities=arrays.get("multiplicities"),
+        provenance=provenance,
+        find_statistics=partial(Statistics, moments, KINDS[errors.pop("kind")].restored(errors, arrays)),
     )

@@ -29,7 +29,7 @@ from .optimizer_plans import QuadraticPlanner
 from .optimizer_stepper import OptimizerRoute, problem_and_start
 from .options import RunOptions, core_count
 from .planning.lengths import RunLength
-from .run import Run, RunRecord, unwrap_run
+from .run import Run
 from .solver_runs import WORTH_COMPILING
 from .systematic_errors import LinearErrors, NoLaw
 from .verification import SAMPLED_PATHS, Sample, Samples, fastest_verified, sampled_steps
@@ -176,13 +176,12 @@ def _with_verification(plan: RunPlan, route: OptimizerRoute) -> RunPlan:
 
 
 def _with_checkpoint_notes(run: Run, problem: Quadratic, gradient_at_location: Array | float) -> Run:
-    record = unwrap_run(run)
-    notes = checkpoint_notes(problem, gradient_at_location, _best_known_law(record))
+    notes = checkpoint_notes(problem, gradient_at_location, _best_known_law(run))
     warn_of(notes)
-    return replace(run, estimate=run.estimate.amended(notes=notes))
+    return replace(run, notes=run.notes + notes)
 
 
-def _best_known_law(run: RunRecord) -> Gaussian | None:
+def _best_known_law(run: Run) -> Gaussian | None:
     """Return the best that is known of where the paths settle. A short run's own spread is too narrow to judge by."""
     if isinstance(run.errors, NoLaw):
         return None

@@ -23,7 +23,7 @@ from sde_sim._support.memory import chunks
 from sde_sim._support.text import summary, warn
 from sde_sim.errors import AssumptionWarning, InputError, TooFewSamplesError
 from sde_sim.integrate.moments import FEWEST_GROUPS, POOLED_ABOVE, Moments
-from sde_sim.integrate.run import Run, RunRecord, unwrap_run
+from sde_sim.integrate.run import Run
 from sde_sim.integrate.systematic_errors import LinearErrors
 from sde_sim.laws.gaussian import sum_over_modes
 from sde_sim.verdict.intervals import t_quantile
@@ -98,9 +98,8 @@ def kl_estimate(run: Run, *, prior_variance: float = 0.1, prior_mean: ArrayLike 
     """
     if not isinstance(run, Run):
         raise InputError(f"kl_estimate takes a run, got a {type(run).__name__}. For a Gaussian, use kl.")
-    record = unwrap_run(run)
-    estimate = kl_curve(record, prior_mean).at(check.number("prior_variance", prior_variance, above=0))
-    is_linear = isinstance(record.errors, LinearErrors) and record.errors.chain.method == run.method
+    estimate = kl_curve(run, prior_mean).at(check.number("prior_variance", prior_variance, above=0))
+    is_linear = isinstance(run.errors, LinearErrors) and run.errors.chain.method == run.method
     if is_linear or estimate.note:
         return estimate
     if run.final is None or not _is_far_from_gaussian(run.final):
@@ -166,7 +165,7 @@ class KLCurve:
         )
 
 
-def kl_curve(run: RunRecord, prior_mean: ArrayLike | None = None) -> KLCurve:
+def kl_curve(run: Run, prior_mean: ArrayLike | None = None) -> KLCurve:
     """Estimate a run's KL for every prior variance at once."""
     moments = run.moments
     centre = checked_prior_mean(prior_mean, run.estimate)
@@ -209,7 +208,7 @@ def kl_curve(run: RunRecord, prior_mean: ArrayLike | None = None) -> KLCurve:
     )
 
 
-def _step_bias(run: RunRecord) -> Array | None:
+def _step_bias(run: Run) -> Array | None:
     """Return the chain's KL less the SDE's, as a polynomial in 1/ρ, or None if both are infinite."""
     if not run.moments.is_diagonal:
         exact, stepped = map(kl_statistics, run.stationary_laws())

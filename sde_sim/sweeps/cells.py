@@ -9,7 +9,7 @@ import numpy as np
 
 from sde_sim._support.checks import EPSILON
 from sde_sim.errors import InputError, TooFewSamplesError
-from sde_sim.integrate.run import Run, RunRecord, unwrap_run
+from sde_sim.integrate.run import Run
 from sde_sim.integrate.run_optimizer import run_optimizer
 from sde_sim.integrate.simulate import simulate
 from sde_sim.laws.gaussian import Gaussian
@@ -152,7 +152,7 @@ def compute(problem: Quadratic, cells: list[Cell]) -> list[Record]:
             if first.measure is None:
                 return [_closed_form(problem, first)]
             run = _run(problem, first)
-            measured = _measurements(problem, unwrap_run(run))
+            measured = _measurements(problem, run)
             return [measured | _verdict(problem, cell, run) for cell in cells]
     except (ValueError, ArithmeticError, MemoryError) as error:
         return [{"failure": str(error) or repr(error)}] * len(cells)
@@ -202,7 +202,7 @@ def _run(problem: Quadratic, cell: Cell) -> Run:
     return simulate(build_sde(problem, checked_optimizer(cell.optimizer), cell.model, cell.noise), **options)
 
 
-def _measurements(problem: Quadratic, run: RunRecord) -> Record:
+def _measurements(problem: Quadratic, run: Run) -> Record:
     record: Record = _trace_and_loss(run, problem)
     try:
         return record | {"kl_curve": asdict(kl_curve(run))}
@@ -210,7 +210,7 @@ def _measurements(problem: Quadratic, run: RunRecord) -> Record:
         return record | {"kl_refusal": str(error)}
 
 
-def _trace_and_loss(run: RunRecord, problem: Quadratic) -> dict[str, float]:
+def _trace_and_loss(run: Run, problem: Quadratic) -> dict[str, float]:
     """Return the run's total variance and excess loss, with standard errors from its groups of paths."""
     moments = run.moments
     variances, deviations = moments.variances_along(problem.curvature.axes)

@@ -10,7 +10,7 @@ import numpy as np
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim.errors import InputError
-from sde_sim.integrate.run import Run, unwrap_run
+from sde_sim.integrate.run import Run
 from sde_sim.laws.gaussian import Gaussian
 from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 from sde_sim.linalg import Dense
@@ -101,7 +101,7 @@ def variances(problem: Quadratic, subject: Run | Gaussian, *, label: str | None 
     shown = curved[some_by_rank(problem.curvatures[curved], 40 if isinstance(subject, Run) else 400)]
     x = problem.curvatures[shown]
     if isinstance(subject, Run):
-        values, deviations = unwrap_run(subject).moments.variances_along(axes)
+        values, deviations = subject.moments.variances_along(axes)
         y = values[shown]
         half_width = 2 * np.linalg.norm(deviations[:, shown], axis=0)
         points = ax.errorbar(x, y, half_width, linestyle="none", markersize=4, label=plain(label), **style).lines[0]
@@ -267,10 +267,10 @@ def relaxation(
     ax.fill_between(times, mean - deviation, mean + deviation, color=style["color"], alpha=0.2, linewidth=0)
     remember(line, label, x=times, y=mean, lower=mean - deviation, upper=mean + deviation)
     if process is not None:
-        if unwrap_run(run).start.ndim > 1 or not isinstance(process, OrnsteinUhlenbeck):
+        if run.start.ndim > 1 or not isinstance(process, OrnsteinUhlenbeck):
             raise InputError("A closed form needs a linear process and one starting point. Leave process out.")
         times = times[some_by_rank(times, 100)]
-        laws = [process.at(time, x0=unwrap_run(run).start) for time in times]
+        laws = [process.at(time, x0=run.start) for time in times]
         mean, deviation = np.array([(law.mean[index], np.sqrt(law.variances[index])) for law in laws]).T
         lines = ax.plot(
             times, np.transpose([mean, mean - deviation, mean + deviation]), "--", color="0.15", linewidth=0.8

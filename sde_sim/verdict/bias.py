@@ -10,7 +10,7 @@ import numpy as np
 
 from sde_sim._support.checks import EPSILON
 from sde_sim._support.memory import chunks
-from sde_sim.integrate.run import RunRecord
+from sde_sim.integrate.run import Run
 from sde_sim.laws.gaussian import Gaussian
 
 from .evidence import AGREE, DISAGREE, INCONCLUSIVE, Evidence, Judgement
@@ -56,7 +56,7 @@ def allow_for_step_bias(judgement: Judgement, evidence: Evidence, bias: float, t
 
 
 def allow_for_rounding(
-    judgement: Judgement, evidence: Evidence, run: RunRecord, law: Gaussian, tolerance: float
+    judgement: Judgement, evidence: Evidence, run: Run, law: Gaussian, tolerance: float
 ) -> Judgement:
     """Make a verdict other than "agree" inconclusive if rounding could account for the error behind it."""
     if judgement.overall == AGREE:
@@ -89,7 +89,7 @@ class _Rounding:
     remedy: str
 
 
-def _bound_rounding(run: RunRecord, law: Gaussian) -> _Rounding:
+def _bound_rounding(run: Run, law: Gaussian) -> _Rounding:
     stiffness, relaxation_steps = run.errors.conditioning()
     if law.is_diagonal and run.estimate.is_diagonal:
         mean_over_deviation = _largest_standardised_mean(law)

@@ -23,12 +23,12 @@ from sde_sim._support.text import summary
 from sde_sim.errors import InputError
 from sde_sim.integrate.control_variates import CONTROLLED, MOST_GAIN
 from sde_sim.integrate.moments import FEWEST_GROUPS
-from sde_sim.integrate.run import Run, RunRecord, unwrap_run
+from sde_sim.integrate.run import Run
 from sde_sim.laws.gaussian import Gaussian, checked_gaussian
 
 from .bias import NEGLIGIBLE_SHARE, allow_for_rounding, allow_for_step_bias
 from .directions import examine_every_direction
-from .end_states import EndErrors, end_record, paired_end_records
+from .end_states import EndErrors, at_end, paired_at_end
 from .evidence import AGREE, DISAGREE, INCONCLUSIVE, AxisVariances, Evidence, Judgement
 from .pooled import examine_pooled, should_pool
 
@@ -163,8 +163,8 @@ def compare(run: object, law: object, *, tolerance: float = 0.05, at: str | None
     if not isinstance(run, Run) or not isinstance(law, Gaussian | Run):
         raise mismatch(run, law)
     if isinstance(law, Run):
-        return _compare_run(*paired_end_records(run, law), tolerance)
-    return _compare_run(end_record(run), checked_gaussian(law), tolerance)
+        return _compare_run(*paired_at_end(run, law), tolerance)
+    return _compare_run(at_end(run), checked_gaussian(law), tolerance)
 
 
 @singledispatch
@@ -172,7 +172,7 @@ def compare_results(run: object, law: object, tolerance: float) -> object:
     """Dispatch on the type of the run. A feature whose results can be compared registers that type."""
     if not isinstance(run, Run) or not isinstance(law, Gaussian):
         raise mismatch(run, law)
-    return _compare_run(unwrap_run(run), checked_gaussian(law), tolerance)
+    return _compare_run(run, checked_gaussian(law), tolerance)
 
 
 def mismatch(run: object, law: object) -> InputError:
@@ -183,7 +183,7 @@ def mismatch(run: object, law: object) -> InputError:
     )
 
 
-def _compare_run(run: RunRecord, law: Gaussian, tolerance: float) -> Comparison:
+def _compare_run(run: Run, law: Gaussian, tolerance: float) -> Comparison:
     if law.mean.size != run.estimate.mean.size:
         raise InputError(f"The run has {run.estimate.mean.size} coordinates and the law {law.mean.size}.")
     if law.eigenvalues.max() == 0:
@@ -221,7 +221,7 @@ def _compare_run(run: RunRecord, law: Gaussian, tolerance: float) -> Comparison:
     )
 
 
-def _judge(run: RunRecord, evidence: Evidence, tolerance: float, pooled: bool) -> Judgement:
+def _judge(run: Run, evidence: Evidence, tolerance: float, pooled: bool) -> Judgement:
     """Return the test's verdicts with their reason."""
     covariance, mean = evidence.covariance_verdict, evidence.mean_verdict
     if evidence.leaves_support:
@@ -235,7 +235,7 @@ def _judge(run: RunRecord, evidence: Evidence, tolerance: float, pooled: bool) -
     return Judgement(covariance, mean, reason)
 
 
-def _explain_agreement(run: RunRecord, evidence: Evidence, tolerance: float, pooled: bool) -> str:
+def _explain_agreement(run: Run, evidence: Evidence, tolerance: float, pooled: bool) -> str:
     percent = f"{100 * tolerance:g}%"
     if pooled:
         return f"Pooled over the modes, at least 99% are within {percent} in variance and {tolerance:g} sd in mean."
@@ -257,7 +257,7 @@ def _explain_disagreement(evidence: Evidence, tolerance: float, pooled: bool) ->
     return f"With 99% confidence{scope}, {' and '.join(faults)}."
 
 
-def _advise(run: RunRecord, evidence: Evidence, tolerance: float) -> str:
+def _advise(run: Run, evidence: Evidence, tolerance: float) -> str:
     """Say which setting would make an inconclusive verdict firm, and by about how much to change it."""
     if run.moments.groups < FEWEST_GROUPS:
         return f"Error bars need independent paths. Raise paths from {run.paths} to 32 or more."

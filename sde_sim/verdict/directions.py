@@ -13,7 +13,7 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim.integrate.moments import FEWEST_GROUPS, Moments
-from sde_sim.integrate.run import RunRecord
+from sde_sim.integrate.run import Run
 from sde_sim.integrate.systematic_errors import Transient
 from sde_sim.laws.gaussian import Gaussian
 from sde_sim.linalg import COORDINATES, Axes, Diagonal, Operator, as_operator
@@ -67,7 +67,7 @@ def choose_whitener(law: Gaussian, other: Gaussian, axes: Axes = COORDINATES) ->
     return MatrixWhitener(law, axes)
 
 
-def examine_every_direction(run: RunRecord, law: Gaussian, tolerance: float, transient: Transient) -> Evidence:
+def examine_every_direction(run: Run, law: Gaussian, tolerance: float, transient: Transient) -> Evidence:
     """Put 99% intervals about the run's covariance and mean, and hold them against the tolerance."""
     moments = run.moments
     whiten = choose_whitener(law, run.estimate, moments.axes)

@@ -9,7 +9,7 @@ from sde_sim._support.memory import require_memory
 from sde_sim.errors import InputError
 from sde_sim.integrate.execution import even_edges
 from sde_sim.integrate.moments import Moments, combine_groups, group_count
-from sde_sim.integrate.run import Run, RunRecord, unwrap_run
+from sde_sim.integrate.run import Run
 from sde_sim.integrate.systematic_errors import NoLaw, SystematicErrors, Transient
 from sde_sim.laws.gaussian import Gaussian
 from sde_sim.linalg import Operator
@@ -29,14 +29,14 @@ class EndErrors(SystematicErrors):
         return Transient(shift=0.0, excess=0.0, deficit=0.0, elapsed=0, slowest_rate=1.0)
 
 
-def end_record(run: Run) -> RunRecord:
-    """Return the record of the run with its end states in place of its average over time."""
+def at_end(run: Run) -> Run:
+    """Return the run with its end states in place of its average over time."""
     coupled = _is_coupled(run)
-    return _record(run, coupled, group_count(run.paths, run.estimate.mean.size, coupled))
+    return _with_end_moments(run, coupled, group_count(run.paths, run.estimate.mean.size, coupled))
 
 
-def paired_end_records(first: Run, second: Run) -> tuple[RunRecord, Gaussian]:
-    """Return the first run's record, and the second's estimate as the law. The record has the errors of both.
+def paired_at_end(first: Run, second: Run) -> tuple[Run, Gaussian]:
+    """Return the first run at its end, with the errors of both, and the second's estimate there as the law.
 
     Their groups of paths are paired, so the error bars are right also if the two runs share their noise.
     """
@@ -45,8 +45,8 @@ def paired_end_records(first: Run, second: Run) -> tuple[RunRecord, Gaussian]:
         raise InputError(f"The first run has {size} coordinates and the second {second.estimate.mean.size}.")
     coupled = _is_coupled(first) or _is_coupled(second)
     groups = group_count(min(first.paths, second.paths), size, coupled)
-    record, other = (_record(run, coupled, groups) for run in (first, second))
-    ours, theirs = record.moments, other.moments
+    one, other = (_with_end_moments(run, coupled, groups) for run in (first, second))
+    ours, theirs = one.moments, other.moments
     # A relative error in the second covariance moves the ratios as the opposite one in the first does.
     transport = ours.covariance_operator.root() @ _inverse_root(theirs.covariance_operator)
     if coupled:
@@ -58,8 +58,8 @@ def paired_end_records(first: Run, second: Run) -> tuple[RunRecord, Gaussian]:
         mean_errors=ours.mean_errors - theirs.mean_errors,
         covariance_errors=ours.covariance_errors - transported,
     )
-    errors = EndErrors(record.errors.rough_step_bias + other.errors.rough_step_bias)
-    return replace(record, moments=moments, errors=errors), other.estimate
+    errors = EndErrors(one.errors.rough_step_bias + other.errors.rough_step_bias)
+    return one.with_statistics(moments, errors), other.estimate
 
 
 def _inverse_root(covariance: Operator) -> Operator:
@@ -69,19 +69,17 @@ def _inverse_root(covariance: Operator) -> Operator:
 
 def _is_coupled(run: Run) -> bool:
     """Return whether the end states may be correlated. Starting points of the user's own may make them so."""
-    return not run.estimate.is_diagonal or (unwrap_run(run).start.ndim == 2 and run.estimate.mean.size <= 128)
+    return not run.estimate.is_diagonal or (run.start.ndim == 2 and run.estimate.mean.size <= 128)
 
 
-def _record(run: Run, coupled: bool, groups: int) -> RunRecord:
-    record = unwrap_run(run)
+def _with_end_moments(run: Run, coupled: bool, groups: int) -> Run:
     if run.final is None:
         raise InputError("The run did not keep its end states. Repeat it with keep_final=True.")
-    if isinstance(record.errors, NoLaw) and record.errors.reason in run.notes:  # The moments themselves are unsound.
-        raise InputError(record.errors.reason)
+    if isinstance(run.errors, NoLaw) and run.errors.reason in run.notes:  # The moments themselves are unsound.
+        raise InputError(run.errors.reason)
     moments = _moments_of(run.final, coupled, groups)
-    estimate = moments.law(record.estimate.multiplicities, record.estimate.provenance, record.estimate.notes)
-    errors = EndErrors(record.errors.step_bias_at(run.burn_in + run.steps))
-    return replace(record, estimate=estimate, moments=moments, errors=errors, shortcut=None)
+    errors = EndErrors(run.errors.step_bias_at(run.burn_in + run.steps))
+    return replace(run, shortcut=None).with_statistics(moments, errors)
 
 
 def _moments_of(points: Array, coupled: bool, groups: int) -> Moments:

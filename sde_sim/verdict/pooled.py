@@ -24,7 +24,7 @@ import scipy
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import chunks
 from sde_sim.integrate.moments import FEWEST_GROUPS, POOLED_ABOVE
-from sde_sim.integrate.run import RunRecord
+from sde_sim.integrate.run import Run
 from sde_sim.integrate.systematic_errors import Transient
 from sde_sim.laws.gaussian import Gaussian
 
@@ -38,7 +38,7 @@ _NOISIEST = 0.25  # With a larger typical standard error, the estimates are too 
 _MODES_PLOTTED = 2000
 
 
-def should_pool(run: RunRecord, law: Gaussian) -> bool:
+def should_pool(run: Run, law: Gaussian) -> bool:
     """Return whether the modes are independent, and so many that they are judged as a population."""
     if law.mean.size <= POOLED_ABOVE or not (law.is_diagonal and run.estimate.is_diagonal):
         return False
@@ -151,7 +151,7 @@ class PooledErrors:
     variance_outside_support: float  # the run's largest where the law has none; this one is absolute
 
 
-def _chunk_errors(run: RunRecord, law: Gaussian, modes: slice, about_law_mean: bool) -> PooledErrors:
+def _chunk_errors(run: Run, law: Gaussian, modes: slice, about_law_mean: bool) -> PooledErrors:
     """Pool the errors of some modes. The run's variances are taken about the law's mean, or else about the run's."""
     moments = run.moments.part(modes)
     variances = law.variances[modes]
@@ -192,7 +192,7 @@ def _chunk_errors(run: RunRecord, law: Gaussian, modes: slice, about_law_mean: b
     )
 
 
-def _pooled_errors(run: RunRecord, law: Gaussian, *, about_law_mean: bool) -> PooledErrors:
+def _pooled_errors(run: Run, law: Gaussian, *, about_law_mean: bool) -> PooledErrors:
     errors = [_chunk_errors(run, law, modes, about_law_mean) for modes in chunks(law.mean.size)]
     return PooledErrors(
         mean=_merge([chunk.mean for chunk in errors]),
@@ -205,7 +205,7 @@ def _pooled_errors(run: RunRecord, law: Gaussian, *, about_law_mean: bool) -> Po
     )
 
 
-def examine_pooled(run: RunRecord, law: Gaussian, tolerance: float, transient: Transient) -> Evidence:
+def examine_pooled(run: Run, law: Gaussian, tolerance: float, transient: Transient) -> Evidence:
     """Pool the modes' errors, and hold their distribution against the tolerance."""
     # About the law's mean, the groups' variances are exactly independent. That serves unless the mean is wrong.
     errors = _pooled_errors(run, law, about_law_mean=True)
@@ -251,7 +251,7 @@ def examine_pooled(run: RunRecord, law: Gaussian, tolerance: float, transient: T
     )
 
 
-def _variances_to_plot(run: RunRecord, law: Gaussian, errors: UStatistics) -> AxisVariances:
+def _variances_to_plot(run: Run, law: Gaussian, errors: UStatistics) -> AxisVariances:
     """Return the variances of evenly spaced modes, with limits that hold for one mode at a time."""
     spacing = math.ceil(errors.count / _MODES_PLOTTED)
     if errors.count == law.mean.size:  # This saves a long array of indices.

@@ -8,7 +8,6 @@ import scipy
 
 import sde_sim as ss
 from sde_sim.integrate import optimizer_plans, pilot
-from sde_sim.integrate.run import unwrap_run
 
 HESSIAN = np.array([[2.0, 0.8, 0.0], [0.8, 1.0, -0.3], [0.0, -0.3, 0.6]])
 NOISE = np.array([[1.0, -0.5, 0.2], [-0.5, 2.0, 0.0], [0.2, 0.0, 0.5]])
@@ -26,7 +25,7 @@ def short_runs_are_controlled_too(monkeypatch):
 
 def scores(run):
     """Each entry's error, in its own standard errors."""
-    moments = unwrap_run(run).moments
+    moments = run.moments
     errors = np.r_[moments.mean - EXACT.mean, (moments.covariance - EXACT.covariance)[np.triu_indices(3)]]
     deviations = np.c_[moments.mean_errors, moments.covariance_errors[:, *np.triu_indices(3)]]
     return errors / np.linalg.norm(deviations, axis=0)

@@ -31,7 +31,7 @@ def wide_problem(flat=0):
 
 def as_if_from(device, run):
     """Return a copy of the run that names this device, and has cached nothing from an earlier verdict."""
-    return replace(run, device=device, _errors=replace(run._errors))
+    return replace(run, device=device).with_statistics(run.moments, replace(run.errors))
 
 
 def assert_alike(actual, expected):

@@ -81,7 +81,7 @@ def test_a_saved_run_loads_back_whole(tmp_path, make):
     (run := make()).save(tmp_path / "run.npz")
     loaded = ss.load_run(tmp_path / "run.npz")
     for field in dataclasses.fields(run):
-        if field.name not in ("estimate", "_moments", "_errors"):
+        if field.name not in ("provenance", "find_statistics"):
             np.testing.assert_equal(getattr(loaded, field.name), getattr(run, field.name))
     assert (repr(loaded), repr(ss.compare(loaded, run.estimate))) == (repr(run), repr(ss.compare(run, run.estimate)))
     with pytest.raises(ValueError, match="saved run, not a quadratic"):

@@ -22,7 +22,7 @@ def test_lemma4_agrees_on_plain_steps(diabetes):
     assert (check.verdict, run.shortcut) == ("agree", None)
     ratios = scipy.linalg.eigvalsh(run.estimate.covariance, law.covariance)
     assert check.max_relative_error == pytest.approx(np.abs(ratios - 1).max())
-    assert check.step_bias == pytest.approx(1 / (1 - run.dt * run._errors.chain.process.rates.max() / 2) - 1)
+    assert check.step_bias == pytest.approx(1 / (1 - run.dt * run.errors.chain.process.rates.max() / 2) - 1)
 
 
 def test_the_other_optimizers_law_disagrees(diabetes):
