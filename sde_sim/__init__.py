@@ -24,11 +24,11 @@ from .forecasting.loss.log_files import load_log
 from .forecasting.loss.recorder import Recorder
 from .forecasting.snapshot import Snapshot, forecast, load_snapshot
 from .integrate.run import Run, load_run
-from .integrate.run_optimizer import run_optimizer
 from .integrate.sde import Diffusion
 from .integrate.simulate import simulate
 from .laws.gaussian import Gaussian
 from .laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
+from .optimizer_runs.run_optimizer import run_optimizer
 from .optimizers import SGD, Adagrad, AdamL2, AdamW, Lion, Optimizer, RMSprop, SignSGD
 from .problems import Objective, Quadratic
 from .problems.loading import example_quadratic, load_quadratic

@@ -15,7 +15,7 @@ from sde_sim._support.text import summary
 from sde_sim.errors import DivergenceError, InputError
 from sde_sim.integrate.driver import Block, Observer, drive
 from sde_sim.integrate.ensemble import NumpyEnsemble
-from sde_sim.integrate.optimizer_stepper import OptimizerStepper
+from sde_sim.optimizer_runs.stepper import OptimizerStepper
 from sde_sim.optimizers import Optimizer, checked_optimizer
 from sde_sim.optimizers.schedule import OptimizerSpec, Schedule
 from sde_sim.problems import Objective, Problem, Quadratic, checked_quadratic

@@ -14,10 +14,10 @@ from sde_sim._support.memory import require_memory
 from sde_sim._support.text import brief, warn
 from sde_sim.errors import AssumptionWarning, InputError
 from sde_sim.integrate.events import Ball, Box, Event, LossLevel
-from sde_sim.integrate.optimizer_stepper import problem_and_start
 from sde_sim.integrate.options import RunOptions
 from sde_sim.integrate.sde import Diffusion
 from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
+from sde_sim.optimizer_runs.stepper import problem_and_start
 from sde_sim.optimizers import Optimizer, checked_optimizer
 from sde_sim.problems import Objective, Problem, Quadratic, checked_quadratic
 from sde_sim.problems.objective import ObjectiveLoss

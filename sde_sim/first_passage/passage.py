@@ -18,13 +18,13 @@ from sde_sim.integrate.driver import Block, Observer
 from sde_sim.integrate.ensemble import numpy_launcher
 from sde_sim.integrate.events import LossLevel, Stopping, StoppingEnsemble
 from sde_sim.integrate.execution import even_edges
-from sde_sim.integrate.optimizer_stepper import OptimizerRoute
 from sde_sim.integrate.options import RunOptions
 from sde_sim.integrate.planning.lengths import WORK_LIMIT
 from sde_sim.integrate.solvers import Solver
 from sde_sim.integrate.terms import PYTHON_CALL, ConstantTerm
 from sde_sim.integrate.traced_steps import TracedStep, trace_solver
 from sde_sim.integrate.verification import SAMPLED_PATHS, Sample
+from sde_sim.optimizer_runs.stepper import OptimizerRoute
 from sde_sim.problems import Problem, Quadratic
 from sde_sim.problems.objective import ObjectiveLoss
 from sde_sim.problems.problem import HeavyTailed

@@ -11,13 +11,13 @@ import numpy as np
 from sde_sim._support.checks import Array
 from sde_sim.errors import InputError
 from sde_sim.integrate.events import Event, Stopping
-from sde_sim.integrate.optimizer_stepper import OptimizerRoute
 from sde_sim.integrate.options import RunOptions, core_count
 from sde_sim.integrate.sde import SDE, Diffusion, linear_as_diffusion
 from sde_sim.integrate.solvers import Solver, choose_solver
 from sde_sim.integrate.step_error import StepError, extrapolated, until_decided
 from sde_sim.integrate.verification import SAMPLED_PATHS, Sample, fastest_verified, verify_solver
 from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
+from sde_sim.optimizer_runs.stepper import OptimizerRoute
 from sde_sim.optimizers import Optimizer
 from sde_sim.optimizers.schedule import OptimizerSpec, Schedule
 from sde_sim.problems import Problem

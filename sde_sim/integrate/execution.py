@@ -14,11 +14,11 @@ from sde_sim._support.notes import Note
 from sde_sim.laws.gaussian import UNKNOWN, Provenance
 from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 from sde_sim.linalg import COORDINATES, Axes
+from sde_sim.optimizer_runs.control_variates import ControlVariates
+from sde_sim.optimizers.averaging import Average
 
 from .autocorrelation import LaggedProducts
-from .averaging import Average
 from .backends.protocol import Launcher
-from .control_variates import ControlVariates
 from .driver import Block, Observer, PathEnsemble
 from .moments import Moments, group_count
 from .observations import MeansAtSteps, Observation, ObservedFunction, TimeAverage

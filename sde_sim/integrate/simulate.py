@@ -15,13 +15,13 @@ from sde_sim.errors import InputError
 from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 from sde_sim.linalg import as_operator
 from sde_sim.linalg.decomposition import decomposing_on
+from sde_sim.optimizer_runs.plans import plan_nonlinear_sde
 from sde_sim.theory.nonlinear import NonlinearSDE
 
 from .backends import BACKENDS, fastest_backend, open_backend
 from .backends.protocol import AffineStep, fused_launcher
 from .execution import RunPlan, execute
 from .observations import Functions
-from .optimizer_plans import plan_nonlinear_sde
 from .options import RunOptions, whole_steps
 from .planning.chain import Chain, choose_chain
 from .run import Run

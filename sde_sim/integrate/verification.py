@@ -106,7 +106,7 @@ def verify_rule(
 
     A few coordinates of one path take a step from each sample, with that step's settings, and carry their state on.
     """
-    from .backends.numba.optimizer.rules import compiled_update  # Numba is slow to import.
+    from sde_sim.optimizer_runs.kernels.rules import compiled_update  # Numba is slow to import.
 
     rule = spec.rule
     if is_builtin(rule.update):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim.integrate.backends.numba.optimizer.rules import move_all, moving_with
+from sde_sim.optimizer_runs.kernels.rules import move_all, moving_with
 from sde_sim.optimizers.schedule import OptimizerSpec
 
 from . import network_kernel as network

@@ -18,7 +18,7 @@ from sde_sim._support.code import converted, rebound
 from sde_sim._support.devices import torch_setting
 from sde_sim._support.text import warn
 from sde_sim.errors import CurvatureWarning, InputError
-from sde_sim.integrate.backends.numba.optimizer.rules import OptimizerState
+from sde_sim.optimizer_runs.kernels.rules import OptimizerState
 from sde_sim.optimizers.rule import Rule
 from sde_sim.optimizers.schedule import OptimizerSpec
 from sde_sim.problems.pytorch.examples import ExamplePool, hold_examples

@@ -10,9 +10,9 @@ import numpy as np
 from sde_sim._support.checks import EPSILON
 from sde_sim.errors import InputError, TooFewSamplesError
 from sde_sim.integrate.run import Run
-from sde_sim.integrate.run_optimizer import run_optimizer
 from sde_sim.integrate.simulate import simulate
 from sde_sim.laws.gaussian import Gaussian
+from sde_sim.optimizer_runs.run_optimizer import run_optimizer
 from sde_sim.optimizers import Optimizer, Theory, checked_optimizer
 from sde_sim.pac_bayes.estimation import KLCurve, kl_curve
 from sde_sim.problems import Quadratic

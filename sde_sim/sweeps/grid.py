@@ -10,8 +10,8 @@ import numpy as np
 from sde_sim._support import checks as check
 from sde_sim.errors import InputError
 from sde_sim.grids import distinct, is_axis, require_room, unknown_key
-from sde_sim.integrate.averaging import Average
 from sde_sim.optimizers import OPTIMIZERS, Optimizer, checked_optimizer
+from sde_sim.optimizers.averaging import Average
 from sde_sim.optimizers.settings import PerCoordinate, checked_setting
 from sde_sim.pac_bayes.bounds import sample_count
 from sde_sim.problems import Quadratic, checked_quadratic

@@ -12,11 +12,11 @@ from sde_sim._support.checks import Array
 from sde_sim._support.memory import require_memory
 from sde_sim._support.progress import Progress
 from sde_sim.errors import DivergenceError, InputError
-from sde_sim.integrate.averaging import Average
-from sde_sim.integrate.optimizer_plans import divergence_advice, divergence_distance
 from sde_sim.laws.gaussian import Gaussian
 from sde_sim.linalg import COORDINATES, Axes, Diagonal
+from sde_sim.optimizer_runs.plans import divergence_advice, divergence_distance
 from sde_sim.optimizers import Optimizer, Theory
+from sde_sim.optimizers.averaging import Average
 from sde_sim.optimizers.schedule import Changes, Schedule
 from sde_sim.problems import Quadratic
 from sde_sim.theory.assumptions import problem_provenance

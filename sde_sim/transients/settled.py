@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from sde_sim.errors import InputError, OutOfRangeError
-from sde_sim.integrate.averaged_runs import UNIFORM_NEVER_SETTLES
 from sde_sim.laws.gaussian import Gaussian
+from sde_sim.optimizer_runs.averaged_runs import UNIFORM_NEVER_SETTLES
 from sde_sim.optimizers import Optimizer
 from sde_sim.problems import Quadratic
 from sde_sim.theory.prediction.predict import predicted_law

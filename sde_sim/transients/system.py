@@ -6,9 +6,9 @@ from typing import Protocol
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim.integrate.averaging import Average
 from sde_sim.laws.gaussian import Gaussian
 from sde_sim.linalg import Operator
+from sde_sim.optimizers.averaging import Average
 from sde_sim.optimizers.rule import MomentCoefficients, Number
 from sde_sim.optimizers.schedule import Schedule
 from sde_sim.problems.least_squares import Examples

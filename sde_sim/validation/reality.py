@@ -15,9 +15,9 @@ from sde_sim._support.text import summary
 from sde_sim.errors import InputError, TooFewSamplesError
 from sde_sim.integrate.observations import Vectorised
 from sde_sim.integrate.options import seed_and_key
-from sde_sim.integrate.run_optimizer import run_optimizer
 from sde_sim.integrate.simulate import simulate
 from sde_sim.laws.gaussian import Gaussian
+from sde_sim.optimizer_runs.run_optimizer import run_optimizer
 from sde_sim.optimizers import Optimizer, checked_optimizer
 from sde_sim.pac_bayes.divergence import kl
 from sde_sim.pac_bayes.estimation import kl_estimate

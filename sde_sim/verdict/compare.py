@@ -21,10 +21,10 @@ from typing import Any, overload
 from sde_sim._support import checks as check
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError
-from sde_sim.integrate.control_variates import CONTROLLED, MOST_GAIN
 from sde_sim.integrate.moments import FEWEST_GROUPS
 from sde_sim.integrate.run import Run
 from sde_sim.laws.gaussian import Gaussian, checked_gaussian
+from sde_sim.optimizer_runs.control_variates import CONTROLLED, MOST_GAIN
 
 from .bias import NEGLIGIBLE_SHARE, allow_for_rounding, allow_for_step_bias
 from .directions import examine_every_direction

@@ -7,7 +7,7 @@ import pytest
 import scipy
 
 import sde_sim as ss
-from sde_sim.integrate import optimizer_plans, pilot
+from sde_sim.optimizer_runs import pilot, plans
 
 HESSIAN = np.array([[2.0, 0.8, 0.0], [0.8, 1.0, -0.3], [0.0, -0.3, 0.6]])
 NOISE = np.array([[1.0, -0.5, 0.2], [-0.5, 2.0, 0.0], [0.2, 0.0, 0.5]])
@@ -41,7 +41,7 @@ def test_the_error_bars_are_honest():
 
 @pytest.mark.parametrize("wrong", ["drift", "noise gain"])
 def test_a_wrong_chain_does_not_move_the_estimate(monkeypatch, wrong):
-    right = optimizer_plans.optimizer_surrogate
+    right = plans.optimizer_surrogate
 
     def mistaken(*arguments, **options):
         response = right(*arguments, **options)
@@ -50,7 +50,7 @@ def test_a_wrong_chain_does_not_move_the_estimate(monkeypatch, wrong):
         process = response.process
         return response._replace(process=ss.OrnsteinUhlenbeck(0.75 * process.drift, process.diffusion, process.forcing))
 
-    monkeypatch.setattr(optimizer_plans, "optimizer_surrogate", mistaken)
+    monkeypatch.setattr(plans, "optimizer_surrogate", mistaken)
     run = ss.run_optimizer(PROBLEM, SGD, rng=0)
     assert run.shortcut == "control variates"
     assert np.abs(scores(run)).max() < 4
@@ -58,9 +58,9 @@ def test_a_wrong_chain_does_not_move_the_estimate(monkeypatch, wrong):
 
 
 def test_a_useless_chain_is_found_out(monkeypatch):
-    right = optimizer_plans.optimizer_surrogate
+    right = plans.optimizer_surrogate
     monkeypatch.setattr(
-        optimizer_plans,
+        plans,
         "optimizer_surrogate",
         lambda *a, **k: (it := right(*a, **k))._replace(noise_gain=-1 * it.noise_gain),
     )

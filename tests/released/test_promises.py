@@ -19,6 +19,7 @@ from sde_sim.sweeps import cells
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/expected.json"))
 (INTERFACE,) = Path(__file__).parent.glob("*/interface.json")  # Only the last release's names are promised.
+CHANGELOG = (Path(__file__).parents[2] / "CHANGELOG.md").read_text("utf-8")
 SNAPSHOTS = sorted(Path(__file__).parent.glob("*/snapshot.npz"))
 OPTIMIZER = ss.AdamW(lr=0.01, weight_decay=0.1, batch_size=16)
 RUNS = {"run_sde.npz": "matrix.npz", "run_recorded.npz": "diagonal.npz", "run_optimizer.npz": "least_squares.npz"}
@@ -40,7 +41,8 @@ def test_names_and_arguments():
         if not hasattr(owner, last):
             assert last in [field.name for field in dataclasses.fields(owner)], name
         elif arguments:
-            assert set(arguments) <= set(inspect.signature(getattr(owner, last)).parameters), name
+            gone = set(arguments) - set(inspect.signature(getattr(owner, last)).parameters)
+            assert all(f"`{name}({argument}=)`" in CHANGELOG for argument in gone), name
 
 
 def test_flags():

@@ -13,11 +13,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from sde_sim._support.checks import Array
+from sde_sim.integrate.moments import Moments
 from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 from sde_sim.linalg import Operator, as_operator, symmetrised
 from sde_sim.linalg.lyapunov import lyapunov_by_doubling
-
-from .moments import Moments
 
 CONTROLLED = "control variates"  # as `Run.shortcut` names them
 MOST_GAIN = 16  # A run with them is at most this many times shorter than a plain one.

@@ -9,6 +9,13 @@ from numpy.typing import ArrayLike
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array, agree
 from sde_sim.errors import DivergenceError, InputError
+from sde_sim.integrate.backends.protocol import Launcher
+from sde_sim.integrate.ensemble import numpy_launcher
+from sde_sim.integrate.events import Stopping, StoppingEnsemble
+from sde_sim.integrate.options import RunOptions
+from sde_sim.integrate.solvers import Stepper
+from sde_sim.integrate.traced_steps import TracedStep, trace_optimizer, trace_rule
+from sde_sim.integrate.verification import FastPathDiffers, Sample, verify_rule
 from sde_sim.optimizers import Optimizer
 from sde_sim.optimizers.schedule import CoefficientTable, OptimizerSpec
 from sde_sim.problems import Objective, Problem, Quadratic, checked_quadratic
@@ -16,14 +23,6 @@ from sde_sim.problems.objective import ObjectiveLoss, TracedGradient
 from sde_sim.problems.problem import HeavyTailed, is_heavy
 from sde_sim.theory.prediction.fixed_point import require_weights
 from sde_sim.theory.prediction.predict import gradient_at_location
-
-from .backends.protocol import Launcher
-from .ensemble import numpy_launcher
-from .events import Stopping, StoppingEnsemble
-from .options import RunOptions
-from .solvers import Stepper
-from .traced_steps import TracedStep, trace_optimizer, trace_rule
-from .verification import FastPathDiffers, Sample, verify_rule
 
 
 class OptimizerStepper(Stepper):
@@ -38,7 +37,7 @@ class OptimizerStepper(Stepper):
         self.lr = 0.0  # that of the latest step
 
     def init(self, x: Array) -> None:
-        from .backends.numba.optimizer.rules import OptimizerState  # Numba is slow to import.
+        from .kernels.rules import OptimizerState  # Numba is slow to import.
 
         paths, self._size = x.shape
         self._coefficients = CoefficientTable(self._spec)
@@ -101,7 +100,7 @@ class OptimizerRoute:
         return replace(self, problem=ObjectiveLoss(loss.objective, loop))
 
     def launcher(self, size: int, threads: int, stopping: Stopping | None = None) -> Launcher[StoppingEnsemble]:
-        from .backends.numba.ensemble import numba_launcher
+        from sde_sim.integrate.backends.numba.ensemble import numba_launcher
 
         stepper = OptimizerStepper(self.problem, self.spec, self.batch_size)
         fused = numba_launcher(stepper, self.traced_step, size, threads, stopping=stopping)

@@ -14,8 +14,14 @@ import numpy as np
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import require_memory
 from sde_sim.errors import DivergenceError, InputError
+from sde_sim.integrate.backends.protocol import AffineStep, fused_launcher
+from sde_sim.integrate.execution import RunPlan
+from sde_sim.integrate.options import RunOptions, core_count
+from sde_sim.integrate.planning.lengths import MAX_THINNING, MixingEstimate, RunLength, default_paths
+from sde_sim.integrate.systematic_errors import LinearErrors, NoLaw, SystematicErrors
 from sde_sim.linalg import Dense, Diagonal, alike
 from sde_sim.optimizers import Optimizer, Theory
+from sde_sim.optimizers.averaging import Average
 from sde_sim.optimizers.rule import Values
 from sde_sim.optimizers.schedule import OptimizerSpec, Schedule
 from sde_sim.problems import Quadratic
@@ -26,11 +32,7 @@ from sde_sim.theory.prediction.fixed_point import FixedPoint, RegularisedQuadrat
 from sde_sim.theory.prediction.predict import gradient_at_location
 
 from .averaged_runs import lengthened, with_average
-from .averaging import Average
-from .backends.protocol import AffineStep, fused_launcher
 from .control_variates import CONTROLLED, ControlVariates, Surrogate
-from .execution import RunPlan
-from .options import RunOptions, core_count
 from .pilot import (
     length_from_pilots,
     length_with_control_variates,
@@ -38,9 +40,7 @@ from .pilot import (
     pilot_times,
     safe_thinning,
 )
-from .planning.lengths import MAX_THINNING, MixingEstimate, RunLength, default_paths
-from .planning.surrogate import frozen_surrogate, optimizer_surrogate, settling_steps, shuffled_chain, surrogate_chain
-from .systematic_errors import LinearErrors, NoLaw, SystematicErrors
+from .surrogate import frozen_surrogate, optimizer_surrogate, settling_steps, shuffled_chain, surrogate_chain
 
 _SDE_STEP_BIAS = 0.01  # of the fastest mode's variance, at the nonlinear SDE's default step
 _SDE_LONGEST_STEP = 0.25  # by default, as a share of the momentum's time constant
@@ -245,7 +245,7 @@ def _fused_plan(
 
     With a `step_length`, one step stands for that many of the optimizer's, and its noise is their Gaussian mean.
     """
-    from .backends.numba.optimizer import GradientNoise, OptimizerBackend  # Numba is slow to import.
+    from .kernels import GradientNoise, OptimizerBackend  # Numba is slow to import.
 
     noise = 1 / (optimizer.batch_size * (step_length or 1.0)) * problem.noise_covariance
     hessian, noise = alike(Dense(problem.hessian_operator.matrix) if full_matrix else problem.hessian_operator, noise)

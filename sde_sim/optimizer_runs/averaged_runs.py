@@ -7,17 +7,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sde_sim._support.checks import Array
-
-from .averaging import Average
-from .driver import Block, PathEnsemble
-from .execution import RunPlan
-from .moments import VarianceSums
-from .options import RunOptions
-from .planning.lengths import RunLength
-from .systematic_errors import NoLaw
+from sde_sim.integrate.driver import Block, PathEnsemble
+from sde_sim.integrate.execution import RunPlan
+from sde_sim.integrate.moments import VarianceSums
+from sde_sim.integrate.options import RunOptions
+from sde_sim.integrate.planning.lengths import RunLength
+from sde_sim.integrate.systematic_errors import NoLaw
+from sde_sim.optimizers.averaging import Average
 
 if TYPE_CHECKING:
-    from .backends.numba.cross_moments import RowSums
+    from sde_sim.integrate.backends.numba.cross_moments import RowSums
 
 UNIFORM_NEVER_SETTLES = "A uniform average narrows for as long as it runs, so it has no stationary law."
 # What the default lengths grow by, in the average's time constants.
@@ -51,7 +50,7 @@ class AveragedEnsemble:
         return self._points
 
     def begin_observing(self) -> None:
-        from .backends.numba.cross_moments import RowSums  # Numba is slow to import.
+        from sde_sim.integrate.backends.numba.cross_moments import RowSums  # Numba is slow to import.
 
         origin = self._points[0]
         self._sums = RowSums(self._block, origin) if self._coupled else VarianceSums(self._block.edges, origin)

@@ -11,6 +11,12 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim.errors import InputError
+from sde_sim.integrate.execution import RunPlan, execute, uncorrected_moments
+from sde_sim.integrate.moments import POOLED_ABOVE
+from sde_sim.integrate.options import RunOptions
+from sde_sim.integrate.planning.lengths import WORK_LIMIT, MixingEstimate, RunLength, default_paths
+from sde_sim.integrate.run import Run
+from sde_sim.integrate.systematic_errors import integrated_autocorrelation_times
 from sde_sim.optimizers import Optimizer
 from sde_sim.optimizers.rule import as_table
 from sde_sim.optimizers.schedule import OptimizerSpec, Schedule
@@ -18,12 +24,6 @@ from sde_sim.problems import Quadratic
 from sde_sim.problems.batching import Batching
 
 from .control_variates import MOST_GAIN
-from .execution import RunPlan, execute, uncorrected_moments
-from .moments import POOLED_ABOVE
-from .options import RunOptions
-from .planning.lengths import WORK_LIMIT, MixingEstimate, RunLength, default_paths
-from .run import Run
-from .systematic_errors import integrated_autocorrelation_times
 
 _PILOT_PATHS = 64
 _FIRST_PILOT_STEPS = 1024
@@ -123,7 +123,7 @@ def _is_steady_from(optimizer: Optimizer, first_step: int) -> bool:
     """Return whether the rule moves as far at this step as it does much later. Paths cannot show a change to come."""
     if optimizer.is_builtin:
         return True
-    from .backends.numba.optimizer.rules import OptimizerState  # Numba is slow to import.
+    from .kernels.rules import OptimizerState  # Numba is slow to import.
 
     spec = OptimizerSpec.from_schedule(Schedule(optimizer), 0)
     gradients = np.random.default_rng(0).normal(size=(_PROBED_STEPS, 1))

@@ -12,8 +12,17 @@ from sde_sim._support.checks import Array, Seed
 from sde_sim._support.devices import Precision
 from sde_sim._support.notes import warn_of
 from sde_sim.errors import InputError
+from sde_sim.integrate.execution import Review, RunPlan, execute
+from sde_sim.integrate.observations import Functions
+from sde_sim.integrate.options import RunOptions, core_count
+from sde_sim.integrate.planning.lengths import RunLength
+from sde_sim.integrate.run import Run
+from sde_sim.integrate.solver_runs import WORTH_COMPILING
+from sde_sim.integrate.systematic_errors import LinearErrors, NoLaw
+from sde_sim.integrate.verification import SAMPLED_PATHS, Sample, Samples, fastest_verified, sampled_steps
 from sde_sim.laws.gaussian import Gaussian, Provenance
 from sde_sim.optimizers import Optimizer, checked_optimizer
+from sde_sim.optimizers.averaging import Average
 from sde_sim.optimizers.schedule import Changes, OptimizerSpec, Schedule
 from sde_sim.problems import Objective, Quadratic, checked_quadratic
 from sde_sim.problems.problem import checked_tail_index, is_heavy
@@ -22,17 +31,8 @@ from sde_sim.theory.prediction.fixed_point import require_weights
 from sde_sim.theory.prediction.predict import with_inactive_weights_at_rest
 
 from .averaged_runs import UNIFORM_NEVER_SETTLES, with_average
-from .averaging import Average
-from .execution import Review, RunPlan, execute
-from .observations import Functions
-from .optimizer_plans import QuadraticPlanner
-from .optimizer_stepper import OptimizerRoute, problem_and_start
-from .options import RunOptions, core_count
-from .planning.lengths import RunLength
-from .run import Run
-from .solver_runs import WORTH_COMPILING
-from .systematic_errors import LinearErrors, NoLaw
-from .verification import SAMPLED_PATHS, Sample, Samples, fastest_verified, sampled_steps
+from .plans import QuadraticPlanner
+from .stepper import OptimizerRoute, problem_and_start
 
 _NUMPY_PATHS = 64  # the default, for a problem whose gradients come from Python
 _NEARLY_SETTLED = 0.2  # the largest initial transient at which a run's own estimate stands for the stationary law

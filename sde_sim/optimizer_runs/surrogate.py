@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim.integrate.control_variates import Surrogate
+from sde_sim.integrate.planning.chain import Chain
 from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 from sde_sim.linalg import Dense, Diagonal, Operator
 from sde_sim.problems.batching import Batching
@@ -21,7 +21,7 @@ from sde_sim.theory.prediction.fixed_point import (
     frozen_process,
 )
 
-from .chain import Chain
+from .control_variates import Surrogate
 
 _V_TIME_CONSTANTS = 2  # For about this many, a v that has just started is noisier than a settled one.
 _MOST_STEPS = 1e18
