@@ -19,8 +19,9 @@ from sde_sim._support.result import Result, Summary
 from sde_sim.errors import InputError
 from sde_sim.integrate.driver import Block, drive
 from sde_sim.integrate.options import optional_count, seed_and_key
+from sde_sim.optimizers.schedule import ByStep
 
-from .schedules import Factor, TrainingPlan, group_rates, rate_factors, scheduled_settings, scheduler_notes
+from .schedules import TrainingPlan, group_rates, rate_factors, scheduled_settings, scheduler_notes
 from .statistics import Estimate
 
 if TYPE_CHECKING:
@@ -87,7 +88,7 @@ def continue_training(
     steps: int,
     batch_size: int | None = None,
     sampling: str | None = None,
-    lr_factor: Factor = None,
+    lr_factor: ByStep | None = None,
     scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
     max_grad_norm: float | None = None,
     accumulation: int = 1,
@@ -104,28 +105,16 @@ def continue_training(
 
     Parameters
     ----------
-    model : torch.nn.Module
-        The model at the checkpoint.
-    loss_fn : callable or None
-        Called as ``loss_fn(outputs, targets)``. None takes the model's own ``.loss``.
-    data : DataLoader, Dataset, (inputs, targets), iterable of batches, or callable
-        The training set. A function that returns a batch, or a long iterable, is read as a stream of independent draws.
+    model, loss_fn, data, batch_size, sampling, max_grad_norm, accumulation
+        How the model is trained, as in `Snapshot.from_torch`.
     optimizer : torch.optim.Optimizer or sequence of them
         Any optimizer, with its state. Several may share the weights between them, as Muon and AdamW do.
     steps : int
         The number of steps that each copy takes.
-    batch_size : int, optional
-        The number of examples in a batch. It is needed unless `data` is a DataLoader.
-    sampling : {"shuffle", "replacement"}, optional
-        How batches are drawn. It is needed unless `data` is a DataLoader that draws at random.
     lr_factor : float, array_like or callable, optional
         Multiplies each group's present rate: one number, one for each step, or a function of the step, from 0.
     scheduler : LRScheduler or sequence of them, optional
         In place of `lr_factor`, one scheduler for each optimizer. A copy of it is stepped after every batch.
-    max_grad_norm : float, optional
-        Clips each gradient, as ``clip_grad_norm_`` does.
-    accumulation : int, default 1
-        The number of batches whose mean gradient makes one step.
     paths : int, default 8
         The number of copies, at least 2.
     record_every : int, optional
@@ -259,7 +248,7 @@ def _present_rates(setup: TrainingSetup) -> list[float | None]:
     return [None if rate is None else float(rate) for rate in rates]
 
 
-def _rates_from_factor(setup: TrainingSetup, lr_factor: Factor, steps: int) -> _Rates:
+def _rates_from_factor(setup: TrainingSetup, lr_factor: ByStep | None, steps: int) -> _Rates:
     factors = rate_factors(lr_factor, steps)
     if lr_factor is None:
         unchanged: Groups = [{} for _ in _present_rates(setup)]
@@ -269,7 +258,7 @@ def _rates_from_factor(setup: TrainingSetup, lr_factor: Factor, steps: int) -> _
 
 
 def _rates_from_schedulers(
-    setup: TrainingSetup, given: LRScheduler | Sequence[LRScheduler], lr_factor: Factor, steps: int
+    setup: TrainingSetup, given: LRScheduler | Sequence[LRScheduler], lr_factor: ByStep | None, steps: int
 ) -> _Rates:
     from sde_sim.problems.pytorch.optimizer_copies import without_framework
 

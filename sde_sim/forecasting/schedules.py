@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim._support.devices import require_extra
 from sde_sim._support.memory import require_memory
 from sde_sim._support.notes import Notes, unreliable
 from sde_sim.errors import InputError, OutOfRangeError
+from sde_sim.optimizers.schedule import ByStep, values_by_step
 from sde_sim.problems.batching import Batching
 
 if TYPE_CHECKING:
@@ -21,7 +20,6 @@ if TYPE_CHECKING:
 
     from sde_sim.problems.pytorch.optimizer_copies import Groups
 
-Factor: TypeAlias = "float | ArrayLike | Callable[[int], float] | None"
 _FEWEST_STEPS = 200
 _GROUPS_APART = 0.02  # of the largest factor
 
@@ -33,27 +31,14 @@ class TrainingPlan(NamedTuple):
     batching: Batching
 
 
-def rate_factors(lr_factor: Factor, steps: int) -> Array:
+def rate_factors(lr_factor: ByStep | None, steps: int) -> Array:
     """Return one factor for each step."""
     if hasattr(lr_factor, "optimizer"):
         raise InputError(f"lr_factor is a {type(lr_factor).__name__}. Pass it as scheduler=.")
-    given = [lr_factor(step) for step in range(steps)] if callable(lr_factor) else lr_factor
-    factors = check.real_array("lr_factor", 1.0 if given is None else given)
-    if factors.shape not in ((), (steps,)):
-        raise InputError(
-            f"lr_factor has shape {factors.shape}, but needs one number, or one for each of the {steps:,} steps."
-        )
-    return _not_negative("lr_factor", np.broadcast_to(factors, steps))
+    return values_by_step("lr_factor", 1.0 if lr_factor is None else lr_factor, range(steps))
 
 
-def _not_negative(name: str, factors: Array) -> Array:
-    if factors.min() < 0:
-        step = int(np.argmax(factors < 0))
-        raise InputError(f"{name} must be at least 0, but is {factors[step]:g} at step {step:,}.")
-    return factors
-
-
-def scheduled_settings(scheduler: LRScheduler, lr_factor: Factor, steps: int) -> list[Groups]:
+def scheduled_settings(scheduler: LRScheduler, lr_factor: ByStep | None, steps: int) -> list[Groups]:
     """Return the parameter groups' settings at each of the next steps, from a copy of the scheduler."""
     if lr_factor is not None:
         raise InputError("Give lr_factor or scheduler, not both.")
@@ -61,14 +46,13 @@ def scheduled_settings(scheduler: LRScheduler, lr_factor: Factor, steps: int) ->
     from sde_sim.problems.pytorch.optimizer_copies import scheduled_groups
 
     require_memory(1000 * steps, f"A scheduler's next {steps:,} steps", "Give lr_factor as an array")
-    settings = scheduled_groups(scheduler, steps)
-    _not_negative("The scheduler's rate", group_rates(settings).min(axis=1))
-    return settings
+    return scheduled_groups(scheduler, steps)
 
 
 def group_rates(settings: list[Groups]) -> Array:
-    """Return the learning rates, as (steps, groups)."""
-    return check.real_array("The scheduler's rate", [[group["lr"] for group in groups] for groups in settings])
+    """Return the checked learning rates, as (steps, groups)."""
+    rates = np.array([[group["lr"] for group in groups] for groups in settings])
+    return values_by_step("The scheduler's rate", rates, range(len(rates)), shape=rates.shape[1:])
 
 
 def common_factors(settings: list[Groups], present: Sequence[float]) -> Array:

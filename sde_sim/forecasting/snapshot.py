@@ -14,10 +14,11 @@ from sde_sim._support.devices import require_extra
 from sde_sim._support.notes import Notes, warn_of
 from sde_sim._support.result import Result, Summary
 from sde_sim.errors import InputError
+from sde_sim.optimizers.schedule import ByStep
 
 from .diagnostics import snapshot_notes
 from .forecast import Forecast, changed_batching, checked_steps, forecast_plan
-from .schedules import Factor, TrainingPlan, common_factors, rate_factors, scheduled_settings, scheduler_notes
+from .schedules import TrainingPlan, common_factors, rate_factors, scheduled_settings, scheduler_notes
 from .snapshot_file import FORMAT, from_arrays, to_arrays
 from .spectral_model import SpectralModel
 from .statistics import Estimate
@@ -184,7 +185,7 @@ class Snapshot(Result):
         self,
         *,
         steps: int,
-        lr_factor: Factor = None,
+        lr_factor: ByStep | None = None,
         scheduler: LRScheduler | None = None,
         batch_size: int | None = None,
         sampling: str | None = None,
@@ -298,7 +299,7 @@ def forecast(
     snapshot: Snapshot,
     *,
     steps: int,
-    lr_factor: Factor = None,
+    lr_factor: ByStep | None = None,
     scheduler: LRScheduler | None = None,
     batch_size: int | None = None,
     sampling: str | None = None,

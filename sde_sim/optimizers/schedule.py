@@ -1,7 +1,7 @@
 """An optimizer's settings over the steps of a run, and the tables of them that the kernels read."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -11,14 +11,46 @@ from numpy.typing import ArrayLike
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import require_memory
+from sde_sim._support.text import brief
 from sde_sim.errors import DivergenceError, InputError
 
 from .base import Optimizer
 from .rule import Rule, Values, as_table
 from .settings import require_size
 
-Changes = Mapping[str, Callable[[int], ArrayLike] | ArrayLike]  # what users pass as `schedule`
+ByStep = ArrayLike | Callable[[int], ArrayLike]  # one number, a value for each step, or a function of the step
+Changes = Mapping[str, ByStep]  # what users pass as `schedule`
 _LONGEST_TABLE = 2**13  # steps
+
+
+def values_by_step(
+    name: str,
+    given: ByStep,
+    steps: Sequence[int],
+    *,
+    shape: tuple[int, ...] = (),
+    least: float = 0,
+    below: float = math.inf,
+) -> Array:
+    """Return a setting's checked value at each of these steps, along the first axis. `shape` is that of one value.
+
+    Every argument that changes with the step is read here: `schedule`, `lr`, `lr_factor` and a `scheduler`'s rates.
+    """
+    if hasattr(given, "optimizer"):  # a PyTorch scheduler
+        raise InputError(f"{name} is a {type(given).__name__}. Give a number, an array or a function of the step.")
+    values = check.real_array(name, [given(step) for step in steps] if callable(given) else given)
+    if values.ndim == 0 and not shape:
+        values = np.broadcast_to(values, len(steps))
+    if values.shape != (len(steps), *shape):
+        raise InputError(
+            f"{name} has shape {values.shape}, but needs {(len(steps), *shape)}, with an entry for each of the "
+            f"{len(steps):,} steps in all."
+        )
+    if (wrong := np.argwhere((values < least) | (values >= below))).size:
+        first = wrong[0, 0]
+        allowed = f"at least {least:g}" if below == math.inf else f"from {least:g} to below {below:g}"
+        raise InputError(f"{name} must be {allowed}, but is {brief(values[first])} at step {steps[first]:,}.")
+    return values
 
 
 class Schedule:
@@ -39,20 +71,18 @@ class Schedule:
         if self.final is optimizer and self._values:
             self._steady_from = math.inf
 
-    def _evaluate(self, name: str, source: Callable[[int], ArrayLike] | ArrayLike, length: int) -> Array:
+    def _evaluate(self, name: str, source: ByStep, length: int) -> Array:
         """Return one setting's checked values, with the steps along the last axis."""
         check.choice(f"A schedule's key for {self.optimizer.label}", name, self.optimizer.schedulable)
-        label = f"schedule[{name!r}]"
-        shape = (length, *np.shape(getattr(self.optimizer, name)))
         require_memory(128 * length, f"A schedule of {length:,} steps")
-        values = check.real_array(label, [source(step) for step in range(length)] if callable(source) else source)
-        if values.shape != shape:
-            raise InputError(f"{label} gives shape {values.shape}, but a run of {length:,} steps in all needs {shape}.")
         if name == "lr":
-            _refuse_steps(values < 0, values, f"{label} must be at least 0")
+            least, below = 0.0, math.inf
         elif self.optimizer.is_builtin:  # its other settings are decay rates, such as betas
-            _refuse_steps((values < 0) | (values >= 1), values, f"{label} must be from 0 to below 1")
-        return values.T
+            least, below = 0.0, 1.0
+        else:
+            least, below = -math.inf, math.inf
+        shape = np.shape(getattr(self.optimizer, name))
+        return values_by_step(f"schedule[{name!r}]", source, range(length), shape=shape, least=least, below=below).T
 
     def _final(self) -> Optimizer:
         """Return the settings at the last step, or the optimizer's own if its learning rate ends at zero."""
@@ -86,12 +116,6 @@ class Schedule:
     def coefficients(self, first: int, steps: int) -> Values:
         varying, counts = self.settings_over(first, steps)
         return varying.update_coefficients(counts)
-
-
-def _refuse_steps(wrong: Array, values: Array, requirement: str) -> None:
-    if wrong.any():
-        step = np.argwhere(wrong)[0, 0]
-        raise InputError(f"{requirement}, but is {values[step]} at step {step}.")
 
 
 def _last_change(values: Array) -> int:

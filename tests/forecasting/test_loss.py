@@ -125,6 +125,26 @@ def test_a_log_with_nothing_to_fit_is_refused(arguments, message):
         ss.fit_loss(ss.TrainingLog(**{"steps": STEPS, "loss": 2 + 9 / STEPS**0.5, "lr": 0.1} | arguments))
 
 
+@pytest.mark.parametrize(
+    ("rates", "message"),
+    [([0.1, 0.1], r"needs \(3,\)"), (lambda step: 1 - step, r"at least 0, but is -1 at step 2"), (np.nan, "finite")],
+)
+def test_every_spelling_of_a_schedule_is_read_alike(law, rates, message):
+    for call in (
+        lambda: law.forecast(steps=3, lr=rates),
+        lambda: ss.TrainingLog(steps=[1, 2, 3], loss=[3, 2, 1], lr=rates),
+        lambda: ss.load_snapshot().forecast(steps=3, lr_factor=rates),
+        lambda: ss.evolve(PROBLEM, ss.SGD(batch_size=4), x0=2, steps=3, schedule={"lr": rates}),
+    ):
+        with pytest.raises(ss.InputError, match=message):
+            call()
+
+
+def test_one_number_stands_for_every_step():
+    path = ss.evolve(PROBLEM, ss.SGD(batch_size=4), x0=2, steps=10, schedule={"lr": 0.5})
+    np.testing.assert_array_equal(2 + path.excess_loss, exact(CONSTANT[:10]))
+
+
 def test_a_long_noisy_training_log_is_thinned():
     steps = np.arange(1, 200_001)
     noisy = 2 + 20 / np.sqrt(steps) + np.random.default_rng(0).normal(0, 0.1, steps.size)

@@ -17,6 +17,7 @@ from sde_sim._support.notes import warn_of
 from sde_sim._support.result import Result, Summary
 from sde_sim.errors import InputError
 from sde_sim.forecasting.snapshot import Snapshot, require_snapshot
+from sde_sim.optimizers.schedule import ByStep, values_by_step
 
 from .evidence import thinned
 from .fit import Fit, fit_logs
@@ -24,7 +25,7 @@ from .limits import fit_notes, forecast_notes
 from .log import TrainingLog, recorded_log
 from .log_files import load_log
 from .model import Course
-from .rates import Rate, Rates, checked_rates
+from .rates import Rates
 from .recorder import Recorder
 from .recording import EXAMPLE
 
@@ -104,7 +105,7 @@ class LossLaw(Result):
     log: TrainingLog  # the first, from which forecasts go on
 
     def forecast(
-        self, *, steps: int, lr: Rate | None = None, start: int | None = None, batch_factor: float = 1
+        self, *, steps: int, lr: ByStep | None = None, start: int | None = None, batch_factor: float = 1
     ) -> LossForecast:
         """Forecast the loss at each of the next steps, with a 90% interval.
 
@@ -132,10 +133,9 @@ class LossLaw(Result):
         True
         """
         steps, start, batch_factor = self._checked(steps, start, batch_factor)
-        if callable(lr):
-            lr = [lr(step) for step in range(steps)]
-        present = float(self.log.rates.before(np.array([start]))[0]) if start else self.lr
-        curve = self._forecast(checked_rates(present if lr is None else lr, steps), start, batch_factor)
+        if lr is None:
+            lr = self.log.rates.before(np.array([start]))[0] if start else self.lr
+        curve = self._forecast(values_by_step("lr", lr, range(steps)), start, batch_factor)
         warn_of(curve.notes)
         return curve
 

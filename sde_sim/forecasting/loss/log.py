@@ -10,8 +10,9 @@ from sde_sim._support.checks import Array, frozen
 from sde_sim._support.notes import Notes, info, unreliable
 from sde_sim._support.result import Result, Summary
 from sde_sim.errors import InputError
+from sde_sim.optimizers.schedule import ByStep, values_by_step
 
-from .rates import Rate, Rates, checked_rates
+from .rates import Rates, even_edges
 from .recording import Recording
 
 FEWEST_LOSSES = 8
@@ -59,7 +60,7 @@ class TrainingLog(Result):
         *,
         steps: ArrayLike,
         loss: ArrayLike,
-        lr: Rate | Rates,
+        lr: ByStep | Rates,
         kind: str = "loss",
         notes: Notes = (),
         recording: Recording | None = None,
@@ -144,9 +145,12 @@ def checked_steps(name: str, steps: ArrayLike) -> Array:
     return array
 
 
-def rates_from(lr: Rate, steps: Array) -> Rates:
+def rates_from(lr: ByStep, steps: Array) -> Rates:
     """Return the rates of a run, from a function of the step, one number, or a value at each of these steps."""
     last = int(steps.max())
     if callable(lr):
-        return Rates.from_function(lr, last)
-    return Rates.from_samples(*last_at_each_step(steps, checked_rates(lr, len(steps))), last)
+        edges = even_edges(last)
+        middles = (edges[:-1] + edges[1:] - 1) // 2
+        return Rates.from_stretches(edges, values_by_step("lr", lr, middles.astype(int).tolist()))
+    logged = values_by_step("lr", lr, steps.astype(int).tolist())
+    return Rates.from_samples(*last_at_each_step(steps, logged), last)

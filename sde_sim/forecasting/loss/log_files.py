@@ -15,9 +15,10 @@ from sde_sim._support.checks import Array
 from sde_sim._support.devices import require_extra
 from sde_sim._support.memory import require_memory
 from sde_sim.errors import InputError
+from sde_sim.optimizers.schedule import ByStep
 
 from .log import FEWEST_LOSSES, TrainingLog, checked_steps, rates_from, recorded_log, too_few_validation_notes
-from .rates import Rate, Rates
+from .rates import Rates
 from .recording import Recording
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ def load_log(
     source: str | os.PathLike[str] | pandas.DataFrame,
     *,
     loss: str | None = None,
-    lr: str | Rate | None = None,
+    lr: str | ByStep | None = None,
     step: str | None = None,
 ) -> TrainingLog:
     """Read a run's losses and learning rates. The validation loss is taken where there is one.
@@ -150,7 +151,7 @@ class _Table:
         self._frame = frame.set_axis(names, axis=1)
         self._columns = [name for name in names if not name.endswith(("__MIN", "__MAX"))]  # W&B's copies
 
-    def log(self, loss: str | None, lr: str | Rate | None, step: str | None) -> TrainingLog:
+    def log(self, loss: str | None, lr: str | ByStep | None, step: str | None) -> TrainingLog:
         step = self._chosen("step", step, self._step_columns)
         steps = self._numbers(step)
         if self._frame[step].astype(str).str.fullmatch(r"\d{1,3}(\.\d{3})+").any():

@@ -1,18 +1,13 @@
 """A learning rate over the steps of a run."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
-from sde_sim.errors import InputError
 
-Rate = ArrayLike | Callable[[int], float]  # what users pass as `lr`
-_MOST_CALLS = 2**17  # of a function. In a longer run it is read on an even grid.
+_MOST_STRETCHES = 2**17  # A longer run is read on an even grid, so that a function is not called at every step.
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,15 +22,9 @@ class Rates:
         return cls(np.arange(len(rates) + 1.0), np.append(0.0, np.cumsum(rates, dtype=float)))
 
     @classmethod
-    def from_function(cls, rate: Callable[[int], float], steps: int) -> Self:
-        edges = _edges(steps)
-        middles = ((edges[:-1] + edges[1:] - 1) // 2).astype(int).tolist()
-        return cls.from_stretches(edges, checked_rates([rate(step) for step in middles], len(middles)))
-
-    @classmethod
     def from_samples(cls, at: Array, rates: Array, steps: int) -> Self:
         """Join logged rates by straight lines. Before the first and after the last, the rate is taken as constant."""
-        edges = _edges(steps)
+        edges = even_edges(steps)
         return cls.from_stretches(edges, np.interp((edges[:-1] + edges[1:] + 1) / 2, at, rates))
 
     @classmethod
@@ -62,15 +51,6 @@ class Rates:
         return Rates(np.append(self.steps[kept], start + later.steps), np.append(self.sums[kept], so_far + later.sums))
 
 
-def _edges(steps: int) -> Array:
-    return np.linspace(0, steps, min(steps, _MOST_CALLS) + 1).round()
-
-
-def checked_rates(lr: ArrayLike, count: int) -> Array:
-    """Return one rate for each of `count` steps. One number stands for all."""
-    if hasattr(lr, "optimizer"):
-        raise InputError(f"lr is a {type(lr).__name__}. Give the rate itself: a number, an array or a function.")
-    rates = check.vector("lr", lr, count)
-    if rates.min() < 0:
-        raise InputError(f"lr must be at least 0, but is {rates.min():g} at entry {rates.argmin():,}.")
-    return rates
+def even_edges(steps: int) -> Array:
+    """Cut a run into stretches, of one step each unless it is very long, and return the steps between them."""
+    return np.linspace(0, steps, min(steps, _MOST_STRETCHES) + 1).round()
