@@ -102,7 +102,7 @@ class Training:
 
 
 @dataclass
-class Theory:
+class Modelling:
     """The options that choose the SDE and the PAC-Bayes bound."""
 
     model: Annotated[str, Option(metavar="|".join(_LINEAR), help="The SDE's preconditioner.")] = "paper"

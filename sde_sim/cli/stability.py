@@ -7,7 +7,7 @@ from typer import Option
 
 from sde_sim._support import checks as check
 from sde_sim.optimizers import Adagrad, AdamL2, AdamW
-from sde_sim.report.page import plain_document
+from sde_sim.report.page import json_fields, plain_document
 
 from .options import with_groups
 from .output import Output
@@ -58,7 +58,11 @@ def stability(experiment: Experiment, output: Output) -> None:
         for label, optimizer in optimizers.items()
     }
     records = [
-        {"optimizer": runs.optimizer.name, **final_values(runs), "estimates": runs.estimates and asdict(runs.estimates)}
+        {
+            "optimizer": runs.optimizer.name,
+            **final_values(runs),
+            "estimates": runs.estimates and json_fields(runs.estimates),
+        }
         for runs in results.values()
     ]
     document = plain_document("stability", settings, records)

@@ -29,7 +29,7 @@ def _axis(description: str) -> Any:
 
 
 @dataclass
-class Axes:
+class AxisOptions:
     """The settings that may be lists. Each is text here, and `study_file.py` parses it."""
 
     optimizer: Annotated[list[str] | None, _axis(f"{', '.join(OPTIMIZERS)}. By default both: AdamW, Adam+L2.")] = None
@@ -63,7 +63,7 @@ def sweep(
     *,
     files: Annotated[list[Path] | None, Argument(help="Hessians, and at most one .toml of settings.")] = None,
     config: Annotated[Path | None, Option(metavar="TOML", help="The same settings; flags override them.")] = None,
-    axes: Axes,
+    axes: AxisOptions,
     simulate: Annotated[bool, Option("--simulate", help="Also simulate each cell's SDE.")] = False,
     real: Annotated[bool, Option("--real", help="Also run the real optimizer in each cell.")] = False,
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="A Dask scheduler; else the local cores.")] = None,

@@ -10,7 +10,7 @@ from sde_sim.integrate.backends import BACKENDS
 from sde_sim.report.page import document
 from sde_sim.verdict.evidence import worst
 
-from .options import STATUS, OptionalFile, Reading, RequiredFile, Running, Theory, Training, with_groups
+from .options import STATUS, Modelling, OptionalFile, Reading, RequiredFile, Running, Training, with_groups
 from .output import Output
 
 
@@ -32,7 +32,7 @@ def validate(
     *,
     file: OptionalFile = None,
     training: Training,
-    theory: Theory,
+    modelling: Modelling,
     reading: Reading,
     running: Running,
     solving: Solving,
@@ -43,7 +43,7 @@ def validate(
     from sde_sim.validation.study import study
 
     optimizers = training.optimizers()
-    assumptions = theory.arguments()
+    assumptions = modelling.arguments()
     seed = output.chosen_seed()
     check.tolerance(solving.tolerance, "--tolerance")
     source, problem = reading.load(file, solving.device)
@@ -62,13 +62,13 @@ def validate(
 
 
 @with_groups
-def bound(file: RequiredFile, training: Training, theory: Theory, reading: Reading, output: Output) -> None:
+def bound(file: RequiredFile, training: Training, modelling: Modelling, reading: Reading, output: Output) -> None:
     """PAC-Bayes bounds from the closed forms, without simulating."""
     from sde_sim.validation.page import finding_record, findings_page
     from sde_sim.validation.study import study
 
     optimizers = training.optimizers()
-    assumptions = theory.arguments()
+    assumptions = modelling.arguments()
     source, problem = reading.load(file)
     output.prepare("bound", file)
     findings = [study(problem, optimizer, **assumptions) for optimizer in optimizers]

@@ -42,16 +42,15 @@ def quadratic_constants(problem: Quadratic, *, x0: ArrayLike, gradient_bound: fl
     >>> quadratic_constants(Quadratic.from_diagonal([1, 4]), x0=[2, 0], gradient_bound=10).initial_gap
     2.0
     """
-    loss = checked_quadratic(problem)
-    loss.curvature.require_basis("What AdamW does")
+    checked_quadratic(problem).curvature.require_basis("What AdamW does")
     start = check.vector("x0", x0, problem.dim)
     curved = problem.curvatures[problem.curvatures > 0]
-    noise = max(loss.noise_at(point).diagonal().sum() for point in (start, loss.location))
+    noise = max(problem.noise_at(point).diagonal().sum() for point in (start, problem.location))
     return Constants(
         smoothness=problem.curvatures.max(),
         gradient_bound=gradient_bound,
         noise_variance=noise,
-        initial_gap=loss.excess_loss_at(start),
+        initial_gap=problem.excess_loss_at(start),
         pl_constant=curved.min(initial=np.inf),
     )
 

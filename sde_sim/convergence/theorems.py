@@ -14,16 +14,19 @@ import numpy as np
 import scipy
 
 from sde_sim._support import checks as check
-from sde_sim._support.text import summary
+from sde_sim._support.notes import Note, info, unreliable
+from sde_sim._support.result import Result, Summary
 from sde_sim.errors import InputError
 from sde_sim.optimizers import AdamW
 
-UNPROVEN = "The guarantee is unproven for weight_decay > 0: the lemma that it rests on is false there."
+_UNPROVEN = unreliable(
+    "unproven", "The guarantee is unproven for weight_decay > 0: the lemma that it rests on is false there."
+)
 _SUMMED = 1000  # terms; an integral gives the rest
 
 
-@dataclass(frozen=True, kw_only=True)
-class Constants:
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Constants(Result):
     """What the convergence theorems assume about the loss F and its gradient noise.
 
     Parameters
@@ -52,19 +55,29 @@ class Constants:
     pl_constant: float | None = None  # μ
 
     def __post_init__(self) -> None:
-        given = {name: value for name, value in vars(self).items() if name != "pl_constant" or value is not None}
-        vars(self).update({name: check.number(name, value, above=0) for name, value in given.items()})
+        vars(self).update({name: check.number(name, value, above=0) for name, value in self._given().items()})
+
+    def _given(self) -> dict[str, float]:
+        names = ["smoothness", "gradient_bound", "noise_variance", "initial_gap"]
+        if self.pl_constant is not None:
+            names.append("pl_constant")
+        return {name: getattr(self, name) for name in names}
+
+    def _summary(self) -> Summary:
+        return "Constants of the convergence theorems", self._given()
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class Prescription:
-    """The optimizer and the number of steps that a theorem asks for. `run` tries it."""
+class Prescription(Result):
+    """The optimizer and the number of steps that a theorem asks for. `run` tries it.
+
+    The notes name the side conditions that bind, and say if the guarantee is unproven.
+    """
 
     optimizer: AdamW  # in the paper's convention; with a schedule, at its first step
     steps: int
     target: float  # ε, on the root mean square of the gradient
     constants: Constants
-    notes: tuple[str, ...]  # the side conditions that bind, and whether the guarantee is proven
     _shift: float | None = None  # k₀: the rate and the paper's β₁ fall as 1 / √(step + shift)
 
     @property
@@ -79,13 +92,13 @@ class Prescription:
             "betas": lambda step: (1 - (1 - beta1) * math.sqrt(shift / (step + shift)), beta2),
         }
 
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         falling = "" if self._shift is None else f", falling as 1 / sqrt(step + {self._shift:.4g})"
         rows = {
             "lr": f"{self.optimizer.lr:.4g}{falling}",
             "1 - betas[0]": f"{1 - self.optimizer.betas[0]:.4g}{falling}",
         }
-        return "\n".join([summary(f"{self.steps:,} steps for a gradient of {self.target:.4g}", rows), *self.notes])
+        return f"{self.steps:,} steps for a gradient of {self.target:.4g}", rows
 
 
 class _Setting:
@@ -114,14 +127,14 @@ class _Setting:
             )
 
     def prescribe(
-        self, rate: float, grad_weight: float, steps: float, notes: list[str], shift: float | None = None
+        self, rate: float, grad_weight: float, steps: float, notes: list[Note], shift: float | None = None
     ) -> Prescription:
         if 1 - grad_weight == 1:
             raise InputError(
                 f"The prescribed 1 - betas[0] is {grad_weight:.2g}, below float64's rounding. Raise eps or target."
             )
         if self._base.weight_decay != 0:
-            notes = [*notes, UNPROVEN]
+            notes = [*notes, _UNPROVEN]
         return Prescription(
             optimizer=replace(self._base, lr=rate, betas=(1 - grad_weight, self._base.betas[1]), convention="paper"),
             steps=math.ceil(steps),
@@ -180,9 +193,9 @@ def theorem1(
     )
     notes = []
     if wanted > 1:
-        notes.append("1 - betas[0] is held at 1.")
+        notes.append(info("no-momentum", "1 - betas[0] is held at 1."))
     if rate == setting.rate_cap:
-        notes.append("lr is held at the descent condition's cap.")
+        notes.append(info("capped-rate", "lr is held at the descent condition's cap."))
     return setting.prescribe(rate, grad_weight, steps, notes)
 
 
@@ -239,6 +252,8 @@ def theorem2(
 
 def _falling_steps(setting: _Setting, gamma: float, shift: float) -> int:
     """Return the first T with [2 c₂ Δ + (c₂ σ² / (c₁ b)) (η₀ / β₁,₀ + Σ η β₁)] / Σ η ≤ ε²."""
+    # With β₁ = γ / √(k + k₀) at step k, Σ β₁² is γ² (ψ(T + k₀) − ψ(k₀)), where ψ is the digamma function. Σ β₁ has no
+    # closed form, so its first terms are summed, and the rest are the integral 2γ (√last − √first).
     roots = np.cumsum((np.arange(_SUMMED) + shift) ** -0.5)
 
     def meets(steps: int) -> bool:

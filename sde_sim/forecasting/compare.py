@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sde_sim._support.result import Result, Summary
+from sde_sim._support.result import Summary
 from sde_sim.errors import InputError
-from sde_sim.verdict.compare import compare_results, mismatch
+from sde_sim.verdict.compare import BaseComparison, compare_results, mismatch
 from sde_sim.verdict.evidence import AGREE, DISAGREE, verdict
 from sde_sim.verdict.intervals import ALPHA, ratio_limits, t_quantile
 
@@ -20,22 +20,14 @@ _SAME_SCHEDULE = 0.02  # of the largest factor
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class CurveComparison(Result):
+class CurveComparison(BaseComparison):
     """Whether a measured noise loss matches its forecast, on average over each third of the run.
 
     Errors are relative to the forecast, or to a tenth of the floor with replacement where that is larger.
     The notes are the forecast's.
     """
 
-    verdict: str  # "agree", "disagree" or "inconclusive"
-    reason: str
-    tolerance: float
-    max_relative_error: float
     ratio_interval: tuple[float, float]  # holds 1 + the true error of every third
-    sampling_error: float  # the widest half-interval
-
-    def __bool__(self) -> bool:
-        return self.verdict == AGREE
 
     def _summary(self) -> Summary:
         low, high = self.ratio_interval

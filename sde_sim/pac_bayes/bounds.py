@@ -21,27 +21,30 @@ from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
-from sde_sim._support.text import summary
+from sde_sim._support.notes import Notes, info, unreliable
+from sde_sim._support.result import Result, Summary
 from sde_sim.laws.gaussian import Gaussian, sum_over_modes
 
-from .divergence import (
-    KLStatistics,
-    checked_posterior,
-    checked_prior,
-    divergence_notes,
-    kl_notes,
-    kl_statistics,
-    probe_error,
-)
+from .divergence import KLStatistics, checked_prior, kl_notes, kl_statistics, probe_error, require_posterior
 
 ASSUMED_SAMPLES = 50_000
 # The best prior variance is sought among exp(j × _GRID_SPACING), for the integers j up to _GRID_END in size.
 _GRID_SPACING = 0.01
 _GRID_END = 10_000
+_ASSUMED_SAMPLES_NOTE = unreliable(
+    "assumed-samples",
+    f"The number of training examples is unknown, so n = {ASSUMED_SAMPLES:,} was assumed. Give samples (--samples).",
+)
+_OTHER_SUPPORT = info(
+    "infinite-kl", "The KL is infinite, because the law and the prior do not vary in the same directions."
+)
+_TRAINED_PRIOR = info(
+    "trained-prior", "The prior is a law of trained weights. The bound holds only if they were trained on other data."
+)
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class Bound:
+class Bound(Result):
     """A PAC-Bayes bound, and the KL divergence behind it.
 
     Attributes
@@ -62,7 +65,7 @@ class Bound:
     failure_probability : float
     kl_standard_error : float or None
         If the spectrum was estimated from several Lanczos probes, the standard error of the KL across them.
-    notes : tuple of str
+    notes : tuple of Note
         What the result assumes or lacks.
     """
 
@@ -76,7 +79,6 @@ class Bound:
     samples: int
     failure_probability: float
     kl_standard_error: float | None = None
-    notes: tuple[str, ...] = ()
 
     @property
     def vacuous(self) -> bool:
@@ -91,8 +93,8 @@ class Bound:
         # The derivative of `gap` in the KL is 8 / (n × value).
         return 8 * self.kl_standard_error / (self.samples * self.value)
 
-    def __repr__(self) -> str:
-        rows = {
+    def _summary(self) -> Summary:
+        return f"{self.name}: {self.value:.6g}{' (vacuous)' if self.vacuous else ''}", {
             "KL": self.kl,
             "  error across probes": self.kl_standard_error,
             "  from the mean": self.kl_mean,
@@ -101,9 +103,7 @@ class Bound:
             "union penalty": self.union_penalty or None,
             "samples": self.samples,
             "failure probability": self.failure_probability,
-            "note": " ".join(self.notes),
         }
-        return summary(f"{self.name}: {self.value:.6g}{' (vacuous)' if self.vacuous else ''}", rows)
 
 
 def gap_bound(
@@ -143,15 +143,13 @@ def gap_bound(
     >>> round(gap_bound(Gaussian([0.0], [0.1]), samples=50_000).value, 4)
     0.0681
     """
-    posterior = checked_posterior(law)
-    samples, sample_notes = sample_count(posterior.provenance.samples, samples)
+    require_posterior(law)
+    samples, sample_notes = sample_count(law.provenance.samples, samples)
     samples, failure_probability = _checked_confidence(samples, failure_probability)
     if prior is not None:
-        bound = _gap_bound_for(
-            posterior, checked_prior(prior, prior_variance, prior_mean), samples, failure_probability
-        )
+        bound = _gap_bound_for(law, checked_prior(prior, prior_variance, prior_mean), samples, failure_probability)
         return replace(bound, notes=bound.notes + sample_notes)
-    statistics = kl_statistics(posterior, prior_mean)
+    statistics = kl_statistics(law, prior_mean)
     if isinstance(prior_variance, str):
         check.choice("prior_variance, if not a number,", prior_variance, ("best",))
         rho, penalty = best_prior(statistics)
@@ -172,19 +170,19 @@ def gap_bound(
         union_penalty=penalty,
         samples=samples,
         failure_probability=failure_probability,
-        kl_standard_error=probe_error(posterior, rho),
-        notes=kl_notes(posterior, kl, rho, prior_mean) + sample_notes,
+        kl_standard_error=probe_error(law, rho),
+        notes=kl_notes(law, kl, lambda other: float(kl_statistics(other, prior_mean).kl(rho))) + sample_notes,
     )
 
 
-def _gap_bound_for(posterior: Gaussian, prior: Gaussian, samples: int, failure_probability: float) -> Bound:
-    terms = posterior.divergence_from(prior)
+def _gap_bound_for(law: Gaussian, prior: Gaussian, samples: int, failure_probability: float) -> Bound:
+    terms = law.divergence_from(prior)
     kl = sum(terms)
-    notes: tuple[str, ...] = ("The KL is infinite, because the law and the prior do not vary in the same directions.",)
+    notes: Notes = (_OTHER_SUPPORT,)
     if math.isfinite(kl):
-        notes = divergence_notes(posterior, kl, lambda other: sum(other.divergence_from(prior)))
+        notes = kl_notes(law, kl, lambda other: sum(other.divergence_from(prior)))
     if prior.provenance.optimizer is not None:
-        notes += ("The prior is a law of trained weights. The bound holds only if they were trained on other data.",)
+        notes += (_TRAINED_PRIOR,)
     return Bound(
         name="Gap bound",
         value=float(gap(kl, samples, failure_probability)),
@@ -193,7 +191,7 @@ def _gap_bound_for(posterior: Gaussian, prior: Gaussian, samples: int, failure_p
         kl_covariance=terms.from_covariance,
         samples=samples,
         failure_probability=failure_probability,
-        kl_standard_error=probe_error(posterior, prior.variances) if math.isfinite(kl) else None,
+        kl_standard_error=probe_error(law, prior.variances) if math.isfinite(kl) else None,
         notes=notes,
     )
 
@@ -215,10 +213,11 @@ def _maurer_budget(kl: float, samples: int, failure_probability: float) -> float
     return (kl + math.log(2 * math.sqrt(samples) / failure_probability)) / samples
 
 
-def best_prior(statistics: KLStatistics) -> tuple[float, float]:
+def best_prior(statistics: KLStatistics[float]) -> tuple[float, float]:
     """Return the prior variance on the grid that minimises the KL plus the union bound's penalty, and that penalty."""
     indices = np.arange(-_GRID_END, _GRID_END + 1)
     variances = np.exp(_GRID_SPACING * indices)
+    # Prior j gets the share 2 / (3 (|j| + 1)(|j| + 2)) of τ. In the bound, that adds −ln(share) to the KL.
     penalties = np.log(1.5 * (np.abs(indices) + 1.0) * (np.abs(indices) + 2))
     costs = statistics.kl(variances) + penalties
     # An infinite KL prefers no prior, so it gets the cheapest.
@@ -262,14 +261,15 @@ def printed_bound(
     >>> round(printed_bound(Gaussian([0.0], [0.1]), minimum=[0.0]).value, 4)
     0.0687
     """
-    posterior = checked_posterior(law)
-    statistics = kl_statistics(posterior)
-    samples, sample_notes = sample_count(posterior.provenance.samples, samples)
+    require_posterior(law)
+    statistics = kl_statistics(law)
+    samples, sample_notes = sample_count(law.provenance.samples, samples)
     samples, failure_probability = _checked_confidence(samples, failure_probability)
     rho = check.number("prior_variance", prior_variance, above=0)
-    minimum = check.vector("minimum", minimum, posterior.mean.size)
+    minimum = check.vector("minimum", minimum, law.mean.size)
 
-    kl_mean = sum_over_modes(minimum**2, posterior.multiplicities) / (4 * rho)
+    # The printed formula is that of `gap` for KL = (err term + ‖x*‖² / (2ρ) − d/2) / 2.
+    kl_mean = sum_over_modes(minimum**2, law.multiplicities) / (4 * rho)
     kl_covariance = float(statistics.err_term(rho) - statistics.dim / 2) / 2
     kl = kl_mean + kl_covariance
     return Bound(
@@ -329,22 +329,20 @@ def _invert_bernoulli_kl(risk: float, budget: float) -> float:
     def excess(p: float) -> float:
         return float(scipy.special.rel_entr(risk, p) + scipy.special.rel_entr(1 - risk, 1 - p)) - budget
 
+    # kl(q ‖ p) = q ln(q / p) + (1 − q) ln((1 − q) / (1 − p)) rises from 0 at p = q, and is infinite at p = 1.
     almost_one = math.nextafter(1.0, 0.0)
     if risk >= almost_one or excess(almost_one) <= 0:
         return 1.0
     return float(scipy.optimize.brentq(excess, risk, almost_one, xtol=1e-16))
 
 
-def sample_count(known: int | None, given: int | None) -> tuple[int, tuple[str, ...]]:
+def sample_count(known: int | None, given: int | None) -> tuple[int, Notes]:
     """Return n and its notes. It is the one given, or else the one that the problem knows, or else an assumed one."""
     if given is not None:
         return given, ()
     if known is not None:
         return known, ()
-    note = (
-        f"The number of training examples is unknown, so n = {ASSUMED_SAMPLES:,} was assumed. Give samples (--samples)."
-    )
-    return ASSUMED_SAMPLES, (note,)
+    return ASSUMED_SAMPLES, (_ASSUMED_SAMPLES_NOTE,)
 
 
 def _checked_confidence(samples: int, failure_probability: float) -> tuple[int, float]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,13 +13,21 @@ from numpy.typing import ArrayLike
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import chunks
+from sde_sim._support.notes import Notes, info, unreliable
 from sde_sim.errors import InputError
 from sde_sim.laws.gaussian import Gaussian, checked_gaussian, sum_over_modes
 
-INFINITE_KL_NOTE = (
+INFINITE_KL_NOTE = info(
+    "infinite-kl",
     "The KL is infinite because the law has zero variance in some directions, which no gradient noise reaches. "
-    "Set a floor (--floor) for the curvature or, if you gave the noise, give it full rank."
+    "Set a floor (--floor) for the curvature or, if you gave the noise, give it full rank.",
 )
+_NO_MEAN = unreliable(
+    "no-mean",
+    "The KL has no mean term, because a spectrum does not say where the weights are. "
+    "Give the norm of the trained weights as center_norm (--center-norm).",
+)
+_ONE_PROBE = unreliable("one-probe", "One Lanczos probe gives no error bar.")
 DEFAULT_PRIOR_VARIANCE = 0.1
 _NOTABLE_CHANGE = 0.003  # A note is given if an undetermined curvature moves the KL by more than this share.
 
@@ -56,9 +64,10 @@ def kl(
     >>> kl(Gaussian([1.0, 0.0], [0.5, 0.5]), prior_variance=0.5)
     1.0
     """
+    require_posterior(law)
     if prior is not None:
-        return sum(checked_posterior(law).divergence_from(checked_prior(prior, prior_variance, prior_mean)))
-    statistics = kl_statistics(checked_posterior(law), prior_mean)
+        return sum(law.divergence_from(checked_prior(prior, prior_variance, prior_mean)))
+    statistics = kl_statistics(law, prior_mean)
     return float(statistics.kl(check.number("prior_variance", prior_variance, above=0)))
 
 
@@ -83,8 +92,8 @@ def err_term(law: Gaussian, *, prior_variance: float = 0.1) -> float:
     >>> err_term(Gaussian([0.0, 0.0], [0.1, 0.1]), prior_variance=0.1)
     2.0
     """
-    statistics = kl_statistics(checked_posterior(law))
-    return float(statistics.err_term(check.number("prior_variance", prior_variance, above=0)))
+    require_posterior(law)
+    return float(kl_statistics(law).err_term(check.number("prior_variance", prior_variance, above=0)))
 
 
 def checked_prior(prior: Gaussian, prior_variance: object, prior_mean: ArrayLike | None) -> Gaussian:
@@ -93,38 +102,42 @@ def checked_prior(prior: Gaussian, prior_variance: object, prior_mean: ArrayLike
     return checked_gaussian(prior)
 
 
-def checked_posterior(law: Gaussian) -> Gaussian:
+def require_posterior(law: object) -> None:
     if not isinstance(law, Gaussian):
         raise InputError(f"Expected a Gaussian, got a {type(law).__name__}. For a run, use kl_estimate.")
-    return checked_gaussian(law)
+
+
+Values = TypeVar("Values", float, Array)
 
 
 @dataclass(frozen=True)
-class KLStatistics:
+class KLStatistics(Generic[Values]):
     """The four numbers through which the KL depends on a law, so that trying another ρ costs nothing.
 
     Each is a float, or in a sweep an array with an entry for each law. They broadcast against ρ.
+
+        err term = d ln ρ − ln det M + tr M / ρ          KL = ‖μ − prior_mean‖² / (2ρ) + (err term − d) / 2
     """
 
-    dim: Any
-    log_determinant: Any  # of the covariance
-    trace: Any
-    squared_distance: Any  # of the mean from the prior's
+    dim: Values
+    log_determinant: Values  # of the covariance
+    trace: Values
+    squared_distance: Values  # of the mean from the prior's
 
-    def mean_part(self, prior_variance: float | Array) -> Any:
-        return self.squared_distance / (2 * prior_variance)
+    def mean_part(self, prior_variance: float | Array) -> Array:
+        return np.divide(self.squared_distance, 2 * prior_variance)
 
-    def err_term(self, prior_variance: float | Array) -> Any:
+    def err_term(self, prior_variance: float | Array) -> Array:
         return self.dim * np.log(prior_variance) - self.log_determinant + self.trace / prior_variance
 
-    def covariance_part(self, prior_variance: float | Array) -> Any:
-        return np.maximum((self.err_term(prior_variance) - self.dim) / 2, 0.0)
+    def covariance_part(self, prior_variance: float | Array) -> Array:
+        return np.maximum((self.err_term(prior_variance) - self.dim) / 2, 0.0)  # Only rounding makes it negative.
 
-    def kl(self, prior_variance: float | Array) -> Any:
+    def kl(self, prior_variance: float | Array) -> Array:
         return self.mean_part(prior_variance) + self.covariance_part(prior_variance)
 
 
-def kl_statistics(law: Gaussian, prior_mean: ArrayLike | None = None) -> KLStatistics:
+def kl_statistics(law: Gaussian, prior_mean: ArrayLike | None = None) -> KLStatistics[float]:
     """Sum what the KL needs over the law's modes."""
     centre = checked_prior_mean(prior_mean, law)
     log_determinant = trace = squared_distance = 0.0
@@ -158,32 +171,27 @@ def probe_error(law: Gaussian, prior_variance: float | Array) -> float | None:
     probes = law.provenance.probes
     if probes is None or law.multiplicities is None or probes.max() == 0 or law.eigenvalues.min() == 0:
         return None
+    # A mode with u = variance / ρ adds (u − ln u − 1) / 2. The multiplicities of P probes together sum to d, so each
+    # probe's sum is 1 / P of its estimate, and the error of their total is √P standard deviations.
     ratios = law.eigenvalues / prior_variance
     contributions = np.bincount(probes, (ratios - np.log(ratios) - 1) / 2 * law.multiplicities)
     return float(contributions.std(ddof=1) * math.sqrt(contributions.size))
 
 
-def kl_notes(law: Gaussian, divergence: float, prior_variance: float, prior_mean: ArrayLike | None) -> tuple[str, ...]:
-    """Return the `divergence_notes` for the prior N(prior_mean, ρ I)."""
-    return divergence_notes(law, divergence, lambda other: kl_statistics(other, prior_mean).kl(prior_variance))
-
-
-def divergence_notes(law: Gaussian, divergence: float, kl_of: Callable[[Gaussian], float]) -> tuple[str, ...]:
+def kl_notes(law: Gaussian, divergence: float, kl_of: Callable[[Gaussian], float]) -> Notes:
     """Say what the law's KL, `divergence`, lacks or hangs on, given where its mean and curvatures came from."""
     provenance = law.provenance
-    notes: list[str] = list(law.notes)
+    notes = list(law.notes)
     if provenance.mean == "missing":
-        notes.append(
-            "The KL has no mean term, because a spectrum does not say where the weights are. "
-            "Give the norm of the trained weights as center_norm (--center-norm)."
-        )
+        notes.append(_NO_MEAN)
     if math.isinf(divergence):
         return (INFINITE_KL_NOTE, *notes)
     if provenance.probes is not None and provenance.probes.max() == 0:
-        notes.append("One Lanczos probe gives no error bar.")
+        notes.append(_ONE_PROBE)
     for sensitivity in law.sensitivities:
         change = math.inf if sensitivity.alternative is None else kl_of(sensitivity.alternative) - divergence
         if abs(change) > _NOTABLE_CHANGE * divergence:
             size = f"{change:+.4g} ({change / max(divergence, 1e-300):+.1%})"
-            notes.append(sensitivity.message.format(change="an infinite amount" if math.isinf(change) else size))
+            text = sensitivity.message.format(change="an infinite amount" if math.isinf(change) else size)
+            notes.append(unreliable("undetermined-curvature", text))
     return tuple(notes)

@@ -4,6 +4,12 @@ Putting a run's moments into the KL's formula overestimates it, because sampling
 raises a squared mean. The delta method gives that bias and the estimate's variance: the KL is expanded to second order
 in the moments' errors, which the spread between independent groups of paths measures.
 
+Let δμ and δM be the errors of the mean and the covariance, E = M^−½ δM M^−½, and μ₀ the prior's mean. The KL's error is
+
+    ½ (−tr E + (tr δM + 2 (μ − μ₀)·δμ) / ρ)  +  ¼ tr E² + ‖δμ‖² / (2ρ).
+
+The part of first order has no bias, and gives the variance. The mean of the rest is the bias.
+
 Everything is kept as a polynomial in 1/ρ, so that a sweep can store it and choose the prior variance ρ later.
 """
 
@@ -20,8 +26,9 @@ from numpy.typing import ArrayLike
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import chunks
-from sde_sim._support.text import summary, warn
-from sde_sim.errors import AssumptionWarning, InputError, TooFewSamplesError
+from sde_sim._support.notes import info, unreliable, warn_of
+from sde_sim._support.result import Result, Summary
+from sde_sim.errors import InputError, TooFewSamplesError
 from sde_sim.integrate.moments import FEWEST_GROUPS, POOLED_ABOVE, Moments
 from sde_sim.integrate.run import Run
 from sde_sim.integrate.systematic_errors import LinearErrors
@@ -37,7 +44,7 @@ _LARGEST_NOISE = 0.1  # The expansion fails if the covariance's squared relative
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class KLEstimate:
+class KLEstimate(Result):
     """An estimate of the KL divergence from the simulated chain's stationary law to the prior.
 
     Attributes
@@ -47,8 +54,10 @@ class KLEstimate:
         The 95% confidence interval.
     step_bias : float
         What the step size adds, so that `value − step_bias` estimates the SDE's KL.
+    notes : tuple of Note
+        If the value is infinite, the reason. Otherwise they say if the law is not known to be Gaussian.
     note : str or None
-        If the value is infinite, the reason. Otherwise it says if the law is not known to be Gaussian.
+        The notes as one text.
     """
 
     value: float
@@ -57,9 +66,13 @@ class KLEstimate:
     step_bias: float
     note: str | None = None
 
-    def __repr__(self) -> str:
-        rows = {"95% interval": np.array(self.interval), "step-size bias": self.step_bias, "note": self.note}
-        return summary(f"KL = {self.value:.6g} +/- {self.standard_error:.2g}", rows)
+    def __post_init__(self) -> None:
+        if self.notes:
+            vars(self)["note"] = " ".join(self.notes)
+
+    def _summary(self) -> Summary:
+        rows = {"95% interval": np.array(self.interval), "step-size bias": self.step_bias}
+        return f"KL = {self.value:.6g} +/- {self.standard_error:.2g}", rows
 
 
 def kl_estimate(run: Run, *, prior_variance: float = 0.1, prior_mean: ArrayLike | None = None) -> KLEstimate:
@@ -69,7 +82,7 @@ def kl_estimate(run: Run, *, prior_variance: float = 0.1, prior_mean: ArrayLike 
     and they are removed.
 
     It is the KL of the Gaussian with the run's mean and covariance. Only a linear SDE's law is known to be that
-    Gaussian. Any other law has a larger KL, and the result's `note` says so.
+    Gaussian. Any other law has a larger KL, and the result's `notes` say so.
 
     Parameters
     ----------
@@ -100,13 +113,14 @@ def kl_estimate(run: Run, *, prior_variance: float = 0.1, prior_mean: ArrayLike 
         raise InputError(f"kl_estimate takes a run, got a {type(run).__name__}. For a Gaussian, use kl.")
     estimate = kl_curve(run, prior_mean).at(check.number("prior_variance", prior_variance, above=0))
     is_linear = isinstance(run.errors, LinearErrors) and run.errors.chain.method == run.method
-    if is_linear or estimate.note:
+    if is_linear or math.isinf(estimate.value):
         return estimate
-    if run.final is None or not _is_far_from_gaussian(run.final):
-        return replace(estimate, note=_GAUSSIAN_FIT)
-    note = f"{_GAUSSIAN_FIT} The end states are far from Gaussian, so do not put this value into a bound."
-    warn(note, AssumptionWarning)
-    return replace(estimate, note=note)
+    note = info("gaussian-fit", _GAUSSIAN_FIT)
+    if run.final is not None and _is_far_from_gaussian(run.final):
+        advice = "The end states are far from Gaussian, so do not put this value into a bound."
+        note = unreliable("not-gaussian", f"{_GAUSSIAN_FIT} {advice}")
+    warn_of([note])
+    return replace(estimate, notes=(note,))
 
 
 def _is_far_from_gaussian(points: Array) -> bool:
@@ -116,7 +130,8 @@ def _is_far_from_gaussian(points: Array) -> bool:
     scores = deviations[:, spreads > 0] / spreads[spreads > 0]
     if len(scores) < _FEWEST_POINTS or not scores.size:
         return False
-    # A few far points can give a Gaussian sample a large kurtosis, so each limit is generous.
+    # The largest of d normal scores is about √(2 ln d), and a Gaussian's skewness and kurtosis have the errors √(6 / n)
+    # and √(24 / n). A few far points can give its sample a large kurtosis, so that limit is the most generous.
     reach = (3 + math.sqrt(2 * math.log(scores.shape[1]))) / math.sqrt(len(scores))
     skewness = np.abs((scores**3).mean(axis=0)).max()
     kurtosis = (scores**4).mean(axis=0) - 3
@@ -143,7 +158,11 @@ class KLCurve:
         """Return the estimate for the prior variance ρ."""
         if math.isinf(self.value[0]):
             return KLEstimate(
-                value=math.inf, standard_error=0.0, interval=(math.inf, math.inf), step_bias=0.0, note=INFINITE_KL_NOTE
+                value=math.inf,
+                standard_error=0.0,
+                interval=(math.inf, math.inf),
+                step_bias=0.0,
+                notes=(INFINITE_KL_NOTE,),
             )
 
         def evaluate(coefficients: Sequence[float]) -> float:
@@ -154,7 +173,8 @@ class KLCurve:
         standard_error = math.sqrt(max(variance, 0.0) + self.second_order)
         if self.remainder > standard_error / 2:
             raise TooFewSamplesError(self.shortage)
-        # By the Welch–Satterthwaite equation, independent modes each bring their own degrees of freedom.
+        # By the Welch–Satterthwaite equation, independent modes each bring their own degrees of freedom:
+        # ν = (Σ vᵢ)² / Σ (vᵢ² / (groups − 1)), where vᵢ is mode i's share of the variance.
         degrees_of_freedom = max(round(variance**2 / max(evaluate(self.freedom), 1e-300)), FEWEST_GROUPS - 1)
         half_width = standard_error * t_quantile(degrees_of_freedom + 1, 0.025)
         return KLEstimate(
@@ -195,6 +215,7 @@ def kl_curve(run: Run, prior_mean: ArrayLike | None = None) -> KLCurve:
     if expansion.largest_noise > _LARGEST_NOISE:
         raise TooFewSamplesError(too_uncertain)
 
+    # KL − d ln ρ / 2 = ½ (−ln det M − d) + ½ (tr M + ‖μ − μ₀‖²) / ρ
     biased_value = np.array([-sample.log_determinant - sample.dim, sample.trace + sample.squared_distance]) / 2
     return KLCurve(
         dim=sample.dim,
@@ -209,7 +230,10 @@ def kl_curve(run: Run, prior_mean: ArrayLike | None = None) -> KLCurve:
 
 
 def _step_bias(run: Run) -> Array | None:
-    """Return the chain's KL less the SDE's, as a polynomial in 1/ρ, or None if both are infinite."""
+    """Return the chain's KL less the SDE's, as a polynomial in 1/ρ, or None if both are infinite.
+
+    They share their mean. For the covariances C and M, it is ½ (ln det M − ln det C + (tr C − tr M) / ρ).
+    """
     if not run.moments.is_diagonal:
         exact, stepped = map(kl_statistics, run.stationary_laws())
         if math.isinf(exact.log_determinant):
@@ -270,7 +294,7 @@ def _expand_chunk(moments: Moments, centre: Array, counts: Array) -> _Expansion:
         bias=np.array([counts @ noise / 4, counts @ mean_noise / 2]),
         variance=np.array([a.sum(), b.sum(), c.sum()]),
         squared_variance=np.array([a @ a, 2 * (a @ b), b @ b + 2 * (a @ c), 2 * (b @ c), c @ c]),
-        second_order=float(a @ noise / 2),
+        second_order=float(a @ noise / 2),  # For a normal error E, Var(E² / 4) = noise² / 8.
         remainder=float(counts @ noise**2 / 4),
         largest_noise=float(noise.max()),
     )
@@ -287,7 +311,7 @@ def _expand_matrix(moments: Moments, centre: Array) -> _Expansion:
     whiten = axes / np.sqrt(variances)
     relative_errors = whiten.T @ moments.covariance_errors @ whiten
     stacked = relative_errors.reshape(-1, variances.size)
-    noise = np.linalg.eigvalsh(stacked.T @ stacked)
+    noise = np.linalg.eigvalsh(stacked.T @ stacked)  # of the mean of E², which is the sum over the groups
 
     # To first order, each group's error moves the KL by constant + slope / ρ.
     diagonals = np.diagonal(relative_errors, axis1=1, axis2=2)

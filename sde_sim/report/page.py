@@ -12,11 +12,12 @@ import json
 import math
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING
+from dataclasses import asdict, dataclass, fields
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from sde_sim._support.result import Result
 from sde_sim._version import __version__
 from sde_sim.optimizers import Optimizer
 from sde_sim.problems import Quadratic
@@ -171,6 +172,11 @@ def plain_document(command: str, settings: Mapping[str, object], results: Sequen
         "results": results,
     }
     return json.dumps(_strict_json(entries), indent=2, allow_nan=False)
+
+
+def json_fields(result: Result) -> dict[str, Any]:
+    """Return a result's fields for a JSON record. Its notes are left out, as the commands place those."""
+    return {field.name: getattr(result, field.name) for field in fields(result) if field.name != "notes"}
 
 
 def document(command: str, problem: Quadratic, settings: Mapping[str, object], results: Sequence[object]) -> str:

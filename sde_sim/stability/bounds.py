@@ -14,7 +14,7 @@ import numpy as np
 import scipy
 
 from sde_sim._support import checks as check
-from sde_sim._support.text import summary
+from sde_sim._support.result import Result, Summary
 from sde_sim.optimizers import Optimizer
 from sde_sim.optimizers.schedule import Changes
 
@@ -22,8 +22,8 @@ from .constants import Constants, Terms, assume
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class StabilityBound:
-    """An upper bound on how far twins can differ."""
+class StabilityBound(Result):
+    """An upper bound on how far twins can differ. Its notes are those of its constants."""
 
     name: str
     quantity: str  # "distance", the mean ‖x − x′‖; or "loss", the mean difference in any one example's loss
@@ -42,16 +42,23 @@ class StabilityBound:
         scale = self.constants.lipschitz if self.quantity == "distance" else 1
         return scale * self.value >= 2 * self.constants.loss_bound
 
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         shown = f"{self.value:.6g}" if math.isfinite(self.value) else f"10^{self.log_value / math.log(10):.6g}"
         title = f"{self.name}, on the {self.quantity}: {shown}"
         if self.vacuous:
             title += " (vacuous)"
-        return summary(title, {"start": self.start, "constants": self.constants})
+        return title, {"start": self.start, "constants": self.constants.in_words}
 
 
 def _bound(name: str, quantity: str, log_value: float, start: float, constants: Constants) -> StabilityBound:
-    return StabilityBound(name=name, quantity=quantity, log_value=float(log_value), start=start, constants=constants)
+    return StabilityBound(
+        name=name,
+        quantity=quantity,
+        log_value=float(log_value),
+        start=start,
+        constants=constants,
+        notes=constants.notes,
+    )
 
 
 def _loss_bound(name: str, log_distance: float, start: float, constants: Constants, steps: int) -> StabilityBound:
@@ -127,16 +134,8 @@ def lemma2(
 
     Parameters
     ----------
-    constants : Constants
-        What is known of the loss.
-    optimizer : Optimizer
-        AdamW, AdamL2 or RMSprop, with ``convention="paper"``, ``batch_size=1`` and no momentum.
-    steps : int
-        T, the number of steps.
-    schedule : dict, optional
-        Settings that change with the step, such as `paper_schedule` gives.
-    start : int, default 1
-        t₀, the last step at which the twins are taken to be equal.
+    constants, optimizer, steps, schedule, start
+        See `recursion`.
 
     Returns
     -------
@@ -163,16 +162,8 @@ def theorem4(
 
     Parameters
     ----------
-    constants : Constants
-        What is known of the loss.
-    optimizer : Optimizer
-        AdamW, AdamL2 or RMSprop, with ``convention="paper"``, ``batch_size=1`` and no momentum.
-    steps : int
-        T, the number of steps.
-    schedule : dict, optional
-        Settings that change with the step, such as `paper_schedule` gives.
-    start : int, default 0
-        t₀, the last step at which the twins are taken to be equal.
+    constants, optimizer, steps, schedule, start
+        See `recursion`.
 
     Returns
     -------
@@ -208,16 +199,8 @@ def corollary1(
 
     Parameters
     ----------
-    constants : Constants
-        What is known of the loss.
-    optimizer : Optimizer
-        AdamW, AdamL2 or RMSprop, with ``convention="paper"``, ``batch_size=1`` and no momentum.
-    steps : int
-        T, the number of steps.
-    schedule : dict, optional
-        Settings that change with the step, such as `paper_schedule` gives.
-    start : int, default 1
-        t₀, the last step at which the twins are taken to be equal.
+    constants, optimizer, steps, schedule, start
+        See `recursion`.
 
     Returns
     -------
@@ -259,16 +242,8 @@ def corollary2(
 
     Parameters
     ----------
-    constants : Constants
-        What is known of the loss.
-    optimizer : Optimizer
-        AdamW, AdamL2 or RMSprop, with ``convention="paper"``, ``batch_size=1`` and no momentum.
-    steps : int
-        T, the number of steps.
-    schedule : dict, optional
-        Settings that change with the step, such as `paper_schedule` gives.
-    start : float, default 1
-        t₀, the last step at which the twins are taken to be equal.
+    constants, optimizer, steps, schedule, start
+        See `recursion`.
 
     Returns
     -------
@@ -299,14 +274,8 @@ def corollary3(
 
     Parameters
     ----------
-    constants : Constants
-        What is known of the loss.
-    optimizer : Optimizer
-        AdamW, AdamL2 or RMSprop, with ``convention="paper"``, ``batch_size=1`` and no momentum.
-    steps : int
-        T, the number of steps.
-    schedule : dict, optional
-        Settings that change with the step, such as `paper_schedule` gives.
+    constants, optimizer, steps, schedule
+        See `recursion`.
 
     Returns
     -------
@@ -323,7 +292,7 @@ def corollary3(
     """
     power, log_factor = _power_law(Terms(constants, optimizer, steps, schedule))
     log_ratio = math.log(power * constants.lipschitz / (2 * constants.loss_bound)) + log_factor
-    best = math.exp(min((log_ratio + power * math.log(steps)) / (power + 1), 700))
+    best = math.exp(min((log_ratio + power * math.log(steps)) / (power + 1), 700))  # e^710 would overflow.
     start = min(max(best, 1), constants.examples, steps)
     log_distance = log_factor + power * math.log(steps / start) - math.log(constants.examples)
     return _loss_bound("Corollary 3", log_distance, start, constants, steps)
@@ -337,6 +306,7 @@ class _ConstantRate(NamedTuple):
 
 
 def _constant_rate(constants: Constants, optimizer: Optimizer) -> _ConstantRate:
+    """Return what a constant rate's bounds need of the recursion's matrix R = [[1 + η (U − λ), η V], [α W, β]]."""
     terms = Terms(constants, optimizer, 2, None)  # the first step's β is not the lasting one
     eta = float(terms.eta[1])
     alpha = float(terms.alpha[1])
@@ -349,10 +319,8 @@ def adamw_window(constants: Constants, optimizer: Optimizer) -> tuple[float, flo
 
     Parameters
     ----------
-    constants : Constants
-        What is known of the loss.
-    optimizer : Optimizer
-        AdamW, AdamL2 or RMSprop, with ``convention="paper"``, ``batch_size=1`` and no momentum.
+    constants, optimizer
+        See `recursion`.
 
     Returns
     -------
@@ -383,10 +351,8 @@ def adamw_bound(constants: Constants, optimizer: Optimizer, *, sharp: bool = Fal
 
     Parameters
     ----------
-    constants : Constants
-        What is known of the loss.
-    optimizer : Optimizer
-        AdamW, AdamL2 or RMSprop, with ``convention="paper"``, ``batch_size=1`` and no momentum.
+    constants, optimizer
+        See `recursion`.
     sharp : bool, default False
         Give the recursion's fixed point instead, (Y + V Z) / (n (λ − U − V W)). That is not in the paper.
 

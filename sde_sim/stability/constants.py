@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,13 +12,19 @@ from numpy.typing import ArrayLike
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import require_memory
+from sde_sim._support.notes import Notes, unreliable
+from sde_sim._support.result import Result, Summary
 from sde_sim.errors import InputError
 from sde_sim.optimizers import Optimizer, Theory, checked_optimizer
 from sde_sim.optimizers.schedule import Changes, Schedule
 
+_ESTIMATED = unreliable(
+    "estimated-constants", "The true constants may exceed those seen in a run, so a bound from them is no guarantee."
+)
+
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class Constants:
+class Constants(Result):
     """What the stability bounds assume about each example's loss f.
 
     With q = 1 − 1/n, s = eps + λ₁, α = 1 − β₂ and the rate c/t, the bounds' formulas use these constants:
@@ -56,6 +62,7 @@ class Constants:
     loss_bound: float
     least_v: float = 0.0
     estimated: bool = False
+    notes: Notes = field(default=(), init=False)
 
     def __post_init__(self) -> None:
         positive = {
@@ -65,12 +72,17 @@ class Constants:
             positive,
             examples=check.count("examples", self.examples),
             least_v=check.number("least_v", self.least_v, least=0),
+            notes=(_ESTIMATED,) if self.estimated else (),
         )
 
-    def __repr__(self) -> str:
+    @property
+    def in_words(self) -> str:
         values = f"mu = {self.lipschitz:.3g}, L = {self.smoothness:.3g}, M = {self.loss_bound:.3g}"
         label = " (estimates from a run, not guarantees)" if self.estimated else ""
         return f"n = {self.examples:,}, {values}, least v = {self.least_v:.3g}{label}"
+
+    def _summary(self) -> Summary:
+        return self.in_words, {}
 
 
 def assume(holds: ArrayLike, assumption: str) -> None:
@@ -87,6 +99,9 @@ class DecayingRate(NamedTuple):
     log_e: float  # ln E
 
 
+Alpha = TypeVar("Alpha", float, Array)  # for one step, or for each
+
+
 class Terms:
     """The coefficients of the paper's recursion, for an optimizer that meets its assumptions.
 
@@ -97,9 +112,8 @@ class Terms:
     def __init__(self, constants: Constants, optimizer: Optimizer, steps: int, schedule: Changes | None) -> None:
         if not isinstance(constants, Constants):
             raise InputError(f"Expected stability.Constants, such as a twin run's estimates, got {constants!r}.")
-        settings = checked_optimizer(optimizer, settling=False)
-        settings.require(Theory.STABILITY)
-        assume(not settings.grouped, "one learning rate and one weight decay for all the weights")
+        checked_optimizer(optimizer, settling=False).require(Theory.STABILITY)
+        assume(not optimizer.grouped, "one learning rate and one weight decay for all the weights")
         assume(
             getattr(optimizer, "convention", "") == "paper",
             'eps inside the root and no bias correction: convention="paper"',
@@ -108,13 +122,13 @@ class Terms:
         assume(optimizer.decoupled or not optimizer.weight_decay, "that any weight decay is decoupled, as in AdamW")
         self.steps = check.count("steps", steps)
         require_memory(400 * self.steps, f"A bound over {self.steps:,} steps")
-        varying, counts = Schedule(settings, schedule, self.steps).settings_over(0, self.steps)
+        varying, counts = Schedule(optimizer, schedule, self.steps).settings_over(0, self.steps)
         coefficients = varying.moment_coefficients(counts)
         assume(coefficients.beta1 == 0, "no momentum: betas[0] = 0")
         self.counts = np.arange(1, self.steps + 1)
-        self.eta = np.broadcast_to(varying.lr * settings.lr_scales, self.steps)
+        self.eta = np.broadcast_to(varying.lr * optimizer.lr_scales, self.steps)
         self.alpha = np.broadcast_to(coefficients.square_weight, self.steps)
-        self.decay = float(settings.weight_decays)
+        self.decay = float(optimizer.weight_decays)
         assume(self.eta * self.decay <= 1 + 1e-12, "lr x weight_decay <= 1")
         self._floor = constants.least_v + coefficients.eps_inside
         self._mu = constants.lipschitz
@@ -125,10 +139,10 @@ class Terms:
         self.Y = 2 * self._mu / math.sqrt(self._floor)
         self.Z = 2 * self._mu**2
 
-    def U(self, alpha: float | Array) -> Any:
+    def U(self, alpha: Alpha) -> Alpha:
         return self._same_example * self._smoothness / math.sqrt(self._floor) * (1 + self._mu**2 * alpha / self._floor)
 
-    def V(self, alpha: float | Array) -> Any:
+    def V(self, alpha: Alpha) -> Alpha:
         return self._same_example * self._mu * (1 - alpha) / (2 * self._floor**1.5)
 
     def decaying_rate(self) -> DecayingRate:

@@ -9,7 +9,8 @@ import numpy as np
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array, Seed
 from sde_sim._support.memory import require_memory
-from sde_sim._support.text import summary
+from sde_sim._support.result import Result, Summary
+from sde_sim.errors import InputError
 from sde_sim.integrate.driver import Block, Observer, drive
 from sde_sim.integrate.options import core_count, optional_count, seed_and_key
 from sde_sim.integrate.verification import Sample, sampled_steps, verify_rule
@@ -17,7 +18,7 @@ from sde_sim.optimizers import Optimizer, checked_optimizer
 from sde_sim.optimizers.schedule import Changes, OptimizerSpec, Schedule
 
 from .constants import Constants
-from .tasks import Task, unwrap_task
+from .tasks import Task
 from .twins import Extremes, Trial, TwinDistances, TwinExtremes
 
 QUANTITIES = ("distance", "v_distance", "train_loss", "test_loss", "gap")
@@ -25,7 +26,7 @@ _RECORDS = 100
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class TwinRuns:
+class TwinRuns(Result):
     """The result of `twin_runs`. Each curve is (trials, records).
 
     The losses are the first twin's, and the gap is |train − test|.
@@ -48,14 +49,14 @@ class TwinRuns:
         values = getattr(self, quantity) if quantity in QUANTITIES else self.layer_distances[quantity]
         return values.mean(axis=0), values.std(axis=0, ddof=min(len(values) - 1, 1))
 
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         rows = {}
         for quantity in QUANTITIES:
             mean, deviation = self.band(quantity)
             rows[quantity.replace("_", " ")] = f"{mean[-1]:.4g} +/- {deviation[-1]:.2g}"
         name = self.optimizer.full_label
         title = f"{len(self.distance)} twin runs of {name}: mean and sd after {self.steps[-1]:,} steps"
-        return summary(title, rows | {"estimates": self.estimates})
+        return title, rows | {"estimates": self.estimates and self.estimates.in_words}
 
 
 def twin_runs(
@@ -113,26 +114,26 @@ def twin_runs(
     >>> twin_runs(cosine_task(), SGD(batch_size=1), steps=50, trials=4, record_every=10, rng=0).distance.shape
     (4, 6)
     """
-    factory = unwrap_task(task)
-    settings = checked_optimizer(optimizer, settling=False)
-    settings.require_replacement("Twin runs draw independent batches")
+    if not isinstance(task, Task):
+        raise InputError(f'twin_runs takes a task, such as paper_task("reg"), not a {type(task).__name__}.')
+    checked_optimizer(optimizer, settling=False).require_replacement("Twin runs draw independent batches")
     steps = check.count("steps", steps)
     trials = check.count("trials", trials)
     every = optional_count("record_every", record_every) or -(-steps // _RECORDS)
     require_memory(160 * trials * (steps // every + 2), "Recording these curves", "Raise record_every")
     save_steps = [*range(0, steps, every), steps]
     seed, key = seed_and_key(rng)
-    workers = (optional_count("threads", threads) or core_count()) if factory.thread_safe else 1
-    spec = OptimizerSpec.from_schedule(Schedule(settings, schedule, steps), steps)
+    workers = (optional_count("threads", threads) or core_count()) if task.thread_safe else 1
+    spec = OptimizerSpec.from_schedule(Schedule(optimizer, schedule, steps), steps)
     require_memory(64 * optimizer.batch_size, f"A batch of {optimizer.batch_size:,} examples")
 
     # The twins' own gradients stay inside their kernels, so a user's update is checked on stand-ins for them.
-    stand_ins = np.random.default_rng(0).normal(size=(1, max(settings.per_coordinate.values(), default=4)))
+    stand_ins = np.random.default_rng(0).normal(size=(1, max(optimizer.per_coordinate.values(), default=4)))
     verify_rule(spec, [Sample(step, stand_ins) for step in sampled_steps(steps)], gradient=np.sin)
 
     def launch(block: Block) -> Trial:
         generator = np.random.default_rng([key, block.paths.start])
-        twins = factory.make(spec, generator.spawn(1)[0])
+        twins = task.make_twins(spec, generator.spawn(1)[0])
         return Trial(twins, spec, optimizer.batch_size, identical, generator)
 
     distances = TwinDistances(save_steps, trials)

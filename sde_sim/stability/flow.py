@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
-from sde_sim._support.text import summary
+from sde_sim._support.result import Result, Summary
 from sde_sim.errors import InputError
 from sde_sim.problems import Quadratic
 
@@ -19,14 +19,16 @@ Rate = float | Callable[[float], float]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Flow:
+class Flow(Result):
+    """The result of `adaptive_flow`: `x`, `m` and `v`, with a row for each of the `times`."""
+
     times: Array
     x: Array  # (times, d), as are m and v
     m: Array
     v: Array
 
-    def __repr__(self) -> str:
-        return summary(f"Adaptive flow at time {self.times[-1]:g}", {"x": self.x[-1], "m": self.m[-1], "v": self.v[-1]})
+    def _summary(self) -> Summary:
+        return f"Adaptive flow at time {self.times[-1]:g}", {"x": self.x[-1], "m": self.m[-1], "v": self.v[-1]}
 
 
 def adaptive_flow(
@@ -76,13 +78,12 @@ def adaptive_flow(
     if grid.size < 2 or np.diff(grid).min() <= 0:
         raise InputError("times must be at least two increasing numbers.")
     if isinstance(gradient, Quadratic):
-        loss = gradient
-        loss.curvature.require_basis("The adaptive flow")
+        gradient.curvature.require_basis("The adaptive flow")
         start = check.vector("x0", x0, gradient.dim)
 
     def gradient_at(x: Array) -> Array:
         if isinstance(gradient, Quadratic):
-            return loss.gradient(x)
+            return gradient.gradient(x)
         return check.vector("The gradient", gradient(x), x.size)
 
     def drift(time: float, state: Array) -> Array:
@@ -90,6 +91,7 @@ def adaptive_flow(
         g = gradient_at(x)
         m_rate = check.number("p", p(time) if callable(p) else p, least=0)
         v_rate = check.number("q", q(time) if callable(q) else q, least=0)
+        # The solver's error may take a v that is near zero below it.
         return np.concatenate([-m / np.sqrt(np.abs(v) + eps), m_rate * (g - m), v_rate * (g * g - v)])
 
     m = gradient_at(start) if m0 is None else check.vector("m0", m0, start.size)

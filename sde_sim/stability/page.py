@@ -102,7 +102,7 @@ def stability_page(task: str, results: Mapping[str, TwinRuns]) -> Page:
         ],
         notes=[
             "Values are means over trials, with standard errors.",
-            *(f"{label}: {runs.estimates}" for label, runs in results.items()),
+            *(f"{label}: {runs.estimates and runs.estimates.in_words}" for label, runs in results.items()),
             "The paper's bounds assume batch size 1 and a smooth loss, so they do not cover this experiment.",
         ],
         terms=["twins", "distance", "gap", "mu, L, M"],

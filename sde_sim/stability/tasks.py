@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,7 +12,7 @@ from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim._support.devices import Device, require_extra, torch_device
 from sde_sim._support.memory import require_memory
-from sde_sim._support.text import summary
+from sde_sim._support.result import Result, Summary
 from sde_sim.errors import InputError
 from sde_sim.optimizers.schedule import OptimizerSpec
 from sde_sim.problems.least_squares import Examples
@@ -27,27 +26,17 @@ _TEST = 120
 Data = tuple[Array, Array]  # the features and the targets
 
 
-@dataclass(frozen=True, repr=False)
-class Task:
+@dataclass(frozen=True, repr=False, eq=False)
+class Task(Result):
     """A model, a loss and data for `twin_runs`. Build one with a function whose name ends in `_task`."""
 
     name: str
-    _factory: TwinFactory
+    make_twins: MakeTwins
     constants: Constants | None = None  # where they are known exactly
-
-    def __repr__(self) -> str:
-        return summary(f"Stability task: {self.name}", {"constants": self.constants})
-
-
-class TwinFactory(NamedTuple):
-    make: MakeTwins
     thread_safe: bool = True  # whether trials may run at the same time
 
-
-def unwrap_task(task: object) -> TwinFactory:
-    if not isinstance(task, Task):
-        raise InputError(f'twin_runs takes a task, such as paper_task("reg"), not a {type(task).__name__}.')
-    return task._factory
+    def _summary(self) -> Summary:
+        return f"Stability task: {self.name}", {"constants": self.constants}
 
 
 def _network_twins(
@@ -108,7 +97,7 @@ def paper_task(name: str, *, hidden: int | None = None) -> Task:
         train, test = _split(points, labels, _TRAIN)
         return _network_twins(train, test, spec, rng, loss="cross entropy", hidden=width, outputs=3)
 
-    return Task(name.upper(), TwinFactory(regression_twins if regression else classification_twins))
+    return Task(name.upper(), regression_twins if regression else classification_twins)
 
 
 def least_squares_task(X: ArrayLike, y: ArrayLike, *, test: tuple[ArrayLike, ArrayLike] | None = None) -> Task:
@@ -142,7 +131,7 @@ def least_squares_task(X: ArrayLike, y: ArrayLike, *, test: tuple[ArrayLike, Arr
             )
         test_data = held.features, held.targets
     make = partial(_network_twins, (train.features, train.targets), test_data, loss="half squared")
-    return Task("least squares", TwinFactory(make))
+    return Task("least squares", make)
 
 
 def cosine_task(*, examples: int = 30, dim: int = 2, radius: float = 1.0) -> Task:
@@ -181,7 +170,7 @@ def cosine_task(*, examples: int = 30, dim: int = 2, radius: float = 1.0) -> Tas
         return _network_twins(train, test, spec, rng, loss="cosine")
 
     constants = Constants(examples=examples, lipschitz=radius, smoothness=radius**2, loss_bound=1)
-    return Task("cosine", TwinFactory(twins), constants)
+    return Task("cosine", twins, constants)
 
 
 def torch_task(model: object, loss_fn: object, train: object, *, test: object = None, device: Device = "cpu") -> Task:
@@ -218,4 +207,4 @@ def torch_task(model: object, loss_fn: object, train: object, *, test: object = 
 
     loss = checked_loss(loss_fn)
     data = TwinData(train, test, has_targets=loss is not None)
-    return Task("PyTorch model", TwinFactory(partial(TorchTwins, model, loss, data, target), thread_safe=False))
+    return Task("PyTorch model", partial(TorchTwins, model, loss, data, target), thread_safe=False)

@@ -160,13 +160,14 @@ def compute(problem: Quadratic, cells: list[Cell]) -> list[Record]:
 
 def cell_law(problem: Quadratic, cell: Cell) -> Gaussian:
     """Return the stationary law by the cell's model."""
+    optimizer = checked_optimizer(cell.optimizer)  # A sweep also takes optimizers that never settle.
     if cell.model == "predict":
-        subject = problem.with_noise(cell.noise or "problem"), checked_optimizer(cell.optimizer)
+        problem = problem.with_noise(cell.noise or "problem")
         average = dict(cell.options).get("average")
-        return averaged_law(*subject, average) if average else predicted_law(*subject)
+        return averaged_law(problem, optimizer, average) if average else predicted_law(problem, optimizer)
     if not MODELS[cell.model].linear:
         raise ValueError(f'The "{cell.model}" model has no closed form. simulate=True measures it.')
-    law: Gaussian = build_sde(problem, checked_optimizer(cell.optimizer), cell.model, cell.noise).stationary()
+    law: Gaussian = build_sde(problem, optimizer, cell.model, cell.noise).stationary()
     return law
 
 
@@ -177,11 +178,10 @@ def reference_law(problem: Quadratic, cell: Cell) -> Gaussian | None:
 
 
 def _closed_form(problem: Quadratic, cell: Cell) -> Record:
+    optimizer = cell.optimizer
     if cell.model == "evolve":
-        optimizer = cell.optimizer
         return evolved_record(problem.with_noise(cell.noise or "problem"), optimizer, dict(cell.options))
     law = cell_law(problem, cell)
-    optimizer = checked_optimizer(cell.optimizer)
     if cell.model == "predict":
         active = ActiveProblem(in_coordinates(problem.with_noise(cell.noise or "problem"), optimizer), optimizer)
         process = solve_stationary_state(active.problem, active.optimizer).frozen_process()
@@ -215,6 +215,7 @@ def _trace_and_loss(run: Run, problem: Quadratic) -> dict[str, float]:
     moments = run.moments
     variances, deviations = moments.variances_along(problem.curvature.axes)
     counts = np.ones(variances.size) if problem.multiplicities is None else problem.multiplicities
+    # The excess loss is L(μ) + ½ Σ hᵢ vᵢ, so a group's errors δμ and δv move it by ∇L(μ)·δμ + ½ Σ hᵢ δvᵢ.
     slope = counts * problem.gradient(run.estimate.mean)
     loss_deviations = deviations @ (counts * problem.curvatures) / 2 + moments.mean_errors @ moments.axes.into(slope)
     known = 1.0 if moments.groups > 1 else np.nan  # one group gives no error

@@ -47,6 +47,7 @@ def variables(grid: Grid, arrays: dict[str, Array]) -> dict[str, Array]:
     if "best" in grid.values["prior_variance"]:
         result["chosen_prior_variance"] = rho
     if np.isfinite(arrays["probe_covariance"]).any():
+        # The probes' error enters the KL as (tr M / ρ − ln det M) / 2.
         variance = (
             cells["probe_log_variance"] - 2 * cells["probe_covariance"] / rho + cells["probe_trace_variance"] / rho**2
         )

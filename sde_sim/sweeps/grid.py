@@ -14,7 +14,7 @@ from sde_sim.optimizers import OPTIMIZERS, Optimizer, checked_optimizer
 from sde_sim.optimizers.averaging import Average
 from sde_sim.optimizers.settings import PerCoordinate, checked_setting
 from sde_sim.pac_bayes.bounds import sample_count
-from sde_sim.problems import Quadratic, checked_quadratic
+from sde_sim.problems import Quadratic
 from sde_sim.theory.assumptions import require_fit
 from sde_sim.theory.models import MODELS
 from sde_sim.transients.plan import checked_start
@@ -140,7 +140,7 @@ def make_grid(subject: object, optimizer: Any, settings: dict[str, Any]) -> Grid
 
     axes = ["problem"] if isinstance(subject, Mapping) else []
     axes += [name for name, given in ({"optimizer": optimizer} | settings).items() if is_axis(given)]
-    problems = {label: checked_quadratic(problem) for label, (problem, _) in pairs.items()}
+    problems = {label: problem for label, (problem, _) in pairs.items()}
     grid = Grid(values, axes, problems, optimizers)
     _require_fitting_groups(grid)
     for problem in problems.values() if "x0" in settings else ():
@@ -212,4 +212,4 @@ def _require_fitting_groups(grid: Grid) -> None:
                 )
             for value in by_coordinate:
                 changed = grid.optimizer_at({"problem": label, "optimizer": key, name: value})
-                require_fit(grid.problems[label], checked_optimizer(changed, settling=False))
+                require_fit(grid.problems[label], changed)

@@ -15,12 +15,13 @@ import numpy as np
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array, Seed
+from sde_sim._support.notes import Note, Notes, info
 from sde_sim._support.progress import Progress
 from sde_sim._support.text import brief
 from sde_sim.errors import InputError
 from sde_sim.grids import SweepArguments, sweep_over
 from sde_sim.integrate.options import seed_and_key
-from sde_sim.optimizers import Optimizer, Theory, checked_optimizer
+from sde_sim.optimizers import Optimizer, Theory
 from sde_sim.pac_bayes.bounds import gap_bound, sample_count
 from sde_sim.problems import Quadratic
 from sde_sim.theory.assumptions import UNCONFINED
@@ -39,9 +40,10 @@ from .transients import with_summaries
 if TYPE_CHECKING:
     import xarray
 
-_FIXED_MEAN = (
+_FIXED_MEAN = info(
+    "fixed-mean",
     "The problem has a center, so weight decay does not move the mean here: it is held fixed, and only the spread "
-    "changes. Training with another weight decay would end at other weights."
+    "changes. Training with another weight decay would end at other weights.",
 )
 
 
@@ -147,7 +149,7 @@ def _sweep_quadratics(problem: object, arguments: SweepArguments) -> xarray.Data
             with Progress(arguments.progress, "Sweeping") as display:
                 problems = {fingerprints[label]: loss for label, loss in grid.problems.items()}
                 dispatch(problems, list(jobs.values()), arguments.executor, finish, display)
-    attributes = {"seed": str(seed), "simulate": str(simulate).lower(), "notes": "\n".join(_notes(grid, simulate))}
+    attributes = {"seed": str(seed), "simulate": str(simulate).lower(), "notes": "\n".join(grid_notes(grid, simulate))}
     dataset = labelled(grid, variables(grid, results.arrays), attributes)
     return with_summaries(dataset) if "target_loss" in grid.values else dataset
 
@@ -186,20 +188,19 @@ class _Results:
         """Fill in what closed forms give in bulk at one point of the outer axes, and list the cells for the rest."""
         problem = self._grid.problems[point["problem"]]
         optimizer = self._grid.optimizer_at(point)
-        settings = optimizer
         model = point["model"]
         noise = point.get("noise")
         decays, rates, batches = (self._grid.values.get(name, [getattr(optimizer, name)]) for name in SCALING)
         factors = np.divide.outer(rates, np.array(batches, float))
         self.arrays["dim"][index] = problem.dim
 
-        if scales_with_lr_over_batch(model) and Theory.SDE in settings.theories and not settings.adaptive:
+        if scales_with_lr_over_batch(model) and Theory.SDE in optimizer.theories and not optimizer.adaptive:
             for row, decay in enumerate(decays):
-                stiffness = sgd_stiffness(problem, replace(settings, weight_decay=decay))
-                self.arrays["note"][(*index, row)] = [[" ".join(step_notes(settings, lr * stiffness))] for lr in rates]
-        in_bulk = all(isinstance(decay, float) for decay in decays) and has_modal_sums(problem, settings, model, noise)
+                stiffness = sgd_stiffness(problem, replace(optimizer, weight_decay=decay))
+                self.arrays["note"][(*index, row)] = [[" ".join(step_notes(optimizer, lr * stiffness))] for lr in rates]
+        in_bulk = all(isinstance(decay, float) for decay in decays) and has_modal_sums(problem, optimizer, model, noise)
         if in_bulk:
-            sums = modal_sums(problem, checked_optimizer(optimizer), np.array(decays))
+            sums = modal_sums(problem, optimizer, np.array(decays))
             tables = {name: row[:, None, None] for name, row in sums.items()}
             for name, values in rescaled(tables, factors, problem.dim).items():
                 self.arrays[name][index] = values
@@ -209,7 +210,7 @@ class _Results:
         names = (*TRANSIENT, "steps") if model == "evolve" else TRANSIENT
         shared = tuple((name, point[name]) for name in names if point.get(name))
         base = Cell(
-            fingerprint, optimizer, model, noise, options=shared, revision=revision(problem, settings, model, noise)
+            fingerprint, optimizer, model, noise, options=shared, revision=revision(problem, optimizer, model, noise)
         )
 
         def cell_for(changed: Optimizer) -> Cell:
@@ -249,27 +250,31 @@ class _Results:
                 self.arrays[name][index] = value
 
 
-def _notes(grid: Grid, simulate: bool | str) -> list[str]:
+def grid_notes(grid: Grid, simulate: bool | str) -> Notes:
     """Return what each model's bound hangs on, judged in the middle of the grid."""
     middle = {name: values[len(values) // 2] for name, values in grid.values.items()}
     models = grid.values["model"]
-    notes = []
+    notes: Notes = ()
     for (label, name), model in product(grid.optimizers, [] if "x0" in grid.values else models):
         problem = grid.problems[label]
         optimizer = grid.optimizer_at(middle | {"problem": label, "optimizer": name})
         cell = Cell("", optimizer, model, middle.get("noise"))
         with suppress(ValueError, ArithmeticError, MemoryError):  # the cell's own `failure` says why
             modal = has_modal_sums(problem, optimizer, model, cell.noise)
-            law = modal_gaussian(problem, checked_optimizer(optimizer)) if modal else cell_law(problem, cell)
+            law = modal_gaussian(problem, optimizer) if modal else cell_law(problem, cell)
             remarks = gap_bound(law, prior_variance=middle["prior_variance"], samples=1).notes
             if simulate is True and model != "predict" and reference_law(problem, cell) is None:
-                remarks += (INTEGRATOR_ONLY,)
+                remarks += (info("integrator-only", INTEGRATOR_ONLY),)
             decay = f"checked at weight decay {brief(optimizer.weight_decay)}"
             where = ", ".join(filter(None, [label, optimizer.label, model if len(models) > 1 else "", decay]))
-            notes += [f"{where}: {remark}" for remark in remarks]
+            notes += _about(where, remarks)
     for label, problem in grid.problems.items():
         _, remarks = sample_count(problem.samples, middle["samples"])
         if problem.center is not None and len(grid.values.get("weight_decay", ())) > 1:
             remarks += (_FIXED_MEAN,)
-        notes += [f"{label}: {remark}" if label else remark for remark in remarks]
+        notes += _about(label, remarks) if label else remarks
     return notes
+
+
+def _about(subject: str, notes: Notes) -> Notes:
+    return tuple(Note(f"{subject}: {note}", note.code, note.severity) for note in notes)

@@ -9,24 +9,30 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from sde_sim._support import checks as check
-from sde_sim._support.text import summary
+from sde_sim._support.checks import Array
+from sde_sim._support.notes import info
+from sde_sim._support.result import Result, Summary
 from sde_sim.errors import InputError
-from sde_sim.grids import is_axis
+from sde_sim.grids import SweepArguments, is_axis
 from sde_sim.optimizers import Optimizer
 from sde_sim.optimizers.settings import PerCoordinate
 from sde_sim.problems import Quadratic
 
-from .sweep import sweep
+from .grid import make_grid
+from .sweep import grid_notes, sweep
 
 if TYPE_CHECKING:
     import xarray
 
 _POINTS = 33
 _ZOOMS = 4  # each narrows the search 16 times
+_FIXED_HESSIAN = info(
+    "fixed-hessian", "The Hessian is held fixed. Training with another weight decay would end at another Hessian."
+)
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class BestWeightDecay:
+class BestWeightDecay(Result):
     """The result of `best_weight_decay`. ρ is the prior's variance."""
 
     weight_decay: float
@@ -35,20 +41,20 @@ class BestWeightDecay:
     excess_loss: float
     at_end: str | None  # "low" or "high" if the best is that end of the range
     by_prior_variance: dict[float, float]  # the best weight decay at a tenth of ρ, at ρ, and at ten times it
-    notes: tuple[str, ...]
 
     @property
     def vacuous(self) -> bool:
         return self.gap_bound >= 1
 
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         moves = ", ".join(f"{decay:.3g} at {rho:g}" for rho, decay in self.by_prior_variance.items())
         rows = {"gap bound": self.gap_bound, "excess loss": self.excess_loss, "by prior variance": moves}
-        return "\n".join([summary(f"Best weight decay: {self.weight_decay:.4g}", rows), *self.notes])
+        return f"Best weight decay: {self.weight_decay:.4g}", rows
 
 
 class _Minimum(NamedTuple):
     cell: xarray.Dataset
+    decays: Array  # of the last, narrowest sweep
     value: float  # of the objective
     borders_on_failure: bool  # a neighbouring cell has no law
 
@@ -123,7 +129,8 @@ def best_weight_decay(
             ends = tuple(decays[neighbours])
             if math.isclose(*ends, rel_tol=1e-9):
                 break
-        return _Minimum(cells.isel(weight_decay=best), float(values[best]), bool(np.isnan(values[neighbours]).any()))
+        borders_on_failure = bool(np.isnan(values[neighbours]).any())
+        return _Minimum(cells.isel(weight_decay=best), decays, float(values[best]), borders_on_failure)
 
     minima = {prior: search(prior) for prior in (rho / 10, rho, rho * 10)}
     cell = minima[rho].cell
@@ -132,12 +139,14 @@ def best_weight_decay(
     at_end = {low: "low", high: "high"}.get(decay)
     notes = []
     if at_end:
-        notes.append(f"The best is the {at_end} end of the range, so it is no interior optimum.")
+        notes.append(info("end-of-range", f"The best is the {at_end} end of the range, so it is no interior optimum."))
     if minima[rho].borders_on_failure:
-        notes.append("The model gives no law just beyond this weight decay.")
+        notes.append(info("no-law-beyond", "The model gives no law just beyond this weight decay."))
     if bound >= 1:
-        notes.append("The bound there is vacuous: it is 1 or more.")
-    notes.append("The Hessian is held fixed. Training with another weight decay would end at another Hessian.")
+        notes.append(info("vacuous", "The bound there is vacuous: it is 1 or more."))
+    # A Dataset keeps only the text of its notes, so those of the last sweep are made again.
+    axes = {name: value for name, value in settings.items() if name not in SweepArguments.__dataclass_fields__}
+    grid = make_grid(problem, optimizer, axes | {"weight_decay": minima[rho].decays, "prior_variance": rho})
     return BestWeightDecay(
         weight_decay=decay,
         value=minima[rho].value,
@@ -145,5 +154,5 @@ def best_weight_decay(
         excess_loss=float(cell.excess_loss),
         at_end=at_end,
         by_prior_variance={prior: float(minimum.cell.weight_decay) for prior, minimum in minima.items()},
-        notes=(*notes, *cell.notes.splitlines()),
+        notes=(*notes, _FIXED_HESSIAN, *grid_notes(grid, settings.get("simulate", False))),
     )

@@ -1,7 +1,6 @@
 """The report and the JSON records of `sde-sim validate` and `sde-sim bound`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import fields
 from functools import partial
 from typing import Any
 
@@ -26,6 +25,23 @@ _SHIFTED_MEAN = (
 )
 _SHIFT_IS_TESTED = " That shift is no error: the closed form includes it, and the verdict tests it."
 _TWO_BOUNDS = "Both gap bounds hold for the same KL. The standard one is Maurer's, with Pinsker's inequality."
+_COMPARED = (  # the attributes of a comparison that go into the JSON
+    "verdict",
+    "covariance_verdict",
+    "mean_verdict",
+    "reason",
+    "tolerance",
+    "pooled",
+    "max_relative_error",
+    "rms_relative_error",
+    "ratio_interval",
+    "sampling_error",
+    "step_bias",
+    "burn_in_error",
+    "mean_error",
+    "mean_interval",
+    "pinned",
+)
 
 
 def findings_page(source: str, problem: Quadratic, findings: Sequence[Finding], seed: int | None) -> Page:
@@ -199,7 +215,7 @@ def finding_record(finding: Finding) -> dict[str, Any]:
     estimate = finding.kl_simulated
     return {
         **record,
-        **{field.name: getattr(comparison, field.name) for field in fields(comparison) if field.name[0] != "_"},
+        **{name: getattr(comparison, name) for name in _COMPARED},
         "kl_simulated": estimate and estimate.value,
         "kl_standard_error": estimate and estimate.standard_error,
         "kl_step_bias": estimate and estimate.step_bias,
@@ -209,7 +225,7 @@ def finding_record(finding: Finding) -> dict[str, Any]:
 
 
 def _notes(finding: Finding) -> list[str]:
-    notes = list(finding.bound.notes)
+    notes: list[str] = list(finding.bound.notes)
     if finding.kl_refusal:
         notes.append(finding.kl_refusal)
     if finding.tested == "integrator":

@@ -26,7 +26,6 @@ from sde_sim.report.figures import (
     some_by_rank,
 )
 from sde_sim.report.legends import legend
-from sde_sim.verdict.compare import unwrap_axis_variances
 
 from .reality import Measured
 from .study import Finding
@@ -87,10 +86,9 @@ def variances(problem: Quadratic, subject: Run | Gaussian, *, label: str | None 
     >>> variances(problem, lemma4(problem, AdamW(batch_size=64))).get_xlabel()
     'curvature'
     """
-    loss = checked_quadratic(problem)
+    axes = checked_quadratic(problem).curvature.axes
     style = optimizer_style(_optimizer_of(subject))
     label = _label(subject, label)
-    axes = loss.curvature.axes
     law = subject.estimate if isinstance(subject, Run) else subject
     curved = np.flatnonzero(problem.curvatures)
     if law.mean.size != problem.curvatures.size or not curved.size:
@@ -288,7 +286,7 @@ def simulated_against_closed_form(findings: Sequence[Finding], as_ratio: bool, a
     for finding in findings:
         check = finding.comparison
         assert check is not None
-        axes = unwrap_axis_variances(check)
+        axes = check.axis_variances
         label = f"{finding.optimizer.label}: {check.verdict}"
         shown = some_by_rank(axes.reference)
         reference = axes.reference[shown]

@@ -11,6 +11,8 @@ import numpy as np
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array, Seed
+from sde_sim._support.notes import Note, info, unreliable
+from sde_sim._support.result import Result, Summary
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError, TooFewSamplesError
 from sde_sim.integrate.observations import Vectorised
@@ -25,21 +27,24 @@ from sde_sim.problems import Quadratic, checked_quadratic
 from sde_sim.theory.models import MODELS, build_sde
 from sde_sim.theory.nonlinear import NonlinearSDE
 from sde_sim.theory.prediction.predict import predict
+from sde_sim.verdict.bias import NEGLIGIBLE_SHARE
 from sde_sim.verdict.compare import compare
 from sde_sim.verdict.directions import choose_whitener
 
-from .shape import Shape, first_powers
+from .shape import LawShape, first_powers
 from .study import run_settings
 
-_INDEPENDENT = (
+_UNSETTLED = "burn-in"  # the code of the note on a run that had not settled
+_INDEPENDENT = info(
+    "independent-batches",
     "The run and predict use shuffled epochs. The SDE models assume independent batches, so theirs are the laws for "
-    "sampling with replacement."
+    "sampling with replacement.",
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class Account:
-    """One model's account of the optimizer, or its reason for giving none."""
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Account(Result):
+    """One model's account of the optimizer, or its reason for giving none. The notes are those of the model's law."""
 
     model: str
     refusal: str | None = None
@@ -49,43 +54,49 @@ class Account:
     excess_loss: float | None = None
     kl: float | None = None
 
-    def __str__(self) -> str:
+    @property
+    def in_words(self) -> str:
         if self.refusal:
             return f"refused: {self.refusal}"
         ratios = f"{self.lowest_ratio:.2f} to {self.highest_ratio:.2f}"
         return f"{ratios} times the measured variance, mean off by {self.mean_error:.2f} sd"
 
+    def _summary(self) -> Summary:
+        return f"{self.model}: {self.in_words}", {}
+
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Measured:
+class Measured(Result):
     """Where one optimizer settled, and what each model made of it."""
 
     optimizer: Optimizer
     estimate: Gaussian
     run: dict[str, Any]  # its settings
     sampling_error: float
-    warning: str | None  # if the run had not settled
     excess_loss: float
     kl: float
     accounts: tuple[Account, ...]
-    shape: Shape | None = None  # the skewness and kurtosis of each coordinate
+    shape: LawShape | None = None  # the skewness and kurtosis of each coordinate
+
+    @property
+    def warning(self) -> str | None:
+        """The note that the run had not settled, if there is one."""
+        return next((note for note in self.notes if note.code == _UNSETTLED), None)
 
     @property
     def note(self) -> str | None:
-        """A caveat, if some models are shown for another sampling than the run's."""
-        shown = any(account.model in MODELS and not account.refusal for account in self.accounts)
-        return _INDEPENDENT if shown and self.optimizer.sampling == "shuffle" else None
+        """The note that some models are shown for another sampling than the run's, if there is one."""
+        return _INDEPENDENT if _INDEPENDENT in self.notes else None
 
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         title = f"{self.optimizer.full_label}: excess loss {self.excess_loss:.4g}, KL {self.kl:.5g}"
-        rows = {"sampling error": f"{self.sampling_error:.1%}", "warning": self.warning, "note": self.note}
-        rows["shape"] = str(self.shape or "")
-        return summary(title, rows | {account.model: account for account in self.accounts})
+        rows = {"sampling error": f"{self.sampling_error:.1%}", "shape": self.shape}
+        return title, rows | {account.model: account.in_words for account in self.accounts}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Reality:
-    """One result for each optimizer, in the order given. It can be indexed and iterated."""
+class Reality(Result):
+    """One result for each optimizer, in the order given. It can be indexed and iterated, and has all their notes."""
 
     results: tuple[Measured, ...]
     seed: int  # as `rng`, it repeats the runs
@@ -99,8 +110,8 @@ class Reality:
     def __len__(self) -> int:
         return len(self.results)
 
-    def __repr__(self) -> str:
-        return "\n".join(map(repr, self.results))
+    def _summary(self) -> Summary:
+        return "\n".join(summary(*result._summary()) for result in self.results), {}
 
 
 def reality(
@@ -118,7 +129,7 @@ def reality(
     """Run each real optimizer, and set each SDE model and `predict` against it, as `sde-sim reality` does.
 
     A model that does not cover an optimizer gives its reason. Against a shuffled run, the SDE models are those for
-    sampling with replacement, and the result's `note` says so.
+    sampling with replacement, and a note says so.
 
     Parameters
     ----------
@@ -151,30 +162,34 @@ def reality(
     True
     """
     checked_quadratic(problem)
-    chosen: list[Any] = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
+    given = optimizers if isinstance(optimizers, list | tuple) else [optimizers]
+    chosen = [checked_optimizer(optimizer) for optimizer in given]
     if not chosen:
         raise InputError("optimizers is empty. Give at least one, such as sde_sim.AdamW(batch_size=64).")
-    for optimizer in chosen:
-        checked_optimizer(optimizer)
     rho = check.number("prior_variance", prior_variance, above=0)
     seed, key = seed_and_key(rng)
     seed = key if seed is None else seed
     options = {"paths": paths, "steps": steps, "burn_in": burn_in, "threads": threads, "progress": progress}
-    return Reality(tuple(_measure(problem, optimizer, rho, seed, options) for optimizer in chosen), seed)
+    results = tuple(_measure(problem, optimizer, rho, seed, options) for optimizer in chosen)
+    notes = tuple(
+        Note(f"{result.optimizer.full_label}: {note}", note.code, note.severity)
+        for result in results
+        for note in result.notes
+    )
+    return Reality(results, seed, notes=notes)
 
 
 def _measure(problem: Quadratic, optimizer: Optimizer, rho: float, seed: int, options: dict[str, Any]) -> Measured:
-    powers = {"powers": Vectorised(partial(first_powers, origin=checked_quadratic(problem).location))}
+    powers = {"powers": Vectorised(partial(first_powers, origin=problem.location))}
     run = run_optimizer(problem, optimizer, observe=powers, keep_final=False, rng=seed, **options)
     measured = run.estimate
-    own_check = compare(run, measured)
+    own_check = compare(run, measured)  # Against its own estimate, a run shows only its errors.
 
     def law_of(model: str) -> Gaussian:
         if model == "predict":
             return predict(problem, optimizer)
         # A model does not warn of its range here, as how far it misses is what is being measured.
-        independent = checked_optimizer(replace(optimizer, sampling="replacement"))
-        process = build_sde(checked_quadratic(problem), independent, model, None)
+        process = build_sde(problem, replace(optimizer, sampling="replacement"), model, None)
         if not isinstance(process, NonlinearSDE):
             return process.stationary()
         dt = optimizer.lr if options["steps"] or options["burn_in"] else None
@@ -194,28 +209,34 @@ def _measure(problem: Quadratic, optimizer: Optimizer, rho: float, seed: int, op
             mean_error=mean_error,
             excess_loss=problem.excess_loss(law),
             kl=kl(law, prior_variance=rho),
+            notes=law.notes,
         )
 
     try:
         divergence = kl_estimate(run, prior_variance=rho).value  # The result's shape says how Gaussian the law is.
     except TooFewSamplesError:
         divergence = kl(measured, prior_variance=rho)
+    accounts = tuple(map(account, (*MODELS, "predict")))
+    notes = []
+    if own_check.burn_in_error > NEGLIGIBLE_SHARE * own_check.tolerance:
+        notes.append(unreliable(_UNSETTLED, own_check.reason))
+    if optimizer.sampling == "shuffle" and any(each.model in MODELS and not each.refusal for each in accounts):
+        notes.append(_INDEPENDENT)
     return Measured(
         optimizer=optimizer,
         estimate=measured,
         run=run_settings(run),
         sampling_error=own_check.sampling_error,
-        warning=own_check.reason if own_check.burn_in_error > own_check.tolerance / 5 else None,
         excess_loss=problem.excess_loss(measured),
         kl=divergence,
-        accounts=tuple(map(account, (*MODELS, "predict"))),
-        shape=Shape.from_powers(run.observed["powers"]),
+        accounts=accounts,
+        shape=LawShape.from_powers(run.observed["powers"]),
+        notes=tuple(notes),
     )
 
 
 def _discrepancy(law: Gaussian, measured: Gaussian) -> tuple[Array, float]:
     """Return the ratios of the law's variances to the measured ones, and the means' distance in deviations."""
     whitener = choose_whitener(measured, law)
-    return whitener.covariance(law.covariance_operator).eigenvalues(), float(
-        np.linalg.norm(whitener.vector(law.mean - measured.mean))
-    )
+    ratios = whitener.covariance(law.covariance_operator).eigenvalues()
+    return ratios, float(np.linalg.norm(whitener.vector(law.mean - measured.mean)))

@@ -1,13 +1,12 @@
 """The report and the JSON records of `sde-sim reality`."""
 
 from collections import defaultdict
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 from sde_sim.optimizers import Theory
 from sde_sim.problems import Quadratic
-from sde_sim.report.page import Page, Panel, describe, describe_settings
+from sde_sim.report.page import Page, Panel, describe, describe_settings, json_fields
 
 from .plot import models_against_optimizer, variances
 from .reality import Measured, Reality
@@ -102,5 +101,5 @@ def reality_record(result: Measured) -> dict[str, Any]:
     names = "run", "sampling_error", "warning", "note", "excess_loss", "kl"
     numbers = {name: getattr(result, name) for name in names}
     if result.shape is not None:
-        numbers |= {name: values.tolist() for name, values in vars(result.shape).items()}
-    return {"optimizer": result.optimizer.name, **numbers, "models": [*map(asdict, result.accounts)]}
+        numbers |= {name: values.tolist() for name, values in json_fields(result.shape).items()}
+    return {"optimizer": result.optimizer.name, **numbers, "models": [*map(json_fields, result.accounts)]}

@@ -7,6 +7,7 @@ import numpy as np
 import scipy
 
 from sde_sim._support.checks import Array
+from sde_sim._support.result import Result, Summary
 from sde_sim.integrate.moments import FEWEST_GROUPS
 from sde_sim.integrate.observations import Observation
 
@@ -21,8 +22,8 @@ def first_powers(points: Array, origin: Array) -> Array:
     return np.stack([shifts, squares, squares * shifts, squares * squares], axis=1)
 
 
-@dataclass(frozen=True, eq=False)
-class Shape:
+@dataclass(frozen=True, repr=False, eq=False)
+class LawShape(Result):
     """Both are zero for a Gaussian. The errors are standard errors. A coordinate that does not move has NaN."""
 
     skewness: Array
@@ -38,11 +39,12 @@ class Shape:
         if paths < FEWEST_GROUPS:
             return None
         values = _skewness_and_kurtosis(powers.mean)
+        # The jackknife's error is √(n − 1) standard deviations of the n estimates that each leave out one path.
         without_one = _skewness_and_kurtosis(np.moveaxis(paths * powers.mean - powers.path_means, 0, 1) / (paths - 1))
         errors = np.sqrt(paths - 1) * without_one.std(axis=1)
         return cls(values[0], errors[0], values[1], errors[1]) if np.isfinite(errors).any() else None
 
-    def __str__(self) -> str:
+    def _summary(self) -> Summary:
         values = np.array([self.skewness, self.excess_kurtosis])
         errors = np.array([self.skewness_error, self.kurtosis_error])
         reach = -scipy.special.ndtri(0.005 / values.size) * errors  # 99% for all of them together
@@ -55,7 +57,7 @@ class Shape:
             f"{row[index]:+.3f} +/- {error[index]:.3f}"
             for row, error, index in zip(values, errors, np.nanargmax(np.abs(values), axis=1), strict=True)
         )
-        return f"{verdict}. The largest skewness is {skewness}, and the largest excess kurtosis {kurtosis}."
+        return f"{verdict}. The largest skewness is {skewness}, and the largest excess kurtosis {kurtosis}.", {}
 
 
 def _skewness_and_kurtosis(moments: Array) -> Array:

@@ -31,7 +31,7 @@ class SpectrumSummary:
 
 
 def summarise_spectrum(problem: Quadratic) -> SpectrumSummary:
-    curvature = checked_quadratic(problem).curvature
+    curvature = problem.curvature
     values = curvature.signed
     counts = curvature.multiplicities
     zero = curvature.zeros_among(values)

@@ -14,7 +14,7 @@ from sde_sim.optimizers import Optimizer, Theory, checked_optimizer
 from sde_sim.pac_bayes.bounds import Bound, certificate, gap_bound, printed_bound
 from sde_sim.pac_bayes.divergence import err_term
 from sde_sim.pac_bayes.estimation import KLEstimate, kl_estimate
-from sde_sim.problems import Quadratic, checked_quadratic
+from sde_sim.problems import Quadratic
 from sde_sim.theory.lemma4 import lemma4
 from sde_sim.theory.models import build_sde, derived_law, with_models_noise
 from sde_sim.verdict.compare import Comparison, compare
@@ -57,8 +57,7 @@ def study(
     run_options: dict[str, Any] | None = None,
 ) -> Finding:
     """Work out the law and its bounds and, given `run_options`, test the law against a simulation."""
-    checked_quadratic(problem)
-    checked_optimizer(optimizer)
+    checked_optimizer(optimizer)  # The commands also offer optimizers that never settle.
     noise_is_hessian = noise == "hessian" or problem.noise is None
     is_lemma4 = model == "paper" and Theory.LEMMA4 in optimizer.theories and noise_is_hessian
     law = lemma4(problem, optimizer) if is_lemma4 else build_sde(problem, optimizer, model, noise).stationary()

@@ -29,6 +29,7 @@ def allow_for_step_bias(judgement: Judgement, evidence: Evidence, bias: float, t
         return judgement
 
     def allow(verdict: str, error: float, upper_limit: float) -> str:
+        # The bias may have hidden an error from an "agree", or caused the one behind a "disagree".
         if verdict == AGREE and upper_limit + bias > tolerance:
             return INCONCLUSIVE
         if verdict == DISAGREE and error < tolerance + _SAFETY * bias:
@@ -90,6 +91,16 @@ class _Rounding:
 
 
 def _bound_rounding(run: Run, law: Gaussian) -> _Rounding:
+    """Bound the effect of rounding, to first order.
+
+    Let κ be the fastest rate over the slowest, N the longest relaxation time in steps, and c the condition number of
+    the law's covariance. With ε for float64's precision and ε′ for the run's, the bounds are
+
+        mean      32 ε (|μ| / σ) √(1 + N / 64)
+        variance  mean² + 32 [ε (κ + d c) + ε′ (min(κ, N) + √c)]
+
+    The errors of N steps add up as a random walk does. Independent modes have no term in brackets.
+    """
     stiffness, relaxation_steps = run.errors.conditioning()
     if law.is_diagonal and run.estimate.is_diagonal:
         mean_over_deviation = _largest_standardised_mean(law)

@@ -16,14 +16,14 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import singledispatch
-from typing import Any, overload
+from typing import overload
 
 from sde_sim._support import checks as check
-from sde_sim._support.text import summary
+from sde_sim._support.result import Result, Summary
 from sde_sim.errors import InputError
 from sde_sim.integrate.moments import FEWEST_GROUPS
 from sde_sim.integrate.run import Run
-from sde_sim.laws.gaussian import Gaussian, checked_gaussian
+from sde_sim.laws.gaussian import Gaussian
 from sde_sim.optimizer_runs.control_variates import CONTROLLED, MOST_GAIN
 
 from .bias import NEGLIGIBLE_SHARE, allow_for_rounding, allow_for_step_bias
@@ -34,7 +34,21 @@ from .pooled import examine_pooled, should_pool
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Comparison:
+class BaseComparison(Result):
+    """What `compare` returns for any pair of results. Only "agree" is true."""
+
+    verdict: str  # "agree", "disagree" or "inconclusive"
+    reason: str
+    tolerance: float
+    max_relative_error: float
+    sampling_error: float  # the half-width of the widest interval
+
+    def __bool__(self) -> bool:
+        return self.verdict == AGREE
+
+
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Comparison(BaseComparison):
     """Whether a run matches a law. A variance ratio is the run's variance along a direction over the law's.
 
     Only "agree" is true, so `assert compare(run, law)` tests the law.
@@ -66,29 +80,23 @@ class Comparison:
         It holds the true value of that error.
     pinned : int
         The number of directions in which the law has no variance. They are left out of the numbers above.
+    notes : tuple of Note
+        Those of the law and of the run.
     """
 
-    verdict: str
     covariance_verdict: str
     mean_verdict: str
-    reason: str
-    tolerance: float
     pooled: bool
-    max_relative_error: float
     rms_relative_error: float
     ratio_interval: tuple[float, float] | None
-    sampling_error: float
     step_bias: float
     burn_in_error: float
     mean_error: float
     mean_interval: tuple[float, float] | None
     pinned: int
-    _axis_variances: AxisVariances
+    axis_variances: AxisVariances  # for plots
 
-    def __bool__(self) -> bool:
-        return self.verdict == AGREE
-
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         if self.pooled:
             title = f"{self.verdict} (pooled)"
             covariance = f"RMS error {self.rms_relative_error:.2%}"
@@ -100,28 +108,22 @@ class Comparison:
         mean = f"off by {self.mean_error:.3g} sd"
         if self.mean_interval is not None:
             mean += ", truly {:.3f} to {:.3f}".format(*self.mean_interval)
-        rows = {
+        return f"{title}: {self.reason}", {
             "covariance": f"{self.covariance_verdict}: {covariance}",
             "mean": f"{self.mean_verdict}: {mean}",
             "sampling error": f"{self.sampling_error:.2%}",
             "step-size bias": f"{self.step_bias:.2%}",
             "pinned modes": self.pinned or None,
         }
-        return summary(f"{title}: {self.reason}", rows)
-
-
-def unwrap_axis_variances(comparison: Comparison) -> AxisVariances:
-    """Return the variances along the law's principal axes, for a plot."""
-    return comparison._axis_variances
 
 
 @overload
 def compare(run: Run, law: Gaussian | Run, *, tolerance: float = ..., at: str | None = ...) -> Comparison: ...
 @overload
-def compare(run: object, law: object, *, tolerance: float = ..., at: str | None = ...) -> Any: ...
+def compare(run: Result, law: Result, *, tolerance: float = ..., at: str | None = ...) -> BaseComparison: ...
 
 
-def compare(run: object, law: object, *, tolerance: float = 0.05, at: str | None = None) -> Any:
+def compare(run: Result, law: Result, *, tolerance: float = 0.05, at: str | None = None) -> BaseComparison:
     """Judge a run against a law, in every direction, with 99% confidence over all of them together.
 
     The verdict is "agree" if every variance is within `tolerance` of the law's, relatively, and the mean is within
@@ -164,15 +166,15 @@ def compare(run: object, law: object, *, tolerance: float = 0.05, at: str | None
         raise mismatch(run, law)
     if isinstance(law, Run):
         return _compare_run(*paired_at_end(run, law), tolerance)
-    return _compare_run(at_end(run), checked_gaussian(law), tolerance)
+    return _compare_run(at_end(run), law, tolerance)
 
 
 @singledispatch
-def compare_results(run: object, law: object, tolerance: float) -> object:
+def compare_results(run: Result, law: Result, tolerance: float) -> BaseComparison:
     """Dispatch on the type of the run. A feature whose results can be compared registers that type."""
     if not isinstance(run, Run) or not isinstance(law, Gaussian):
         raise mismatch(run, law)
-    return _compare_run(run, checked_gaussian(law), tolerance)
+    return _compare_run(run, law, tolerance)
 
 
 def mismatch(run: object, law: object) -> InputError:
@@ -194,6 +196,7 @@ def _compare_run(run: Run, law: Gaussian, tolerance: float) -> Comparison:
     examine = examine_pooled if pooled else examine_every_direction
     evidence = examine(run, law, tolerance, transient)
 
+    # The intervals allow for the start only roughly, so one that is far from forgotten rules out a firm verdict.
     if transient.size > NEGLIGIBLE_SHARE * tolerance:
         judgement = Judgement(INCONCLUSIVE, INCONCLUSIVE, transient.advice(tolerance / 100, run.burn_in))
     else:
@@ -217,7 +220,8 @@ def _compare_run(run: Run, law: Gaussian, tolerance: float) -> Comparison:
         mean_error=evidence.mean_error,
         mean_interval=evidence.mean_interval,
         pinned=evidence.degenerate,
-        _axis_variances=evidence.axis_variances,
+        axis_variances=evidence.axis_variances,
+        notes=tuple(dict.fromkeys(law.notes + run.notes)),  # A process and its law share theirs.
     )
 
 

@@ -74,6 +74,8 @@ def examine_every_direction(run: Run, law: Gaussian, tolerance: float, transient
     continuous, chain = (whiten.covariance(stationary.covariance_operator) for stationary in run.stationary_laws())
 
     # The covariance's interval is the sampling error, widened by the initial transient and then by the step's bias.
+    # With the sampling limits L and U, the chain's covariance C and the bias B ≥ 0, the SDE's covariance M has
+    #     L − excess · C − B  ≤  M  ≤  U + deficit · C.
     estimate = whiten.covariance(moments.covariance_operator)
     ratios = estimate.eigenvalues()
     lower, upper = _sampling_limits(moments, whiten, estimate)
@@ -82,7 +84,6 @@ def examine_every_direction(run: Run, law: Gaussian, tolerance: float, transient
     step_bias = float(np.abs(bias.eigenvalues()).max())
     if is_chain_law(np.abs(chain.eigenvalues() - 1).max(), step_bias):  # The caller's law allows for the step.
         bias = 0.0 * bias
-    # The transient's terms are shares of the chain's covariance.
     lower_before_bias = lower - transient.excess * chain
     lower_ratios = (lower_before_bias - bias).eigenvalues()
     upper_ratios = (upper + transient.deficit * chain).eigenvalues()
@@ -95,6 +96,7 @@ def examine_every_direction(run: Run, law: Gaussian, tolerance: float, transient
     nearest, farthest = 0.0, math.inf
     if moments.groups >= FEWEST_GROUPS:
         nearest, farthest = length_limits(shift, mean_noise, moments.groups)
+    # The transient's shift is in the chain's standard deviations, and the interval in the law's.
     transient_shift = transient.shift * math.sqrt(max(chain.eigenvalues().max(), 0.0))
     nearest = max(nearest - transient_shift, 0.0)
     farthest += transient_shift
@@ -162,6 +164,7 @@ def _decisive_half_width(largest_error: float, sampling_error: float, tolerance:
     """Guess the sampling error at which a longer run would give a firm verdict."""
     if largest_error < sampling_error:  # The error may be all noise.
         return tolerance / 2
+    # The interval must fit between the error and the tolerance. The floor keeps the advice finite at the very edge.
     return max(abs(tolerance - largest_error), tolerance / 10)
 
 

@@ -47,7 +47,8 @@ def paired_at_end(first: Run, second: Run) -> tuple[Run, Gaussian]:
     groups = group_count(min(first.paths, second.paths), size, coupled)
     one, other = (_with_end_moments(run, coupled, groups) for run in (first, second))
     ours, theirs = one.moments, other.moments
-    # A relative error in the second covariance moves the ratios as the opposite one in the first does.
+    # A relative error in the second covariance moves the ratios as the opposite one in the first does. So with the
+    # covariances M₁ and M₂, a group's deviations D₁ and D₂ count as D₁ − T D₂ Tᵀ, where T = M₁^½ M₂^−½.
     transport = ours.covariance_operator.root() @ _inverse_root(theirs.covariance_operator)
     if coupled:
         transported = transport.matrix @ theirs.covariance_errors @ transport.matrix.T

@@ -45,8 +45,8 @@ def should_pool(run: Run, law: Gaussian) -> bool:
     return int(np.count_nonzero(law.variances > 0)) >= _FEWEST_MODES
 
 
-class Average(NamedTuple):
-    """An average over the modes, and the half-width of its confidence interval."""
+class Interval(NamedTuple):
+    """The confidence interval of an average over the modes."""
 
     value: float
     half_width: float
@@ -73,26 +73,29 @@ class UStatistics:
         """The typical standard error of one mode's e."""
         return math.sqrt(max(self.total_noise / self.count, 0.0))
 
-    def average(self, *, linear: float = 0.0, square: float = 0.0, quartic: float = 0.0) -> Average:
+    def average(self, *, linear: float = 0.0, square: float = 0.0, quartic: float = 0.0) -> Interval:
         """Return the average over the modes of the polynomial in e that has these coefficients."""
         weights = np.array([linear, square, quartic])
         mean = float(weights @ self.sums) / self.count
         variance = weights @ self.products @ weights / self.count - mean**2
-        return Average(mean, _Z * math.sqrt(max(variance, 0.0) / self.count))
+        return Interval(mean, _Z * math.sqrt(max(variance, 0.0) / self.count))
 
-    def variance(self) -> Average:
+    def variance(self) -> Interval:
         """Return the variance of e across the modes."""
+        # With the average m of e, it is avg(e² − 2 m e) + m². That form gives its error too, by the delta method.
         mean = self.average(linear=1).value
         value, half_width = self.average(linear=-2 * mean, square=1)
-        return Average(value + mean**2, half_width)
+        return Interval(value + mean**2, half_width)
 
     def judge(self, tolerance: float, slack: float) -> str:
         """Return the verdict that holds even if a systematic error has moved each e by up to `slack`."""
+        # By Chebyshev's inequality, the share of modes with |e| > t is at most Var e / (t − |avg e|)².
         mean = self.average(linear=1)
         variance = self.variance()
         margin = max(tolerance - slack - abs(mean.value) - mean.half_width, 0)
         few_are_outside = max(variance.value, 0) + variance.half_width < _SHARE_OUTSIDE * margin**2
 
+        # e²(e² − t²) is positive only where |e| > t.
         limit = tolerance + slack
         excess = self.average(square=-(limit**2), quartic=1)
         many_are_outside = excess.value > excess.half_width and self.standard_error < _NOISIEST
@@ -110,7 +113,7 @@ def _u_statistics(errors: Array, count: int) -> UStatistics:
     linear = (first_sum + second_sum) * (1 / 4)
     square = (first_product + second_product + first_sum * second_sum) * (1 / 6)  # the mean over all six pairs
     quartic = first_product * second_product
-    noise = linear * linear - square
+    noise = linear * linear - square  # The first has the mean e² + Var(linear), and the second e².
     powers = linear, square, quartic
     return UStatistics(
         count=count,
@@ -217,6 +220,7 @@ def examine_pooled(run: Run, law: Gaussian, tolerance: float, transient: Transie
     if run.moments.groups >= FEWEST_GROUPS:
         sampling_error = errors.variance.standard_error
         mean_verdict = errors.mean.judge(tolerance, transient.shift)
+        # About the law's mean, a variance is too large by the square of the mean's error.
         slack = max(transient.excess, transient.deficit) + min(errors.mean.rms, tolerance) ** 2
         variance_verdict = debiased_verdict = errors.variance.judge(tolerance, slack)
         if not is_chain_law(errors.distance_from_chain, errors.step_bias):
@@ -229,6 +233,7 @@ def examine_pooled(run: Run, law: Gaussian, tolerance: float, transient: Transie
         half_width = errors.variance.variance().half_width
     if mean_verdict == INCONCLUSIVE:
         half_width = max(half_width, errors.mean.variance().half_width)
+    # The error of Var e falls as the square of one mode's standard error, and half of Chebyshev's allowance is for it.
     excess_width = math.sqrt(2 * half_width / (_SHARE_OUTSIDE * tolerance**2))
     only_bias_is_large = variance_verdict == INCONCLUSIVE and errors.step_bias > tolerance / 5 and excess_width < 1
 

@@ -42,7 +42,9 @@ def test_the_python_form_gives_the_commands_numbers(cli, hessian):
     (record,) = cli("reality", hessian, *flags).json["results"]
     optimizer = ss.SGD(lr=0.1, momentum=0.5, nesterov=True, weight_decay=0.1, batch_size=64)
     (result,) = ss.reality(ss.load_quadratic(hessian), [optimizer], rng=3)
-    assert (result.kl, [*map(dataclasses.asdict, result.accounts)]) == (record["kl"], record["models"])
+    assert result.kl == record["kl"]
+    for account, model in zip(result.accounts, record["models"], strict=True):
+        assert dataclasses.asdict(account) == model | {"notes": account.notes} and "notes" not in model
     assert result.accounts[-1].lowest_ratio == pytest.approx(1, abs=0.03)
     assert "SGD with nesterov" in repr(result)
 

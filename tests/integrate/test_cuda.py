@@ -36,9 +36,9 @@ def as_if_from(device, run):
 
 def assert_alike(actual, expected):
     for name, value in vars(expected).items():
-        if isinstance(value, float | tuple):
+        if isinstance(value, float | tuple) and name != "notes":
             np.testing.assert_allclose(getattr(actual, name), value, rtol=1e-9, err_msg=name)
-        elif name != "_axis_variances":
+        elif name != "axis_variances":
             assert getattr(actual, name) == value
 
 
