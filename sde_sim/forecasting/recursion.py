@@ -1,12 +1,13 @@
 """The mean and covariance of every mode, step by step.
 
-A mode of curvature h has a displacement y and a momentum m, and is driven by the gradient noise ξ:
+A mode of curvature h has a displacement y and a momentum m, and is driven by the gradient noise ξ. It takes the
+`MomentumStep`, with the gradient g = (h + coupled_decay)·y + ξ, and with two factors on the change in y:
 
-    g = (h + coupled_decay)·y + ξ
-    y ← (1 − factor·decay)·y − factor·scale·(step_from_grad·g + step_from_momentum·m)
-    m ← beta1·m + grad_weight·g
+    y ← y + factor·(free₀₀·y + scale·(free₀₁·m + load₀·g))
+    m ← m + free₁₁·m + load₁·g
 
-`factor` is the schedule's, and `scale` is what a change in the optimizer's v does to the step.
+`factor` is the schedule's, and `scale` is what a change in the optimizer's v does to the step. Written as
+z ← Φ z + B ξ for z = (y, m), the covariance steps by P ← Φ P Φᵀ + B Var ξ Bᵀ.
 
 Shuffling makes an epoch's noise independent draws less their mean. So beside the covariance P under independent draws
 goes the response r to a constant ξ since the epoch began, and the true covariance is P − r rᵀ.
@@ -19,6 +20,7 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim._support.jit import compiled
+from sde_sim.theory.momentum import MomentumStep
 
 _LEAST_NOISE_LEVEL = 0.1  # of the checkpoint's, however far the loss falls
 
@@ -26,11 +28,7 @@ _LEAST_NOISE_LEVEL = 0.1  # of the checkpoint's, however far the loss falls
 class ModeDynamics(NamedTuple):
     """The coefficients of the recursion. Variances are in units of the snapshot's own, drawn with replacement."""
 
-    beta1: float
-    grad_weight: float
-    step_from_grad: float
-    step_from_momentum: float
-    decay: float
+    momentum: MomentumStep
     coupled_decay: float
     steps_per_epoch: int
     variance: float  # of ξ, before the epoch's mean is taken out
@@ -75,7 +73,11 @@ def _advance(
     gradient_weights = quadratures.gradient_weights.ravel()
     shares = np.repeat(quadratures.shares, nodes)
     yy, ym, mm, ry, rm, mean_y, mean_m, losses = np.zeros((8, rows * nodes))
-    relative_v = 1.0
+    free, load = step.momentum
+    decay = -free[0, 0]
+    m_from_m = 1 + free[1, 1]
+    m_from_g = load[1, 0]
+    relative_v = 1.0  # v, over its value at the checkpoint
     v_bias = feedback.v_bias
     motion = 0.0  # what the modes' own displacement adds to the squared gradient
     best_noise_loss = 0.0
@@ -87,16 +89,16 @@ def _advance(
         variance = noise_level * (step.last_variance if epoch_ends else step.variance)
         constant = math.sqrt(noise_level * step.cancelled)
 
+        # v follows the squared gradient, with Adam's bias correction. The step goes as 1 / (√v + eps).
         squared_gradient = feedback.noise * (variance - constant**2) + motion + feedback.balanced_by_decay
         v_bias = v_bias * (1 - feedback.square_weight) if v_bias > 1e-12 else 0.0  # subnormal numbers are slow
         v_weight = feedback.square_weight / (1 - v_bias)
         relative_v += v_weight * (squared_gradient * feedback.inverse_second_moment - relative_v)
         scales[k] = 1 / (feedback.sensitivity * math.sqrt(max(relative_v, 1e-12)) + 1 - feedback.sensitivity)
 
-        y_from_g = -factor * scales[k] * step.step_from_grad
-        y_from_m = -factor * scales[k] * step.step_from_momentum
-        after_decay = 1 - factor * step.decay
-        m_from_g = step.grad_weight
+        y_from_g = factor * scales[k] * load[0, 0]
+        y_from_m = factor * scales[k] * free[0, 1]
+        after_decay = 1 - factor * decay
         reset = 1.0 if epoch_ends else 0.0  # a number, since a branch would stop the loop from being vectorised
         motion = mean_loss_change = best_noise_loss = 0.0
         for i in range(rows * nodes):
@@ -106,15 +108,15 @@ def _advance(
             # The step's matrix Φ times P, and then P ← Φ P Φᵀ + the noise.
             y_y = y_from_y * yy[i] + y_from_m * ym[i]
             y_m = y_from_y * ym[i] + y_from_m * mm[i]
-            m_y = m_from_y * yy[i] + step.beta1 * ym[i]
-            m_m = m_from_y * ym[i] + step.beta1 * mm[i]
+            m_y = m_from_y * yy[i] + m_from_m * ym[i]
+            m_m = m_from_y * ym[i] + m_from_m * mm[i]
             new_ry = y_from_y * ry[i] + y_from_m * rm[i] + y_from_g * constant
-            new_rm = m_from_y * ry[i] + step.beta1 * rm[i] + m_from_g * constant
+            new_rm = m_from_y * ry[i] + m_from_m * rm[i] + m_from_g * constant
             new_yy = y_y * y_from_y + y_m * y_from_m + variance * y_from_g * y_from_g
             # When an epoch ends, r rᵀ is taken out of P, and r starts again.
             yy[i] = new_yy - reset * new_ry * new_ry
-            ym[i] = y_y * m_from_y + y_m * step.beta1 + variance * y_from_g * m_from_g - reset * new_ry * new_rm
-            mm[i] = m_y * m_from_y + m_m * step.beta1 + variance * m_from_g * m_from_g - reset * new_rm * new_rm
+            ym[i] = y_y * m_from_y + y_m * m_from_m + variance * y_from_g * m_from_g - reset * new_ry * new_rm
+            mm[i] = m_y * m_from_y + m_m * m_from_m + variance * m_from_g * m_from_g - reset * new_rm * new_rm
             ry[i] = (1 - reset) * new_ry
             rm[i] = (1 - reset) * new_rm
 
@@ -123,11 +125,11 @@ def _advance(
             best_noise_loss += shares[i] * losses[i]
             motion += shares[i] * h * h * y_variance
 
-            # The mean path answers a unit mean gradient.
+            # The mean path answers a unit mean gradient, so its loss changes by y + (h + decay) y² / 2.
             new_mean = y_from_y * mean_y[i] + y_from_m * mean_m[i] + y_from_g
-            mean_m[i] = m_from_y * mean_y[i] + step.beta1 * mean_m[i] + m_from_g
+            mean_m[i] = m_from_y * mean_y[i] + m_from_m * mean_m[i] + m_from_g
             mean_y[i] = new_mean
-            mean_loss_change += gradient_weights[i] * new_mean * (1 + (h + step.decay) * new_mean / 2)
+            mean_loss_change += gradient_weights[i] * new_mean * (1 + (h + decay) * new_mean / 2)
         for row in range(rows):
             total = 0.0
             for node in range(nodes):

@@ -16,6 +16,7 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim.problems.batching import Batching
+from sde_sim.theory.momentum import MomentumStep
 
 from .statistics import Estimate, Modes, NoiseStatistics, UpdateRule
 
@@ -160,7 +161,8 @@ class SpectralModel:
     def mean_loss_fall(self, start: float, end: float) -> Estimate:
         """Return how far the loss would fall without noise, between two counts of steps at the present rate.
 
-        The loss includes weight decay's penalty.
+        The loss includes weight decay's penalty. A mode of curvature h, decay included, and mean gradient g has
+        g² / 2h to lose, and after k steps exp(−2 h·gain·k) of that is left.
         """
         rates = 2 * np.maximum(self.modes.nodes + self.noise.decay, _LEAST_CURVATURE)
         gain = self.rule.coefficients.gain
@@ -178,18 +180,15 @@ class SpectralModel:
 def _dynamics(model: SpectralModel, batching: Batching) -> ModeDynamics:
     from .recursion import ModeDynamics  # it loads Numba
 
-    coefficients = model.rule.coefficients
+    # The noise was measured on batches of b, so one example has b times its variance. Two batches of a shuffled epoch
+    # have −1 / (n − 1) of that as their covariance, but only the part that comes from the choice of examples cancels.
     measured_size = model.batching.largest_size
     cancelled = 0.0
     if batching.shuffled:
         cancelled = (1 - model.noise.uncancelled_fraction.value) * measured_size / (batching.examples - 1)
     per_example = measured_size + cancelled
     return ModeDynamics(
-        beta1=coefficients.beta1,
-        grad_weight=coefficients.grad_weight,
-        step_from_grad=coefficients.step_from_grad,
-        step_from_momentum=coefficients.step_from_momentum,
-        decay=model.decoupled_decay,
+        momentum=MomentumStep.of(model.rule.coefficients, model.decoupled_decay),
         coupled_decay=model.coupled_decay,
         steps_per_epoch=batching.steps_per_epoch,
         variance=per_example / batching.largest_size,
@@ -238,29 +237,18 @@ def _losses_over_time(model: SpectralModel, factors: Array, batching: Batching) 
 def _stationary_variances(model: SpectralModel, batching: Batching) -> Array:
     """Return Var y at each node for a unit of noise, averaged over an epoch, with Q and S held as they were measured.
 
-    The state (y, m) steps by Φ = I + `change`, and `load` carries the noise into it.
+    The state (y, m) steps by z ← Φ z + B ξ. A shuffled batch's noise has the covariance −cancelled with each earlier
+    one of its epoch. So with R̄ the epoch's mean response to a constant ξ, the mean covariance P solves
+
+        P = Φ P Φᵀ + mean_variance·B Bᵀ − cancelled·(Φ R̄ Bᵀ + B R̄ᵀ Φᵀ).
     """
-    step = _dynamics(model, batching)
-    h = np.maximum(model.modes.nodes, _LEAST_CURVATURE)[..., None, None] + step.coupled_decay
-    nodes = h.shape[:-2]
-    load = np.array([[-step.step_from_grad], [step.grad_weight]])
-    change = h * load * [1, 0] + [[-step.decay, -step.step_from_momentum], [0, step.beta1 - 1]]
-
-    # Two states that sum are appended to Φ, so that one power gives the epoch's mean response to a constant ξ.
-    augmented = np.broadcast_to(np.eye(4) + np.diag([0, 0, 1], 1), (*nodes, 4, 4)).copy()
-    augmented[..., :2, :2] += change
-    augmented[..., :2, 2:3] = load
+    dynamics = _dynamics(model, batching)
+    step = dynamics.momentum.along(np.maximum(model.modes.nodes, _LEAST_CURVATURE) + dynamics.coupled_decay)
     with np.errstate(over="ignore", invalid="ignore"):
-        response = np.linalg.matrix_power(augmented, step.steps_per_epoch)[..., :2, 3:] / step.steps_per_epoch
-        cross = (response + change @ response) @ load.T
-        forcing = step.mean_variance * load @ load.T - step.cancelled * (cross + cross.swapaxes(-1, -2))
-
-    # The Lyapunov equation P = Φ P Φᵀ + forcing, as a 4 × 4 system in Φ − I, which keeps slow modes accurate.
-    identity = np.broadcast_to(np.eye(2), change.shape)
-    pairs = ((change, identity), (identity, change), (change, change))
-    system = sum(np.einsum("...ik,...jl->...ijkl", left, right) for left, right in pairs)
-    covariance = np.linalg.solve(np.reshape(system, (*nodes, 4, 4)), -forcing.reshape(*nodes, 4, 1))
-    return np.maximum(covariance[..., 0, 0], 0)
+        response = step.responses(dynamics.steps_per_epoch).earlier / dynamics.steps_per_epoch
+        cross = step.propagate(response) @ dynamics.momentum.load.T
+        noise = dynamics.mean_variance * step.covariance - dynamics.cancelled * (cross + cross.swapaxes(-1, -2))
+    return np.maximum(replace(step, covariance=noise).stationary()[..., 0, 0], 0)
 
 
 def _stationary_losses(model: SpectralModel, batching: Batching) -> Array:

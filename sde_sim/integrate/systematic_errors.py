@@ -20,11 +20,11 @@ import scipy
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import chunks
 from sde_sim.errors import InputError
+from sde_sim.laws.drift import decay_integral
 from sde_sim.laws.gaussian import Gaussian
 from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
-from sde_sim.laws.transition import Transition, decay_integral, repeated
+from sde_sim.laws.transition import Transition
 from sde_sim.linalg import Axes, as_operator
-from sde_sim.linalg.lyapunov import apply_power, doubled_change
 
 from .moments import FEWEST_GROUPS, Moments
 from .planning.chain import Chain, largest_over_paths
@@ -171,7 +171,7 @@ class LinearErrors(SystematicErrors):
             return means.mean(axis=0), means.var(axis=0) + as_operator(transition.covariance).diagonal()
 
         mean, variances = moments(chain.process.transition(step * chain.step_size))
-        stepped_mean, stepped_variances = moments(repeated(chain.transition(chain.process), step))
+        stepped_mean, stepped_variances = moments(chain.transition(chain.process).power(step))
         errors = np.maximum(np.abs(stepped_variances - variances), np.abs(stepped_mean - mean) * np.sqrt(variances))
         return float((errors[variances > 0] / variances[variances > 0]).max(initial=0))
 
@@ -231,14 +231,14 @@ def _coupled_transient(chain: Chain, burn_in: int, steps: int) -> _TransientTerm
     In the coordinates that whiten the chain's law, Φ is a contraction. So each span is bounded by its first step.
     """
     law = chain.process.stationary_of_steps(chain.biasing_dt(chain.process))
-    change = chain.transition(chain.process).change
+    step = Transition(chain.transition(chain.process).change)
     whitening = law.whitening().matrix
     rank = whitening.shape[1]
     if not rank:
         return _TransientTerms(0.0, 0.0, 0.0, 0.0)
     # The first columns are a square root of the law's covariance, and the others the paths' offsets from its mean.
     columns = np.hstack([law.covariance_operator.matrix @ whitening, np.atleast_2d(chain.start - law.mean).T])
-    columns = apply_power(change, burn_in + 1, columns)
+    columns = step.power(burn_in + 1).propagate(columns)
     sums = np.zeros(3)
     span = 1
     while span <= steps:
@@ -248,8 +248,8 @@ def _coupled_transient(chain: Chain, burn_in: int, steps: int) -> _TransientTerm
         if terms.max() < 1e-6:
             break
         sums += min(span, steps - span + 1) * terms
-        columns = columns + change @ columns
-        change = doubled_change(change)
+        columns = step.propagate(columns)
+        step = step.then(step)
         span *= 2
     shift, excess, deficit = sums / steps
     return _TransientTerms(shift, shift, excess, deficit)

@@ -19,8 +19,9 @@ from sde_sim._support.result import Result, Summary
 from sde_sim.errors import InputError
 from sde_sim.linalg import Diagonal, Operator, alike, as_operator
 
+from .drift import CoupledDrift, IndependentDrift
 from .gaussian import UNKNOWN, Gaussian, Provenance, Sensitivity, checked_multiplicities, dimension
-from .transition import CoupledDrift, IndependentDrift, Transition
+from .transition import Transition
 
 if TYPE_CHECKING:
     import torch

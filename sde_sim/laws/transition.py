@@ -1,166 +1,184 @@
-"""What the linear SDE dx = (forcing − A x) dt + B dW does over one step, and in the long run.
+"""One step of a linear Gaussian recursion, its powers, and the covariance at which it settles.
 
-`IndependentDrift` has the formulas for a diagonal A and B, and `CoupledDrift` those for matrices.
-Both take the noise as its covariance per unit time, B Bᵀ.
+    z ← Φ z + offset + N(0, covariance)
+
+Everything here works with `change` = Φ − I in place of Φ. A slow mode has Φ within rounding of 1, so it would be lost
+if Φ were formed, as SciPy's Lyapunov solver needs.
 """
 
-from dataclasses import dataclass
-from functools import cached_property
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
-import scipy
 
-from sde_sim._support.checks import EPSILON, Array, frozen
+from sde_sim._support.checks import Array
 from sde_sim._support.text import summary
-from sde_sim.linalg import Dense, Diagonal, Operator, as_operator, symmetrised
-from sde_sim.linalg.decomposition import eigh
-from sde_sim.linalg.lyapunov import doubled_change, doubled_sum
+from sde_sim.linalg import Operator
 
-_SERIES_TERMS = 18  # The last term is below 1e-20 of the first while |A| dt <= 1/4.
+_MOST_DOUBLINGS = 64
+_NEGLIGIBLE = 1e-9  # A sum over the powers of Φ stops once no entry of Φᵏ is larger.
+_DIVERGED = 1e50
+
+
+class Responses(NamedTuple):
+    """Where the offset takes z from zero in n steps. After k steps it is at Rₖ = (I + Φ + … + Φᵏ⁻¹) offset."""
+
+    last: Array  # Rₙ
+    earlier: Array  # R₀ + R₁ + … + Rₙ₋₁
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Transition:
     """The step x -> x + change x + offset + N(0, covariance). Vectors stand for diagonal matrices.
 
-    It holds `change` = Φ − I rather than Φ, which would lose slow modes to rounding.
+    `change` may also be a stack of small matrices, with one for each of many independent modes. Beside a matrix or a
+    stack, `offset` may have a column for each of several offsets. An offset or a covariance that is left out is zero,
+    and costs nothing.
     """
 
     change: Array
-    offset: Array
-    covariance: Array
+    offset: Array = field(default_factory=partial(np.zeros, ()))
+    covariance: Array = field(default_factory=partial(np.zeros, ()))
 
     @property
     def matrix(self) -> Array:
         """Φ, the matrix that multiplies x. It is a vector for a diagonal process."""
-        return (as_operator(self.change) + Diagonal(np.ones(len(self.change)))).array
+        return self.change + (1.0 if self.change.ndim == 1 else np.eye(self.change.shape[-1]))
+
+    def propagate(self, columns: Array) -> Array:
+        """Return Φ @ columns."""
+        result = _product(self.change, columns)
+        result += columns  # in place, since for a large matrix fresh memory costs a fifth of the time
+        return result
+
+    def then(self, later: Transition) -> Transition:
+        """Return the one step that equals this one followed by `later`.
+
+        Φ = Φ₂ Φ₁,    offset = Φ₂ offset₁ + offset₂,    covariance = Φ₂ covariance₁ Φ₂ᵀ + covariance₂
+        """
+        change = _product(later.change, self.change)
+        change += self.change + later.change
+        offset = _product(later.change, self.offset) + (self.offset + later.offset)
+        return Transition(change, offset, later._covariance_after(self.covariance))
+
+    def _covariance_after(self, before: Array) -> Array:
+        if not before.ndim:
+            return self.covariance
+        left = self.propagate(before)
+        after = _product(left, self.change if self.change.ndim == 1 else _transposed(self.change))
+        after += left
+        after += self.covariance
+        return after if after.ndim == 1 else (after + _transposed(after)) / 2
+
+    def power(self, count: int) -> Transition:
+        """Return the one step that equals `count` of these, for a count of 1 or more."""
+        steps = self
+        for digit in f"{count:b}"[1:]:
+            steps = steps.then(steps)
+            if digit == "1":
+                steps = steps.then(self)
+        return steps
+
+    def responses(self, count: int) -> Responses:
+        """Return the response to the offset after `count` steps, and the sum of the responses before that.
+
+        The sum Eₙ doubles as the powers do: E₂ₙ = Eₙ + n Rₙ + Φⁿ Eₙ. Its closed form, through the inverse of I − Φ,
+        would cancel to nothing for a slow mode.
+        """
+        steps = one = Transition(self.change, self.offset)
+        earlier = np.zeros(self.offset.shape)
+        done = 1
+        for digit in f"{count:b}"[1:]:
+            earlier = earlier + done * steps.offset + steps.propagate(earlier)
+            steps, done = steps.then(steps), 2 * done
+            if digit == "1":
+                earlier = earlier + steps.offset
+                steps, done = steps.then(one), done + 1
+        return Responses(steps.offset, earlier)
+
+    def stationary(self) -> Array:
+        """Return the covariance M at which the steps settle, which solves M = Φ M Φᵀ + covariance.
+
+        For a matrix, M is the covariance after 2ᵏ steps, with k so large that the start is forgotten (Smith's method).
+        It is NaN if the powers of Φ do not decay. A stack is solved directly, and its caller must know it to be stable.
+        """
+        if self.change.ndim > 2:
+            return stationary_between(self.change, self.change, self.covariance)
+        steps = Transition(self.change, covariance=self.covariance)
+        with np.errstate(over="ignore", invalid="ignore"):
+            for _ in range(_MOST_DOUBLINGS):
+                largest = np.abs(steps.matrix).max()
+                if largest <= _NEGLIGIBLE:
+                    return steps.covariance
+                if not largest < _DIVERGED:
+                    break
+                steps = steps.then(steps)
+        return np.full(self.covariance.shape, np.nan)
 
     def __repr__(self) -> str:
         rows = {"matrix": self.matrix, "offset": self.offset, "covariance": self.covariance}
         return summary("Transition x -> matrix x + offset + N(0, covariance)", rows)
 
 
-def euler_transition(drift: Operator, forcing: Array, noise: Operator, dt: float | Array) -> Transition:
-    """Return one Euler–Maruyama step, which on a linear SDE is itself a linear Gaussian map."""
-    return Transition(-dt * drift.array, dt * forcing, dt * noise.array)
+def stationary_between(first: Array, second: Array, noise: Array) -> Array:
+    """Return the covariance at which two small recursions settle with each other, for stacks that broadcast.
 
-
-def squared(step: Transition, times: int) -> Transition:
-    """Return the one step that equals 2^times of these."""
-    for _ in range(times):
-        step = Transition(
-            change=doubled_change(step.change),
-            offset=2 * step.offset + as_operator(step.change).apply(step.offset),
-            covariance=doubled_sum(step.change, step.covariance),
-        )
-    return step
-
-
-def repeated(step: Transition, count: int) -> Transition:
-    """Return the one step that equals `count` of these."""
-    if count == 1:
-        return step
-    rest = squared(repeated(step, count // 2), 1)
-    if count % 2 == 0:
-        return rest
-    matrix = as_operator(step.matrix)
-    return Transition(
-        change=(matrix @ as_operator(rest.change)).array + step.change,
-        offset=matrix.apply(rest.offset) + step.offset,
-        covariance=(matrix @ as_operator(rest.covariance) @ matrix.T).array + step.covariance,
-    )
-
-
-def decay_integral(rates: Array, time: float) -> Array:
-    """Return the integral of exp(−rate t) from 0 to `time`, also for a rate of zero."""
-    is_zero = rates == 0
-    return np.where(is_zero, float(time), -np.expm1(-time * rates) / np.where(is_zero, 1.0, rates))
-
-
-@dataclass(frozen=True, eq=False)
-class IndependentDrift:
-    """The drift of a process whose coordinates are independent."""
-
-    operator: Diagonal
-
-    @property
-    def eigenvalues(self) -> Array:
-        return self.operator.values
-
-    @property
-    def symmetric_axes(self) -> None:
-        """There are no better axes than the coordinates."""
-
-    def lyapunov(self, noise: Operator, dt: float | Array = 0.0) -> Operator:
-        """Solve A M + M Aᵀ − dt A M Aᵀ = noise for M.
-
-        M is the stationary covariance of Euler steps of length dt, and at dt = 0 that of the SDE itself.
-        """
-        rates = self.eigenvalues
-        return Diagonal(noise.array / (rates * (2 - dt * rates)))
-
-    def exact_transition(self, forcing: Array, noise: Operator, dt: float) -> Transition:
-        """Return the SDE's own transition over the time dt."""
-        rates = self.eigenvalues
-        return Transition(
-            change=np.expm1(-dt * rates),
-            offset=forcing * decay_integral(rates, dt),
-            covariance=noise.array * decay_integral(2 * rates, dt),
-        )
-
-
-@dataclass(frozen=True, eq=False)
-class CoupledDrift:
-    """The drift of any other process, with the methods of `IndependentDrift`.
-
-    It may itself be diagonal, if the noise is what couples the coordinates.
+    `first` and `second` are their changes, and `noise` is the covariance of one's noise with the other's.
     """
+    equations = lyapunov_equations(first, second)
+    if first.shape[-1] == 1:
+        return noise / equations
+    rows, columns, unknowns = _unknown_entries(first.shape[-1], symmetric=first is second)
+    known = np.broadcast_to(noise[..., rows, columns], equations.shape[:-1])
+    return np.linalg.solve(equations, known[..., None])[..., unknowns, 0]
 
-    given: Operator
 
-    @property
-    def operator(self) -> Dense:
-        return Dense(self.given.matrix)
+def lyapunov_equations(first: Array, second: Array) -> Array:
+    """Return Z − Φ₁ Z Φ₂ᵀ as a matrix on the entries of Z, row by row, for stacks of the changes C₁ and C₂.
 
-    @cached_property
-    def symmetric_axes(self) -> tuple[Array, Array] | None:
-        """The eigenvalues and eigenvectors, if the drift is symmetric up to the rounding of its assembly."""
-        drift = self.given.matrix
-        asymmetry = np.abs(drift - drift.T).max()
-        if asymmetry > 1e-10 * np.abs(drift).max():
-            return None
-        values, basis = eigh(symmetrised(drift))
-        return (values, basis) if asymmetry <= 1e-7 * np.abs(values).min() else None
+    Without the 1s that would cancel, it is −(C₁ Z Φ₂ᵀ + Z C₂ᵀ). If `first` is `second`, then Z is symmetric, and only
+    the entries of its upper half count.
+    """
+    size = first.shape[-1]
+    if size == 1:
+        return -first * (1 + second) - second
+    rows, columns, unknowns = _unknown_entries(size, symmetric=first is second)
+    # The stack's axes go last, because NumPy is slow over a short last axis.
+    c1, c2 = (np.ascontiguousarray(np.moveaxis(change, (-2, -1), (0, 1))) for change in (first, second))
+    phi2 = c2 + np.eye(size).reshape(size, size, *[1] * (c2.ndim - 2))
+    equations = np.zeros((len(rows), len(rows), *np.broadcast_shapes(c1.shape[2:], c2.shape[2:])))
+    for equation, i, j in zip(equations, rows, columns, strict=True):
+        for n in range(size):
+            equation[unknowns[i, n]] -= c2[j, n]
+            for k in range(size):
+                equation[unknowns[k, n]] -= c1[i, k] * phi2[j, n]
+    return np.moveaxis(equations, (0, 1), (-2, -1))
 
-    @cached_property
-    def eigenvalues(self) -> Array:
-        """The eigenvalues. A real part that is only rounding is set to zero."""
-        if self.given.is_diagonal:
-            return self.given.array
-        values = np.linalg.eigvals(self.given.matrix) if self.symmetric_axes is None else self.symmetric_axes[0]
-        rounding = len(values) * EPSILON * np.abs(values).max()
-        return frozen(np.where(np.abs(values.real) > rounding, values, values - values.real))
 
-    def lyapunov(self, noise: Operator, dt: float | Array = 0.0) -> Operator:
-        if self.symmetric_axes is not None:
-            rates, basis = self.symmetric_axes
-            modal = basis.T @ noise.matrix @ basis / (np.add.outer(rates, rates) - dt * np.outer(rates, rates))
-            return Dense(symmetrised(basis @ modal @ basis.T))
-        # The Cayley transform never forms Φ, so small steps lose no digits.
-        drift = self.given.matrix
-        cayley = np.linalg.inv(np.eye(len(drift)) - dt / 2 * drift)
-        covariance = scipy.linalg.solve_continuous_lyapunov(cayley @ drift, cayley @ noise.matrix @ cayley.T)
-        return Dense(symmetrised(covariance))
+@cache
+def _unknown_entries(size: int, *, symmetric: bool) -> tuple[Array, Array, Array]:
+    """Return the row and the column of each unknown, and a matrix with each entry's number among the unknowns."""
+    rows, columns = np.triu_indices(size) if symmetric else np.indices((size, size)).reshape(2, -1)
+    unknowns = np.empty((size, size), int)
+    unknowns[columns, rows] = np.arange(len(rows))  # The next line overwrites all but a symmetric matrix's lower half.
+    unknowns[rows, columns] = np.arange(len(rows))
+    return rows, columns, unknowns
 
-    def exact_transition(self, forcing: Array, noise: Operator, dt: float) -> Transition:
-        """Use scaling and squaring with a Taylor series, which is stable for stiff, singular and defective drifts."""
-        drift = self.operator
-        norm = max(np.linalg.norm(drift.matrix, 1), np.linalg.norm(drift.matrix, np.inf))
-        halvings = int(np.ceil(np.log2(max(4 * dt * norm, 1.0))))
-        term = step = euler_transition(drift, forcing, Dense(noise.matrix), np.ldexp(dt, -halvings))
-        generator = step.change
-        for order in range(2, _SERIES_TERMS):
-            half = generator @ term.covariance / order
-            term = Transition(generator @ term.change / order, generator @ term.offset / order, half + half.T)
-            step = Transition(step.change + term.change, step.offset + term.offset, step.covariance + term.covariance)
-        return squared(step, halvings)
+
+def _product(left: Array, right: Array) -> Array:
+    """Multiply two matrices, where a vector on the left is a diagonal one, and a number on the right is zero."""
+    if not right.ndim:
+        return right.copy()
+    return left * right if left.ndim == 1 else left @ right
+
+
+def _transposed(matrices: Array) -> Array:
+    return matrices.swapaxes(-1, -2)
+
+
+def euler_transition(drift: Operator, forcing: Array, noise: Operator, dt: float | Array) -> Transition:
+    """Return one Euler–Maruyama step of dx = (forcing − drift x) dt + B dW, where `noise` is B Bᵀ."""
+    return Transition(-dt * drift.array, dt * forcing, dt * noise.array)

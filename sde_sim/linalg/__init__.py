@@ -1,6 +1,18 @@
 """Linear operators, their decompositions, and Lanczos quadrature."""
 
-from .operators import COORDINATES, Axes, Dense, Diagonal, Eigen, Operator, RotatedAxes, alike, as_operator, symmetrised
+from .operators import (
+    COORDINATES,
+    Axes,
+    Dense,
+    Diagonal,
+    Eigen,
+    Operator,
+    RotatedAxes,
+    alike,
+    as_operator,
+    is_uniform,
+    symmetrised,
+)
 
 __all__ = [
     "COORDINATES",
@@ -12,5 +24,6 @@ __all__ = [
     "RotatedAxes",
     "alike",
     "as_operator",
+    "is_uniform",
     "symmetrised",
 ]

@@ -20,6 +20,11 @@ def symmetrised(matrix: Array) -> Array:
     return (matrix + matrix.T) / 2
 
 
+def is_uniform(values: Array) -> bool:
+    """Return whether all the entries are equal, so that as a diagonal matrix they commute with every other."""
+    return bool((values == values[0]).all())
+
+
 def _rounding(size: int) -> float:
     """Return the share of a covariance's size that rounding can account for."""
     return 16 * size * EPSILON
@@ -127,6 +132,15 @@ class Dense(Operator):
     @property
     def matrix(self) -> Array:
         return self.entries
+
+    def is_singular(self) -> bool:
+        # The trace bounds the largest variance. If the factor exists even so, the costlier eigenvalues are not needed.
+        size = len(self.entries)
+        try:
+            np.linalg.cholesky(self.entries - 2 * _rounding(size) * self.entries.trace() * np.eye(size))
+        except np.linalg.LinAlgError:
+            return super().is_singular()
+        return False
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,8 +15,8 @@ import numpy as np
 from sde_sim._support.checks import Array
 from sde_sim.integrate.moments import Moments
 from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
+from sde_sim.laws.transition import Transition
 from sde_sim.linalg import Operator, as_operator, symmetrised
-from sde_sim.linalg.lyapunov import lyapunov_by_doubling
 
 CONTROLLED = "control variates"  # as `Run.shortcut` names them
 MOST_GAIN = 16  # A run with them is at most this many times shorter than a plain one.
@@ -93,7 +93,7 @@ class ControlVariates:
         transition = np.eye(size) + self.change
         cross = self.response @ joint[..., size:, :size] @ transition.T
         forcing = cross + cross.swapaxes(-1, -2) + self.response @ joint[..., size:, size:] @ self.response.T
-        return np.asarray(joint[..., :size, :size] - lyapunov_by_doubling(self.change, forcing))
+        return np.asarray(joint[..., :size, :size] - Transition(self.change, covariance=forcing).stationary())
 
 
 def _worst_squared_errors(moments: Moments, whitening: Array) -> Array:

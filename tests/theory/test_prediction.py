@@ -3,6 +3,8 @@ import pytest
 import scipy.linalg
 
 import sde_sim as ss
+from sde_sim.theory.prediction.fixed_point import RegularisedQuadratic
+from sde_sim.theory.prediction.linearised import LinearisedStep, StateMoments
 from sde_sim.theory.prediction.predict import solve_stationary_state
 
 VALUES = [0.05, 0.3, 1, 4]
@@ -120,3 +122,58 @@ def test_least_squares_gives_the_covariance_of_its_examples_gradients():
     np.testing.assert_allclose(problem.hessian @ (point - problem.minimum), np.mean(gradients, axis=0))
     with pytest.raises(ValueError, match=r"\(30, 3\) and \(29,\)"):
         ss.Quadratic.from_least_squares(features, targets[1:])
+
+
+def skewed_least_squares(size):
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(10 * size, size))
+    return ss.Quadratic.from_least_squares(features, features.mean(axis=1) + rng.exponential(size=10 * size))
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        ss.SGD(lr=0.02, batch_size=16),
+        ss.SGD(lr=0.002, momentum=0.9, nesterov=True, lr_scale=np.linspace(0.5, 2, 30), batch_size=16),
+        ss.AdamW(lr=1e-3, weight_decay=3, batch_size=16),
+        ss.AdamL2(lr=1e-3, weight_decay=0.1, lr_scale=np.linspace(0.5, 2, 30), batch_size=16),
+        ss.RMSprop(lr=1e-3, batch_size=16),
+    ],
+)
+def test_the_solution_in_the_eigenbasis_is_scipys_for_the_whole_step(optimizer, monkeypatch):
+    system = RegularisedQuadratic(skewed_least_squares(30), optimizer)
+    step = LinearisedStep(system, system.solve_fixed_point())
+    whole = step.transition()
+    expected = StateMoments.of_matrix(scipy.linalg.solve_discrete_lyapunov(whole.matrix, whole.covariance))
+    monkeypatch.delattr(LinearisedStep, "transition")  # so that whole matrices cannot stand in
+    for found, moment in zip(step.stationary_moments(), expected, strict=True):
+        np.testing.assert_allclose(found, moment, atol=1e-9 * np.abs(moment).max())
+
+
+def test_unscaled_columns_lose_no_digits(rotate):
+    scales = np.geomspace(1, 1e-6, 4)[[2, 0, 3, 1]]
+    hessian = scales[:, None] * rotate([0.3, 0.5, 0.8, 1]) * scales
+    law = ss.predict(ss.Quadratic.from_matrix(hessian), ss.SGD(lr=0.5, batch_size=1))
+    np.testing.assert_allclose(law.covariance, 0.5 * np.linalg.inv(2 * np.eye(4) - 0.5 * hessian), atol=1e-10)
+
+
+def test_the_linearised_step_is_the_jacobian_of_adamws_update(rotate):
+    hessian, minimum, scale = rotate([1.0, 4.0]), np.array([1.0, -0.5]), np.array([1.0, 3.0])
+    optimizer = ss.AdamW(lr=0.01, weight_decay=0.5, betas=(0.8, 0.99), eps=0.05, lr_scale=scale, batch_size=8)
+    system = RegularisedQuadratic(ss.Quadratic.from_matrix(hessian, minimum=minimum), optimizer)
+    point = system.solve_fixed_point(tolerance=1e-13)
+    q, v = point.preconditioner, point.second_moment
+    rest = np.array([point.mean, point.gradient, v])
+    units = np.array([[0.01, 0.01], 1 / (scale * q), 2 * np.sqrt(v) / q])
+
+    def update(state_and_sources):
+        x, m, second = rest + units * state_and_sources[:3]
+        gradient = hessian @ (x - minimum) + state_and_sources[3]
+        m = 0.8 * m + 0.2 * gradient
+        second = 0.99 * second + 0.01 * (gradient**2 + v - point.gradient**2 + state_and_sources[4])
+        x = x - 0.01 * scale * (0.5 * x + m / (np.sqrt(second) + 0.05))
+        return ((np.array([x, m, second]) - rest) / units).ravel()
+
+    jacobian = np.array([update(1e-30j * unit.reshape(5, 2)).imag / 1e-30 for unit in np.eye(10)]).T
+    step = LinearisedStep(system, point).transition()
+    np.testing.assert_allclose(np.hstack([step.matrix, step.offset]), jacobian, atol=1e-10)

@@ -5,8 +5,7 @@ import pytest
 import scipy.linalg
 
 import sde_sim as ss
-from sde_sim.linalg.lyapunov import lyapunov_by_doubling
-from sde_sim.theory.prediction import linearised
+from sde_sim.theory.prediction.linearised import LinearisedStep
 from sde_sim.theory.prediction.predict import solve_stationary_state
 from sde_sim.theory.prediction.second_order import _Motion
 
@@ -46,10 +45,7 @@ def test_what_the_motion_does_to_v_is_that_of_an_autoregression():
     residuals, batch, keep = np.array([-3.0, 0, 0, 0, 0, 0, 0, 3]), 4, 0.99
     problem = ss.Quadratic.from_least_squares(np.ones((8, 1)), residuals)
     state = solve_stationary_state(problem, ss.RMSprop(lr=0.2, alpha=keep, batch_size=batch))
-    step = linearised.LinearStep(state.system, state.point)
-    change, forcing = map(linearised.assembled, step.blocks(slice(None)))
-    from_noise = np.array([loads[0] for loads in step.loads(slice(None))])
-    motion = _Motion(state.system, state.point, change, lyapunov_by_doubling(change, forcing), from_noise)
+    motion = _Motion(state.system, state.point, LinearisedStep(state.system, state.point).transition())
     a, noise = 0.2 * state.point.preconditioner.item(), residuals.var() / batch
     share = a / (2 - a)  # the motion's variance in the gradient, over the noise's
     lagged = ((1 - a) * share - a) ** 2 * keep / (1 - keep * (1 - a) ** 2)

@@ -19,7 +19,7 @@ from sde_sim._support.memory import chunks
 from sde_sim.integrate.moments import POOLED_ABOVE
 from sde_sim.integrate.options import RunOptions
 from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
-from sde_sim.laws.transition import Transition, euler_transition, squared
+from sde_sim.laws.transition import Transition, euler_transition
 from sde_sim.linalg import COORDINATES, Axes, Diagonal, RotatedAxes
 
 from .lengths import MixingEstimate, RunLength
@@ -77,7 +77,7 @@ class Chain:
             return process.transition(self.step_size)
         if not self.per_mode:
             step = euler_transition(process.drift_operator, process.forcing, process.noise_covariance, self.step_size)
-            return squared(step, self.squarings)
+            return step.power(2**self.squarings)
         times = 1 / process.drift
         return Transition(
             change=np.full_like(times, self.unit_step.change.item()),
@@ -89,7 +89,7 @@ class Chain:
     def unit_step(self) -> Transition:
         """The step of a mode whose rate, forcing and noise are 1. With per-mode steps, each is this one rescaled."""
         one = np.ones(1)
-        return squared(euler_transition(Diagonal(one), one, Diagonal(one), self.step_size), self.squarings)
+        return euler_transition(Diagonal(one), one, Diagonal(one), self.step_size).power(2**self.squarings)
 
     def decays(self) -> Array:
         """Return −ln |Φ| for one step of each mode. Of very many modes, only the slowest and the fastest count."""

@@ -15,8 +15,8 @@ import numpy as np
 from sde_sim._support.checks import Array
 from sde_sim.errors import OutOfRangeError
 from sde_sim.laws.gaussian import Gaussian
+from sde_sim.laws.transition import Transition
 from sde_sim.linalg import Dense
-from sde_sim.linalg.lyapunov import lyapunov_by_doubling
 
 from .fixed_point import FixedPoint, RegularisedQuadratic
 from .linearised import Fluctuations
@@ -66,7 +66,9 @@ def _product_covariance(step: ShuffledStep) -> Array:
     """Return what the product w m adds to the covariance of x.
 
     w weighs an epoch's steps unequally, so they no longer cancel. Summed by parts, that is each new change of w
-    times the motion that v still remembers, which is white noise, and w times that motion, which does not build up.
+    times the motion that v still remembers, which is white noise, and w times that motion, which does not build up:
+
+        Σₖ wₖ Δxₖ = w y − Σₖ (new part of wₖ) yₖ,        where y ← β₂ y + Δx is the remembered motion.
     """
     size = step.size
     if not step.system.optimizer.adaptive:
@@ -75,7 +77,8 @@ def _product_covariance(step: ShuffledStep) -> Array:
     motion = _remembered_motion(step)
     noise = np.zeros(step.change.shape)
     noise[:size, :size] = step.own_noise[last, last] * motion
-    return lyapunov_by_doubling(step.change, noise)[:size, :size] + step.state_covariance[last, last] * motion
+    built_up = Transition(step.change, covariance=noise).stationary()
+    return built_up[:size, :size] + step.state_covariance[last, last] * motion
 
 
 def _remembered_motion(step: ShuffledStep) -> Array:
@@ -91,7 +94,7 @@ def _remembered_motion(step: ShuffledStep) -> Array:
 def _covariance_from_gradient_noise(step: ShuffledStep, noise: Array) -> Array:
     """Return the covariance that this white noise in the gradient gives x, with v fixed."""
     loads = step.fixed_v_loads
-    return lyapunov_by_doubling(step.fixed_v_change, loads @ noise @ loads.T)[: step.size, : step.size]
+    return Transition(step.fixed_v_change, covariance=loads @ noise @ loads.T).stationary()[: step.size, : step.size]
 
 
 def _uncancelled(step: ShuffledStep) -> Array:
@@ -143,12 +146,15 @@ def _kurtosis(step: ShuffledStep) -> Array:
 
 
 def _last_batch_damping(step: ShuffledStep) -> float:
-    """Return the share of its variance that the last and smallest batch loses, being divided by its own part of v."""
+    """Return the share of its variance that the last and smallest batch loses, being divided by its own part of v.
+
+    Its noise ξ raises w by κ ξ², which takes 2 κ E ξ⁴ off the variance of (1 − w) ξ. `raised` is E ξ⁴ / E ξ².
+    """
     batching = step.batching
     variances = batching.variance(batching.last_size) * np.diagonal(step.example_noise)
     raised = variances * (3 + (_kurtosis(step) - 3) / batching.last_size)
-    to_w = np.diagonal(step.loads[2 * step.size :, step.size :])
-    return float(2 * (to_w * raised).max())
+    kappa = np.diagonal(step.loads[2 * step.size :, step.size :])
+    return float(2 * (kappa * raised).max())
 
 
 class _Limit(NamedTuple):
@@ -195,7 +201,7 @@ def require_in_range(system: RegularisedQuadratic, point: FixedPoint, linear: Fl
     sensitivity = point.preconditioner * np.sqrt(point.second_moment + coefficients.eps_inside)
     signal_fraction = (sensitivity * point.fraction_of_v(point.gradient**2)).max()
     motion = 1.0 if point.at_stability_limit else point.fraction_of_v(linear.motion).max()
-    v_deviation = 2 * np.sqrt(np.abs(linear.w_variance).max())
+    v_deviation = 2 * np.sqrt(np.abs(linear.w_variance).max())  # w is about δv / 2v
     multiplicative_noise = point.fraction_of_v((point.noise - system.noise_at(point.mean)).diagonal()).max()
     motion_followed = motion * coefficients.square_weight / coefficients.grad_weight
 

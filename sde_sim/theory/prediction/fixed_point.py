@@ -1,4 +1,11 @@
-"""The mean and the second moment v at which an optimizer rests, for a given covariance of the weights."""
+"""The mean and the second moment v at which an optimizer rests, for a given covariance of the weights.
+
+At rest the mean step is zero, and v is the mean squared gradient. With decoupled decay λ and the mean gradient ḡ,
+
+    Q ḡ + λ·mean = 0,        ḡ = G·mean − H x*,        v = diag S + ḡ² + motion,        Q = 1 / (√v + eps).
+
+Given Q, the first two are a linear system for the mean. So the four are solved by iterating on v.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,7 +16,7 @@ import numpy as np
 from sde_sim._support.checks import Array
 from sde_sim.errors import InputError, OutOfRangeError
 from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
-from sde_sim.linalg import Diagonal, Operator, alike
+from sde_sim.linalg import Diagonal, Eigen, Operator, alike, is_uniform
 from sde_sim.optimizers import Optimizer
 from sde_sim.optimizers.rule import MomentCoefficients
 from sde_sim.problems import Quadratic
@@ -35,6 +42,8 @@ def shuffled_batching(problem: Quadratic, optimizer: Optimizer) -> Batching | No
 
 @dataclass(frozen=True, eq=False)
 class FixedPoint:
+    """A solution of those equations. The arrays have one entry for each coordinate."""
+
     mean: Array
     gradient: Array  # the mean gradient, any ℓ2 term included
     noise: Operator  # S, a minibatch's covariance
@@ -80,16 +89,18 @@ class RegularisedQuadratic:
         if self.batching is not None:
             self.factors = self.batching.shuffled_noise_factors()
         self.coefficients = MomentCoefficients(*map(float, optimizer.moment_coefficients()))
-        self.scale = np.broadcast_to(optimizer.lr_scales, problem.dim)
-        weight_decay = np.broadcast_to(optimizer.weight_decays, problem.dim)
-        none = np.broadcast_to(0.0, problem.dim)
+        self.scale = np.full(problem.dim, optimizer.lr_scales)
+        weight_decay = np.full(problem.dim, optimizer.weight_decays)
+        none = np.zeros(problem.dim)
         self.decay = weight_decay if optimizer.decoupled else none  # λ, where it bypasses the preconditioner
         self.l2 = none if optimizer.decoupled else weight_decay  # λ, where it joins the gradient
-        self.curvature = alike(problem.hessian_operator + Diagonal(self.l2), problem.noise_covariance)[0]  # G
+        self.rates = optimizer.lr * self.scale  # each coordinate's learning rate
+        self.shrink = self.rates * self.decay  # the share of x that decoupled decay removes in a step
         if problem.center is not None:
             self._require_within_reach(np.abs(problem.center))
 
     def _require_within_reach(self, sizes: Array) -> None:
+        # An adaptive step is at most about lr long, so it cannot balance a decay of lr·λ·|x| that is longer.
         farthest = (self.decay * sizes).argmax()
         if self.decay[farthest] * sizes[farthest] >= 1:
             raise OutOfRangeError(
@@ -97,24 +108,29 @@ class RegularisedQuadratic:
                 f"keeps that weight within 1 / weight_decay = {1 / self.decay[farthest]:g}. Lower weight_decay."
             )
 
-    @property
-    def rates(self) -> Array:
-        """Each coordinate's learning rate."""
-        return self.optimizer.lr * self.scale
-
-    @property
-    def shrink(self) -> Array:
-        """The share of x that decoupled decay removes in a step."""
-        return self.rates * self.decay
+    @cached_property
+    def curvature(self) -> Operator:
+        """G. It is stored as a diagonal only if the noise is too, so that the coordinates are then independent."""
+        hessian = self.problem.hessian_operator
+        return alike(hessian + Diagonal(self.l2) if self.l2.any() else hessian, self.problem.noise_covariance)[0]
 
     @cached_property
     def _rates_over_limit(self) -> Array:
         return self.rates / self.coefficients.stability_limit(self.shrink)
 
+    def preconditioned(self, preconditioner: Array) -> Operator:
+        """Return Q^½ G Q^½ for a diagonal Q. It has the eigenvalues of Q G, and is symmetric."""
+        hessian = self.problem.hessian_operator
+        if isinstance(hessian, Eigen) and is_uniform(preconditioner) and is_uniform(self.l2):  # H's axes still serve.
+            return Eigen(preconditioner * (hessian.values + self.l2), hessian.basis)
+        if self.curvature.is_diagonal:
+            return Diagonal(preconditioner * self.curvature.array)
+        root = Diagonal(np.sqrt(preconditioner))
+        return root @ self.curvature @ root
+
     def stiffness(self, preconditioner: Array) -> Array:
         """Return, for each coordinate, the largest eigenvalue of Q G that it takes part in."""
-        root = Diagonal(np.sqrt(preconditioner))
-        return (root @ self.curvature @ root).bounds()
+        return self.preconditioned(preconditioner).bounds()
 
     def share_of_stability_limit(self, preconditioner: Array) -> Array:
         """Return how near each coordinate's step is to overshooting. The step is stable while all are below 1."""
@@ -122,7 +138,11 @@ class RegularisedQuadratic:
 
     @cached_property
     def _least_second_moment(self) -> Array:
-        """The smallest v that keeps the step stable."""
+        """The smallest v that keeps the step stable.
+
+        Let c be the largest eigenvalue of G scaled to a unit diagonal. No eigenvalue of Q G is above the largest
+        c Gᵢᵢ Qᵢ, so the step is stable if each denominator 1 / Qᵢ exceeds c Gᵢᵢ × rate / limit.
+        """
         eps_inside = self.coefficients.eps_inside
         eps_outside = self.coefficients.eps_outside
         diagonal = self.curvature.diagonal()
@@ -137,12 +157,18 @@ class RegularisedQuadratic:
     def _mean_and_gradient(
         self, preconditioner: Array, step_bias: Array | float, gradient_bias: Array | float
     ) -> tuple[Array, Array]:
-        """Return the mean and the mean gradient that solve Q (gradient + step_bias) + decay · mean = 0."""
+        """Return the mean and the mean gradient that solve Q (gradient + step_bias) + decay · mean = 0.
+
+        Decoupled decay acts as an ℓ2 term of λ / Q. With that, the equation is one Newton step from the minimum x*:
+
+            (G + λ / Q) (mean − x*) = −(ℓ2 + λ / Q) x* − step_bias − gradient_bias
+        """
         mean = self.problem.location
         decay_as_l2 = self.decay / preconditioner
-        residual = (self.l2 + decay_as_l2) * mean + step_bias + gradient_bias
-        if self.problem.center is None and residual.any():  # without decay the system may be singular
-            mean = mean - (self.curvature + Diagonal(decay_as_l2)).solve(residual)
+        if self.problem.center is None:  # A center is the mean already.
+            residual = (self.l2 + decay_as_l2) * mean + step_bias + gradient_bias
+            if residual.any():  # Without decay the system may be singular.
+                mean = mean - (self.curvature + Diagonal(decay_as_l2)).solve(residual)
         return mean, -decay_as_l2 * mean - step_bias
 
     def solve_fixed_point(
@@ -158,27 +184,40 @@ class RegularisedQuadratic:
     ) -> FixedPoint:
         """Solve v = diag S + gradient² + motion by iteration from `start`, for weights of this `covariance`.
 
-        Without a `motion`, it is estimated as if the coordinates were independent. `noise_only` takes v = diag S.
-        The two biases are those of `Fluctuations`.
+        Without a `motion`, it is estimated as if the coordinates were independent: each has the SDE's variance,
+        rate·Q S / 2G, and G² times that is its motion. `noise_only` takes v = diag S. The two biases are those of
+        `Fluctuations`.
         """
-        noise = self.noise_at(self.problem.location, covariance)
-        least = self._least_second_moment
-        v = np.maximum(noise.diagonal(), least) if start is None else start
-        for _ in range(round(-60 * np.log10(tolerance))):
-            preconditioner = 1 / self.coefficients.denominator(v)
+        if not self.optimizer.adaptive:  # Q is 1, so there is nothing to iterate.
+            preconditioner = np.ones(self.problem.dim)
             mean, gradient = self._mean_and_gradient(preconditioner, step_bias, gradient_bias)
             noise = self.noise_at(mean, covariance)
+            return FixedPoint(mean, gradient, noise, np.maximum(noise.diagonal(), 0), preconditioner, False, True)
+
+        least = self._least_second_moment
+        floor = np.where(least > 0, 1e-100, 0.0)
+        motion_per_noise = self.rates * self.curvature.diagonal() / 2
+        mean_follows_v = bool(self.decay.any())
+        noise_point = self.problem.location
+        noise = self.noise_at(noise_point, covariance)
+        v = np.maximum(noise.diagonal(), least) if start is None else start
+        at_limit = False
+        for iteration in range(round(-60 * math.log10(tolerance))):
+            preconditioner = 1 / self.coefficients.denominator(v)
+            if iteration == 0 or mean_follows_v:
+                mean, gradient = self._mean_and_gradient(preconditioner, step_bias, gradient_bias)
+                if self.problem.examples is not None and mean is not noise_point:  # Only their noise depends on x.
+                    noise, noise_point = self.noise_at(mean, covariance), mean
             next_v = np.maximum(noise.diagonal(), 0)
-            at_limit = False
-            if self.optimizer.adaptive and not noise_only:
-                independent_motion = next_v * self.rates * preconditioner * self.curvature.diagonal() / 2
-                next_v = next_v + gradient**2 + (independent_motion if motion is None else motion)
+            if not noise_only:
+                own_motion = next_v * preconditioner * motion_per_noise if motion is None else motion
+                next_v = next_v + gradient**2 + own_motion
                 at_limit = bool((next_v < least).any())
                 next_v = np.maximum(next_v, least)
             converged = bool((np.abs(next_v - v) <= tolerance * next_v).all())
             if converged:
                 break
-            v = np.maximum(next_v, np.where(least > 0, 1e-100, 0.0))
+            v = np.maximum(next_v, floor)
         return FixedPoint(mean, gradient, noise, v, preconditioner, at_limit, converged)
 
 
@@ -190,7 +229,10 @@ def effective_preconditioner(system: RegularisedQuadratic, preconditioner: Opera
 def frozen_process(
     system: RegularisedQuadratic, preconditioner: Operator, mean: Array, noise: Operator
 ) -> OrnsteinUhlenbeck:
-    """Return the linear SDE that the optimizer follows about `mean` while its preconditioner and S stay fixed."""
+    """Return the linear SDE that the optimizer follows about `mean` while its preconditioner and S stay fixed.
+
+    With P the effective preconditioner, it is dx = −(P G + lr_scale·λ) (x − mean) dt + √lr P S^½ dW.
+    """
     q = effective_preconditioner(system, preconditioner)
     drift = q @ system.curvature + Diagonal(system.scale * system.decay)
     diffusion = math.sqrt(system.optimizer.lr) * (q @ noise.root())

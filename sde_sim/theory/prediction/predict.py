@@ -30,6 +30,8 @@ _MOST_ITERATIONS = 100
 
 @dataclass(frozen=True, eq=False)
 class StationaryState:
+    """A fixed point, with the fluctuations about it that agree with it."""
+
     system: RegularisedQuadratic
     point: FixedPoint
     fluctuations: Fluctuations
@@ -142,6 +144,7 @@ def _shuffled_step(system: RegularisedQuadratic, point: FixedPoint) -> ShuffledS
 
 
 def solve_stationary_state(problem: Quadratic, optimizer: Optimizer) -> StationaryState:
+    """Find the fixed point and its fluctuations in turn, until the variances stop changing."""
     system = RegularisedQuadratic(problem, optimizer)
     require_confinement(problem, optimizer)
     if not system.curvature.is_diagonal:
@@ -162,6 +165,8 @@ def solve_stationary_state(problem: Quadratic, optimizer: Optimizer) -> Stationa
         variances = linear.covariance.diagonal()
         if not variances.max() < 1e100:
             break
+        if not optimizer.adaptive and problem.examples is None:  # Neither v nor the noise hangs on the fluctuations.
+            return StationaryState(system, point, linear)
         unchanged = np.abs(variances - previous) <= _TOLERANCE * variances + 1e-14 * variances.max()
         if point.converged and unchanged.all():
             return StationaryState(system, point, linear)
@@ -169,7 +174,8 @@ def solve_stationary_state(problem: Quadratic, optimizer: Optimizer) -> Stationa
 
         if motion is None:
             motion = np.maximum(point.second_moment - point.noise.diagonal() - point.gradient**2, 0)
-        # Newton's step for one coordinate: the motion falls as v rises, the more steeply the nearer the limit.
+        # The motion falls as v rises, so plain iteration would overshoot. For one coordinate it is proportional to
+        # a / (1 − a), where a ∝ 1 / √v is the share of the limit. That gives −∂ motion / ∂v, and Newton's step.
         slope = point.fraction_of_v(linear.motion) / (2 * (1 - share_of_limit)) if optimizer.adaptive else 0.0
         motion = motion + (linear.motion + linear.noise_motion_covariance - motion) / (1 + slope)
         point = system.solve_fixed_point(

@@ -1,71 +1,37 @@
 """The linearised step under shuffled epochs. Its law repeats with each epoch, and this is the average over one.
 
-Each batch's noise ξ is anticorrelated with every earlier one of its epoch, and so with the state that it meets.
-That covariance joins the noise of the ordinary Lyapunov equation. The variance that is left can be small enough for
-the batches' *curvature noise*, (H_batch − H)(x − mean), to matter. It cancels over an epoch only as far as x stands
-still.
+Of n examples whose gradients have the covariance C, the noises ξ of two batches in one epoch have the covariance
+−C / (n − 1). So each batch's noise is anticorrelated with the state z that it meets. In the step z ← Φ z + B ξ of
+`linearised.py`, let Rₖ = (I + Φ + … + Φᵏ⁻¹) B be the response to a constant ξ over the k steps since the epoch began.
+Then, with a bar for the mean over an epoch's steps, the mean covariance Z solves
+
+    Z = Φ Z Φᵀ + B S Bᵀ + Φ K Bᵀ + B Kᵀ Φᵀ,            K = Cov(z, ξ) = −R̄ C / (n − 1).
+
+The variance that is left can be small enough for the batches' *curvature noise*, (H_batch − H)(x − mean), to matter.
+It cancels over an epoch only as far as x stands still.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import require_memory
+from sde_sim.laws.transition import Responses, Transition
 from sde_sim.linalg import Dense, symmetrised
-from sde_sim.linalg.lyapunov import lyapunov_by_doubling
 from sde_sim.problems.batching import Batching
 
 from .fixed_point import FixedPoint, RegularisedQuadratic
-from .linearised import Fluctuations, LinearStep, assembled, state_moments
+from .linearised import Fluctuations, LinearisedStep, StateMoments
 from .second_order import lags_of_motion
 
 
-@dataclass(frozen=True, eq=False)
-class ComposedTransition:
-    """Many steps of z ← Φ z + B ξ, as one.
-
-    Its fields are the blocks of a power of Φ, augmented with a constant ξ and a running sum. Powers stay
-    accurate for slow modes, where sums through the inverse of I − Φ would cancel to nothing.
-    """
-
-    steps: int
-    change: Array  # Φ^steps − I
-    response: Array  # Σ Φⁱ B: where a constant unit ξ has taken z
-    earlier_responses: Array  # the sum of the responses before each of the steps
-    covariance: Array  # what independent noise has added
-
-    @classmethod
-    def one_step(cls, change: Array, loads: Array, noise: Array) -> ComposedTransition:
-        """Return a single step, where `loads` is B and `noise` is the covariance of B ξ."""
-        return cls(1, change, loads, np.zeros(loads.shape), noise)
-
-    def then(self, later: ComposedTransition) -> ComposedTransition:
-        """Return these steps followed by `later`, which has the same Φ and B."""
-        carried = self.covariance + later.change @ self.covariance
-        sums = later.earlier_responses + self.change @ later.earlier_responses
-        return ComposedTransition(
-            steps=self.steps + later.steps,
-            change=self.change + later.change + later.change @ self.change,
-            response=self.response + later.change @ self.response + later.response,
-            earlier_responses=self.earlier_responses + later.steps * self.response + sums,
-            covariance=carried + carried @ later.change.T + later.covariance,
-        )
-
-    def repeated(self, times: int) -> ComposedTransition:
-        """Return these steps taken one or more times."""
-        if times == 1:
-            return self
-        half = self.repeated(times // 2)
-        return half.then(half).then(self) if times % 2 else half.then(half)
-
-
 class ShuffledStep:
-    """The step in an epoch of two steps or more. Its states and sources are those of `LinearStep`."""
+    """The step in an epoch of two steps or more. Its states and sources are those of `LinearisedStep`."""
 
     def __init__(self, system: RegularisedQuadratic, point: FixedPoint, batching: Batching) -> None:
         examples = system.problem.examples
@@ -75,9 +41,9 @@ class ShuffledStep:
         self.batching = batching
         self.examples = examples
         self.size = system.problem.dim
-        self._step = LinearStep(system, point)
-        self.change, self.own_noise = map(assembled, self._step.blocks(slice(None)))
-        self.loads = np.hstack(self._step.load_matrices())
+        self._step = LinearisedStep(system, point)
+        independent = self._step.transition()
+        self.change, self.loads, self.own_noise = independent.change, independent.offset, independent.covariance
         self.example_noise = point.noise.matrix / system.factors.second
         self._x = slice(0, self.size)
         # Over (x, m) alone, with v held fixed and ξ the only source.
@@ -99,19 +65,18 @@ class ShuffledStep:
     @cached_property
     def response(self) -> Array:
         """The response of x to a constant unit ξ since the epoch began, on average over its steps."""
-        total = self._before_last.earlier_responses + self._before_last.response
+        total = self._before_last.earlier + self._before_last.last
         return total[self._x, self._x] / self.batching.steps_per_epoch
 
     @cached_property
-    def _before_last(self) -> ComposedTransition:
-        """All the steps of an epoch but the last, whose batch may be short."""
-        step = ComposedTransition.one_step(self.change, self.loads, self.own_noise)
-        return step.repeated(self.batching.steps_per_epoch - 1)
+    def _before_last(self) -> Responses:
+        """The responses over all the steps of an epoch but the last, whose batch may be short."""
+        return Transition(self.change, self.loads).responses(self.batching.steps_per_epoch - 1)
 
     def _between(self, later: int) -> Array:
         """Return the covariance of a full batch's sources with those of a later batch, of this size."""
         batching = self.batching
-        shape = self._step.shape
+        shape = self._step.noise_shape
         skews = batching.skew(batching.largest_size), batching.skew(later)
         gaussian = 2 * self.example_noise**2
         # The products of two examples' noise are in ξ² too, and an epoch does not cancel those.
@@ -128,8 +93,8 @@ class ShuffledStep:
     @cached_property
     def _with_sources(self) -> Array:
         """The covariance of the state with the sources that it is about to meet, on average over the steps."""
-        early = self._before_last.earlier_responses @ self._between(self.batching.largest_size)
-        late = self._before_last.response @ self._between(self.batching.last_size)
+        early = self._before_last.earlier @ self._between(self.batching.largest_size)
+        late = self._before_last.last @ self._between(self.batching.last_size)
         return (early + late) / self.batching.steps_per_epoch
 
     @cached_property
@@ -141,10 +106,7 @@ class ShuffledStep:
         """Return the covariance of any states that ξ alone drives, on average over the steps."""
         batching = self.batching
         noise = loads @ self.point.noise.matrix @ loads.T
-        responses = (
-            ComposedTransition.one_step(change, loads, noise).repeated(batching.steps_per_epoch).earlier_responses
-            / batching.steps_per_epoch
-        )
+        responses = Transition(change, loads).responses(batching.steps_per_epoch).earlier / batching.steps_per_epoch
         return _epoch_average(
             change, noise, batching.covariance_between_batches * responses @ self.example_noise, loads
         )
@@ -156,7 +118,11 @@ class ShuffledStep:
 
     @cached_property
     def covariance_within_epoch(self) -> Array:
-        """The sample covariance of x over one epoch's steps: its whole covariance, less that of the epoch's mean."""
+        """The sample covariance of x over one epoch's steps: its whole covariance, less that of the epoch's mean.
+
+        An epoch is taken as one step of (x, m, Σ x). Its batches' noises are independent ones, plus one constant whose
+        "variance" is the negative covariance between any two of them.
+        """
         batching = self.batching
         size = self.size
         x_and_m = slice(0, 2 * size)
@@ -166,16 +132,15 @@ class ShuffledStep:
         change[total, self._x] = np.eye(size)
         loads = np.vstack([self.fixed_v_loads, np.zeros((size, size))])
 
-        def step(batch: int) -> ComposedTransition:
+        def step(batch: int) -> Transition:
             independent = (batching.variance(batch) - batching.covariance_between_batches) * self.example_noise
-            return ComposedTransition.one_step(change, loads, loads @ independent @ loads.T)
+            return Transition(change, loads, loads @ independent @ loads.T)
 
-        whole = step(batching.largest_size).repeated(batching.steps_per_epoch - 1).then(step(batching.last_size))
+        whole = step(batching.largest_size).power(batching.steps_per_epoch - 1).then(step(batching.last_size))
         added = (
-            whole.covariance
-            + batching.covariance_between_batches * whole.response @ self.example_noise @ whole.response.T
+            whole.covariance + batching.covariance_between_batches * whole.offset @ self.example_noise @ whole.offset.T
         )
-        at_start = lyapunov_by_doubling(whole.change[x_and_m, x_and_m], added[x_and_m, x_and_m])
+        at_start = Transition(whole.change[x_and_m, x_and_m], covariance=added[x_and_m, x_and_m]).stationary()
         carried = whole.change[total, x_and_m]
         of_mean = (added[total, total] + carried @ at_start @ carried.T) / batching.steps_per_epoch**2
         return (
@@ -193,19 +158,23 @@ class ShuffledStep:
         return own - self.system.problem.hessian_operator.apply(displacements)
 
     def fluctuations(self) -> Fluctuations:
+        """Return the fluctuations, with the two terms that come from a batch's dependence on the state that it meets.
+
+        E g² gains 2 Cov(ξ, G δx) and twice the covariance of ξ with the curvature noise. E g gains that noise's mean.
+        """
         batching = self.batching
         deviations = self.examples.deviations(self.point.mean)
         before_last = self._before_last
         skewed = (
-            batching.skew(batching.largest_size) * before_last.earlier_responses
-            + batching.skew(batching.last_size) * before_last.response
+            batching.skew(batching.largest_size) * before_last.earlier
+            + batching.skew(batching.last_size) * before_last.last
         )
         with_curvature = deviations * self._own_curvature(
             deviations, skewed[self._x, self._x] / batching.steps_per_epoch
         )
         with_motion = self.system.optimizer.lr * self.system.curvature.matrix @ self._with_sources[self._x, self._x]
         return replace(
-            self._step.summarise(state_moments(self.state_covariance)),
+            self._step.fluctuations(StateMoments.of_matrix(self.state_covariance)),
             noise_motion_covariance=2 * (np.diagonal(with_motion) + with_curvature.mean(axis=0)),
             gradient_bias=self._own_curvature(deviations, self.response).mean(axis=0),
         )
@@ -214,7 +183,7 @@ class ShuffledStep:
 def _epoch_average(change: Array, noise: Array, with_sources: Array, loads: Array) -> Array:
     """Solve the Lyapunov equation of a step whose state has the covariance `with_sources` with its next noise."""
     cross = (with_sources + change @ with_sources) @ loads.T
-    return lyapunov_by_doubling(change, noise + cross + cross.T)
+    return Transition(change, covariance=noise + cross + cross.T).stationary()
 
 
 def with_motion(step: ShuffledStep) -> ShuffledStep:
@@ -225,7 +194,7 @@ def with_motion(step: ShuffledStep) -> ShuffledStep:
     """
     size = step.size
     to_gradient = step.system.optimizer.lr * step.system.curvature.matrix
-    response = np.eye(2 * size, size) * step.system.scale  # of (x, m) to a unit product w m, a lag later
+    response = np.eye(2 * size, size)  # of (x, m) to a unit product w m, a lag later
     squares = np.zeros((size, size))
     feedback = np.zeros((size, size))
     for lag, (with_state, with_noise) in enumerate(_lagged_gradients(step, to_gradient)):
@@ -261,19 +230,18 @@ def _lagged_gradients(step: ShuffledStep, to_gradient: Array) -> Iterator[tuple[
 
 
 def _noise_with_state(step: ShuffledStep, lags: int) -> list[Array]:
-    """Return, at each lag from 0 while an epoch lasts, the covariance of ξ with the earlier (x, m)."""
+    """Return, at each lag from 0 while an epoch lasts, the covariance of ξ with the earlier (x, m).
+
+    At lag ℓ in an epoch of N steps, it is −C (R₀ + … + R_(N−ℓ−1))ᵀ / (N (n − 1)).
+    """
     batching = step.batching
     lags = min(lags, batching.steps_per_epoch)
     require_memory(16 * lags * step.size**2, f"A shuffled prediction with d = {step.size:,}", "Raise batch_size")
-    one = ComposedTransition.one_step(step.fixed_v_change, step.fixed_v_loads, np.zeros(step.fixed_v_change.shape))
-    composed = one.repeated(batching.steps_per_epoch - lags + 1)
+    one = Transition(step.fixed_v_change, step.fixed_v_loads)
+    response, earlier = one.responses(batching.steps_per_epoch - lags + 1)
+    between = batching.covariance_between_batches / batching.steps_per_epoch * step.example_noise
     covariances = []
     for _ in range(lags):
-        covariances.append(
-            batching.covariance_between_batches
-            / batching.steps_per_epoch
-            * step.example_noise
-            @ composed.earlier_responses.T
-        )
-        composed = composed.then(one)
+        covariances.append(between @ earlier.T)
+        response, earlier = one.propagate(response) + one.offset, earlier + response
     return covariances[::-1]
