@@ -1,7 +1,10 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
 import sde_sim as ss
+from sde_sim.problems.readers.text import read_text
 
 VALUES, WEIGHTS, MATRIX = [0.05, 1.5, 30.0], [0.7, 0.2, 0.1], [[4.0, -1.5], [-1.5, 1.0]]
 
@@ -162,6 +165,17 @@ def test_an_unusual_cell_far_down_is_read_in_its_place(load, cell):
 def test_a_fault_far_down_is_named(load, cell, words):
     with pytest.raises(ss.InputError, match=words):
         load("\n".join(["# a remark", *["1.5"] * 7000, cell, *["1.5"] * 3000]))
+
+
+def test_a_long_list_is_read_without_holding_its_text(tmp_path):
+    np.savetxt(path := tmp_path / "data.csv", np.geomspace(1e-3, 1, 200_000))
+    tracemalloc.start()
+    try:
+        read_text(path)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < path.stat().st_size
 
 
 @pytest.mark.parametrize("decimal", ".,")

@@ -1,17 +1,19 @@
 """Tables of numbers in .csv, .tsv and .txt files, as people and spreadsheets save them.
 
-The first lines decide the separator and where the titles end, pandas reads the rest, and the columns of labels at the
+The first lines decide the separator and where the titles end, NumPy reads the rest, and the columns of labels at the
 left are set aside. The forms that are read are those in docs/problems.md. Refuse a new one clearly; do not add it.
 """
 
 import csv
-import io
 import math
 import re
+from array import array
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +27,8 @@ from .contents import CURVATURE_ROLES, UNNAMED, Contents, Entry, as_entry, find_
 Line = tuple[int, str]  # its number in the file, and its text
 
 _SAMPLE_LINES = 100
-_BYTES_PER_LINE = 256
+_SAMPLE_CELLS = 64  # of each line
+_BLOCK_CELLS = 4096
 _MAX_NAMED_COLUMNS = 1000
 
 _COMMENT = re.compile(r'\s*"?(#(?!N/A|[A-Z/0]+[!?])|%|//)')  # a spreadsheet's #N/A and #DIV/0! are cells
@@ -38,7 +41,8 @@ _WORD = re.compile(r"^\D*$|[^\W\d]{2}|^[^\W\d_]_?\d+$")  # no digit, two letters
 
 @dataclass(frozen=True)
 class _Table:
-    lines: list[Line]
+    path: Path
+    sample: list[Line]  # its first rows
     separator: str
     values: Array  # NaN for a cell without a number, which is an error only if its column is taken
 
@@ -49,67 +53,65 @@ class _Table:
         if not bad.any():
             return self.values[:, columns]
         row, place = divmod(int(bad.argmax()), len(indices))
-        number, _ = self.lines[row]
-        text = self.cell(row, indices[place])
+        number, line = next(islice(_content(_lines(self.path, self.sample[0][0])), row, None))
+        text = _cells(line, self.separator, self.values.shape[1])[indices[place]]
         reason = f"{text[:40]!r} is not a finite number" if text else "the cell is empty"
         raise InputError(f"line {number}, column {indices[place] + 1}: {reason}.")
 
-    def row(self, row: int) -> list[str]:
-        return _cells(self.lines[row][1], self.separator)
-
     def cell(self, row: int, column: int) -> str:
-        cells = self.row(row)
-        return cells[column] if column < len(cells) else ""
+        return _cells(self.sample[row][1], self.separator, self.values.shape[1])[column]
 
 
 def read_text(path: Path) -> Contents:
     """Read a table, as one unnamed array or as named columns or rows. Some tables are offered in both ways."""
-    lines, comments = _read_lines(path)
-    sample = lines[:_SAMPLE_LINES]
+    require_memory(8 * path.stat().st_size, "this much text", "Save it as .npy")
+    sample = list(islice(_content(_lines(path)), _SAMPLE_LINES))
+    if not sample:
+        raise InputError("it holds no numbers.")
     for number, text in sample:
         if re.fullmatch(r"\s*1\.0*e[+-]\d+\s*\*", text):
             raise InputError(f"line {number}: MATLAB's display has taken out a common factor. Save with writematrix.")
     separator = _choose_separator(sample)
-    start, header, width = _find_table(sample, separator, comments)
-    table = _Table(lines[start:], separator, _read_numbers(lines[start:], separator, width))
+    start, header, width = _find_table(sample, separator)
+    first, text = sample[start]
+    header = header or _header_in_comment(path, first, width)
+    table = _Table(path, sample[start:], separator, _read_numbers(path, first, separator, width))
     if not header and _has_pandas_header(table):
-        header = table.row(0)
-        table = _Table(table.lines[1:], separator, table.values[1:])
+        header = _cells(text, separator)
+        table = replace(table, sample=table.sample[1:], values=table.values[1:])
     return _name_contents(table, header)
 
 
-def _read_lines(path: Path) -> tuple[list[Line], list[Line]]:
-    """Return the lines that have content, and the comments. pandas knows one mark of a comment, and no line numbers."""
-    require_memory(8 * path.stat().st_size, "this much text", "Save it as .npy")
-    lines, comments = [], []
+def _lines(path: Path, first: int = 1) -> Iterator[Line]:
+    """Yield the lines from this number on. They are never all held, as they take far more memory than their numbers."""
     with path.open(encoding="utf-8-sig", errors="replace") as stream:
-        for number, raw in enumerate(stream, 1):
-            if number % 100_000 == 0:  # In a long list, the lines cost more than their text.
-                require_memory(_BYTES_PER_LINE * number, "this many lines of text", "Save it as .npy")
-            text = raw.rstrip().replace("−", "-").replace("\0", "?")  # pandas would read a cell up to a NUL
-            if _COMMENT.match(text):
-                comments.append((number, text))
-            elif text.strip(",; \t"):
-                lines.append((number, _TRAILING_COMMENT.sub("", text) if "#" in text else text))
-    if not lines:
-        raise InputError("it holds no numbers.")
-    return lines, comments
+        yield from islice(enumerate(stream, 1), first - 1, None)
 
 
-def _cells(text: str, separator: str) -> list[str]:
-    """Return a line's cells, without the empty ones at its end. A space stands for any run of spaces and tabs."""
+def _content(lines: Iterable[Line]) -> Iterator[Line]:
+    """Yield the lines that are neither blank nor comments, without any comment at their end."""
+    for number, raw in lines:
+        text = raw.rstrip().replace("−", "-")
+        if text.strip(",; \t") and not _COMMENT.match(text):
+            yield number, _TRAILING_COMMENT.sub("", text) if "#" in text else text
+
+
+def _cells(text: str, separator: str, least: int = 1) -> list[str]:
+    """Return a line's cells, with empty ones at its end only up to `least`. A space stands for any run of blanks."""
     text = text.replace("\t", " ") if separator == " " else text
-    cells = [cell.strip() for cell in next(csv.reader([text], delimiter=separator, skipinitialspace=True))]
+    is_simple = separator != " " and '"' not in text  # Then str.split does the same, in far less time.
+    parts = text.split(separator) if is_simple else next(csv.reader([text], delimiter=separator, skipinitialspace=True))
+    cells = [*map(str.strip, parts)]
     while cells and not cells[-1]:
         cells.pop()
-    return cells or [""]
+    return cells + [""] * (least - len(cells))
 
 
 # Finding the table
 
 
 def _choose_separator(sample: list[Line]) -> str:
-    """Choose by a vote of the lines with numbers. pandas' own choice, with sep=None, splits 1.5 at the point."""
+    """Choose by a vote of the lines with numbers. csv.Sniffer would split 1.5 at the point."""
     votes = Counter(_separator_in(text) for _, text in reversed(sample) if _NUMBER_START.search(text))
     if "," not in votes:  # Most rows may lack their last cells, so one tab or semicolon outweighs them.
         return next((separator for separator in votes if separator != " "), " ")
@@ -150,7 +152,7 @@ def _is_one_column_with_commas(sample: list[Line]) -> bool:
     )
 
 
-def _find_table(sample: list[Line], separator: str, comments: list[Line]) -> tuple[int, list[str], int]:
+def _find_table(sample: list[Line], separator: str) -> tuple[int, list[str], int]:
     """Return the index of the first row of numbers, the header above it if there is one, and the number of columns."""
     rows = [_cells(text, separator) for _, text in sample]
     widths = Counter(len(row) for row in reversed(rows) if _has_number(row))
@@ -169,10 +171,14 @@ def _find_table(sample: list[Line], separator: str, comments: list[Line]) -> tup
             f"line {number}: the header above it has no cell for the index, as in a printed DataFrame or R's "
             "write.table. Save the table with to_csv or write.csv."
         )
-    # np.savetxt writes its header as a comment.
-    opening = [comment for place, comment in comments if place < number]
-    words = re.split(r"[\s,;]+", opening[-1].strip('#%/" ')) if opening else []
-    return start, words if len(words) == width and any(map(find_role, words)) else [], width
+    return start, [], width
+
+
+def _header_in_comment(path: Path, first: int, width: int) -> list[str]:
+    """Return the names in the last comment above the line `first`, which is where np.savetxt writes its header."""
+    comments = [text for _, text in islice(_lines(path), first - 1) if _COMMENT.match(text)]
+    words = re.split(r"[\s,;]+", comments[-1].strip().strip('#%/" ')) if comments else []
+    return words if len(words) == width and any(map(find_role, words)) else []
 
 
 def _is_data(rows: list[list[str]], index: int, width: int) -> bool:
@@ -192,68 +198,61 @@ def _has_number(row: list[str]) -> bool:
 
 
 def _has_word(row: list[str]) -> bool:
-    return any(_WORD.search(cell) and not _MISSING_VALUE.fullmatch(cell) for cell in row)
+    return any(_WORD.search(cell) and not _MISSING_VALUE.fullmatch(cell) for cell in row[:_SAMPLE_CELLS])
 
 
 # Reading its numbers
 
 
-def _read_numbers(lines: list[Line], separator: str, width: int) -> Array:
-    import pandas
-
-    decimal = "." if separator == "," else _choose_decimal_mark(lines, separator)
-    zeros = separator.join("0" * width)  # holds every line to this width
-    texts = (text.replace('""', "").rstrip(separator + " \t") for _, text in lines)
-    # An older pandas may get the last digit wrong without this option, and a newer one warns of it.
-    exact = {"float_precision": "round_trip"} if np.lib.NumpyVersion(pandas.__version__) < "3.1.0" else {}
-    try:
-        frame = pandas.read_csv(
-            io.BytesIO("\n".join([zeros, *texts, ""]).encode()),
-            sep=r"\s+" if separator == " " else separator,
-            decimal=decimal,
-            header=None,
-            skipinitialspace=True,
-            skip_blank_lines=False,
-            low_memory=False,  # or it warns of a column that is text in part
-            **exact,
-        )
-    except pandas.errors.ParserError:
-        raise _ragged_line_error(lines, separator, width) from None
-    if len(frame) != 1 + len(lines):  # a quotation ran on into the next line
-        raise _ragged_line_error(lines, separator, width)
-    for name in frame.select_dtypes(exclude="number"):
-        frame[name] = [_parse_number(str(cell).replace(decimal, ".")) for cell in frame[name]]
-    return np.array(frame, dtype=float, order="C")[1:]
+def _read_numbers(path: Path, first: int, separator: str, width: int) -> Array:
+    """Read from the line `first` on, in blocks, so that an unusual cell slows only the lines near it."""
+    numbers = array("d")  # It grows in place, where joining the blocks would need the memory twice.
+    lines = _lines(path, first)
+    if separator != "," and _has_decimal_commas(path, first, separator):
+        lines = ((number, text.replace(",", ".")) for number, text in _content(lines))
+    while block := list(islice(lines, 1 + _BLOCK_CELLS // width)):
+        numbers.frombytes(_read_block(block, separator, width).tobytes())
+    return np.frombuffer(numbers).reshape(-1, width)
 
 
-def _ragged_line_error(lines: list[Line], separator: str, width: int) -> InputError:
-    for number, text in lines:
-        if (cells := len(_cells(text, separator))) > width:
-            return InputError(f"line {number}: it has {cells} cells, where the other rows have {width}.")
-    return InputError("a quotation mark is not closed on its line. Close it, or remove it.")
+def _read_block(lines: list[Line], separator: str, width: int) -> Array:
+    """Read lines of nothing but numbers with NumPy, and any others cell by cell."""
+    ending = separator + " \t\n"
+    if texts := [text for _, raw in lines if (text := raw.rstrip(ending))]:
+        with suppress(ValueError):
+            return np.loadtxt(texts, delimiter=separator.strip(" ") or None, comments=None).reshape(len(texts), width)
+    return np.array([_read_row(number, text, separator, width) for number, text in _content(lines)])
 
 
-def _choose_decimal_mark(lines: list[Line], separator: str) -> str:
-    """Return "," or ".". Refuse a table in which either may separate thousands."""
+def _read_row(number: int, text: str, separator: str, width: int) -> list[float]:
+    if text.count('"') % 2 and re.search(f'(^|{separator}) *"', text):
+        raise InputError(f"line {number}: a quotation mark is not closed on its line. Close it, or remove it.")
+    cells = _cells(text, separator, width)
+    if len(cells) > width:
+        raise InputError(f"line {number}: it has {len(cells)} cells, where the other rows have {width}.")
+    return [*map(_parse_number, cells)]
+
+
+def _has_decimal_commas(path: Path, first: int, separator: str) -> bool:
+    """Return whether any number has a comma. Refuse a table in which a comma or a point may separate thousands."""
 
     def numbers_with(mark: str) -> Iterator[Line]:
-        for number, text in lines:
-            if mark in text:
-                yield from ((number, cell) for cell in _cells(text, separator) if mark in cell and _has_number([cell]))
+        for number, text in _content(line for line in _lines(path, first) if mark in line[1]):
+            yield from ((number, cell) for cell in _cells(text, separator) if mark in cell and _has_number([cell]))
 
     comma = next(numbers_with(","), None)
     if comma is None:
-        return "."
+        return False
     if point := next(numbers_with("."), None):
-        first, second = (f"line {number} has {text!r}" for number, text in sorted([comma, point]))
+        one, other = (f"line {number} has {text!r}" for number, text in sorted([comma, point]))
         raise InputError(
-            f"{first} and {second}, so a comma or a point may be a thousands separator. "
+            f"{one} and {other}, so a comma or a point may be a thousands separator. "
             "Use one decimal mark and no separators."
         )
     if separator != ";" and all(re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text) for _, text in numbers_with(",")):
         number, text = comma
         raise InputError(f"line {number}: the comma in {text!r} may mark decimals or thousands. Use decimal points.")
-    return ","
+    return True
 
 
 def _parse_number(cell: str) -> float:
@@ -273,8 +272,9 @@ def _parse_number(cell: str) -> float:
 
 def _has_pandas_header(table: _Table) -> bool:
     """Return whether the first row is 0, 1, 2 and so on, as pandas heads columns that have no names."""
-    first = table.row(0)
-    height, width = table.values.shape
+    number, text = table.sample[0]
+    first = _cells(text, table.separator)
+    height, width = len(table.sample), table.values.shape[1]
     if height < 2 or len(first) != width:
         return False
     corner, *headings = first
@@ -284,8 +284,7 @@ def _has_pandas_header(table: _Table) -> bool:
     if first != [str(column) for column in range(width)] or _is_symmetric(table.values):
         return False
     # pandas writes a column as whole numbers or as decimals, never both.
-    if width == 1 and len({table.cell(row, 0).lstrip("-").isdigit() for row in range(1, height)[:_SAMPLE_LINES]}) == 1:
-        number, _ = table.lines[0]
+    if width == 1 and len({table.cell(row, 0).lstrip("-").isdigit() for row in range(1, height)}) == 1:
         raise InputError(f"line {number}: '0' may be pandas' header or an eigenvalue. Delete the line, or write 0.0.")
     return width > 1
 
@@ -295,7 +294,7 @@ def _name_contents(table: _Table, header: list[str]) -> Contents:
     height, width = table.values[:, labels:].shape
     whole = Entry((height, width), partial(table.take, slice(labels, None)))
     names = header[labels:]
-    row_names = [table.cell(row, labels - 1) for row in range(min(height, _SAMPLE_LINES))] if labels else []
+    row_names = [table.cell(row, labels - 1) for row in range(len(table.sample))] if labels else []
 
     if height == width and len(row_names) > 1 and row_names == names[: len(row_names)]:
         return {UNNAMED: whole}  # the same labels on both sides name parameters, whatever else they may mean
@@ -328,7 +327,7 @@ def _count_label_columns(table: _Table, header: list[str]) -> int:
     if header:
         return column + (header[column] in ("", "Unnamed: 0") or (len(rest) > 1 and _is_symmetric(rest)))
     # With no header, an index runs 0, 1, 2 or 1, 2, 3, and is neither Lanczos nodes nor part of a matrix.
-    counts_up = len(first) > 1 and table.cell(0, column) in ("0", "1") and table.cell(1, column).isdigit()
+    counts_up = len(table.sample) > 1 and table.cell(0, column) in ("0", "1") and table.cell(1, column).isdigit()
     beside_weights = rest.shape[1] == 1 and abs(rest.sum() - 1) < 1e-3
     is_index = counts_up and (np.diff(first) == 1).all() and not beside_weights
     return column + bool(is_index and not _is_symmetric(values[:, column:]))
