@@ -68,6 +68,7 @@ class CoupledDrift:
     """
 
     given: Operator
+    similar: Operator | None = None  # a symmetric matrix with the same eigenvalues, which are then far cheaper
 
     @property
     def operator(self) -> Dense:
@@ -88,7 +89,10 @@ class CoupledDrift:
         """The eigenvalues. A real part that is only rounding is set to zero."""
         if self.given.is_diagonal:
             return self.given.array
-        values = np.linalg.eigvals(self.given.matrix) if self.symmetric_axes is None else self.symmetric_axes[0]
+        if self.similar is not None:
+            values = self.similar.eigenvalues()
+        else:
+            values = np.linalg.eigvals(self.given.matrix) if self.symmetric_axes is None else self.symmetric_axes[0]
         rounding = len(values) * EPSILON * np.abs(values).max()
         return frozen(np.where(np.abs(values.real) > rounding, values, values - values.real))
 

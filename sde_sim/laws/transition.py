@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -145,17 +146,17 @@ def lyapunov_equations(first: Array, second: Array) -> Array:
     size = first.shape[-1]
     if size == 1:
         return -first * (1 + second) - second
-    rows, columns, unknowns = _unknown_entries(size, symmetric=first is second)
+    rows, columns, _ = _unknown_entries(size, symmetric=first is second)
     # The stack's axes go last, because NumPy is slow over a short last axis.
-    c1, c2 = (np.ascontiguousarray(np.moveaxis(change, (-2, -1), (0, 1))) for change in (first, second))
+    c1, c2 = (np.moveaxis(change, (-2, -1), (0, 1)) for change in (first, second))
     phi2 = c2 + np.eye(size).reshape(size, size, *[1] * (c2.ndim - 2))
-    equations = np.zeros((len(rows), len(rows), *np.broadcast_shapes(c1.shape[2:], c2.shape[2:])))
-    for equation, i, j in zip(equations, rows, columns, strict=True):
-        for n in range(size):
-            equation[unknowns[i, n]] -= c2[j, n]
-            for k in range(size):
-                equation[unknowns[k, n]] -= c1[i, k] * phi2[j, n]
-    return np.moveaxis(equations, (0, 1), (-2, -1))
+    # In the equation for the entry (i, j), the factor of Z[k, n] is −C₁[i, k] Φ₂[j, n], and −C₂[j, n] more if k = i.
+    factors = np.multiply(-c1[rows, :, None], phi2[columns, None], order="C")
+    factors[np.arange(len(rows)), rows] -= c2[columns]
+    if first is second:
+        for k, n in combinations(range(size), 2):
+            factors[:, k, n] += factors[:, n, k]
+    return np.moveaxis(factors[:, rows, columns], (0, 1), (-2, -1))
 
 
 @cache

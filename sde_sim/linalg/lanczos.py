@@ -78,7 +78,10 @@ class Lanczos:
         self._largest_entry = 0.0
 
     def advance(self, product: Vector) -> None:
-        """Take one step, given the operator's product with `current`."""
+        """Take one step, given the operator's product with `current`.
+
+        βₖ qₖ₊₁ = A qₖ − αₖ qₖ − βₖ₋₁ qₖ₋₁, where αₖ = qₖ·A qₖ is on the diagonal, and βₖ makes qₖ₊₁ a unit vector.
+        """
         if len(self._off_diagonal) == 1:
             self._require_symmetry(float(self._previous @ product))
         # Either branch makes a new vector, so the caller's is not changed in place.

@@ -223,6 +223,9 @@ class Eigen(Operator):
             return Eigen(self.values * other.values, self.basis)
         return super().__matmul__(other)
 
+    def __rmul__(self, factor: float) -> Operator:
+        return Eigen(factor * self.values, self.basis, None if self.assembled is None else factor * self.assembled)
+
 
 def as_operator(array: Array) -> Operator:
     """Return the operator for a matrix, or for a vector that stands for a diagonal."""

@@ -16,7 +16,7 @@ from sde_sim.optimizer_runs.run_optimizer import run_optimizer
 from sde_sim.optimizers import Optimizer, Theory, checked_optimizer
 from sde_sim.pac_bayes.estimation import KLCurve, kl_curve
 from sde_sim.problems import Quadratic
-from sde_sim.theory.models import MODELS, build_sde, derived_law, with_models_noise
+from sde_sim.theory.models import MODELS, build_sde, derived_law, linear_sde, with_models_noise
 from sde_sim.theory.prediction.fixed_point import in_coordinates
 from sde_sim.theory.prediction.predict import ActiveProblem, inactive_weights, predicted_law, solve_stationary_state
 from sde_sim.theory.prediction.second_order import COLLINEAR_BELOW, smallest_correlation_eigenvalue
@@ -167,8 +167,7 @@ def cell_law(problem: Quadratic, cell: Cell) -> Gaussian:
         return averaged_law(problem, optimizer, average) if average else predicted_law(problem, optimizer)
     if not MODELS[cell.model].linear:
         raise ValueError(f'The "{cell.model}" model has no closed form. simulate=True measures it.')
-    law: Gaussian = build_sde(problem, optimizer, cell.model, cell.noise).stationary()
-    return law
+    return linear_sde(problem, optimizer, cell.model, cell.noise).stationary()
 
 
 def reference_law(problem: Quadratic, cell: Cell) -> Gaussian | None:
@@ -187,7 +186,7 @@ def _closed_form(problem: Quadratic, cell: Cell) -> Record:
         process = solve_stationary_state(active.problem, active.optimizer).frozen_process()
         time = relaxation_time_with_momentum(process, optimizer)
     else:
-        time = build_sde(problem, optimizer, cell.model, cell.noise).relaxation_times.max()
+        time = linear_sde(problem, optimizer, cell.model, cell.noise).relaxation_times.max()
     # Such a cell stands for every rate, so the sweep itself notes those that are out of range.
     notes = () if scales_with_lr_over_batch(cell.model) else law.notes
     return law_sums(problem, law, time) | ({"note": " ".join(notes)} if notes else {})

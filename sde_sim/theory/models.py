@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, overload
+from typing import Literal, overload
 
 import numpy as np
 
 from sde_sim._support import checks as check
 from sde_sim._support.notes import Notes, unreliable, warn_of
+from sde_sim.errors import InputError
 from sde_sim.laws.gaussian import Gaussian
 from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 from sde_sim.linalg import Dense, Diagonal, Operator, symmetrised
@@ -67,16 +68,16 @@ def _missing_variance_notes(process: OrnsteinUhlenbeck, predicted: Gaussian) -> 
 
 @dataclass(frozen=True)
 class Model:
-    build: Callable[..., OrnsteinUhlenbeck | NonlinearSDE]  # from a problem and an optimizer
+    build: Callable[[Quadratic, Optimizer], OrnsteinUhlenbeck]
     default_noise: str
-    linear: bool = True
+    linear: bool = True  # If not, `build` serves only for SGD, whose SDE is linear in every model.
 
 
 MODELS = {
     "paper": Model(paper_sde, "hessian"),
     "diagonal": Model(diagonal_sde, "hessian"),
     "self-consistent": Model(self_consistent_sde, "problem"),
-    "nonlinear": Model(nonlinear_sde, "problem", linear=False),
+    "nonlinear": Model(paper_sde, "problem", linear=False),
 }
 
 
@@ -134,19 +135,28 @@ def sde(
     return process
 
 
-def build_sde(problem: Quadratic, optimizer: Optimizer, model: str, noise: str | None) -> Any:
+def build_sde(
+    problem: Quadratic, optimizer: Optimizer, model: str, noise: str | None
+) -> OrnsteinUhlenbeck | NonlinearSDE:
     """Return `sde`'s process, without giving its notes as warnings."""
     chosen = MODELS[check.choice("model", model, MODELS)]
     optimizer.require(Theory.SDE)
     problem = with_models_noise(problem, optimizer, model, noise)
     require_confinement(problem, optimizer)
-    if chosen.linear or not optimizer.adaptive:
-        build: Callable[..., Any] = chosen.build if chosen.linear else paper_sde
-        process = with_provenance(build, problem, optimizer)
-        if model == "self-consistent" or not optimizer.adaptive:  # These claim to be the real optimizer's.
-            process = with_range(process, problem, optimizer)
-        return process
-    return chosen.build(problem, optimizer)
+    if optimizer.adaptive and not chosen.linear:
+        return nonlinear_sde(problem, optimizer)
+    process = with_provenance(chosen.build, problem, optimizer)
+    if model == "self-consistent" or not optimizer.adaptive:  # These claim to be the real optimizer's.
+        return with_range(process, problem, optimizer)
+    return process
+
+
+def linear_sde(problem: Quadratic, optimizer: Optimizer, model: str, noise: str | None) -> OrnsteinUhlenbeck:
+    """Return the same process, for a caller that needs its closed forms."""
+    process = build_sde(problem, optimizer, model, noise)
+    if isinstance(process, NonlinearSDE):
+        raise InputError(f'The "{model}" model has no closed form. Choose a linear one, or simulate it.')
+    return process
 
 
 def with_models_noise(problem: Quadratic, optimizer: Optimizer, model: str, noise: str | None) -> Quadratic:
@@ -165,11 +175,14 @@ def is_modal(problem: Quadratic, optimizer: Optimizer, model: str) -> bool:
 def derived_law(problem: Quadratic, optimizer: Optimizer, model: str) -> Gaussian | None:
     """Return the model's stationary law by a route that does not use its SDE, or None if there is no such route.
 
-    With T = Q^½, the drift is T K T⁻¹ for a symmetric K, whose eigenbasis solves the Lyapunov equation.
+    With T = Q^½, the drift is T K T⁻¹ for the symmetric K = T H T + λ T⁻¹ D T. If K = U diag(a) Uᵀ, then
+
+        M = T U N Uᵀ T,    with Nᵢⱼ = (η/b) (Uᵀ T C T U)ᵢⱼ / (aᵢ + aⱼ),    and    μ = T K⁻¹ T H x*.
     """
     if is_modal(problem, optimizer, model):
         return modal_gaussian(problem, optimizer)
     noise = problem.noise_covariance
+    # Zero curvature and singular noise need limits, which only the SDE takes.
     has_limits = problem.curvatures.min() == 0 or noise.is_singular()
     if model not in ("paper", "diagonal") or optimizer.grouped or has_limits:
         return None

@@ -19,6 +19,7 @@ def with_range(process: OrnsteinUhlenbeck, problem: Quadratic, optimizer: Optimi
     """Return the process with the notes on its range, both those that last and those for its law at a time."""
     notes = process.notes + step_notes(optimizer, optimizer.lr * process.fastest_rate)
     rule = optimizer.moment_coefficients()
+    # Momentum applies a gradient after β₁ / (1 − β₁) steps, on average.
     lag = optimizer.lr * rule.beta1 / (1 - rule.beta1)
     notes_at = partial(
         _notes_at, problem, optimizer.adaptive, optimizer.batch_size, lag, process.slowest_rate, process.fastest_rate
@@ -33,7 +34,10 @@ def sgd_stiffness(problem: Quadratic, optimizer: Optimizer) -> float:
 
 
 def step_notes(optimizer: Optimizer, decay_per_step: float) -> Notes:
-    """Note a step too long for an SDE, whose fastest mode decays at this rate for each step of the optimizer."""
+    """Note a step too long for an SDE, whose fastest mode decays at this rate for each step of the optimizer.
+
+    At a share a of the stability limit, the heavy ball's variance is the SDE's over 1 − a.
+    """
     rule = optimizer.moment_coefficients()
     share_of_limit = decay_per_step / rule.gain / rule.stability_limit(0.0)
     if share_of_limit <= _LARGEST_ERROR:
@@ -82,7 +86,8 @@ def relaxation_time_with_momentum(process: OrnsteinUhlenbeck, optimizer: Optimiz
     rule = optimizer.moment_coefficients()
     if not rule.beta1:
         return float(process.relaxation_times.max())
-    # Each mode's step has two eigenvalues z. With w = 1 − z, they solve w² − linear·w + constant = 0.
+    # A mode's `MomentumStep` has two eigenvalues z. With w = 1 − z, they solve w² − linear·w + constant = 0. The
+    # smaller root comes from their product, since the usual formula would cancel. A step decays by −ln |z|.
     constant = optimizer.lr * (1 - rule.beta1) * process.eigenvalues.astype(complex)
     linear = 1 - rule.beta1 + constant * (1 + rule.lookahead)
     larger = (linear + np.sqrt(linear**2 - 4 * constant)) / 2

@@ -55,10 +55,11 @@ class CoupledRecursion:
         self._block(name, name)[:] = symmetrised(own)
 
     def draw_gradient(self) -> None:
+        """With g = G x + offset + ξ, Cov(g, z) = G Cov(x, z) for any z in the state, and Cov g = G Cov(x) G + S."""
         system = self._system
         x = self.means["x"]
         noise = self._noise
-        if system.examples is not None:
+        if system.examples is not None:  # S is then a mean over the law of x.
             at_mean = system.examples.covariance(x + system.modes.location)
             noise = (at_mean + system.examples.curvature_noise(Dense(self._block("x", "x")))) / system.batch_size
         rows = self._curvature @ self._matrix[self._blocks["x"]]
@@ -66,6 +67,12 @@ class CoupledRecursion:
         self._store("g", self._curvature @ x + system.offset, rows, own)
 
     def add_squared_deviation(self, weight: Number) -> None:
+        """Add the moments of δg². With κ for a minibatch's cumulants, which are an example's over b² and b³,
+
+        Cov(δgᵢ², δgⱼ²) = 2 Cov(gᵢ, gⱼ)² + κ(i, i, j, j),        Cov(δgᵢ, δgⱼ²) = κ(i, j, j).
+
+        The second also links δg² to the 2 ḡ δg that v holds already.
+        """
         system = self._system
         variance = 2 * self._block("g", "g") ** 2
         if system.examples is not None:  # Real minibatches are not Gaussian.
@@ -85,7 +92,7 @@ class CoupledRecursion:
 
     def advance(self, table: Array) -> Array:
         structure = self._system.structure
-        losses = np.empty(len(table))
+        losses = np.empty(len(table))  # each is ½ meanᵀ H mean + ½ tr(H covariance)
         for k, row in enumerate(table.tolist()):
             take_step(self, structure, step_settings(row), self._system.modes)
             mean = self.means[structure.reported]

@@ -10,14 +10,16 @@ from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array, frozen
-from sde_sim._support.text import summary, warn
-from sde_sim.errors import AssumptionWarning, InputError
+from sde_sim._support.notes import Notes, warn_of
+from sde_sim._support.result import Result, Summary
+from sde_sim.errors import InputError
 from sde_sim.laws.gaussian import Gaussian
 from sde_sim.optimizers import Optimizer, checked_optimizer
 from sde_sim.optimizers.schedule import Changes
 from sde_sim.problems import Quadratic, checked_quadratic
+from sde_sim.theory.assumptions import checkpoint_notes
 
-from .limits import Doubt, doubt_about, problem_notes, stability_notes
+from .limits import Doubt, doubt_about, stability_notes
 from .plan import EvolutionPlan
 from .system import Recursion
 
@@ -31,7 +33,7 @@ class _Laws:
         self._step = plan.steps
         self._lock = threading.Lock()
 
-    def at(self, step: int, notes: tuple[str, ...]) -> Gaussian:
+    def at(self, step: int, notes: Notes) -> Gaussian:
         with self._lock:
             recursion, self._recursion = self._recursion, None  # An interrupted call leaves nothing to go on from.
             if recursion is None or step < self._step:
@@ -44,7 +46,7 @@ class _Laws:
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Evolution:
+class Evolution(Result):
     """The result of `evolve`.
 
     Attributes
@@ -56,7 +58,7 @@ class Evolution:
         The running average, if any, that stands for the weights in all these results.
     optimizer : str
         The optimizer's name, such as "adamw".
-    notes : tuple of str
+    notes : tuple of Note
         What limits the result, if anything does.
     """
 
@@ -64,7 +66,6 @@ class Evolution:
     steps: int
     average: float | str | None
     optimizer: str
-    notes: tuple[str, ...]
     _doubt: Doubt | None
     _laws: _Laws
 
@@ -87,7 +88,7 @@ class Evolution:
         step = check.count("step", step, least=0)
         if step > self.steps:
             raise InputError(f"step = {step:,} is past the last one, {self.steps:,}. Evolve for more steps.")
-        doubt = self._doubt
+        doubt = self._doubt  # Its note goes only with the steps that it names.
         notes = tuple(note for note in self.notes if doubt is None or note != doubt.note or step in doubt.steps)
         return self._laws.at(step, notes)
 
@@ -109,7 +110,7 @@ class Evolution:
         reached = np.flatnonzero(self.excess_loss <= check.number("target", target, least=0))
         return int(reached[0]) if reached.size else None
 
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         losses = self.excess_loss
         rows = {
             "optimizer": self.optimizer,
@@ -117,7 +118,7 @@ class Evolution:
             "excess loss": f"{losses[0]:.6g} at the start, {losses[-1]:.6g} at the end",
             "lowest": f"{losses.min():.6g} at step {losses.argmin():,}",
         }
-        return "\n  Note: ".join([summary(f"Evolution over {self.steps:,} steps", rows), *self.notes])
+        return f"Evolution over {self.steps:,} steps", rows
 
 
 def evolve(
@@ -167,23 +168,22 @@ def evolve(
     >>> evolve(Quadratic.from_diagonal([1.0]), SGD(lr=0.5, batch_size=1), x0=2, steps=2).excess_loss
     array([2.     , 0.625  , 0.28125])
     """
-    settings = checked_optimizer(optimizer, settling=False)
-    plan = EvolutionPlan.checked(
-        checked_quadratic(problem), settings, x0=x0, steps=steps, schedule=schedule, average=average
-    )
+    checked_optimizer(optimizer, settling=False)
+    checked_quadratic(problem)
+    plan = EvolutionPlan.checked(problem, optimizer, x0=x0, steps=steps, schedule=schedule, average=average)
     recursion = plan.start()
     losses = plan.losses(recursion, progress=progress)
     doubt = doubt_about(plan, losses, progress)
-    notes = problem_notes(plan) + stability_notes(plan)
+    notes = checkpoint_notes(plan.problem, 0.0, None) + stability_notes(plan)
     if doubt is not None:
         notes += (doubt.note,)
         if plan.steps in doubt.steps:  # A doubt about the first few steps is usual, and the end is what is read.
-            warn(doubt.note, AssumptionWarning)
+            warn_of([doubt.note])
     return Evolution(
         excess_loss=frozen(losses),
         steps=plan.steps,
         average=plan.system.average.given if plan.system.average else None,
-        optimizer=settings.name,
+        optimizer=optimizer.name,
         notes=notes,
         _doubt=doubt,
         _laws=_Laws(plan, recursion),

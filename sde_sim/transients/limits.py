@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sde_sim._support.checks import Array
+from sde_sim._support.notes import Note, Notes, info, unreliable
 from sde_sim.errors import DivergenceError
-from sde_sim.theory.assumptions import checkpoint_notes
 from sde_sim.theory.prediction.fixed_point import RegularisedQuadratic, in_coordinates
 
 from .plan import EvolutionPlan
@@ -22,12 +22,13 @@ class Doubt:
     steps: range
 
     @property
-    def note(self) -> str:
+    def note(self) -> Note:
         first, last = self.steps[0], self.steps[-1]
         where = f"At step {first:,}" if first == last else f"From step {first:,} to {last:,}"
-        return (
+        return unreliable(
+            "unsteady_v",
             f"{where} the paths differ so much in their second moment v that the loss may be more than 5% off. "
-            "run_optimizer measures it, with observe= and record_every."
+            "run_optimizer measures it, with observe= and record_every.",
         )
 
 
@@ -47,21 +48,16 @@ def doubt_about(plan: EvolutionPlan, losses: Array, progress: bool | None = Fals
     return Doubt(range(max(steps[0] // 2, 1), min(2 * steps[-1] + 10, len(losses))))
 
 
-def problem_notes(plan: EvolutionPlan) -> tuple[str, ...]:
-    return checkpoint_notes(plan.problem, 0.0, None)
-
-
-def stability_notes(plan: EvolutionPlan) -> tuple[str, ...]:
+def stability_notes(plan: EvolutionPlan) -> Notes:
     """Note a rate at which SGD is unstable, in a run too short to have diverged."""
     schedule = plan.system.schedule
-    optimizer = replace(schedule.optimizer, lr=schedule.highest_lr)
-    if optimizer.adaptive or schedule.names - {"lr"}:
+    if schedule.optimizer.adaptive or schedule.names - {"lr"}:
         return ()
+    optimizer = replace(schedule.optimizer, lr=schedule.highest_lr)
     problem = in_coordinates(plan.problem, optimizer)
     share_of_limit = RegularisedQuadratic(problem, optimizer).share_of_stability_limit(np.ones(problem.dim)).max()
     if share_of_limit < 1:
         return ()
     limit = optimizer.lr / share_of_limit
-    return (
-        f"The rate reaches {optimizer.lr:g}, and the loss grows while it is past the stability limit of {limit:.6g}.",
-    )
+    text = f"The rate reaches {optimizer.lr:g}, and the loss grows while it is past the stability limit of {limit:.6g}."
+    return (info("past_stability_limit", text),)  # The recursion is exact even so.

@@ -10,10 +10,11 @@ from numpy.typing import ArrayLike
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import require_memory
+from sde_sim._support.notes import Notes
 from sde_sim._support.progress import Progress
 from sde_sim.errors import DivergenceError, InputError
 from sde_sim.laws.gaussian import Gaussian
-from sde_sim.linalg import COORDINATES, Axes, Diagonal
+from sde_sim.linalg import COORDINATES, Axes, Diagonal, Operator, is_uniform
 from sde_sim.optimizer_runs.plans import divergence_advice, divergence_distance
 from sde_sim.optimizers import Optimizer, Theory
 from sde_sim.optimizers.averaging import Average
@@ -127,7 +128,7 @@ class EvolutionPlan:
         optimizer = replace(schedule.optimizer, lr=schedule.highest_lr)
         return divergence_advice(in_coordinates(self.problem, optimizer), optimizer, "float64")
 
-    def law(self, recursion: Recursion, notes: tuple[str, ...] = ()) -> Gaussian:
+    def law(self, recursion: Recursion, notes: Notes = ()) -> Gaussian:
         """Return the recursion's present law, in the problem's own coordinates."""
         law = recursion.law()
         provenance = problem_provenance(self.problem, self.system.schedule.optimizer)
@@ -188,15 +189,24 @@ def _decoupled(system: System, axes: Axes, curvatures: Array) -> tuple[Axes, Sys
     """Return the system along the Hessian's eigenvectors if its modes are independent there, and otherwise as it is."""
     if axes.basis is None or system.examples or not system.schedule.optimizer.is_rotation_invariant:
         return COORDINATES, system
-    noise = system.noise.in_basis(axes.basis)
-    spread = system.start.covariance_operator.in_basis(axes.basis)
-    if not (noise.is_uncorrelated(_UNCORRELATED) and spread.is_uncorrelated(_UNCORRELATED)):
+    noise = curvatures if system.noise.array is system.hessian.array else _variances_along(axes, system.noise)
+    spread = _variances_along(axes, system.start.covariance_operator)
+    if noise is None or spread is None:
         return COORDINATES, system
     return axes, replace(
         system,
         hessian=Diagonal(curvatures),
         offset=axes.into(system.offset),
-        noise=Diagonal(curvatures if system.noise.array is system.hessian.array else np.abs(noise.diagonal())),
+        noise=Diagonal(noise),
         modes=system.modes._replace(location=axes.into(system.modes.location)),
-        start=Gaussian.unchecked(axes.into(system.start.mean), Diagonal(np.abs(spread.diagonal()))),
+        start=Gaussian.unchecked(axes.into(system.start.mean), Diagonal(spread)),
     )
+
+
+def _variances_along(axes: Axes, covariance: Operator) -> Array | None:
+    """Return a covariance's variances along the axes, or None if it correlates them."""
+    variances = covariance.diagonal()
+    if covariance.is_diagonal and is_uniform(variances):  # It is the same along any axes, as a fixed start's is.
+        return variances
+    rotated = covariance.in_basis(axes.columns(variances.size))
+    return np.abs(rotated.diagonal()) if rotated.is_uncorrelated(_UNCORRELATED) else None

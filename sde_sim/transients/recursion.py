@@ -5,6 +5,13 @@ linear in them, so its recursion is exact. An adaptive rule's step is linearised
 Kalman filter, and the mean of its direction keeps the terms of second order. A cruder recursion, in which v is the
 same on every path, shows where that matters too much to be trusted.
 
+With the coefficients of `MomentCoefficients`, the step of one path is
+
+    n  = step_from_momentum·m + step_from_grad·g                the numerator, for a minibatch's gradient g
+    v′ = β₂ v + square_weight·g²
+    x′ = x − lr·lr_scale·(decay·(x + location) + m_scale·q(v′)·n)        with q = 1 / denominator, which is 1 for SGD
+    m′ = β₁ m + grad_weight·g
+
 The recursion is written once. `independent.py` runs it on symbols, to compile it, and `coupled.py` on matrices.
 """
 
@@ -87,6 +94,7 @@ class _Direction(NamedTuple):
 
 
 def take_step(state: JointMoments, structure: Structure, step: StepSettings, modes: ModeSettings) -> None:
+    """Advance the moments by one step. It is traced, so it may branch on `structure` but on no number."""
     rule = step.rule
     state.draw_gradient()
     numerator = {"g": rule.step_from_grad}
@@ -115,6 +123,7 @@ def _combine(state: JointMoments, name: str, factors: Mapping[str, Number]) -> N
 
 
 def _update_second_moment(state: JointMoments, structure: Structure, rule: MomentCoefficients) -> None:
+    """Step v. With ḡ = E g and δg = g − ḡ, the square is g² = ḡ² + 2 ḡ δg + δg², and its mean is ḡ² + Var g."""
     gradient = state.means["g"]
     mean = rule.beta2 * state.means["v"] + rule.square_weight * (gradient * gradient + state.covariance("g", "g"))
     if not structure.v_fluctuates:
@@ -125,7 +134,13 @@ def _update_second_moment(state: JointMoments, structure: Structure, rule: Momen
 
 
 def _preconditioned(state: JointMoments, structure: Structure, step: StepSettings, numerator: _Direction) -> _Direction:
-    """Return q(v) × numerator, where q is one over the rule's denominator."""
+    """Return q(v) × numerator, where q is one over the rule's denominator.
+
+    About the mean of v, q(v) = q·(1 + slope·δv + bend·δv²). For the numerator n = n̄ + δn, and in units of q,
+
+        mean       = n̄ (1 + bend·Var v) + slope·Cov(n, v)
+        deviation  = δn + slope·n̄·δv
+    """
     rule = step.rule
     inverse_root = 1 / np.sqrt(np.maximum(rule.v_scale * state.means["v"] + rule.eps_inside, _LEAST_V))
     q = inverse_root / (1 + rule.eps_outside * inverse_root)
@@ -135,7 +150,6 @@ def _preconditioned(state: JointMoments, structure: Structure, step: StepSetting
     def with_numerator(name: str) -> Number:
         return sum(factor * state.covariance(source, name) for source, factor in numerator.factors.items())
 
-    # In units of q, to second order in the deviation of v.
     slope = -0.5 * rule.v_scale * inverse_root * q  # q′ / q
     bend = slope * (slope - 0.25 * rule.v_scale * inverse_root * inverse_root)  # q″ / 2q
     v_variance = state.covariance("v", "v")

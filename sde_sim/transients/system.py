@@ -52,6 +52,7 @@ class System:
         rule = optimizer.moment_coefficients(counts)
         counts = np.arange(first + 1, first + steps + 1)
         weight = self.average.weight(counts) if self.average else 0.0
+        # After k steps the gradients' shares in v are (1 − β₂) β₂ⁱ / (1 − β₂ᵏ). This is the sum of their squares.
         first_weight = rule.beta2**counts
         concentration = (1 - rule.beta2) / (1 + rule.beta2) * (1 + first_weight) / (1 - first_weight)
         table = np.empty((steps, TABLE_WIDTH))

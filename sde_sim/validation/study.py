@@ -16,7 +16,7 @@ from sde_sim.pac_bayes.divergence import err_term
 from sde_sim.pac_bayes.estimation import KLEstimate, kl_estimate
 from sde_sim.problems import Quadratic
 from sde_sim.theory.lemma4 import lemma4
-from sde_sim.theory.models import build_sde, derived_law, with_models_noise
+from sde_sim.theory.models import derived_law, linear_sde, with_models_noise
 from sde_sim.verdict.compare import Comparison, compare
 
 _RECORDED = ("paths", "steps", "burn_in", "method", "shortcut", "jump", "backend", "device", "dtype", "seconds")
@@ -60,7 +60,7 @@ def study(
     checked_optimizer(optimizer)  # The commands also offer optimizers that never settle.
     noise_is_hessian = noise == "hessian" or problem.noise is None
     is_lemma4 = model == "paper" and Theory.LEMMA4 in optimizer.theories and noise_is_hessian
-    law = lemma4(problem, optimizer) if is_lemma4 else build_sde(problem, optimizer, model, noise).stationary()
+    law = lemma4(problem, optimizer) if is_lemma4 else linear_sde(problem, optimizer, model, noise).stationary()
 
     confidence: dict[str, Any] = {"samples": samples, "failure_probability": failure_probability}
     bound = gap_bound(law, prior_variance=prior_variance, **confidence)
@@ -86,7 +86,7 @@ def study(
     if run_options is None:
         return finding
 
-    process = build_sde(problem, optimizer, model, noise)
+    process = linear_sde(problem, optimizer, model, noise)
     run = simulate(process, tolerance=tolerance, keep_final=False, **run_options)
     derived = None if is_lemma4 else derived_law(with_models_noise(problem, optimizer, model, noise), optimizer, model)
     reference = law if is_lemma4 else derived

@@ -177,3 +177,19 @@ def test_the_linearised_step_is_the_jacobian_of_adamws_update(rotate):
     jacobian = np.array([update(1e-30j * unit.reshape(5, 2)).imag / 1e-30 for unit in np.eye(10)]).T
     step = LinearisedStep(system, point).transition()
     np.testing.assert_allclose(np.hstack([step.matrix, step.offset]), jacobian, atol=1e-10)
+
+
+def test_the_self_consistent_sdes_rates_are_its_drifts_eigenvalues(rotate):
+    problem = ss.Quadratic.from_matrix(rotate(VALUES), minimum=0.5)
+    optimizer = ss.AdamW(weight_decay=[0, 0.1, 0.2, 0.3], lr_scale=[1, 2, 3, 4], batch_size=16)
+    process = ss.sde(problem, optimizer, model="self-consistent")
+    np.testing.assert_allclose(np.sort(process.rates), np.sort(np.linalg.eigvals(process.drift)))
+
+
+def test_a_mean_gradient_too_strong_to_iterate_on_is_solved_as_a_whole(rotate):
+    problem = ss.Quadratic.from_matrix(rotate(np.geomspace(0.3, 1, 30)), center=np.full(30, 0.9))
+    system = RegularisedQuadratic(problem, ss.AdamW(weight_decay=1, batch_size=16))
+    step = LinearisedStep(system, system.solve_fixed_point())
+    whole = step.transition()
+    expected = scipy.linalg.solve_discrete_lyapunov(whole.matrix, whole.covariance)[:30, :30]
+    np.testing.assert_allclose(step.stationary_moments().x, expected, atol=1e-9 * expected.max())

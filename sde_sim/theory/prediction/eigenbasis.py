@@ -93,7 +93,7 @@ class Modes:
         yw = np.zeros((2, size, size))
         ww = np.zeros((size, size))
         for rounds in count():
-            before = yy[X, X], ww
+            xx_before, ww_before = yy[X, X], ww
             through_a = yy[:, X] @ a.T
             half = a @ (w.beta2 * yw[X] + through_a[X] / 2)
             ww = (w.noise + half + half.T) / ((1 - w.beta2) * (1 + w.beta2))
@@ -110,10 +110,10 @@ class Modes:
             known_yy[X] += half.swapaxes(1, 2)
             yy = np.einsum("abij,bij->aij", solve_yy, known_yy.reshape(4, size, size)).reshape(yy.shape)
 
-            moved = np.maximum(*map(_relative_change, before, (yy[X, X], ww)))
+            moved = _relative_change(xx_before, yy[X, X]) + _relative_change(ww_before, ww)
             if moved <= _SETTLED:
                 break
-            if not moved <= 2.0 ** (1 - rounds):  # Unless each round halves the error, whole matrices are faster.
+            if not moved <= 2.0 ** (2 - rounds):  # Unless each round halves the error, whole matrices are faster.
                 return None
         return self._in_coordinates(yy[X, X]), (self.frame * yw[M].T).sum(axis=1), ww.diagonal()
 

@@ -68,7 +68,9 @@ def _product_covariance(step: ShuffledStep) -> Array:
     w weighs an epoch's steps unequally, so they no longer cancel. Summed by parts, that is each new change of w
     times the motion that v still remembers, which is white noise, and w times that motion, which does not build up:
 
-        Σₖ wₖ Δxₖ = w y − Σₖ (new part of wₖ) yₖ,        where y ← β₂ y + Δx is the remembered motion.
+        Σₖ wₖ Δxₖ = Σₖ (wₖ − β₂ wₖ₊₁) yₖ + w y at the end,        where y ← β₂ y + Δx is the remembered motion.
+
+    wₖ − β₂ wₖ₊₁ is white, with the covariance of w's own noise.
     """
     size = step.size
     if not step.system.optimizer.adaptive:

@@ -15,6 +15,7 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim.errors import InputError, OutOfRangeError
+from sde_sim.laws.drift import CoupledDrift
 from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 from sde_sim.linalg import Diagonal, Eigen, Operator, alike, is_uniform
 from sde_sim.optimizers import Optimizer
@@ -234,6 +235,12 @@ def frozen_process(
     With P the effective preconditioner, it is dx = −(P G + lr_scale·λ) (x − mean) dt + √lr P S^½ dW.
     """
     q = effective_preconditioner(system, preconditioner)
-    drift = q @ system.curvature + Diagonal(system.scale * system.decay)
+    decay = Diagonal(system.scale * system.decay)
+    drift = q @ system.curvature + decay
     diffusion = math.sqrt(system.optimizer.lr) * (q @ noise.root())
-    return OrnsteinUhlenbeck(drift.array, diffusion.array, drift.apply(mean), start=system.problem.location)
+    process = OrnsteinUhlenbeck(drift.array, diffusion.array, drift.apply(mean), start=system.problem.location)
+    if drift.is_diagonal or not q.is_diagonal:
+        return process
+    # P^−½ drift P^½ is symmetric.
+    similar = system.preconditioned(q.array)
+    return process.amended(drift_formulas=CoupledDrift(drift, similar + decay if system.decay.any() else similar))
