@@ -73,6 +73,11 @@ def swept(times: int, **axes: object) -> None:
         ss.sweep(diagonal(1000), ss.AdamW, batch_size=64, **axes)
 
 
+def swept_example() -> None:
+    axes = {"weight_decay": np.geomspace(1e-3, 1, 8), "lr": np.geomspace(1e-4, 1e-2, 4)}
+    ss.sweep(ss.example_quadratic(), ss.AdamW, batch_size=64, simulate=True, **axes, **QUIET)
+
+
 def command(*words: str, **environment: str) -> None:
     subprocess.run(
         [sys.executable, "-m", "sde_sim", *words], env=os.environ | environment, check=True, capture_output=True
@@ -113,6 +118,7 @@ JOBS: dict[str, Callable[[], object]] = {
     "sweep 100 x 100": partial(swept, 50, weight_decay=np.geomspace(1e-3, 1, 100), lr=np.geomspace(1e-4, 1e-2, 100)),
     "sweep 10,000 decays": partial(swept, 2, weight_decay=np.geomspace(1e-3, 1, 10_000)),
     "sweep, simulated": lambda: ss.sweep(dense(10), ADAMW, weight_decay=[0.1, 0.2, 0.5, 1], simulate=True, **QUIET),
+    "sweep, 32 simulated cells": swept_example,
     "twins": lambda: ss.stability.twin_runs(
         ss.stability.paper_task("reg"), ss.AdamL2(batch_size=5), steps=10_000, **QUIET
     ),

@@ -2,12 +2,13 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
 from sde_sim._support.checks import EPSILON
+from sde_sim._support.shared_work import one_of
 from sde_sim.errors import InputError, TooFewSamplesError
 from sde_sim.integrate.run import Run
 from sde_sim.integrate.simulate import simulate
@@ -31,6 +32,7 @@ from .transients import evolved_record
 Record = dict[str, Any]  # a cell's results, as its JSON file holds them
 MEASURED = ("trace_simulated", "trace_standard_error", "excess_loss_simulated", "excess_loss_standard_error")
 JUDGED = ("max_relative_error", "sampling_error", "mean_error")
+UNRECORDED = "not recorded"  # the shortcut of a stored cell from before cells named theirs
 
 
 def fingerprint(problem: Quadratic) -> str:
@@ -85,6 +87,9 @@ class Cell:
     root_seed: int = 0
     revision: int = 0
     rule: str = ""  # a user's rule's digest, as the sender sees it
+    # The grid's number of runs of an SDE, whose total work decides on a shortcut. A run is sound with any shortcut or
+    # none, so this is no part of the key, and another grid reuses the cell.
+    runs_in_grid: int = field(default=1, compare=False)
 
     @property
     def _subject(self) -> list[object]:
@@ -117,7 +122,8 @@ class Cell:
         has_kl = isinstance(record.get("kl_refusal"), str) or _is_curve(record.get("kl_curve"))
         judged = record.get("verdict") in (AGREE, DISAGREE, INCONCLUSIVE) and numbers >= set(JUDGED)
         unjudged = not record.keys() & {"verdict", *JUDGED}
-        return numbers >= set(MEASURED) and has_kl and (judged or unjudged)
+        has_shortcut = isinstance(record.get("shortcut", UNRECORDED), str)
+        return numbers >= set(MEASURED) and has_kl and has_shortcut and (judged or unjudged)
 
 
 def _texts(record: Record) -> set[str]:
@@ -198,11 +204,12 @@ def _run(problem: Quadratic, cell: Cell) -> Run:
     options |= {"threads": 1, "keep_final": False, "progress": False, "rng": cell.seed}
     if cell.measure == "optimizer":
         return run_optimizer(problem.with_noise(cell.noise or "problem"), cell.optimizer, **options)
-    return simulate(build_sde(problem, checked_optimizer(cell.optimizer), cell.model, cell.noise), **options)
+    with one_of(cell.runs_in_grid):
+        return simulate(build_sde(problem, checked_optimizer(cell.optimizer), cell.model, cell.noise), **options)
 
 
 def _measurements(problem: Quadratic, run: Run) -> Record:
-    record: Record = _trace_and_loss(run, problem)
+    record: Record = {**_trace_and_loss(run, problem), "shortcut": run.shortcut or ""}
     try:
         return record | {"kl_curve": asdict(kl_curve(run))}
     except TooFewSamplesError as error:

@@ -57,7 +57,7 @@ def variables(grid: Grid, arrays: dict[str, Array]) -> dict[str, Array]:
         (value, error, bias), failure = _estimates(cells["kl_curve"], rho, failure)
         result |= {"kl_simulated": value, "kl_standard_error": error, "kl_step_bias": bias}
         result |= {"gap_bound_simulated": gap(np.maximum(value, 0) + penalty, *confidence)}
-        result |= {name: cells[name] for name in (*MEASURED, *JUDGED, "verdict", "seed")}
+        result |= {name: cells[name] for name in (*MEASURED, *JUDGED, "verdict", "seed", "shortcut")}
     return result | {"failure": failure}
 
 

@@ -176,6 +176,9 @@ def _bound_notes(dataset: Dataset, measured_only: bool) -> list[str]:
             f"A measured KL's error is its standard error. It also has a step-size bias, of up to {bias:.2g} here, "
             "which is kl_step_bias in sweep.csv. The verdict judges the covariance and the mean, not the KL."
         )
+    if "shortcut" in dataset and (shortcuts := Counter(filter(None, dataset.shortcut.values.ravel()))):
+        counts = ", ".join(f"{name} in {count:,}" for name, count in shortcuts.most_common())
+        notes.append(f"Shortcuts, which check less than plain steps do: {counts} of {dataset.shortcut.size:,} cells.")
     if "prior_variance" in dataset.dims:
         notes.append(
             'Each bound holds for a prior fixed beforehand. To choose the prior, use "best", which pays for it.'

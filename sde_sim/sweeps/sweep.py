@@ -29,7 +29,18 @@ from sde_sim.theory.lemma4 import modal_gaussian
 from sde_sim.theory.models import INTEGRATOR_ONLY
 from sde_sim.theory.sde_range import sgd_stiffness, step_notes
 
-from .cells import JUDGED, MEASURED, Cell, Record, cell_law, fingerprint, reference_law, revision, rule_digest
+from .cells import (
+    JUDGED,
+    MEASURED,
+    UNRECORDED,
+    Cell,
+    Record,
+    cell_law,
+    fingerprint,
+    reference_law,
+    revision,
+    rule_digest,
+)
 from .closed_forms import PROBE_SUMS, SUMS, has_modal_sums, modal_sums, rescaled, scales_with_lr_over_batch
 from .dataset import labelled, variables
 from .dispatch import dispatch, require_executor
@@ -69,7 +80,8 @@ def sweep(
     optimizer : class, name or instance, or a list of them
         One of your own needs ``simulate="optimizer"``.
     simulate : bool or "optimizer", default False
-        True also simulates each cell's SDE, and "optimizer" runs the real optimizer instead.
+        True also simulates each cell's SDE, and "optimizer" runs the real optimizer instead. The work of the whole
+        grid decides whether the SDEs take a shortcut, as in `simulate`, and the variable `shortcut` names each cell's.
     store : str or path-like, optional
         A folder that keeps each cell as it ends, so that the sweep resumes and a wider one reuses it.
     executor : concurrent.futures.Executor or dask.distributed.Client, optional
@@ -134,9 +146,11 @@ def _sweep_quadratics(problem: object, arguments: SweepArguments) -> xarray.Data
             seed = store.seed
         results = _Results(grid, fingerprints, simulate, seed)
         jobs: dict[str, list[Cell]] = defaultdict(list)
+        # Stored cells count too, so that a resumed sweep gives the same numbers as an unbroken one.
+        runs = len({cell.run_key for cell in results.destinations if cell.measure == "sde"})
         for cell in results.destinations:
             if (record := store.get(cell)) is None:
-                jobs[cell.run_key].append(cell)
+                jobs[cell.run_key].append(replace(cell, runs_in_grid=runs))
             else:
                 results.enter(cell, record)
 
@@ -177,7 +191,7 @@ class _Results:
             self.arrays["steps_to_target"] = np.full(shape, np.nan)
         if simulate:
             self.arrays |= {name: np.full(shape, np.nan) for name in (*MEASURED, *JUDGED)}
-            self.arrays |= {name: np.full(shape, "", object) for name in ("verdict", "kl_curve")}
+            self.arrays |= {name: np.full(shape, "", object) for name in ("verdict", "shortcut", "kl_curve")}
             self.arrays["seed"] = np.zeros(shape, int)
         self.destinations: dict[Cell, list[_Destination]] = defaultdict(list)
         for index in np.ndindex(*shape[: len(grid.outer)]):
@@ -244,6 +258,7 @@ class _Results:
             values = {name: value for name, value in record.items() if name in self.arrays and name != "failure"}
             if cell.measure is not None:
                 values["seed"] = cell.seed
+                values.setdefault("shortcut", "" if "failure" in record else UNRECORDED)
             elif values and scales_with_lr_over_batch(cell.model):
                 values = rescaled(values, factor, int(np.max(self.arrays["dim"][index])))
             for name, value in values.items():

@@ -65,6 +65,39 @@ def test_a_wider_grid_reuses_cells_and_the_stores_seed(tmp_path, serial):
     assert sweep(weight_decay=[0.3], rng=6).kl_simulated.item() != wider.kl_simulated.values[0, 1]
 
 
+STIFF = ss.Quadratic.from_matrix([[2500, 1], [1, 1]], minimum=[1, -2])
+WIDE = [i / 100 for i in range(32)]
+
+
+def test_the_whole_grids_work_decides_on_a_shortcut_and_other_grids_reuse_either_kind_of_cell(tmp_path):
+    narrow = sweep(STIFF, weight_decay=WIDE[:1], store=tmp_path)
+    wide = sweep(STIFF, weight_decay=WIDE, store=tmp_path, executor=Elsewhere())
+    assert wide.shortcut.values.tolist() == [""] + 31 * ["jumps"]
+    assert (wide.verdict == "agree").all()
+    xarray.testing.assert_equal(wide.isel(weight_decay=[0]), narrow)
+    xarray.testing.assert_equal(sweep(STIFF, weight_decay=WIDE[1:2], store=tmp_path), wide.isel(weight_decay=[1]))
+
+
+def test_a_resumed_sweep_takes_the_shortcut_of_an_unbroken_one(tmp_path):
+    unbroken = sweep(STIFF, weight_decay=WIDE, store=tmp_path)
+    next(tmp_path.glob("cells/*.json")).unlink()
+    xarray.testing.assert_identical(sweep(STIFF, weight_decay=WIDE, store=tmp_path), unbroken)
+
+
+@pytest.mark.parametrize("length", [{"steps": 10}, {"steps": 10, "dt": 0.001}])
+def test_a_length_of_ones_own_keeps_plain_steps_in_any_grid(length):
+    assert (sweep(STIFF, weight_decay=WIDE, paths=8, **length).shortcut == "").all()
+
+
+def test_a_stored_cell_that_names_no_shortcut_is_reused_and_says_so(tmp_path):
+    before = sweep(weight_decay=0.3, store=tmp_path)
+    (file,) = tmp_path.glob("cells/*.json")
+    record = json.loads(file.read_text())
+    del record["shortcut"]
+    file.write_text(json.dumps(record))
+    xarray.testing.assert_identical(sweep(weight_decay=0.3, store=tmp_path), before.assign(shortcut="not recorded"))
+
+
 def test_a_remote_worker_gets_only_each_jobs_own_problem():
     worker = Elsewhere()
     problems = {"small": ss.Quadratic.from_diagonal([1.0]), "large": ss.Quadratic.from_diagonal([1.0, 3.0])}

@@ -16,6 +16,7 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import chunks
+from sde_sim._support.shared_work import runs_sharing_work
 from sde_sim.integrate.moments import POOLED_ABOVE
 from sde_sim.integrate.options import RunOptions
 from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
@@ -167,8 +168,10 @@ def choose_chain(process: OrnsteinUhlenbeck, start: Array, options: RunOptions, 
         dt = process.checked_euler_step(options.dt or relative_tolerance * _PLAIN_STEP / 2 * process.max_stable_dt)
     chain = Chain(process=process, start=start, method=method, step_size=float(dt))
     mixing = chain.mixing_estimate(relative_tolerance)
-    if options.allows_shortcut and method == "euler" and mixing.work > _MOST_PLAIN_WORK:
-        chain = _with_shortcut(chain, relative_tolerance)
+    # A shortcut saves work by shortening the run, so the other runs count only if the lengths are left open.
+    runs = runs_sharing_work() if options.steps is None and options.burn_in is None else 1
+    if options.allows_shortcut and method == "euler" and runs * mixing.work > _MOST_PLAIN_WORK:
+        chain = _with_shortcut(chain, relative_tolerance, runs)
         mixing = chain.mixing_estimate(relative_tolerance)
     if options.steps is None:
         remedies = ["Give steps"]
@@ -180,19 +183,20 @@ def choose_chain(process: OrnsteinUhlenbeck, start: Array, options: RunOptions, 
     return chain, chain.run_length(mixing, options)
 
 
-def _with_shortcut(chain: Chain, relative_tolerance: float) -> Chain:
+def _with_shortcut(chain: Chain, relative_tolerance: float, runs: int) -> Chain:
+    """Return the chain with the mildest shortcut that brings this many such runs within reach."""
     process = chain.process
     step_in_jump = relative_tolerance * _STEP_IN_JUMP
     if not chain.coupled:
         per_mode = replace(chain, per_mode=True, step_size=relative_tolerance * _PLAIN_STEP)
-        if per_mode.mixing_estimate(relative_tolerance).work <= _MOST_PLAIN_WORK:
+        if runs * per_mode.mixing_estimate(relative_tolerance).work <= _MOST_PLAIN_WORK:
             return per_mode
         return _with_jumps(per_mode, _JUMP, step_in_jump)
     with_jumps = _with_jumps(chain, _JUMP / process.slowest_rate, step_in_jump / 2 * process.max_stable_dt)
-    if with_jumps.mixing_estimate(relative_tolerance).work <= _MOST_DENSE_WORK:
+    if runs * with_jumps.mixing_estimate(relative_tolerance).work <= _MOST_DENSE_WORK:
         return with_jumps
     in_eigenbasis = _in_eigenbasis(chain)
-    return with_jumps if in_eigenbasis is None else _with_shortcut(in_eigenbasis, relative_tolerance)
+    return with_jumps if in_eigenbasis is None else _with_shortcut(in_eigenbasis, relative_tolerance, runs)
 
 
 def _with_jumps(chain: Chain, jump_length: float, longest_step: float) -> Chain:
