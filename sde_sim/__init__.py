@@ -26,6 +26,7 @@ from .forecasting.snapshot import Snapshot, forecast, load_snapshot
 from .integrate.run import Run, load_run
 from .integrate.sde import Diffusion
 from .integrate.simulate import simulate
+from .integrate.solvers import Orders, Solver
 from .laws.gaussian import Gaussian
 from .laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 from .optimizer_runs.run_optimizer import run_optimizer
@@ -68,6 +69,7 @@ __all__ = [
     "Lion",
     "Objective",
     "Optimizer",
+    "Orders",
     "OrnsteinUhlenbeck",
     "OutOfRangeError",
     "Quadratic",
@@ -76,6 +78,7 @@ __all__ = [
     "Run",
     "SignSGD",
     "Snapshot",
+    "Solver",
     "TooFewSamplesError",
     "TrainingLog",
     "__version__",

@@ -26,16 +26,16 @@ def plain_function(value: object) -> FunctionType | None:
     return None
 
 
-def _nested_code(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested_code(constant)
+            yield from nested_code(constant)
 
 
 def names_in(function: FunctionType) -> list[str]:
     """Return the globals and attributes that the function itself names, in alphabetical order."""
-    return sorted({name for code in _nested_code(function.__code__) for name in code.co_names})
+    return sorted({name for code in nested_code(function.__code__) for name in code.co_names})
 
 
 def outside_values(function: FunctionType) -> dict[str, object]:
@@ -56,38 +56,15 @@ def names_read(function: object, seen: frozenset[object] = frozenset()) -> set[s
     return names
 
 
-def rebound(function: Callable[..., Any], replacements: Mapping[str, object], suffix: str = "") -> FunctionType:
-    """Return a copy of the function that sees other values under some outside names, with a suffix on its name."""
+def rebound(function: Callable[..., Any], replacements: Mapping[str, object]) -> FunctionType:
+    """Return a copy of the function that sees other values under some outside names."""
     assert isinstance(function, FunctionType)
     code = function.__code__
     cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
     closure = tuple(CellType(replacements[name]) if name in replacements else cell for name, cell in cells)
     copy = FunctionType(code, {**function.__globals__, **replacements}, None, function.__defaults__, closure)
     copy.__kwdefaults__ = function.__kwdefaults__
-    copy.__qualname__ = f"{function.__qualname__}_{suffix}" if suffix else function.__qualname__
     return copy
-
-
-def converted(
-    function: Callable[..., Any],
-    convert: Callable[[FunctionType], Any],
-    translate: Callable[[object], object] = lambda value: value,
-    inside: tuple[object, ...] = (),
-) -> Any:
-    """Apply `convert` to a copy of the function, after doing the same to every plain function that it calls.
-
-    Its other outside values pass through `translate`. `inside` holds the callers so far, so that recursion ends.
-    """
-    assert isinstance(function, FunctionType)
-    inside = (*inside, function)
-    replacements = {}
-    for name, value in outside_values(function).items():
-        helper = plain_function(value)
-        if helper is None or helper in inside:
-            replacements[name] = translate(value)
-        else:
-            replacements[name] = converted(helper, convert, translate, inside)
-    return convert(rebound(function, replacements))
 
 
 def fingerprint(*values: object) -> str:
@@ -110,7 +87,7 @@ def _pieces(value: object, attributes: list[str], seen: set[int]) -> Iterator[by
             return
         seen = seen | {id(value)}
     if function is not None:
-        for code in _nested_code(function.__code__):
+        for code in nested_code(function.__code__):
             constants = [constant for constant in code.co_consts if not isinstance(constant, CodeType)]
             yield code.co_code + repr((constants, code.co_names, code.co_argcount, function.__defaults__)).encode()
         # The repr above rounds and shortens an array, and says nothing of what a function does.

@@ -11,15 +11,21 @@ from numpy.typing import ArrayLike
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array, Seed
 from sde_sim._support.memory import require_memory
-from sde_sim._support.text import summary
-from sde_sim.errors import DivergenceError, InputError
-from sde_sim.integrate.driver import Block, Observer, drive
-from sde_sim.integrate.ensemble import NumpyEnsemble
+from sde_sim._support.notes import info
+from sde_sim._support.result import Result, Summary
+from sde_sim.errors import InputError
+from sde_sim.integrate.driver import Block, Observer
+from sde_sim.integrate.options import RunOptions
+from sde_sim.integrate.run_paths import Layout, run_paths
+from sde_sim.integrate.stepper import State
+from sde_sim.integrate.traced_steps import TracedEnsemble
 from sde_sim.optimizer_runs.stepper import OptimizerStepper
 from sde_sim.optimizers import Optimizer, checked_optimizer
 from sde_sim.optimizers.schedule import OptimizerSpec, Schedule
-from sde_sim.problems import Objective, Problem, Quadratic, checked_quadratic
+from sde_sim.problems import Objective, Problem, Quadratic
 from sde_sim.problems.objective import ObjectiveLoss
+from sde_sim.tracing.program import Value
+from sde_sim.tracing.trace import Draws
 
 from .theorems import Prescription
 
@@ -40,74 +46,81 @@ class Averages:
     largest_gradient: float
 
 
-class RunningAverages(Observer[NumpyEnsemble, Averages]):
-    """Adds to Equation 4's running averages at every step, of a run that is a single block."""
+class SummingStepper(OptimizerStepper):
+    """AdamW, with further state for Equation 4's three sums, the theorem's output, and the largest gradient."""
 
-    def __init__(
-        self,
-        problem: Problem,
-        optimizer: Optimizer,
-        stepper: OptimizerStepper,
-        steps: int,
-        rng: np.random.Generator,
-    ) -> None:
-        self._problem = problem
-        self._stepper = stepper
+    def __init__(self, problem: Problem, optimizer: Optimizer, spec: OptimizerSpec, size: int) -> None:
+        super().__init__(problem, spec, optimizer.batch_size, size)
         self._coefficients = optimizer.moment_coefficients()
         self._decay = optimizer.weight_decays
-        self._steps = steps
-        self._record_every = -(-steps // _RECORDS)
-        self._rng = rng
-        self._sums = np.zeros((3, 1))
-        self._total_lr = 0.0
-        self._largest_gradient = 0.0
-        self._output = np.zeros(0)
-        self._records: list[list[float]] = []
 
-    def save_steps(self) -> range:
-        return range(1, self._steps + 1)
+    def init(self, points: Array, paths: slice) -> State:
+        zeros = {
+            "sums": np.zeros((len(points), 3)),
+            "total lr": np.zeros((len(points), 1)),
+            "largest": np.zeros(points.shape),
+        }
+        return {**super().init(points, paths), "previous": points, "output": points, **zeros}
 
-    def observe(self, block: Block, ensemble: NumpyEnsemble, step: int) -> None:
-        x = ensemble.previous
-        lr = self._stepper.lr
-        gradient = self._problem.gradient(x)
-        denominator = self._coefficients.denominator(self._stepper.state("v"))
-        residuals = np.array(
-            [
-                gradient + self._decay * denominator * x,
-                denominator * (x - ensemble.x),
-                self._stepper.state("m") - gradient,
-            ]
-        )
-        self._sums = self._sums + lr * np.square(residuals).sum(axis=2)
-        self._total_lr += lr
-        stochastic_gradient = ensemble.noise
-        self._largest_gradient = max(self._largest_gradient, np.abs(stochastic_gradient).max())
-        # Reservoir sampling: replacing with this chance leaves each iterate chosen in proportion to its rate.
-        replaced = self._rng.random((len(x), 1)) < lr / self._total_lr
-        self._output = np.where(replaced, x, self._output) if step > 1 else x
-        if step % self._record_every == 0 or step in (1, self._steps):
-            if not np.isfinite(self._sums).all():
-                raise DivergenceError(f"The run diverged by step {step:,}. {_ADVICE}")
-            loss = self._problem.loss(x).mean()
-            penalty = (self._decay * denominator * x * x).sum(axis=1).mean() / 2
-            self._records.append([step, loss, loss + penalty, *self._sums.mean(axis=1) / self._total_lr])
+    def take_step(self, shared: Value, state: State, draws: Draws) -> State:
+        x, lr = state["x"], shared[0]
+        stochastic_gradient = self.problem.minibatch_gradient(x, self._batch_size, draws)
+        moved = self.moved(shared, state, stochastic_gradient)
+        gradient = self.problem.gradient(x)
+        v = self._coefficients.denominator(moved["state v"])
+        residuals = [gradient + self._decay * v * x, v * (x - moved["x"]), moved["state m"] - gradient]
+        total_lr = state["total lr"] + lr
+        return {
+            **moved,
+            "previous": x,
+            "sums": state["sums"] + lr * np.stack([np.square(each).sum(axis=1) for each in residuals], axis=1),
+            "total lr": total_lr,
+            "largest": np.maximum(state["largest"], abs(stochastic_gradient)),
+            # Reservoir sampling: replacing with this chance leaves each iterate chosen in proportion to its rate.
+            "output": np.where(draws.random((1, 1)) * total_lr < lr, x, state["output"]),
+        }
+
+    def curves(self, state: State) -> Array:
+        """Return each path's loss and regularised loss before its last step, and its three running averages."""
+        x = state["previous"]
+        loss = self.problem.loss(x)
+        penalty = (self._decay * self._coefficients.denominator(state["state v"]) * x * x).sum(axis=1) / 2
+        return np.column_stack([loss, loss + penalty, state["sums"] / state["total lr"]])
+
+
+class RunningAverages(Observer[TracedEnsemble, Averages]):
+    """Reads a `SummingStepper`'s state at some steps."""
+
+    def __init__(self, stepper: SummingStepper, steps: int, layout: Layout) -> None:
+        self._stepper = stepper
+        every = -(-steps // _RECORDS)
+        self._steps = sorted({1, *range(every, steps, every), steps})
+        self._curves = np.empty((len(self._steps), layout.paths, 5))
+        self._output, self._largest = np.empty((2, layout.paths, layout.size))
+
+    def save_steps(self) -> list[int]:
+        return self._steps
+
+    def observe(self, block: Block, ensemble: TracedEnsemble, step: int) -> None:
+        state = ensemble.state()
+        self._curves[self._steps.index(step), block.paths] = self._stepper.curves(state)
+        self._output[block.paths], self._largest[block.paths] = state["output"], state["largest"]
 
     def result(self) -> Averages:
-        steps, loss, regularised_loss, *curves = np.transpose(self._records)
+        loss, regularised_loss, *curves = self._curves.mean(axis=1).T
         return Averages(
-            steps=steps.astype(int),
+            steps=np.array(self._steps),
             loss=loss,
             regularised_loss=regularised_loss,
             curves=np.array(curves),
-            final=self._sums / self._total_lr,
+            final=self._curves[-1, :, 2:].T,
             output=self._output,
-            largest_gradient=self._largest_gradient,
+            largest_gradient=float(self._largest.max()),
         )
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class ConvergenceRun:
+class ConvergenceRun(Result):
     """The result of `run`. Its curves are means over the paths, at `steps`.
 
     With v the denominator of Adam's step, Equation 4 bounds three running averages::
@@ -125,20 +138,19 @@ class ConvergenceRun:
     limits: dict[str, float]
     output: Array  # (paths, d): the theorem's answer, an iterate drawn with those weights
     output_loss: Array
-    notes: tuple[str, ...]
 
     @property
     def holds(self) -> dict[str, bool]:
         """Whether each running average ends within its limit."""
         return {name: bool(self.averages[name][-1] <= limit) for name, limit in self.limits.items()}
 
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         rows = {
             name: f"{self.averages[name][-1] / limit:.3g} +/- {self.standard_errors[name] / limit:.1g} of its limit"
             for name, limit in self.limits.items()
         }
         verdict = "holds" if all(self.holds.values()) else "fails"
-        return "\n".join([summary(f"Equation 4 {verdict} after {self.steps[-1]:,} steps", rows), *self.notes])
+        return f"Equation 4 {verdict} after {self.steps[-1]:,} steps", rows
 
 
 def run(
@@ -193,31 +205,29 @@ def run(
     loss = _as_problem(problem, start)
     optimizer = checked_optimizer(prescription.optimizer)
     optimizer.require_replacement("The convergence theorems assume independent batches")
-    generator = check.generator(rng)
     spec = OptimizerSpec.from_schedule(Schedule(optimizer, prescription.schedule, length), length, advice=_ADVICE)
-    stepper = OptimizerStepper(loss, spec, optimizer.batch_size)
-    observer = RunningAverages(loss, optimizer, stepper, length, generator)
-    block = Block(slice(0, start.shape[1]), np.array([0, len(start)]))
-    drive(
-        lambda block: NumpyEnsemble(stepper, start, block, generator),
-        [observer],
-        [block],
+    stepper = SummingStepper(loss, optimizer, spec, start.shape[1])
+    _, (observer,) = run_paths(
+        stepper,
+        start,
+        lambda layout: (RunningAverages(stepper, length, layout),),
+        paths=len(start),
         steps=length,
+        options=RunOptions.checked(progress=progress, rng=rng),
         activity=f"Running {optimizer.label}",
-        progress=progress,
     )
-
     averages = observer.result()
     errors = averages.final.std(axis=1) / np.sqrt(len(start) - 1) if len(start) > 1 else np.full(3, np.nan)
     limits = np.array([1, 4 * optimizer.lr**2, 8]) * prescription.target**2
     notes = []
     if length < prescription.steps:
-        notes.append(f"The run took {length:,} of the {prescription.steps:,} steps prescribed.")
+        notes.append(info("cut-short", f"The run took {length:,} of the {prescription.steps:,} steps prescribed."))
     if averages.largest_gradient > (bound := prescription.constants.gradient_bound):
-        notes.append(
+        text = (
             f"A gradient entry reached {averages.largest_gradient:.3g}, above gradient_bound = {bound:.3g}, "
             "which the theorem assumes."
         )
+        notes.append(info("gradient-above-bound", text))
     return ConvergenceRun(
         steps=averages.steps,
         loss=averages.loss,
@@ -241,16 +251,13 @@ def _starts(x0: ArrayLike, paths: int) -> Array:
 
 def _as_problem(subject: Objective | Quadratic, start: Array) -> Problem:
     if isinstance(subject, Objective):
-        objective = ObjectiveLoss(subject)
-        objective.require_own_noise(start[0])
-        return objective
+        return ObjectiveLoss(subject, start[0])
     if not isinstance(subject, Quadratic):
         raise InputError(f"Expected a Quadratic or an Objective, got a {type(subject).__name__}.")
-    loss = checked_quadratic(subject)
-    loss.curvature.require_basis("What AdamW does")
+    subject.curvature.require_basis("What AdamW does")
     if start.shape[-1] != subject.dim:
         raise InputError(f"x0 has points of length {start.shape[-1]}, but the problem has d = {subject.dim}.")
-    return loss
+    return subject
 
 
 def stagewise(

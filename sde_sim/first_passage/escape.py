@@ -1,4 +1,4 @@
-"""`escape`: how long paths take to leave a region. `watches.py` runs them once the arguments are checked."""
+"""`escape`: how long paths take to leave a region. `passage.py` runs them once the arguments are checked."""
 
 from __future__ import annotations
 
@@ -10,21 +10,26 @@ from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array, Seed, frozen
+from sde_sim._support.devices import Device
 from sde_sim._support.memory import require_memory
-from sde_sim._support.text import brief, warn
-from sde_sim.errors import AssumptionWarning, InputError
+from sde_sim._support.notes import Notes, unreliable, warn_of
+from sde_sim._support.text import brief
+from sde_sim.errors import InputError
 from sde_sim.integrate.events import Ball, Box, Event, LossLevel
 from sde_sim.integrate.options import RunOptions
-from sde_sim.integrate.sde import Diffusion
+from sde_sim.integrate.sde import SDE, Diffusion, linear_as_diffusion
+from sde_sim.integrate.solvers import Solver, choose_solver
+from sde_sim.integrate.stepper import Stepper
 from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
-from sde_sim.optimizer_runs.stepper import problem_and_start
+from sde_sim.optimizer_runs.stepper import OptimizerStepper, problem_and_start
 from sde_sim.optimizers import Optimizer, checked_optimizer
-from sde_sim.problems import Objective, Problem, Quadratic, checked_quadratic
+from sde_sim.optimizers.schedule import OptimizerSpec, Schedule
+from sde_sim.problems import Objective, Problem, Quadratic
 from sde_sim.problems.objective import ObjectiveLoss
 from sde_sim.problems.problem import checked_tail_index
 
+from .passage import NO_END, first_passage, step_notes
 from .result import Escape
-from .watches import OptimizerWatch, ProcessWatch
 
 _DEFAULT_PATHS = 1024
 _DEFAULT_STEP = 0.01  # of a linear process's fastest relaxation time
@@ -48,6 +53,8 @@ def escape(
     max_time: float | None = None,
     tail_index: float | None = None,
     threads: int | None = None,
+    backend: str = "numba",
+    device: Device = None,
     progress: bool | None = None,
     rng: Seed = None,
 ) -> Escape:
@@ -82,7 +89,7 @@ def escape(
         Paths that are still inside by then are censored. The default allows about half a minute's work.
     tail_index : float, optional
         As in `run_optimizer`.
-    threads, progress, rng
+    threads, backend, device, progress, rng
         As in `simulate`.
 
     Returns
@@ -98,10 +105,13 @@ def escape(
     (True, 0)
     """
     region = _Region(lower=lower, upper=upper, radius=radius, loss_above=loss_above, loss_below=loss_below)
-    options = RunOptions.checked(paths=paths, dt=dt, threads=threads, progress=progress, rng=rng)
+    options = RunOptions.checked(
+        paths=paths, dt=dt, threads=threads, backend=backend, device=device, progress=progress, rng=rng
+    )
     has_end = max_time is not None and not (isinstance(max_time, float) and max_time == math.inf)
     max_time = check.number("max_time", max_time, above=0) if has_end else None
-    watch: ProcessWatch | OptimizerWatch
+    stepper: Stepper
+    solvers: list[Solver] = []
     if isinstance(subject, Diffusion | OrnsteinUhlenbeck):
         if optimizer is not None or tail_index is not None:
             raise InputError("An optimizer and a tail_index go with a problem, and this is a process. Leave them out.")
@@ -109,17 +119,19 @@ def escape(
             x0, np.zeros(subject.dim) if isinstance(subject, Diffusion) else subject.start
         )
         dt = _step_size(subject, options.dt)
-        event = region.event(start, _checked_loss(loss, start.shape[-1]))
-        watch = ProcessWatch(subject, method, dt, event, _for_each_path(start, options), options)
+        event = region.event(start, _checked_loss(loss, start, options))
+        stepper, _ = solvers = _solvers(subject, method, dt, start, options)
     elif isinstance(subject, Quadratic | Objective):
-        settings = checked_optimizer(optimizer, settling=False)
+        optimizer = checked_optimizer(optimizer, settling=False)
         if dt is not None or loss is not None or method is not None:
             raise InputError(
                 "An optimizer takes its own steps on the problem's own loss. Leave out dt, method and loss."
             )
-        problem, start, options = problem_and_start(subject, settings, x0, checked_tail_index(tail_index), options)
+        problem, start, options = problem_and_start(subject, optimizer, x0, checked_tail_index(tail_index), options)
         event = region.event(start, problem)
-        watch = OptimizerWatch(problem, settings, event, _for_each_path(start, options), options)
+        advice = "Lower lr, or check that the gradients are finite."
+        spec = OptimizerSpec.from_schedule(Schedule(optimizer), NO_END, advice=advice)
+        stepper = OptimizerStepper(problem, spec, optimizer.batch_size, start.shape[-1])
     else:
         raise InputError(
             f"escape takes a Diffusion or a linear SDE, or a problem and an optimizer, not a {type(subject).__name__}."
@@ -127,19 +139,23 @@ def escape(
 
     step_time = dt or 1.0
     steps = math.inf if max_time is None else math.ceil(min(max_time / step_time, 1e18) * (1 - 1e-12))
-    plan, passages, step_notes = watch.run(steps)
+    start = _for_each_path(start, options)
+    run = first_passage(stepper, event, start, steps, options)
+    passages = run.result()
     was_cut_short = passages.steps < steps and bool(np.isinf(passages.exit_step).any())
     time_watched = passages.steps * step_time if was_cut_short else max_time or math.inf
     # An optimizer is outside at the end of its step. A process's crossing is dated to the middle of the step.
     times = passages.exit_step + 1 if dt is None else (passages.exit_step + 0.5) * dt
     escaped = np.isfinite(times) & (times <= time_watched)
 
-    notes = []
+    notes: Notes = ()
     if censored := int((~escaped).sum()):
-        notes.append(_censoring_note(censored, was_cut_short, max_time, plan.most_steps(len(times)) * step_time))
-    notes += step_notes
-    for note in notes:
-        warn(note, AssumptionWarning)
+        notes = (
+            unreliable("censored", _censoring_note(censored, was_cut_short, max_time, run.most_steps * step_time)),
+        )
+    if solvers:
+        notes += step_notes(solvers, event, start, run, options)
+    warn_of(notes)
     walls, coordinates = _walls(event)
     return Escape(
         times=frozen(np.minimum(times, time_watched)),
@@ -148,11 +164,30 @@ def escape(
         coordinate=frozen(np.where(escaped, coordinates[passages.boundary], -1)),
         max_time=time_watched,
         dt=dt,
-        backend=plan.launcher.backend,
+        backend=run.launcher.backend,
+        why_not_compiled=run.launcher.why_not_compiled,
         seed=options.seed,
         optimizer=optimizer.name if optimizer else None,
-        notes=tuple(notes),
+        notes=notes,
     )
+
+
+def _solvers(
+    process: Diffusion | OrnsteinUhlenbeck, method: str | None, dt: float, start: Array, options: RunOptions
+) -> list[Solver]:
+    """Return the solver of a process, and the same at half the step for the pilot."""
+    if isinstance(process, OrnsteinUhlenbeck):
+        if process.is_diagonal and process.multiplicities is None and method in (None, "exact"):
+            return [choose_solver("euler", SDE(_with_exact_steps(process, step), start), step) for step in (dt, dt / 2)]
+        process = linear_as_diffusion(process)
+    solver = choose_solver(method, SDE(process, start, options.tensor_device), dt)
+    return [solver, type(solver)(solver.sde, dt / 2)]
+
+
+def _with_exact_steps(process: OrnsteinUhlenbeck, dt: float) -> Diffusion:
+    """Return the process whose Euler step is this diagonal one's exact transition."""
+    exact = process.transition(dt)
+    return linear_as_diffusion(OrnsteinUhlenbeck(-exact.change / dt, np.sqrt(exact.covariance / dt), exact.offset / dt))
 
 
 def _step_size(subject: Diffusion | OrnsteinUhlenbeck, dt: float | None) -> float:
@@ -175,16 +210,17 @@ def _walls(event: Event) -> tuple[Array, Array]:
     return np.array(["radius"]), np.array([-1])
 
 
-def _checked_loss(loss: Quadratic | Objective | None, size: int) -> Problem | None:
+def _checked_loss(loss: Quadratic | Objective | None, start: Array, options: RunOptions) -> Problem | None:
+    size = start.shape[-1]
     if loss is None:
         return None
     if isinstance(loss, Objective):
-        return ObjectiveLoss(loss)
+        return ObjectiveLoss(loss, np.array(np.atleast_2d(start)[0]), options.tensor_device)
     if not isinstance(loss, Quadratic):
         raise InputError(f"loss must be a Quadratic or an Objective, not a {type(loss).__name__}.")
     if loss.dim != size:
         raise InputError(f"The loss has d = {loss.dim:,}, and the process {size:,} coordinates.")
-    return checked_quadratic(loss)
+    return loss
 
 
 def _for_each_path(start: Array, options: RunOptions) -> Array:
@@ -219,14 +255,14 @@ class _Region:
         elif problem is None:
             raise InputError("A process has no loss of its own. Give loss=, a Quadratic or an Objective.")
         elif self.loss_below is None:
-            event = LossLevel(problem, check.number("loss_above", self.loss_above))
+            event = LossLevel(problem.loss, problem.gradient, check.number("loss_above", self.loss_above))
         else:
             level = check.number("loss_below", self.loss_below)
             if isinstance(problem, Quadratic) and level <= 0 and not np.any(problem.gradient_at_location):
                 raise InputError(
                     f"loss_below = {level:g} is never reached, as a quadratic's least loss is 0. Raise it."
                 )
-            event = LossLevel(problem, level, side=1.0)
+            event = LossLevel(problem.loss, problem.gradient, level, side=1.0)
         _require_inside(event, np.atleast_2d(start))
         return event
 
@@ -240,6 +276,8 @@ class _Region:
 
 def _levels(name: str, given: ArrayLike | None, no_limit: float, size: int) -> Array:
     """Return one side's limit for each coordinate. The only infinite value that it may have is `no_limit`."""
+    if callable(given):
+        raise InputError(f"{name} is a function, but walls are fixed. For a moving wall, follow x less the wall.")
     entries = np.array(no_limit if given is None else given, object)
     is_open = entries == no_limit
     return np.where(is_open, no_limit, check.vector(name, np.where(is_open, 0.0, entries).tolist(), size))
@@ -252,7 +290,7 @@ def _require_inside(event: Event, points: Array) -> None:
     point = points[inside.argmin()]
     where = brief(point)
     if isinstance(event, LossLevel):
-        where += f", where the loss is {event.problem.loss(point[None])[0]:.6g},"
+        where += f", where the loss is {event.loss(point[None])[0]:.6g},"
     raise InputError(f"The start {where} is not inside the region. Change x0, or the limits.")
 
 

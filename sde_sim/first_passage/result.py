@@ -10,11 +10,11 @@ import numpy as np
 import scipy
 
 from sde_sim._support.checks import Array
-from sde_sim._support.text import summary
+from sde_sim._support.result import Result, Summary
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Escape:
+class Escape(Result):
     """The result of `escape`. Times are a process's own, or an optimizer's steps.
 
     A path that was still inside at `max_time` is *censored*. If there is any, `mean` is only a lower bound.
@@ -35,12 +35,13 @@ class Escape:
     dt : float or None
         A process's step size. It is None for an optimizer.
     backend : str
-        "numba" for the fused kernel, or "arrays" for NumPy. "arrays+numba" is NumPy with compiled functions.
+    why_not_compiled : str or None
+        As in a `Run`.
     seed : int or None
         As `rng`, it repeats the run.
     optimizer : str or None
         The optimizer's name.
-    notes : tuple of str
+    notes : tuple of Note
         What limits the result, if anything does.
     """
 
@@ -51,9 +52,9 @@ class Escape:
     max_time: float
     dt: float | None
     backend: str
+    why_not_compiled: str | None
     seed: int | None
     optimizer: str | None
-    notes: tuple[str, ...]
 
     @property
     def censored(self) -> int:
@@ -85,7 +86,7 @@ class Escape:
         shares = [f"{wall}[{index}] {count / counts.total():.1%}" for (wall, index), count in counts.most_common(4)]
         return ", ".join(shares if len(counts) <= 4 else [*shares, "..."])
 
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         unit = " steps" if self.dt is None else ""
         mean = f"at least {self.mean:.5g}" if self.censored else f"{self.mean:.5g}"
         if self.escaped.any():
@@ -98,6 +99,7 @@ class Escape:
             "walls": self._shares_by_wall(),
             "dt": self.dt,
             "back end": self.backend,
+            "tier": self.why_not_compiled,
             "seed": None if self.seed is None else str(self.seed),
         }
-        return "\n  Note: ".join([summary(f"Escape of {len(self.times):,} paths", rows), *self.notes])
+        return f"Escape of {len(self.times):,} paths", rows

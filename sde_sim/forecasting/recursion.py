@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim._support.jit import compiled
+from sde_sim.integrate.backends.numba.compiler import summing_kernel
 from sde_sim.theory.momentum import MomentumStep
 
 _LEAST_NOISE_LEVEL = 0.1  # of the checkpoint's, however far the loss falls
@@ -137,4 +137,4 @@ def _advance(
             noise_loss[k + 1, row] = total
 
 
-advance = compiled(_advance, nogil=True, error_model="numpy", fastmath={"contract", "reassoc", "nsz"})
+advance = summing_kernel(_advance)

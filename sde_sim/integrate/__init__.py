@@ -1,17 +1,11 @@
-"""Stepping ensembles of paths, and reducing them to numbers.
+"""The engine: stepping ensembles of paths, and reducing them to numbers. It knows nothing of optimizers.
 
-Five pieces make up a run:
+- A **stepper** (`stepper`) takes one step of one path. A solver of an SDE is one (`solvers`), and so is any stepper
+  that an event stops (`events`).
+- `run_paths` traces the stepper, with the user's functions in it, into one program (`traced_steps`). An **ensemble**
+  repeats that on a block of paths: as machine code (`backends/numba/tiles`), or on NumPy's or torch's arrays
+  (`array_ensemble`). Linear SDEs have fused kernels of their own in `backends`.
+- **Observers** (`observers`, `observations`, `sums`) reduce the paths to numbers as they go, and `driver` calls them.
 
-- An **SDE** (`sde`) is a drift and a diffusion, both functions of (t, x).
-- A **stepper** takes one step of all the paths. It is a solver of an SDE (`solvers`) or an optimizer on a problem
-  (`optimizer_stepper`).
-- An **ensemble** holds a block of paths with their clock and their noise, on one kind of machine: NumPy (`ensemble`),
-  Numba or torch (`backends`).
-- An **observer** (`observers`) reduces the paths to numbers as they go.
-- An **event** (`events`) says when a path stops.
-
-`simulate` and `run_optimizer` check their arguments into `RunOptions`, make a `RunPlan` of them, and `execute` it.
-Linear SDEs, and optimizers on quadratics, take a fast path: their kernels fuse the step, the noise and the sums.
-Users' functions are traced, so that a whole step becomes one program (`traced_steps`), and every run holds that
-against plain Python (`verification`).
+`simulate` checks its arguments into `RunOptions` and makes a `RunPlan`, which `execution` turns into a `Run`.
 """

@@ -12,7 +12,7 @@ from sde_sim._support.result import Result, Summary
 from sde_sim.errors import InputError
 from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 
-from .driver import Block, Observer, PathEnsemble
+from .driver import Block, PointObserver
 from .planning.lengths import RunLength
 
 _MOST_LAGS = 64
@@ -52,10 +52,10 @@ class Autocorrelation(Result):
             self.lags[-1] < _FEWEST_MIXING_TIMES * self.mixing_time
         ).any():
             text = "The paths still remember at the last lag, so the mixing time is cut short. Raise max_lag."
-            notes.append(unreliable("lags_too_short", text))
+            notes.append(unreliable("lags-too-short", text))
         if (self.values[1] < 0.5).any():
             text = "Some coordinate forgets within one lag, so its mixing time is not resolved. Lower max_lag, or dt."
-            notes.append(unreliable("lags_too_coarse", text))
+            notes.append(unreliable("lags-too-coarse", text))
         vars(self).update(notes=tuple(notes))
 
     def _summary(self) -> Summary:
@@ -67,7 +67,7 @@ class Autocorrelation(Result):
         return f"Autocorrelation at {len(self.lags)} lags up to {self.lags[-1]:.6g}", rows
 
 
-class LaggedProducts(Observer[PathEnsemble, Autocorrelation]):
+class LaggedProducts(PointObserver[Autocorrelation]):
     """Sums the products of each path's position with its earlier ones, in memory that does not grow with the steps.
 
     The sums begin once every lag has a partner, so that all the lags count the same observations.
@@ -88,7 +88,7 @@ class LaggedProducts(Observer[PathEnsemble, Autocorrelation]):
         spacing = -(-max_lag // _MOST_LAGS)
         self._lag_indices = np.arange(-(-max_lag // spacing) + 1)
         self._lags = self._lag_indices * spacing * step_time
-        self._steps = range(length.burn_in, length.total_steps + 1, spacing)
+        self.steps = range(length.burn_in, length.total_steps + 1, spacing)
         self._edges = edges
         self._process = process
         shape = len(self._lags), length.paths, size
@@ -96,16 +96,16 @@ class LaggedProducts(Observer[PathEnsemble, Autocorrelation]):
         self._origins = np.empty(shape[1:])  # Each path's positions are taken relative to its first.
         self._ring_buffer, self._totals, self._products = np.zeros((3, *shape))
 
-    def save_steps(self) -> range:
-        return self._steps
+    def observe(self, block: Block, indices: slice, points: Array) -> None:
+        for index, positions in enumerate(points, indices.start):
+            self._add(block, index, positions)
 
-    def observe(self, block: Block, ensemble: PathEnsemble, step: int) -> None:
-        index = self._steps.index(step)
+    def _add(self, block: Block, index: int, positions: Array) -> None:
         entries = block.paths, block.coordinates
         if index == 0:
-            self._origins[entries] = ensemble.positions()
+            self._origins[entries] = positions
         recent = self._ring_buffer[:, *entries]
-        recent[index % len(recent)] = ensemble.positions() - self._origins[entries]
+        recent[index % len(recent)] = positions - self._origins[entries]
         if index >= self._lag_indices[-1]:
             lagged = recent[(index - self._lag_indices) % len(recent)]
             self._totals[:, *entries] += lagged
@@ -113,7 +113,7 @@ class LaggedProducts(Observer[PathEnsemble, Autocorrelation]):
             self._products[:, *entries] += lagged
 
     def result(self) -> Autocorrelation:
-        count = len(self._steps) - self._lag_indices[-1]
+        count = len(self.steps) - self._lag_indices[-1]
         offsets = self._origins - (self._origins + self._totals[0] / count).mean(axis=0)
         centred = self._products + offsets * (self._totals + self._totals[0] + count * offsets)
         by_group = np.add.reduceat(centred, self._edges[:-1], axis=1).swapaxes(0, 1)  # (groups, lags, d)

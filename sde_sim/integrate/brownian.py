@@ -1,17 +1,16 @@
-"""The Brownian motion that drives a solver, one step at a time.
-
-An ensemble draws standard normal numbers in its own way, and a `Brownian` turns them into the step's `Increment`.
-"""
+"""The Brownian motion that drives a solver, one step at a time."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from sde_sim._support.checks import Array
 from sde_sim.tracing.program import Value
+from sde_sim.tracing.trace import Draws
 
 
 class Increment(NamedTuple):
@@ -24,51 +23,30 @@ class Increment(NamedTuple):
     dw: Value
     levy_area: Value = None  # only for a solver that asks for it
 
-    def then(self, later: Increment, share: float) -> Increment:
-        """Return the increment over this step and the next together. This one takes `share` of their time."""
-        dw = self.dw + later.dw
-        if self.levy_area is None:
-            return Increment(dw)
-        bend = ((1 - share) * self.dw - share * later.dw) / 2
-        return Increment(dw, share * self.levy_area + (1 - share) * later.levy_area + bend)
-
 
 @dataclass(frozen=True, eq=False)
 class Brownian:
-    dt: float
+    """With the same seed, it follows the path of a Brownian motion whose steps are `substeps` times shorter."""
+
     has_levy_area: bool
-    # Draw for the paths that have stopped too, so that two runs with one seed stay on the same Brownian paths.
-    keeps_its_paths: bool = False
+    substeps: int = 1
+    increments: Array | None = None  # the caller's own, as (steps, paths, noises); Lévy areas are drawn all the same
 
-    @property
-    def draws(self) -> int:
-        """The normal numbers that one step takes, for each path and noise."""
-        return 2 if self.has_levy_area else 1
+    def increment(self, dt: float, noises: int, draws: Draws) -> Increment:
+        """Join n substeps, with the increments wᵢ and the areas aᵢ for i = 0, …, n − 1:
 
-    def increment(self, step: int, normals: Sequence[Value]) -> Increment:
-        """Return the increment of the step with this number, from `draws` arrays of normal numbers."""
-        dw = math.sqrt(self.dt) * normals[0]
-        return Increment(dw, math.sqrt(self.dt / 12) * normals[1]) if self.has_levy_area else Increment(dw)
-
-
-@dataclass(frozen=True, eq=False)
-class CoarseBrownian(Brownian):
-    """With the same seed, it follows the path of a `Brownian` whose steps are half as long."""
-
-    @property
-    def draws(self) -> int:
-        return 2 * super().draws
-
-    def increment(self, step: int, normals: Sequence[Value]) -> Increment:
-        half = Brownian(self.dt / 2, self.has_levy_area)
-        return half.increment(step, normals[: half.draws]).then(half.increment(step, normals[half.draws :]), 0.5)
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class GivenBrownian(Brownian):
-    """The caller's own increments. They do not determine the Lévy areas, so those are drawn."""
-
-    increments: Array  # (steps, paths, noises)
-
-    def increment(self, step: int, normals: Sequence[Value]) -> Increment:
-        return super().increment(step, normals)._replace(dw=self.increments[step])
+        dw = Σ wᵢ,    area = Σ aᵢ / n + Σ (½ − (i + ½) / n) wᵢ
+        """
+        n = self.substeps
+        scale = math.sqrt(dt / n)
+        if self.increments is not None:
+            area = scale / math.sqrt(12) * draws.standard_normal((1, noises)) if self.has_levy_area else None
+            return Increment(draws.take("given", (1, noises)), area)
+        normals = draws.standard_normal((n, 1 + self.has_levy_area, noises))
+        dw = scale * normals[:, 0].sum(axis=0, keepdims=True)
+        if not self.has_levy_area:
+            return Increment(dw)
+        areas = normals[:, 1] * (scale / math.sqrt(12) / n)
+        if n > 1:
+            areas += normals[:, 0] * (scale * (0.5 - (np.arange(n)[:, None] + 0.5) / n))
+        return Increment(dw, areas.sum(axis=0, keepdims=True))

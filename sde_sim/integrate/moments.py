@@ -5,7 +5,6 @@ remembers its past. The spread between the groups' estimates therefore gives the
 """
 
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 import numpy as np
 
@@ -90,50 +89,33 @@ def group_count(paths: int, size: int, coupled: bool) -> int:
     return min(paths, 8)
 
 
+def even_edges(total: int, parts: int) -> Array:
+    """Return the `parts` + 1 edges that divide range(total) as evenly as whole numbers can."""
+    whole, rest = divmod(total, parts)
+    return whole * np.arange(parts + 1) + rest * np.arange(parts + 1) // parts
+
+
 def covariance_fits(size: int) -> bool:
     """Return whether the groups' covariance matrices fit in memory, for the whole of a run and for its first half."""
     return 32 * group_count(2**62, size, coupled=True) * size**2 < memory_limit()
-
-
-class VarianceSums:
-    """Each path's sums of its deviations from an origin, and of their squares."""
-
-    def __init__(self, edges: Array, origin: Array) -> None:
-        self._edges = edges
-        self._origin = origin.copy()
-        self._count = 0
-        self._totals, self._squares = np.zeros((2, edges[-1] - edges[0], origin.size))
-
-    def add(self, points: Array) -> None:
-        deviations = points - self._origin
-        self._totals += deviations
-        self._squares += np.square(deviations, out=deviations)
-        self._count += 1
-
-    def moments(self, last: bool = True) -> tuple[Array, Array]:
-        shifts = self._totals / self._count
-        return pool_paths(self._origin + shifts, self._squares / self._count - shifts**2, self._edges)
 
 
 def pool_paths(means: Array, variances: Array, edges: Array) -> tuple[Array, Array]:
     """Combine each path's mean and variances over time into each group's. `edges` are those of a `Block`."""
     if len(means) == len(edges) - 1:
         return means, variances
-    group_means = []
-    group_variances = []
-    for begin, end in pairwise((edges - edges[0]).tolist()):
-        mean = means[begin:end].mean(axis=0)
-        group_means.append(mean)
-        group_variances.append(variances[begin:end].mean(axis=0) + ((means[begin:end] - mean) ** 2).mean(axis=0))
-    return np.stack(group_means), np.stack(group_variances)
+    firsts, sizes = edges[:-1] - edges[0], np.diff(edges)
+    group_means = np.add.reduceat(means, firsts) / sizes[:, None]
+    between_paths = np.square(means - np.repeat(group_means, sizes, axis=0))
+    return group_means, np.add.reduceat(variances + between_paths, firsts) / sizes[:, None]
 
 
-def centre_sums(origin: Array, totals: Array, products: Array, samples: Array) -> tuple[Array, Array]:
+def centred(origin: Array, totals: Array, products: Array, samples: Array) -> tuple[Array, Array]:
     """Turn each group's sums about an origin into its mean and covariance. This overwrites `products`."""
     shifts = totals / samples[:, None]
     for product, shift, count in zip(products, shifts, samples, strict=True):
         product /= count
-        product -= np.outer(shift, shift)
+        product -= np.outer(shift, shift) if product.ndim == 2 else shift * shift
     return origin + shifts, products
 
 

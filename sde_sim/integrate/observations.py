@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,10 +16,11 @@ from sde_sim._support.result import Result, Summary
 from sde_sim._support.text import brief
 from sde_sim.errors import InputError
 from sde_sim.linalg import Axes
+from sde_sim.tracing.user_function import UserFunction
 
-from .driver import Block, Observer, PathEnsemble
+from .driver import Block, PointObserver
 
-Functions = Mapping[str, Callable[[Array], ArrayLike]]  # what users pass as `observe`
+_CHECKED_POINTS = 8
 _MOST_CALLS = 2**18  # for an average over time, unless the paths are so many that each gets too few
 _FEWEST_CALLS_FOR_A_PATH = 8
 _MOST_SAMPLED_STEPS = 1024
@@ -61,71 +60,67 @@ class Vectorised:
         return self.function(points)
 
 
-def checked_functions(observe: Functions | None) -> Functions:
-    if observe is None:
-        return {}
-    if not isinstance(observe, Mapping) or not all(isinstance(name, str) for name in observe):
-        raise InputError(f'observe must map names to functions, as {{"norm": np.linalg.norm}} does, got {observe!r}.')
-    for name, function in observe.items():
-        if not callable(function):
-            raise InputError(f"observe[{name!r}] must be a function of one point, got {function!r}.")
-    return dict(observe)
-
-
 class ObservedFunction:
     """A user's function of one point, with its values checked. The first call is at once, so that a fault is too."""
 
     def __init__(self, name: str, function: Callable[[Array], ArrayLike], axes: Axes, start: Array) -> None:
-        self._label = f"The value of observe[{name!r}]"
-        self._function = function
+        self._label = f"observe[{name!r}]"
         self._axes = axes
-        self._lock = threading.Lock()  # The function need not be safe in threads.
-        self.shape: tuple[int, ...] = self._values(np.atleast_2d(start)[:1], finite=False).shape[1:]
+        point = np.array(axes.out_of(np.atleast_2d(start)[0]), float)
+        is_vectorised = isinstance(function, Vectorised)
+        self._function = UserFunction(
+            self._label, function, point, vectorised=is_vectorised, wrong_shape=self._wrong_shape
+        )
+        self.shape = self._function.shape or ()
+        self.is_fast = self._function.program is not None and not is_vectorised
+        self._calls = 0
 
-    def _values(self, components: Array, finite: bool) -> Array:
-        points = np.array(self._axes.out_of(components), float)
-        with self._lock:
-            if isinstance(self._function, Vectorised):
-                return self._function(points)
-            with np.errstate(all="ignore"):
-                values = [np.array(self._function(point)) for point in points]  # It may reuse its output.
-        if len({value.shape for value in values}) > 1 or values[0].dtype.kind not in "biuf":
-            raise InputError(f"{self._label} must be a real number, or an array of one shape, got {values[0]!r}.")
-        array = np.array(values, float)
-        if finite and not np.isfinite(array).all():
-            point = points[np.argwhere(~np.isfinite(array))[0, 0]]
-            raise InputError(f"{self._label} is not finite at {brief(point)}.")
-        return array
+    def _wrong_shape(self, shape: tuple[int, ...]) -> str:
+        return f"The value of {self._label} changed its shape from {self.shape} to {shape}."
 
     def __call__(self, components: Array) -> Array:
-        values = self._values(components, finite=True)
-        if values.shape[1:] != self.shape:
-            raise InputError(f"{self._label} changed its shape from {self.shape} to {values.shape[1:]}.")
-        return values
+        """Return the values at points of the shape (times, paths, coordinates)."""
+        points = self._axes.out_of(components.reshape(-1, components.shape[-1]))
+        self._calls += 1
+        if self._calls.bit_count() == 1:  # ever more seldom
+            sampled = points[:: -(-len(points) // _CHECKED_POINTS)]
+            self._function.verify(np.zeros(len(sampled)), sampled)
+        values: Array = self._function(0.0, points)
+        if not math.isfinite(values.sum()) and not np.isfinite(values).all():
+            raise InputError(
+                f"The value of {self._label} is not finite at {brief(points[np.argwhere(~np.isfinite(values))[0, 0]])}."
+            )
+        return values.reshape(components.shape[:2] + self.shape)
 
 
-class MeansAtSteps(Observer[PathEnsemble, Observation]):
+def function_observer(
+    function: ObservedFunction, recorded: range, averaged: range, edges: Array, key: int
+) -> PointObserver[Observation]:
+    """Return the observer of a function's mean at each `recorded` step or, if there are none, over the `averaged` ones."""
+    return MeansAtSteps(function, recorded, edges) if recorded else TimeAverage(function, averaged, int(edges[-1]), key)
+
+
+class MeansAtSteps(PointObserver[Observation]):
     """Finds a function's mean over the paths at each of some steps."""
 
     def __init__(self, function: ObservedFunction, steps: range, edges: Array) -> None:
+        self.steps = steps
         self._function = function
-        self._steps = steps
         self._edges = edges
         shape = (len(steps), len(edges) - 1, *function.shape)
         require_memory(48 * math.prod(shape), f"Observing at {len(steps):,} times", "Raise record_every")
         # Each group of paths keeps its own, so the result does not depend on how they are shared among threads.
         self._means, self._squared_deviations = np.empty((2, *shape))
 
-    def save_steps(self) -> range:
-        return self._steps
-
-    def observe(self, block: Block, ensemble: PathEnsemble, step: int) -> None:
-        values = self._function(ensemble.positions())
+    def observe(self, block: Block, indices: slice, points: Array) -> None:
+        values = self._function(points)
         first_group = int(np.searchsorted(self._edges, block.paths.start))
-        for group, (begin, end) in enumerate(pairwise(block.edges - block.paths.start), first_group):
-            index = self._steps.index(step), group
-            self._means[index] = mean = values[begin:end].sum(axis=0) / (end - begin)
-            self._squared_deviations[index] = np.square(values[begin:end] - mean).sum(axis=0)
+        entries = indices, slice(first_group, first_group + len(block.edges) - 1)
+        firsts, sizes = block.edges[:-1] - block.paths.start, np.diff(block.edges)
+        means = np.add.reduceat(values, firsts, axis=1) / sizes.reshape(-1, *[1] * len(self._function.shape))
+        deviations = values - np.repeat(means, sizes, axis=1)
+        self._means[entries] = means
+        self._squared_deviations[entries] = np.add.reduceat(np.square(deviations, out=deviations), firsts, axis=1)
 
     def result(self) -> Observation:
         sizes = np.diff(self._edges)
@@ -135,34 +130,31 @@ class MeansAtSteps(Observer[PathEnsemble, Observation]):
         return Observation(mean=mean, standard_error=_standard_error(total, sizes.sum()))
 
 
-class TimeAverage(Observer[PathEnsemble, Observation]):
+class TimeAverage(PointObserver[Observation]):
     """Finds a function's mean over the paths and over a range of steps.
 
-    Python is too slow to call at every step of a long run. So one step is drawn from each of many equal stretches,
-    and the paths take turns at those. That has no bias, even where the law repeats with an epoch.
+    Neighbouring steps are nearly equal, so one step is drawn from each of many equal stretches. That has no bias, even
+    where the law repeats with an epoch. If Python must be called for each point, the paths take turns at those steps.
     """
 
     def __init__(self, function: ObservedFunction, steps: range, paths: int, key: int) -> None:
         self._function = function
         count = min(len(steps), _MOST_SAMPLED_STEPS)
-        self._turns = max(min(count * paths // _MOST_CALLS, count // _FEWEST_CALLS_FOR_A_PATH), 1)
+        self._turns = (
+            1 if function.is_fast else max(min(count * paths // _MOST_CALLS, count // _FEWEST_CALLS_FOR_A_PATH), 1)
+        )
         self._calls = count // self._turns  # for each path
         count = self._calls * self._turns
         places = (np.arange(count) + np.random.default_rng(key).random(count)) * len(steps) / count
-        self._steps = (steps.start + places.astype(int)).tolist()
-        self._seen: dict[int, int] = {}  # how many of the steps each block has passed, by its first path
+        self.steps = (steps.start + places.astype(int)).tolist()
         require_memory(24 * paths * math.prod(function.shape), f"Observing {paths:,} paths", "Lower paths")
         self._sums = np.zeros((paths, *function.shape))
 
-    def save_steps(self) -> list[int]:
-        return list(self._steps)
-
-    def observe(self, block: Block, ensemble: PathEnsemble, step: int) -> None:
-        first = block.paths.start
-        self._seen[first] = self._seen.get(first, 0) + 1
-        rows = slice((self._seen[first] - first) % self._turns, None, self._turns)
-        if len(points := ensemble.positions()[rows]):
-            self._sums[block.paths][rows] += self._function(points)
+    def observe(self, block: Block, indices: slice, points: Array) -> None:
+        for time in range(min(self._turns, len(points))):
+            rows = slice((indices.start + time + 1 - block.paths.start) % self._turns, None, self._turns)
+            if (chosen := points[time :: self._turns, rows]).size:
+                self._sums[block.paths][rows] += self._function(chosen).sum(axis=0)
 
     def result(self) -> Observation:
         path_means = self._sums / self._calls

@@ -4,6 +4,7 @@ import math
 import numbers
 import secrets
 import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -12,11 +13,11 @@ from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array, Seed
-from sde_sim._support.devices import Precision
+from sde_sim._support.devices import Device, Precision, torch_device
 from sde_sim.errors import InputError
 
-from .observations import Functions, checked_functions
-
+Functions = Mapping[str, Callable[[Array], ArrayLike]]  # what users pass as `observe`
+BACKEND_NAMES = ("numba", "torchsde", "triton")
 DEFAULT_TOLERANCE = 0.05  # The default steps suit this tolerance, and shrink in proportion to a tighter one.
 
 
@@ -35,10 +36,13 @@ class RunOptions:
     observe: Functions
     keep_final: bool | None
     threads: int | None
+    backend: str
+    device: Device
     dtype: str
     progress: bool | None
     seed: int | None  # as the result records it
     key: int  # the 64 bits from which all the run's noise is made
+    is_pilot: bool = False
     began: float = field(default_factory=time.perf_counter)
 
     @classmethod
@@ -56,6 +60,8 @@ class RunOptions:
         observe: Functions | None = None,
         keep_final: bool | None = None,
         threads: int | None = None,
+        backend: str = "numba",
+        device: Device = None,
         dtype: Precision = "float64",
         progress: bool | None = None,
         rng: Seed = None,
@@ -76,6 +82,8 @@ class RunOptions:
             observe=checked_functions(observe),
             keep_final=keep_final,
             threads=optional_count("threads", threads),
+            backend=check.choice("backend", backend, (*BACKEND_NAMES, "auto")),
+            device=device,
             dtype=check.precision(dtype),
             progress=progress,
             seed=seed,
@@ -86,6 +94,18 @@ class RunOptions:
     def relative_tolerance(self) -> float:
         """The tolerance over the default one, and at most 1."""
         return min(self.tolerance / DEFAULT_TOLERANCE, 1.0)
+
+    @property
+    def backend_for_any_step(self) -> str:
+        """The back end for a step that is not linear. "auto" stays on the CPU unless a device was named."""
+        if self.backend != "auto":
+            return self.backend
+        return "numba" if str(self.device) in ("None", "cpu") else "torchsde"
+
+    @property
+    def tensor_device(self) -> str:
+        """Where the tensors of a user's function are, if it works on tensors."""
+        return "cpu" if self.backend_for_any_step == "numba" else str(torch_device(self.device, self.dtype))
 
     def with_start(self, x0: ArrayLike | None, default: Array) -> tuple[Array, Self]:
         """Check x0, which is one point or one for each path. Return it, and these options with the paths it implies."""
@@ -108,7 +128,18 @@ class RunOptions:
     def for_pilot(self) -> Self:
         """Return the options for a pilot run. Its noise is its own, so that the plan is independent of the real run."""
         key = self.key ^ (2**64 - 1)
-        return replace(self, record_every=None, max_lag=None, observe={}, keep_final=False, key=key)
+        return replace(self, record_every=None, max_lag=None, observe={}, keep_final=False, key=key, is_pilot=True)
+
+
+def checked_functions(observe: Functions | None) -> Functions:
+    if observe is None:
+        return {}
+    if not isinstance(observe, Mapping) or not all(isinstance(name, str) for name in observe):
+        raise InputError(f'observe must map names to functions, as {{"norm": np.linalg.norm}} does, got {observe!r}.')
+    for name, function in observe.items():
+        if not callable(function):
+            raise InputError(f"observe[{name!r}] must be a function of one point, got {function!r}.")
+    return dict(observe)
 
 
 def whole_steps(until: float, dt: float) -> int:

@@ -74,6 +74,8 @@ class Run(Result):
     jump : int
         The number of Euler steps that each step stands for.
     backend, device, dtype : str
+    why_not_compiled : str or None
+        If the back end is "arrays" or "python", what kept the step from being compiled.
     seed : int or None
         As `rng`, it repeats the run. It is None if a Generator was passed.
     seconds : float
@@ -97,6 +99,7 @@ class Run(Result):
     shortcut: str | None
     jump: int
     backend: str
+    why_not_compiled: str | None = None
     device: str
     dtype: str
     seed: int | None
@@ -161,7 +164,7 @@ class Run(Result):
         """
         error_settings, error_arrays = self.errors.stored()
         settings = {
-            "run": {name: getattr(self, name) for name in (*_SETTINGS, "average")},
+            "run": {name: getattr(self, name) for name in (*_SETTINGS, "average", "why_not_compiled")},
             "observed": list(self.observed),
             "dt": self.step_size,
             "per_mode": self.rates is not None,
@@ -219,6 +222,7 @@ class Run(Result):
             "shortcut": self.shortcut,
             "jump": f"{self.jump:,} Euler steps in each step" if self.jump > 1 else None,
             "back end": f"{self.backend} on {self.device}, {self.dtype}, {self.seconds:.3g} s",
+            "tier": self.why_not_compiled,
             "seed": None if self.seed is None else str(self.seed),
         }
         if self.quantiles is None or not isinstance(self.errors, NoLaw):

@@ -1,19 +1,10 @@
-"""The SDE dx = drift(t, x) dt + diffusion(t, x) dW: `Diffusion`, as users write it, and `SDE`, as solvers see it.
-
-Which solvers suit an SDE, and their orders, depend on its *kind of noise*. From the narrowest to the widest:
-
-- "additive": the diffusion does not depend on x. Itô's and Stratonovich's senses then agree.
-- "diagonal": each coordinate has a Brownian motion of its own, and its diffusion depends on that coordinate alone.
-- "commutative": the columns gⱼ of the diffusion satisfy (gⱼ·∇) gₖ = (gₖ·∇) gⱼ, as a single column always does.
-- "general": anything else.
-"""
+"""The SDE dx = drift(t, x) dt + diffusion(t, x) dW: `Diffusion`, as users write it, and `SDE`, as solvers see it."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import KW_ONLY, dataclass, replace
-from functools import cached_property
-from typing import Self
+import inspect
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,14 +14,12 @@ from sde_sim._support.checks import Array
 from sde_sim._support.text import brief
 from sde_sim.errors import InputError
 from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
-from sde_sim.tracing.program import Value
+from sde_sim.tracing.program import Function, Value
+from sde_sim.tracing.user_function import UserFunction
 
-from .terms import CompiledTerm, ConstantTerm, Function, PlainTerm, Term, TracedTerm, fitted, takes_time
-
-_PROBES = 8
-_PROBE_STEPS = 3
-_DIFFERENCE_STEP = 1e-5  # of a finite difference, relative to the size of the points
-_COMMUTES_WITHIN = 1e-4
+_CHECKED_STARTS = 8
+_TIME_NAMES = ("t", "time")
+_POINT_NAMES = ("x", "y", "state")
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +32,7 @@ class Diffusion:
     Parameters
     ----------
     drift : callable
-        ``drift(t, x)``, or ``drift(x)`` if it has one required argument. x has the shape (dim,), and so has the result.
+        ``drift(t, x)`` or ``drift(x)``, or a torch module whose `forward` is either. x has the shape (dim,), and so has the result.
         For dim = 1 it may treat x as a number.
     diffusion : callable or array_like
         A function like `drift`, or a constant. Without `noises` it is a number or a vector, and each coordinate has a
@@ -88,19 +77,47 @@ class Diffusion:
         if self.noises is None:
             vars(self).update(diffusion=check.vector("diffusion", constant, self.dim))
         else:
-            vars(self).update(diffusion=fitted("diffusion", constant, (self.dim, self.noises)))
+            shape = self.dim, self.noises
+            if constant.shape != shape and constant.squeeze().shape != np.empty(shape).squeeze().shape:
+                raise InputError(_wrong_shape("diffusion", shape, constant.shape))
+            vars(self).update(diffusion=constant.reshape(shape))
 
 
-def diffusion_shape(process: Diffusion) -> tuple[int, ...]:
-    return (process.dim,) if process.noises is None else (process.dim, process.noises)
+def takes_time(name: str, function: Function) -> bool:
+    """Return whether a function is f(t, x) and not f(x). One whose signature suggests anything else is refused."""
+    if isinstance(function, np.ufunc):
+        return function.nin == 2
+    function = getattr(function, "forward", getattr(function, "pyfunc", function))  # a torch module, or np.vectorize
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:  # Some built-in functions have no signature.
+        return False
+    positional = [each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    required = [each.name for each in positional if each.default is each.empty]
+    others = [each.name for each in parameters if each.name not in required]
+    if len(required) == 2:
+        is_clear = required[0] not in _POINT_NAMES and required[1] not in _TIME_NAMES
+    else:
+        is_clear = len(required or positional[:1]) == 1 and not any(each in _TIME_NAMES for each in required + others)
+    if not is_clear:
+        listed = ", ".join(str(each.replace(annotation=each.empty)) for each in parameters)
+        raise InputError(
+            f"{name} takes ({listed}), but must take (x), or (t, x) with the time first. Wrap it, as in lambda t, x: ..."
+        )
+    return len(required) == 2
+
+
+def _wrong_shape(name: str, shape: tuple[int, ...], found: tuple[int, ...]) -> str:
+    needs = f"dim = {shape[0]} needs" if len(shape) == 1 else f"dim = {shape[0]} and noises = {shape[1]} need"
+    advice = " For a matrix, give noises=." if name == "diffusion" and len(shape) == 1 and len(found) == 2 else ""
+    return f"{name} has shape {found}, but {needs} {shape}.{advice}"
 
 
 def linear_as_diffusion(process: OrnsteinUhlenbeck) -> Diffusion:
     """Write a linear process with functions, for a run that its own fused kernels cannot do."""
     if process.multiplicities is not None:
         raise InputError("A spectrum's nodes each stand for many coordinates, and only one of them would be followed.")
-    matrix = np.array(process.drift)
-    forcing = np.array(process.forcing)
+    matrix, forcing = process.drift, process.forcing
     drift = (lambda x: forcing - matrix * x) if matrix.ndim == 1 else (lambda x: forcing - matrix @ x)
     diffusion = process.diffusion
     if diffusion.shape == (len(matrix),) * 2 and not (diffusion - np.diag(np.diagonal(diffusion))).any():
@@ -108,159 +125,70 @@ def linear_as_diffusion(process: OrnsteinUhlenbeck) -> Diffusion:
     return Diffusion(drift, diffusion, dim=len(matrix))
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False)
+class _Constant:
+    """A diffusion that is no function, with what a `UserFunction` would say of itself."""
+
+    values: Array
+    reads_the_point = False
+    is_entrywise = True
+
+    def __call__(self, t: Value, points: Value) -> Array:
+        return self.values
+
+
 class SDE:
-    """An SDE's two terms, and what a solver and an ensemble need to know about them."""
+    """A `Diffusion` made ready for a run. `drift` and `diffusion` take a time and rows of points.
 
-    drift: Term
-    diffusion: Term
-    plain_drift: Term  # the same two terms as Python works them out
-    plain_diffusion: Term
-    dim: int
-    noises: int  # the number of Brownian motions
-    has_matrix: bool  # If not, the diffusion multiplies dW coordinate by coordinate.
-    calculus: str
-    probes: Array  # a few points at and near the start, as rows
+    They are tried at the `start` at once, so that a mistake shows before any work. `device` is where tensors would be.
+    """
 
-    @classmethod
-    def plain(cls, process: Diffusion, start: Array, dt: float) -> Self:
-        """Return the SDE whose terms call Python. They are tried at the start, so that a mistake shows at once."""
-        points = np.atleast_2d(start)[:_PROBES]
-        drift = PlainTerm.for_points_like(points[0], "drift", process.drift, (process.dim,))
-        diffusion: Term = ConstantTerm(process.diffusion)
+    def __init__(self, process: Diffusion, start: Array, device: str = "cpu") -> None:
+        self.dim = process.dim
+        self.noises = process.noises or process.dim  # the number of Brownian motions
+        self.has_matrix = process.noises is not None  # If not, the diffusion multiplies dW coordinate by coordinate.
+        self.calculus = process.calculus
+        self.start = np.array(np.atleast_2d(start)[:_CHECKED_STARTS])
+
+        def term(name: str, function: Function, shape: tuple[int, ...]) -> UserFunction:
+            return UserFunction(
+                name,
+                function,
+                self.start[0],
+                shape=shape,
+                wrong_shape=partial(_wrong_shape, name, shape),
+                may_give_a_number=name == "diffusion" and not self.has_matrix,
+                may_take_a_number=True,
+                takes_time=takes_time(name, function),
+                refuses_noise="An SDE's noise is diffusion times dW.",
+                device=device,
+            )
+
+        self.drift = term("drift", process.drift, (self.dim,))
+        self.diffusion: UserFunction | _Constant
         if callable(process.diffusion):
-            diffusion = PlainTerm.for_points_like(points[0], "diffusion", process.diffusion, diffusion_shape(process))
-        sde = cls(
-            drift=drift,
-            diffusion=diffusion,
-            plain_drift=drift,
-            plain_diffusion=diffusion,
-            dim=process.dim,
-            noises=process.noises or process.dim,
-            has_matrix=process.noises is not None,
-            calculus=process.calculus,
-            probes=points,
-        )
-        if problem := sde.not_finite(0.0, points):
+            self.diffusion = term("diffusion", process.diffusion, (self.dim, self.noises)[: 1 + self.has_matrix])
+        else:
+            self.diffusion = _Constant(np.asarray(process.diffusion))
+        if problem := self.not_finite(0.0, self.start):
             raise InputError(f"{problem}, at the start. Change x0.")
-        return replace(sde, probes=sde.points_near_start(dt))
-
-    def accelerated(self, *, may_compile: bool) -> Self:
-        """Return the SDE with traced terms. Numba gets any that cannot be traced, if that is worth its seconds."""
-
-        def fastest(term: Term) -> Term:
-            if not isinstance(term, PlainTerm):
-                return term
-            traced = TracedTerm.from_plain(term, self.dim)
-            if traced is None and may_compile:
-                return CompiledTerm.from_plain(term, self.probes[0]) or term
-            return traced or term
-
-        return replace(self, drift=fastest(self.drift), diffusion=fastest(self.diffusion))
 
     @property
-    def terms(self) -> tuple[Term, Term]:
-        return self.drift, self.diffusion
-
-    @property
-    def is_traced(self) -> bool:
-        return all(isinstance(term, TracedTerm | ConstantTerm) for term in self.terms)
-
-    @property
-    def route(self) -> str:
-        """The name of the back end, when this SDE runs in the NumPy ensemble."""
-        return "arrays+numba" if any(isinstance(term, CompiledTerm) for term in self.terms) else "arrays"
-
-    @property
-    def entrywise(self) -> bool:
-        """Whether the coordinates are known to be independent, each with the same program."""
-        traced = [term for term in self.terms if isinstance(term, TracedTerm)]
-        return self.is_traced and not self.has_matrix and all(term.entrywise for term in traced)
+    def is_independent(self) -> bool:
+        """Whether the coordinates are known not to act on each other."""
+        return not self.has_matrix and self.drift.is_entrywise and self.diffusion.is_entrywise
 
     def times(self, diffusion: Value, dw: Value) -> Value:
         """Return the product of a value of the diffusion with Brownian increments, which have a row for each path."""
         if not self.has_matrix:
             return diffusion * dw
-        if diffusion.ndim == 2:
-            return dw @ diffusion.T
-        products = (diffusion[..., noise] * dw[:, noise, None] for noise in range(1, self.noises))
-        return sum(products, diffusion[..., 0] * dw[:, :1])
+        return dw @ diffusion.T if diffusion.ndim == 2 else (diffusion * dw[:, None, :]).sum(axis=-1)
 
     def not_finite(self, t: float, points: Array) -> str | None:
         """Say which function is not finite at which of these points, if any. One that raises there does so here."""
-        for term in (self.plain_drift, self.plain_diffusion):
-            if isinstance(term, PlainTerm):
-                for point, value in zip(points, term(t, points), strict=True):
+        for term in (self.drift, self.diffusion):
+            if isinstance(term, UserFunction):
+                for point, value in zip(points, term.in_python(t, points), strict=True):
                     if not np.isfinite(value).all():
                         return f"{term.name} gives {brief(value.ravel())} at {term.where(t, point)}"
         return None
-
-    def points_near_start(self, dt: float) -> Array:
-        """Return the start, and where a few short Euler steps lead from it. At a single point, much looks special."""
-        rng = np.random.default_rng(0)
-        points = np.resize(self.probes, (_PROBES, self.dim))
-        dt /= 2 * _PROBE_STEPS
-        for _ in range(_PROBE_STEPS):
-            dw = rng.normal(0, math.sqrt(dt), (_PROBES, self.noises))
-            moved = points + dt * self.drift(0.0, points) + self.times(self.diffusion(0.0, points), dw)
-            try:
-                if not np.isfinite(moved).all() or self.not_finite(0.0, moved):
-                    break
-            except InputError:  # These steps are not the run's, which may never go there.
-                break
-            points = moved
-        return np.vstack([self.probes[:1], points])
-
-    @cached_property
-    def noise(self) -> str:
-        """The kind of noise near the start."""
-        return self.noise_at(0.0, self.probes)
-
-    def noise_at(self, t: float, points: Array) -> str:
-        """Return the narrowest kind of noise that the diffusion shows at these points, which must be several."""
-        if self._is_additive(t, points):
-            return "additive"
-        if self.has_matrix:
-            return "commutative" if self.noises == 1 or self._commutes(t, points) else "general"
-        return "diagonal" if self.dim == 1 or self._is_diagonal(t, points) else "general"
-
-    def _is_additive(self, t: float, points: Array) -> bool:
-        if isinstance(self.diffusion, TracedTerm):
-            return not self.diffusion.reads_the_point
-        if isinstance(self.diffusion, ConstantTerm):
-            return True
-        values = self.plain_diffusion(t, points)
-        return bool((values == values[0]).all() and (points != points[0]).any())
-
-    def _is_diagonal(self, t: float, points: Array) -> bool:
-        """Mix the coordinates of pairs of points, and see whether the values mix in the same way."""
-        others = np.roll(points, 1, axis=0)
-        values = self.plain_diffusion(t, points)
-        masks = np.random.default_rng(0).random(points.shape) < 0.5
-        return all(
-            np.allclose(
-                self.plain_diffusion(t, np.where(mask, points, others)),
-                np.where(mask, values, np.roll(values, 1, axis=0)),
-                rtol=1e-9,
-                atol=0,
-            )
-            for mask in (masks, ~masks)
-        )
-
-    def _commutes(self, t: float, points: Array) -> bool:
-        """Compare (gu·∇) gv with (gv·∇) gu by central differences, for random combinations u and v of the noises."""
-        u, v = np.random.default_rng(0).normal(size=(2, len(points), self.noises))
-        diffusion = self.plain_diffusion(t, points)
-        size = np.abs(points).max(axis=1, keepdims=True) + np.ptp(points, axis=0).max()
-
-        def derivative(along: Array, of: Array) -> Array:
-            direction = self.times(diffusion, along)
-            step = _DIFFERENCE_STEP * size / (np.abs(direction).max(axis=1, keepdims=True) + 1e-100) + 1e-100
-            ahead = self.plain_diffusion(t, points + step * direction)
-            behind = self.plain_diffusion(t, points - step * direction)
-            return np.asarray(self.times(ahead - behind, of) / (2 * step))
-
-        first, second = derivative(u, v), derivative(v, u)
-        # Where the derivatives are all but zero, their rounding is judged against g² / x.
-        scale = np.nanmax(np.abs([first, second])) + 1e-4 * np.square(diffusion).max() / (size.min() + 1e-100)
-        return not (np.abs(first - second) > _COMMUTES_WITHIN * scale).any()

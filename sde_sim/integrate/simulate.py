@@ -1,9 +1,11 @@
-"""`simulate`: running an SDE. A linear one is planned here, and `solver_runs.py` takes any other."""
+"""`simulate`: running an SDE. Each kind of process has a function that plans its run."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial, singledispatch
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,28 +13,42 @@ from numpy.typing import ArrayLike
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array, Seed
 from sde_sim._support.devices import Device, Precision, torch_device
-from sde_sim.errors import InputError
+from sde_sim._support.notes import Notes, unreliable, warn_of
+from sde_sim.errors import DivergenceError, InputError
 from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
 from sde_sim.linalg import as_operator
 from sde_sim.linalg.decomposition import decomposing_on
-from sde_sim.optimizer_runs.plans import plan_nonlinear_sde
-from sde_sim.theory.nonlinear import NonlinearSDE
+from sde_sim.tracing.program import Value
+from sde_sim.tracing.trace import Draws
 
-from .backends import BACKENDS, fastest_backend, open_backend
+from .backends import fastest_backend, open_backend
 from .backends.protocol import AffineStep, fused_launcher
 from .execution import RunPlan, execute
-from .observations import Functions
-from .options import RunOptions, whole_steps
+from .options import Functions, RunOptions, whole_steps
 from .planning.chain import Chain, choose_chain
+from .planning.lengths import RunLength, default_paths
 from .run import Run
-from .sde import Diffusion, linear_as_diffusion
-from .solver_runs import run_solver
-from .solvers import SOLVERS
+from .run_paths import Dynamics
+from .sde import SDE, Diffusion, linear_as_diffusion
+from .solvers import SOLVERS, choose_solver
+from .step_error import MomentPilot
+from .stepper import State, Stepper
 from .systematic_errors import LinearErrors
+
+_THINNING = 7  # It is odd, so that it cannot fall in step with an oscillation of period two.
+_FEWEST_FUSED_STATES = 64  # paths × coordinates; the linear kernels step 256 at a time, however few there are
+_SAMPLED_INCREMENTS = 2**14
+
+
+class Process(Protocol):
+    """What `simulate` takes. Each type registers with `plan_run`."""
+
+    @property
+    def dim(self) -> int: ...
 
 
 def simulate(
-    process: OrnsteinUhlenbeck | NonlinearSDE | Diffusion,
+    process: Process,
     *,
     paths: int | None = None,
     steps: int | None = None,
@@ -97,7 +113,7 @@ def simulate(
     backend : {"numba", "torchsde", "triton", "auto"}
         "numba" runs on the CPU, "torchsde" on any torch device, and "triton" runs diagonal linear processes on a CUDA
         GPU. "auto" takes the fastest one present. Each has noise of its own for a given seed. The "nonlinear" model
-        needs "numba". A `Diffusion` whose functions cannot be fused runs in NumPy, and the result says "arrays".
+        needs "numba". If a function cannot be compiled, the result says "arrays" or "python", and why.
     device : str or torch.device, optional
         The device for a torch back end.
     dtype : {"float64", "float32"}
@@ -137,38 +153,67 @@ def simulate(
         observe=observe,
         keep_final=keep_final,
         threads=threads,
+        backend=backend,
+        device=device,
         dtype=dtype,
         progress=progress,
         rng=rng,
     )
-    if not isinstance(process, OrnsteinUhlenbeck | NonlinearSDE | Diffusion):
-        raise InputError(f"simulate takes a process, such as sde(problem, optimizer), not a {type(process).__name__}.")
-    start, options = options.with_start(x0, np.zeros(process.dim) if isinstance(process, Diffusion) else process.start)
-    check.choice("backend", backend, (*BACKENDS, "auto"))
-    if isinstance(process, OrnsteinUhlenbeck):
-        linear = process
-        method = check.choice("method", method or "euler", (*SOLVERS, "exact"))
-        if method == "exact" and increments is not None:
-            raise InputError('The exact transition is not a function of the increments. Use method="srk".')
-        if method == "exact" or (method == "euler" and increments is None):
-            return execute(_plan_linear(linear, start, _with_end(options, until, None), method, backend, device))
-        process = linear_as_diffusion(linear)
-    if isinstance(process, Diffusion):
-        given = None if increments is None else _checked_increments(increments, process, options.paths)
-        if given is not None:
-            options = replace(options, paths=given.shape[1])
-        return run_solver(process, start, _with_end(options, until, given), method, given, backend, device)
-    if backend not in ("numba", "auto") or str(device) not in ("None", "cpu"):
-        raise InputError('The "nonlinear" model runs on the CPU only, with backend="numba".')
-    if method not in (None, "euler") or increments is not None:
-        raise InputError('The "nonlinear" model has no exact transition or other method, and takes no increments.')
-    return execute(plan_nonlinear_sde(process, start, _with_end(options, until, None)))
+    given = None if increments is None else _checked_increments(increments)
+    return execute(plan_run(process, x0, _with_end(options, until, given), method, given))
 
 
-def _plan_linear(
-    process: OrnsteinUhlenbeck, start: Array, options: RunOptions, method: str, backend_name: str, device: Device
+@singledispatch
+def plan_run(
+    process: object, x0: ArrayLike | None, options: RunOptions, method: str | None, increments: Array | None
 ) -> RunPlan:
-    """Plan a linear SDE. Either method makes it a chain of affine steps, which the fused kernels repeat."""
+    raise InputError(f"simulate takes a process, such as sde(problem, optimizer), not a {type(process).__name__}.")
+
+
+@plan_run.register(Diffusion)
+def _plan_solver(
+    process: Diffusion, x0: ArrayLike | None, options: RunOptions, method: str | None, increments: Array | None
+) -> RunPlan:
+    start, options = options.with_start(x0, np.zeros(process.dim))
+    if options.dt is None or options.steps is None:
+        raise InputError("Nothing says how fast this process moves or relaxes. Give dt and steps, or dt and until.")
+    dt = options.dt
+    notes: Notes = ()
+    if increments is not None:
+        _require_shape(increments, options.paths, process.noises or process.dim)
+        options = replace(options, paths=increments.shape[1])
+        warn_of(notes := _increment_notes(increments, dt))
+    if options.keep_final is None:
+        options = replace(options, keep_final=True)
+    solver = choose_solver(method, SDE(process, start, options.tensor_device), dt, increments)
+    # The products of d coupled coordinates cost about as much as d / 4 steps.
+    thinning = _THINNING if solver.is_independent else max(_THINNING, process.dim // 4 | 1)
+    length = RunLength.as_given(options, default_paths(process.dim, coupled=False), thinning)
+    pilot = partial(MomentPilot, solver, length, options) if increments is None else None
+    return RunPlan(
+        dynamics=solver,
+        start=start,
+        length=length,
+        options=options,
+        pilot=pilot,
+        method=solver.name,
+        dt=dt,
+        notes=notes,
+    )
+
+
+@plan_run.register(OrnsteinUhlenbeck)
+def _plan_linear(
+    process: OrnsteinUhlenbeck, x0: ArrayLike | None, options: RunOptions, method: str | None, increments: Array | None
+) -> RunPlan:
+    """Plan a linear SDE. Euler's and the exact method make it a chain of affine steps, which the fused kernels repeat."""
+    start, options = options.with_start(x0, process.start)
+    method = check.choice("method", method or "euler", (*SOLVERS, "exact"))
+    if method == "exact" and increments is not None:
+        raise InputError('The exact transition is not a function of the increments. Use method="srk".')
+    if method not in ("euler", "exact") or increments is not None:
+        return _plan_solver(linear_as_diffusion(process), start, options, method, increments)
+    backend_name, device = options.backend, options.device
     # "auto" chooses by the run's length. A device that was named is checked first, and helps to decompose a matrix.
     backend = None
     if backend_name != "auto":
@@ -191,17 +236,21 @@ def _plan_linear(
     notes = process.notes
     if not chain.shortcut:
         notes += process.notes_at(chain.step_size * length.total_steps, np.atleast_2d(start)[0])
-    if chain.coupled:
+    dynamics: Dynamics
+    if backend.name == "numba" and length.paths * chain.size < _FEWEST_FUSED_STATES and length.total_steps >= 1000:
+        whole = slice(0, chain.size)
+        dynamics = _AffineStepper(_coupled_step(chain, 1) if chain.coupled else _diagonal_step(chain, whole, 1))
+    elif chain.coupled:
         with decomposing_on(backend.device):
             step = _coupled_step(chain, length.thinning)
-        launcher = fused_launcher(backend, step.part, chain.size, coupled=True)
+        dynamics = fused_launcher(backend, step.part, chain.size, coupled=True)
     else:
         # Each block works out the step of its own modes, so that a large problem never holds them all.
-        launcher = fused_launcher(
+        dynamics = fused_launcher(
             backend, lambda modes: _diagonal_step(chain, modes, length.thinning), chain.size, coupled=False
         )
     return RunPlan(
-        launcher=launcher,
+        dynamics=dynamics,
         start=chain.start,
         length=length,
         options=options,
@@ -217,6 +266,22 @@ def _plan_linear(
         provenance=process.provenance,
         notes=notes,
     )
+
+
+class _AffineStepper(Stepper):
+    def __init__(self, step: AffineStep) -> None:
+        self._step = step
+        self.size = len(step.offset)
+        self.is_independent = step.change.ndim == 1
+
+    def take_step(self, shared: Value, state: State, draws: Draws) -> State:
+        step, x = self._step, state["x"]
+        normals = draws.standard_normal((1, step.noise_factor.shape[-1]))
+        noise = normals * step.noise_factor if step.noise_factor.ndim == 1 else normals @ step.noise_factor.T
+        return {"x": x + (as_operator(step.change).apply(x) + (step.offset + noise))}
+
+    def divergence(self, step: int, before: Array) -> DivergenceError:
+        return DivergenceError(f'The paths overflowed at step {step:,}. Rescale the problem, or use dtype="float64".')
 
 
 def _diagonal_step(chain: Chain, modes: slice, thinning: int) -> AffineStep:
@@ -244,7 +309,7 @@ def _with_end(options: RunOptions, until: float | None, increments: Array | None
     totals = {} if options.steps is None else {"burn_in + steps": burn_in + options.steps}
     dt = options.dt
     if increments is not None:
-        totals["increments"] = len(increments)
+        totals["increments"] = len(np.atleast_1d(increments))
     if until is not None:
         until = check.number("until", until, above=0)
         if dt is None and not totals:
@@ -262,12 +327,25 @@ def _with_end(options: RunOptions, until: float | None, increments: Array | None
     return replace(options, dt=dt, steps=total - burn_in, burn_in=burn_in, allows_shortcut=False)
 
 
-def _checked_increments(increments: ArrayLike, process: Diffusion, paths: int | None) -> Array:
-    array = check.real_array("increments", increments)
-    noises = process.noises or process.dim
-    if array.ndim != 3 or array.shape[1:] != (paths or array.shape[1], noises):
+def _checked_increments(increments: ArrayLike) -> Array:
+    """Return them as float64, uncopied if they can be. A pass over them would take as long as the run."""
+    is_ready = isinstance(increments, np.ndarray) and increments.dtype == np.float64 and increments.size
+    return np.ascontiguousarray(increments) if is_ready else check.real_array("increments", increments)
+
+
+def _require_shape(increments: Array, paths: int | None, noises: int) -> None:
+    if increments.ndim != 3 or increments.shape[1:] != (paths or increments.shape[1], noises):
         raise InputError(
-            f"increments has shape {array.shape}, but must have the shape (steps, paths, noises), which here is "
+            f"increments has shape {increments.shape}, but must have the shape (steps, paths, noises), which here is "
             f"(steps, {paths or 'paths'}, {noises})."
         )
-    return array
+
+
+def _increment_notes(increments: Array, dt: float) -> Notes:
+    """Note increments that are too large to be Brownian, as standard normal numbers are for a short step."""
+    sample = increments.ravel()[:: increments.size // _SAMPLED_INCREMENTS | 1]
+    ratio = float(sample @ sample) / sample.size / dt
+    if not ratio > 2 + 10 * math.sqrt(2 / sample.size) + 20 / sample.size:
+        return ()
+    text = f"The increments' variance is {ratio:.3g} times dt, and should be dt. Are they scaled by sqrt(dt)?"
+    return (unreliable("increments-too-large", text),)

@@ -1,65 +1,32 @@
-"""Steppers, and those among them that solve an SDE.
-
-A solver's `step` is written once, in plain arithmetic. The NumPy and torch ensembles call it on their arrays. For the
-Numba ensemble it is traced, together with the drift and the diffusion, and compiled.
-"""
+"""Solvers: the steppers of an SDE."""
 
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple, Self
+from abc import abstractmethod
+from functools import cached_property
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array
 from sde_sim.errors import DivergenceError, InputError
+from sde_sim.tracing.program import Value
+from sde_sim.tracing.trace import Draws
 
-from .brownian import Brownian, CoarseBrownian, Increment
-from .events import NoiseIncrement
+from .brownian import Brownian, Increment
+from .noise_kinds import noise_at, noise_by_its_form, points_near_start
 from .sde import SDE
+from .stepper import NoiseIncrement, State, Stepper
 
 SOLVERS: dict[str, type[Solver]] = {}  # by name; a subclass of `Solver` enters itself
 _SENSES = {"ito": "Ito's", "stratonovich": "Stratonovich's"}
-_SEARCHED_POINTS = 128  # for the function that a path has taken out of its domain
-
-
-class Stepper(ABC):
-    """A rule that takes all of an ensemble's paths, the rows of x, one step further.
-
-    A step has two halves: `draw_noise` makes its random input, and `step` is deterministic given that.
-    """
-
-    dt: float  # the time that a step takes
-    start_time = 0.0
-
-    def init(self, x: Array) -> None:  # noqa: B027
-        """Set up any state that is carried from step to step, for paths that start at these points."""
-
-    def keep_paths(self, kept: Array) -> None:  # noqa: B027
-        """Drop the state of the paths that this mask leaves out."""
-
-    def time_at(self, steps_done: Any) -> Any:
-        return self.start_time + steps_done * self.dt
-
-    @abstractmethod
-    def draw_noise(self, step: int, x: Array, rng: np.random.Generator) -> Any: ...
-
-    @abstractmethod
-    def step(self, t: float, x: Array, noise: Any) -> Array:
-        """Return the points at time t + dt, leaving x as it is."""
-
-    @abstractmethod
-    def divergence(self, step: int, before: Array) -> DivergenceError:
-        """Return the error for paths that were at these points, and were no longer finite after this step."""
-
-    def noise_increment(self, t: float, x: Array) -> NoiseIncrement | None:
-        """Describe the noise of a step from x, or return None if the paths do not exist between the steps."""
-        return None
 
 
 class Orders(NamedTuple):
+    """A solver's orders of convergence, for one kind of noise."""
+
     strong: float  # The error of a path is of the order dt^strong.
     weak: float  # The error of an expectation is of the order dt^weak.
 
@@ -67,13 +34,27 @@ class Orders(NamedTuple):
 class Solver(Stepper):
     """A numerical method for an SDE.
 
-    A subclass sets the class attributes and writes `step`. So that it can be traced, `step` may use only arithmetic,
-    NumPy's ufuncs, `self.dt`, and the `drift`, `diffusion` and `times` of `self.sde`.
+    A subclass sets the class attributes and writes `step`, which is traced. It may use NumPy's arithmetic, `self.dt`,
+    and the `drift`, `diffusion` and `times` of `self.sde`. Defining the class makes its `name` a `method` of `simulate`.
+
+    Its public members are the attributes below, and the methods that have an example.
+
+    Attributes
+    ----------
+    name : str
+        What users pass as `method`.
+    orders : dict
+        It maps each kind of noise that the method takes to its `Orders` for smooth functions. The kinds are "additive",
+        "diagonal", "commutative" and "general".
+    calculus : {"ito", "stratonovich"}
+        The sense in which it converges, which does not matter for additive noise.
+    uses_levy_area : bool
+        Whether `step` reads `noise.levy_area` as well as `noise.dw`.
     """
 
-    name: ClassVar[str]  # what users pass as `method`
-    orders: ClassVar[dict[str, Orders]]  # for each kind of noise that it takes, if the terms are smooth
-    calculus: ClassVar[str] = "ito"  # the sense in which it converges, which does not matter for additive noise
+    name: ClassVar[str]
+    orders: ClassVar[dict[str, Orders]]
+    calculus: ClassVar[str] = "ito"
     uses_levy_area: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
@@ -82,71 +63,69 @@ class Solver(Stepper):
     def __init__(self, sde: SDE, dt: float, brownian: Brownian | None = None, start_time: float = 0.0) -> None:
         self.sde = sde
         self.dt = dt
-        self.brownian = brownian or Brownian(dt, self.uses_levy_area)
+        self.brownian = brownian or Brownian(self.uses_levy_area)
         self.start_time = start_time
+        self.size, self.substeps, self.given = sde.dim, self.brownian.substeps, self.brownian.increments
 
     @abstractmethod
-    def step(self, t: float, x: Array, noise: Increment) -> Array: ...
+    def step(self, t: float, x: Array, noise: Increment) -> Array:
+        """Return the points at the time t + dt, as x + ..., so that float32 can keep a small change."""
+
+    def take_step(self, shared: Value, state: State, draws: Draws) -> State:
+        return {"x": self.step(shared[0], state["x"], self.brownian.increment(self.dt, self.sde.noises, draws))}
+
+    def time_at(self, steps_done: Value) -> Value:
+        return self.start_time + steps_done * self.dt
+
+    @property
+    def is_independent(self) -> bool:  # type: ignore[override]
+        return self.sde.is_independent
+
+    @cached_property
+    def noise(self) -> str:
+        """The kind of noise near the start."""
+        return noise_by_its_form(self.sde) or noise_at(self.sde, 0.0, points_near_start(self.sde, self.dt))
+
+    @property
+    def weak_order(self) -> float:
+        weak_orders = {orders.weak for orders in self.orders.values()}
+        return weak_orders.pop() if len(weak_orders) == 1 else self.orders[self.noise].weak
 
     @classmethod
     def suits(cls, noise: str, calculus: str) -> bool:
         return noise in cls.orders and (calculus == cls.calculus or noise == "additive")
 
-    @classmethod
-    def require_suitable(cls, sde: SDE, t: float, points: Array) -> None:
-        """Refuse an SDE whose noise, as it shows at these points, the method does not solve."""
-        if cls.suits("general", sde.calculus):
+    def require_suitable(self, noise: str) -> None:
+        calculus = self.sde.calculus
+        if self.suits(noise, calculus):
             return
-        noise = sde.noise_at(t, points)
-        if cls.suits(noise, sde.calculus):
-            return
-        if noise in cls.orders:
-            reason = f"converges in {_SENSES[cls.calculus]} sense, and this SDE is in {_SENSES[sde.calculus]}"
+        if noise in self.orders:
+            reason = f"converges in {_SENSES[self.calculus]} sense, and this SDE is in {_SENSES[calculus]}"
         else:
             kind = "noise that does not commute" if noise == "general" else f"{noise} noise that depends on x"
-            reason = f"takes only {' or '.join(cls.orders)} noise, and this SDE has {kind}"
-        suitable = " or ".join(f'"{name}"' for name, solver in SOLVERS.items() if solver.suits(noise, sde.calculus))
-        raise InputError(f'The method "{cls.name}" {reason}. Use method={suitable}.')
+            reason = f"takes only {' or '.join(self.orders)} noise, and this SDE has {kind}"
+        suitable = " or ".join(f'"{name}"' for name, solver in SOLVERS.items() if solver.suits(noise, calculus))
+        raise InputError(f'The method "{self.name}" {reason}. Use method={suitable}.')
 
-    @property
-    def weak_order(self) -> float:
-        weak_orders = {orders.weak for orders in self.orders.values()}
-        return weak_orders.pop() if len(weak_orders) == 1 else self.orders[self.sde.noise].weak
-
-    def on_coarse_path(self, start_time: float = 0.0) -> Self:
-        """Return this solver on the Brownian paths that `on_fine_path`, at half the step, has for the same seed."""
-        brownian = CoarseBrownian(self.dt, self.uses_levy_area, keeps_its_paths=True)
-        return type(self)(self.sde, self.dt, brownian, start_time)
-
-    def on_fine_path(self, start_time: float = 0.0) -> Self:
-        return type(self)(self.sde, self.dt, Brownian(self.dt, self.uses_levy_area, keeps_its_paths=True), start_time)
-
-    def init(self, x: Array) -> None:
-        self._paths = len(x)
-        self._active = np.arange(len(x))
-
-    def keep_paths(self, kept: Array) -> None:
-        self._active = self._active[kept]
-
-    def draw_noise(self, step: int, x: Array, rng: np.random.Generator) -> Increment:
-        if self.brownian.keeps_its_paths:
-            normals = rng.standard_normal((self.brownian.draws, self._paths, self.sde.noises))[:, self._active]
-        else:
-            normals = rng.standard_normal((self.brownian.draws, len(x), self.sde.noises))
-        return self.brownian.increment(step, list(normals))
+    def verify(self, times: Array, points: Array) -> None:
+        """Test the kind of noise again along the run, unless it is known or does not matter."""
+        if self.suits("general", self.sde.calculus) or noise_by_its_form(self.sde):
+            return
+        for t in np.unique(times):  # With the start among them, the points differ even if the paths are few.
+            self.require_suitable(noise_at(self.sde, t, np.vstack([points[times == t], self.sde.start[:1]])))
 
     def divergence(self, step: int, before: Array) -> DivergenceError:
-        cause = None
-        if before.shape[1] == self.sde.dim:
-            cause = self.sde.not_finite(self.time_at(step - 1), before[:_SEARCHED_POINTS])
+        if self.given is not None:
+            check.real_array("increments", self.given)  # They are looked at only now, since that takes a pass.
+        cause = self.sde.not_finite(self.time_at(step - 1), before) if len(before) else None
         if cause is None:
             cause = "a step may be unstable, or may land where drift or diffusion gives NaN, as a root does below zero"
         return DivergenceError(
             f"A path was no longer finite at step {step:,}: {cause}. Lower dt, or define the functions there too."
         )
 
-    def noise_increment(self, t: float, x: Array) -> NoiseIncrement:
-        root = math.sqrt(self.dt) * self.sde.diffusion(t, x)
+    def noise_increment(self, shared: Value, x: Value) -> NoiseIncrement:
+        root = math.sqrt(self.dt) * self.sde.diffusion(shared[0], x)
         return NoiseIncrement(root if self.sde.has_matrix else np.broadcast_to(root, x.shape), self.sde.has_matrix)
 
 
@@ -239,12 +218,12 @@ class StochasticRungeKutta(Solver):
         return x + dt / 3 * (first + 2 * second) + sde.times(early, mean_w) + sde.times(late, noise.dw - mean_w)
 
 
-def choose_solver(method: str | None, sde: SDE) -> type[Solver]:
+def choose_solver(method: str | None, sde: SDE, dt: float, increments: Array | None = None) -> Solver:
     """Return the solver that `method` names, if it suits the SDE. By default it is the simplest for the calculus."""
     if method == "exact":
         raise InputError('A Diffusion has no exact transition. Use method="euler".')
-    if method is None:
-        return EulerMaruyama if sde.calculus == "ito" else Heun
-    solver = SOLVERS[check.choice("method", method, SOLVERS)]
-    solver.require_suitable(sde, 0.0, sde.probes)
+    kind = SOLVERS[check.choice("method", method or ("euler" if sde.calculus == "ito" else "heun"), SOLVERS)]
+    solver = kind(sde, dt, Brownian(kind.uses_levy_area, increments=increments))
+    if not kind.suits("general", sde.calculus):
+        solver.require_suitable(solver.noise)
     return solver

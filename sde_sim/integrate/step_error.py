@@ -1,35 +1,74 @@
-"""Measuring what the step size does to a result, by a pilot run at dt and at dt/2 on the same Brownian paths.
+"""Runs at several step sizes on the same Brownian paths, and the pilot that measures a step's error by them.
 
-The shared paths make the difference between the two far less noisy than either. For a method of weak order p, the
-error at dt is that difference over 1 − 2⁻ᵖ (Richardson's extrapolation). The pilot begins with few paths, and takes
-more only while it cannot tell on which side of 5% the error lies.
+The pilot runs at dt and at dt/2. The shared paths make the difference between the two far less noisy than either. For a
+method of weak order p, the error at dt is that difference over 1 − 2⁻ᵖ (Richardson's extrapolation). The pilot begins
+with few paths, and takes more only while it cannot tell on which side of 5% the error lies.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import scipy
 
 from sde_sim._support.checks import Array
+from sde_sim._support.notes import Notes, info, unreliable
+from sde_sim.errors import InputError
 
-from .backends.protocol import Launcher
-from .driver import Block, Observer, PathEnsemble
+from .brownian import Brownian
+from .observers import Trajectories
 from .options import RunOptions
 from .planning.lengths import RunLength
+from .run_paths import Layout, Observers, run_paths
 from .solvers import Solver
+from .stepper import Stepper
 
 LARGEST_QUIET_ERROR = 0.05
+_WARNED_ERROR = 0.25  # Coarse steps are often meant, so a smaller error is only noted in the result.
 _FALSE_ALARM = 0.005  # for all the quantities together
 _GROWTH = 4  # of the paths, from one round to the next
-_FEWEST_STEPS = 1000  # A pilot repeats a shorter run whole, and of a longer one only the end.
+_SHARE_OF_RUN = 0.15  # of its work, which a pilot may spend
+_FREE_WORK = 1e6  # updates that it may always spend
+_WORK_ON_A_SUSPICION = 1e8
+_PILOT_COST = 3.5  # of a pilot's path, in the run's: a coarse step with twice the noise, and two fine ones
+_FEWEST_PATHS, _MOST_FIRST_PATHS = 16, 128
+_WANTED_STEPS = 1000  # A pilot repeats a shorter run whole, and of a longer one only the end.
+_FEWEST_STEPS = 16
 _SHARE_OF_STEPS = 16
 _LOOKS = 32
-_MOST_VALUES = 2**19  # paths × coordinates
+_MOST_VALUES = 2**16  # paths × coordinates, unless the fewest paths have more
+
+
+def coupled_runs(
+    solvers: Sequence[Solver],
+    start: Array,
+    watch: Callable[[Solver, Layout], Observers],
+    *,
+    until: float,
+    options: RunOptions,
+    activity: str,
+    stopped: Callable[[Solver], Stepper] = lambda solver: solver,
+) -> list[Observers]:
+    """Run each solver for the time `until`, all on the same Brownian paths, and return its observers.
+
+    `start` has a row for each path. Each step must be a multiple of the shortest. `stopped` may add an event.
+    """
+    shortest = min(solver.dt for solver in solvers)
+    has_levy_area = any(solver.uses_levy_area for solver in solvers)
+    results = []
+    for solver in solvers:
+        brownian = Brownian(has_levy_area, substeps=round(solver.dt / shortest))
+        stepper = stopped(type(solver)(solver.sde, solver.dt, brownian, solver.start_time))
+        length = {"paths": len(start), "steps": round(until / solver.dt)}
+        results.append(
+            run_paths(stepper, start, partial(watch, solver), **length, options=options, activity=activity)[1]
+        )
+    return results
 
 
 class StepError(NamedTuple):
@@ -43,10 +82,17 @@ class StepError(NamedTuple):
     def is_large(self) -> bool:
         return self.value > LARGEST_QUIET_ERROR
 
+    @property
+    def amount(self) -> str:
+        return f"about {self.value:.0%}" if self.value < 1 else "over 100%"
+
+
+def unknown_step_error(failure: InputError) -> str:
+    return f"The step's error is not known, because a pilot run with other noise failed. {failure}"
+
 
 def extrapolated(differences: dict[str, Array], order: float) -> StepError:
     """Return the error at dt from each path's relative difference between dt and dt/2, as (paths, quantities)."""
-    names = [name for name, values in differences.items() for _ in range(values.shape[1])]
     errors = np.hstack(list(differences.values())) / (1 - 2**-order)
     paths, count = errors.shape
     sizes = np.abs(errors.mean(axis=0))
@@ -55,93 +101,100 @@ def extrapolated(differences: dict[str, Array], order: float) -> StepError:
     surest = int((sizes - margins).argmax())
     least = sizes[surest] - margins[surest]
     is_decided = least > LARGEST_QUIET_ERROR or (sizes + margins).max() < LARGEST_QUIET_ERROR
-    return StepError(float(sizes[surest]) if least > 0 else 0.0, names[surest], bool(is_decided))
+    name = list(differences)[surest * len(differences) // count]  # Each has as many quantities.
+    return StepError(float(sizes[surest]) if least > 0 else 0.0, name, bool(is_decided))
 
 
-def until_decided(measure: Callable[[int], StepError], paths: int, most_paths: float) -> StepError:
-    error = measure(paths)
-    while not error.is_decided and paths * _GROWTH <= most_paths:
-        paths *= _GROWTH
+def pilot_budget(run_work: float, free_work: float = _FREE_WORK) -> float:
+    """Return the work, counted as the run's own steps are, that a pilot may spend."""
+    return max(_SHARE_OF_RUN * run_work, free_work) / _PILOT_COST
+
+
+def until_decided(
+    measure: Callable[[int], StepError], paths: int, path_work: float, budget: float, most_paths: float
+) -> StepError:
+    """Measure with ever more paths, within the budget. An error that already shows is worth some more."""
+    while True:
         error = measure(paths)
-    return error
+        budget -= paths * path_work
+        paths *= _GROWTH
+        allowed = max(budget, _WORK_ON_A_SUSPICION / _PILOT_COST) if error.value > LARGEST_QUIET_ERROR / 2 else budget
+        if error.is_decided or paths * path_work > allowed or paths > most_paths:
+            return error
 
 
-class _PathMoments(Observer[PathEnsemble, Array]):
-    """Finds each path's mean and mean square about an origin, and its end. The result stacks the three."""
+class MomentPilot(Trajectories):
+    """The pilot for `simulate`. It looks at each coordinate's mean and variance, over time and at the end.
 
-    def __init__(self, steps: list[int], origin: Array, paths: int) -> None:
-        self._steps = steps
-        self._origin = origin
-        self._sums = np.zeros((3, paths, origin.size))
+    As an observer of the run, it keeps the points from which it will start.
+    """
 
-    def save_steps(self) -> list[int]:
-        return self._steps
+    def __init__(self, solver: Solver, length: RunLength, options: RunOptions, layout: Layout) -> None:
+        self._solver = solver
+        self._burn_in = length.burn_in
+        self._options = replace(options.for_pilot(), progress=options.progress and None)
+        self._path_cost, step_cost = layout.launcher.path_cost, layout.launcher.step_cost
+        total = length.total_steps
+        # A tile of fewer than four paths is no quicker than one of four.
+        self._budget = pilot_budget(total * (max(length.paths, 4) * self._path_cost + step_cost))
+        wanted = min(total, max(total // _SHARE_OF_STEPS, _WANTED_STEPS))
+        affordable = min(self._budget / (wanted * self._path_cost), length.paths / 4, _MOST_VALUES / layout.size)
+        self._first_paths = 2 ** int(math.log2(min(max(affordable, _FEWEST_PATHS), _MOST_FIRST_PATHS)))
+        steps = int(self._budget / (self._first_paths * self._path_cost + step_cost))
+        self._length = min(wanted, max(steps, _FEWEST_STEPS))
+        self._budget -= self._length * step_cost
+        super().__init__([total - self._length], min(self._first_paths, length.paths), layout.size)
 
-    def observe(self, block: Block, ensemble: PathEnsemble, step: int) -> None:
-        totals, squares, ends = self._sums[:, block.paths, block.coordinates]
-        ends[:] = ensemble.positions() - self._origin[block.coordinates]
-        totals += ends / len(self._steps)
-        squares += ends**2 / len(self._steps)
+    def review(self) -> tuple[float, Notes]:
+        """Return the largest relative error that the step size is known to leave, and any note on it."""
+        try:
+            error = self._measure(self.result()[0])
+        except InputError as failure:
+            return 0.0, (info("step-error-unknown", unknown_step_error(failure)),)
+        if not error.is_large:
+            return error.value, ()
+        amount = error.amount + (" of the paths' spread" if error.quantity == "mean" else "")
+        text = (
+            f"The step size alone moves a {error.quantity} by {amount}, going by a pilot run at half of it. Lower dt."
+        )
+        return error.value, ((unreliable if error.value > _WARNED_ERROR else info)("step-error", text),)
 
-    def result(self) -> Array:
-        return self._sums
-
-
-@dataclass(frozen=True, eq=False)
-class MomentPilot:
-    """The pilot for `simulate`. It looks at each coordinate's mean and variance, over time and at the end."""
-
-    solver: Solver
-    launcher_for: Callable[[Solver], Launcher[PathEnsemble]]
-    length: RunLength
-    options: RunOptions
-
-    @property
-    def steps(self) -> int:
-        total = self.length.total_steps
-        return min(total, max(total // _SHARE_OF_STEPS, _FEWEST_STEPS))
-
-    @property
-    def first_step(self) -> int:
-        """The step of the run from whose points the pilot starts."""
-        return self.length.total_steps - self.steps
-
-    @property
-    def first_paths(self) -> int:
-        return int(np.clip(min(self.length.paths // 4, _MOST_VALUES // self.solver.sde.dim), 16, 128))
-
-    def measure(self, starts: Array) -> StepError:
-        solver = self.solver
-        start_time = solver.time_at(self.first_step)
-        coarse = self.launcher_for(solver.on_coarse_path(start_time))
-        fine = self.launcher_for(type(solver)(solver.sde, solver.dt / 2).on_fine_path(start_time))
-        first_look = max(self.length.burn_in - self.first_step, 0)
-        looks = np.unique(np.ceil(np.linspace(first_look, self.steps, _LOOKS + 1)[1:]).astype(int))
+    def _measure(self, starts: Array) -> StepError:
+        solver, (first_step,), size = self._solver, self.steps, starts.shape[1]
+        pair = [
+            type(solver)(solver.sde, dt, start_time=solver.time_at(first_step)) for dt in (solver.dt, solver.dt / 2)
+        ]
+        first_look = max(self._burn_in - first_step, 0)
+        span = self._length - first_look
+        count = min(span, _LOOKS, max(span // 8, 4))  # Recording a step costs about as much as taking it.
+        looks = [first_look + -(-span * look // count) for look in range(1, count + 1)]
         origin = starts.mean(axis=0)
 
+        def watch(level: Solver, layout: Layout) -> tuple[Trajectories]:
+            return (Trajectories(looks if level is pair[0] else [2 * look for look in looks], layout.paths, size),)
+
         def measure(paths: int) -> StepError:
-            points = np.resize(starts, (paths, origin.size))
-            at_dt = self._run(coarse, points, looks, origin)
-            at_half = self._run(fine, points, 2 * looks, origin)
-            differences = _moment_differences(at_dt, at_half, starts, from_start=first_look == 0)
-            return extrapolated(differences, solver.weak_order)
+            points = starts[np.arange(paths) % len(starts)]
+            until = self._length * solver.dt
+            runs = coupled_runs(
+                pair, points, watch, until=until, options=self._options, activity="Measuring the step's error"
+            )
+            at_dt, at_half = (_path_moments(observer.result(), origin) for (observer,) in runs)
+            return extrapolated(
+                _moment_differences(at_dt, at_half, starts, from_start=first_look == 0), solver.weak_order
+            )
 
-        # A pilot's path costs three of the run's for each step, and in all it may cost about as much as the run.
-        affordable = self.length.paths * self.length.total_steps / (3 * self.steps)
-        if coarse.backend == "numba":  # where that is next to nothing
-            affordable = max(affordable, 1e7 / (self.steps * origin.size))
-        return until_decided(measure, self.first_paths, min(affordable, _MOST_VALUES / origin.size))
-
-    def _run(self, launcher: Launcher[PathEnsemble], points: Array, looks: Array, origin: Array) -> Array:
-        paths, size = points.shape
-        width = max(launcher.capacity.largest_block // paths, 1) if launcher.cuts_coordinates else size
-        blocks = [Block(slice(j, min(j + width, size)), np.array([0, paths])) for j in range(0, size, width)]
-        observer = _PathMoments(looks.tolist(), origin, paths)
-        options = replace(self.options.for_pilot(), progress=self.options.progress and None)
-        launcher.run(
-            points, blocks, [observer], steps=looks[-1], options=options, activity="Measuring the step's error"
+        return until_decided(
+            measure, self._first_paths, self._length * self._path_cost, self._budget, 8 * _MOST_VALUES / size
         )
-        return observer.result()
+
+
+def _path_moments(records: Array, origin: Array) -> Array:
+    """Return each path's mean and mean square about an origin, and its end, stacked. This overwrites the records."""
+    records -= origin
+    return np.array(
+        [records.sum(axis=0) / len(records), np.einsum("tpd,tpd->pd", records, records) / len(records), records[-1]]
+    )
 
 
 def _moment_differences(coarse: Array, fine: Array, starts: Array, *, from_start: bool) -> dict[str, Array]:

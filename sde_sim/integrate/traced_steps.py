@@ -1,173 +1,162 @@
-"""A stepper's whole step as one program, which the Numba ensemble compiles and repeats.
-
-The program works on a *unit*. That is one coordinate if all the functions treat each entry alone, and otherwise a whole
-point. Its inputs are a row of numbers that all the paths share, the unit's state, and its random draws. Its outputs are
-the next state, and then, if an event needs it, the diffusion.
-"""
+"""A stepper's whole step as one program, and what its ensembles share."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from abc import abstractmethod
+from functools import cached_property
 
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim.optimizers.schedule import CoefficientTable, OptimizerSpec
-from sde_sim.problems.objective import TracedGradient
-from sde_sim.tracing.program import Graph, Input, Program, Untraceable, Value
-from sde_sim.tracing.symbols import Entries, Symbol, call_on_symbols, input_array
-from sde_sim.tracing.trace import flattened, trace, trace_user_function
+from sde_sim.errors import InputError
+from sde_sim.tracing.evaluation import shared_rows
+from sde_sim.tracing.machine_code import why_no_machine_code
+from sde_sim.tracing.program import SHARED, Apply, Call, Graph, Lookup, Product, Reduce, Untraceable, Value
+from sde_sim.tracing.symbols import from_node, input_symbol, lifted
+from sde_sim.tracing.trace import Draws, trace
+from sde_sim.tracing.user_function import TraceDiffers, UserFunction
+from sde_sim.tracing.vectors import is_instruction
 
-from .solvers import Solver
+from .driver import PathEnsemble
+from .stepper import State, Stepper
 
-DRAWS = 8  # The kernel draws this many numbers of a stream at a time. Draw k of stream s is input DRAWS · s + k.
 _LONGEST_TABLE = 2**13  # steps
-Tables = Callable[[int], Iterator[tuple[Array, int]]]  # as `CoefficientTable.tables`
+_LARGEST_TABLE = 2**17  # values
+# What things cost, in the updates of `planning.lengths`, which take about a nanosecond each.
+_DRAW, _INSTRUCTION, _FUNCTION, _MULTIPLY_ADD = 0.7, 0.1, 1.5, 0.04
+_ON_ARRAYS = 10  # times as much
+_ARRAY_OPERATION = 2000  # however few the paths are
+_PYTHON_CALL = 6000
+_RETRACING = 200_000
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+class NotFinite(Exception):
+    """Paths that were at `points` were no longer finite after step number `step`, which counts from 1."""
+
+    def __init__(self, step: int, points: Array) -> None:
+        self.step = step
+        self.points = points
+
+
 class TracedStep:
-    program: Program
-    entrywise: bool
-    shared: int  # the length of the shared row
-    tables: Callable[[], Tables]  # gives each ensemble its source of those rows
-    initial_state: tuple[float, ...] = ()  # of what each coordinate carries beside x
-    uniform_streams: tuple[bool, ...]  # whether each of a unit's streams is uniform on (0, 1), and not normal
-    draws: int = 1  # that a step takes from each stream
-    diffusion_columns: int = 0  # 1 for a diffusion that acts coordinate by coordinate
-    has_matrix: bool = False
+    """`program` maps a state to the next. Its other inputs are a row of `table` and the step's draws.
+
+    In float32 a step can be smaller than the rounding of the point. So the point and what is reported each get a
+    further state, which carries what the rounding lost (Kahan, 1965).
+    """
+
+    def __init__(self, stepper: Stepper, point: Array, dtype: str) -> None:
+        self.stepper = stepper
+        self.dtype = dtype
+        self._remainders = {name: f"rest of {name}" for name in ("x", stepper.reported) if dtype == "float32"}
+        self.sizes = {name: values.shape[1] for name, values in self.init(point[None], slice(0, 1)).items()}
+        self.reported = [
+            stepper.reported,
+            *filter(None, [self._remainders.get(stepper.reported)]),
+        ]  # They add up to it.
+        graph = Graph()
+        try:
+            whole = trace(self._step_on_symbols, graph)
+        except Untraceable as reason:  # Each function was traced alone, so together they are too large.
+            traced = [function for function in graph.user_functions.values() if function.program]
+            if not traced:
+                raise InputError(
+                    f"The step cannot be run, because {reason}. Lower batch_size or the dimension."
+                ) from None
+            max(traced, key=lambda function: len(function.program.nodes)).stop_tracing(str(reason))
+            raise TraceDiffers from None
+        self.functions: list[UserFunction] = list(graph.user_functions.values())
+        shared, self.program = whole.split()
+        self._shared_rows = shared_rows(shared)
+        self.widths = {name: self.program.widths.get(name, 0) for name in (SHARED, "normal", "uniform", "given")}
+        # A step takes its draws even if it reads only some, so that runs of other solvers stay on the same path.
+        self.widths |= self._draws.taken
+        width = self.widths[SHARED]
+        self.longest_table = int(np.clip(_LARGEST_TABLE // width, 1, _LONGEST_TABLE)) if width else 2**40
+
+    def init(self, points: Array, paths: slice) -> State:
+        state = dict(self.stepper.init(points, paths))
+        return state | {rest: state[name] - state[name].astype(self.dtype) for name, rest in self._remainders.items()}
+
+    def _step_on_symbols(self, graph: Graph) -> State:
+        state = {name: input_symbol(graph, name, (1, size)) for name, size in self.sizes.items()}
+        shared = input_symbol(graph, SHARED, self.stepper.shared(0, 1).shape[1:])
+        self._draws = Draws.of(graph)
+        moved = dict(self.stepper.take_step(shared, state, self._draws))
+        for name, rest in self._remainders.items():
+            change = _change(graph, state[name], lifted(graph, moved[name])) + state[rest]
+            moved[name] = state[name] + change
+            moved[rest] = change - (moved[name] - state[name])
+        return {name: np.broadcast_to(value, state[name].shape) for name, value in moved.items()}
+
+    def table(self, first: int, steps: int) -> Array:
+        """Return the shared inputs of up to `longest_table` steps, with a row for each."""
+        if not self.widths[SHARED]:
+            return np.empty((0, 0), self.dtype)
+        try:
+            rows = self._shared_rows(self.stepper.shared(first, steps))
+        except ValueError as error:  # as from an interpolant outside its range, perhaps on a branch that is not taken
+            for function in self.functions:
+                function.stop_tracing(f"on many times at once it raises {error!r}")
+            raise TraceDiffers from error
+        return np.array(np.broadcast_to(rows, (steps, rows.shape[1])), self.dtype, order="C")
+
+    @cached_property
+    def why_not_compiled(self) -> str | None:
+        for function in self.functions:
+            if function.program is None:
+                return f"{function.name} is not compiled, because {function.why_not_traced}"
+        return why_no_machine_code(self.program)
+
+    @property
+    def calls_python_for_each_path(self) -> bool:
+        return any(function.is_called_for_each_path for function in self.functions)
+
+    def costs(self, on_arrays: bool) -> tuple[float, float]:
+        """Return the work of a step for each path, and the work of a step however few the paths are."""
+        cost = _DRAW * (self.widths["normal"] + self.widths["uniform"])
+        for node in self.program.nodes:
+            if isinstance(node, Product):
+                cost += _MULTIPLY_ADD * node.size * node.matrix.shape[1] / (_ON_ARRAYS if on_arrays else 1)
+            elif isinstance(node, Reduce):
+                cost += _INSTRUCTION * self.program.nodes[node.operands[0]].size
+            elif isinstance(node, Apply | Lookup | Call):
+                cost += node.size * (
+                    _INSTRUCTION if isinstance(node, Apply) and is_instruction(node.function) else _FUNCTION
+                )
+        if not on_arrays:
+            return cost, 0.0
+        untraced = [function for function in self.functions if function.program is None]
+        for_each_path = sum(function.is_called_for_each_path for function in untraced)
+        calls = sum(getattr(node.function, "examples", 1) for node in self.program.nodes if isinstance(node, Call))
+        python = _PYTHON_CALL * calls * for_each_path / max(len(untraced), 1)
+        return _ON_ARRAYS * cost + python, _ARRAY_OPERATION * len(self.program.nodes) + _RETRACING * (
+            len(untraced) - for_each_path
+        )
 
 
-class _Inputs:
-    """Hands out a graph's inputs in order, as the vectors that a step works on."""
-
-    def __init__(self, graph: Graph, size: int, entrywise: bool) -> None:
-        self._graph = graph
-        self._size = size
-        self._entrywise = entrywise
-        self.count = 0
-
-    def number(self) -> Symbol:
-        self.count += 1
-        return self.at(self.count - 1, varies=False)
-
-    def vector(self) -> Value:
-        """Return a value for each coordinate, with the shape (1, size) unless they are all one symbol."""
-        if self._entrywise:
-            self.count += 1
-            return self.at(self.count - 1)
-        self.count += self._size
-        return input_array(self._graph, self.count - self._size, (1, self._size))
-
-    def at(self, index: int, varies: bool = True) -> Symbol:
-        node = self._graph.add(Input(index))
-        return Entries(self._graph, node, (self._size,), varies) if self._entrywise else Symbol(self._graph, node)
-
-    def draw(self, stream: int, index: int = 0) -> Symbol:
-        """Return one of a step's draws. They follow all the other inputs, so ask for those first."""
-        return self.at(self.count + DRAWS * stream + index)
-
-    def outputs(self, value: Value, shape: tuple[int, ...]) -> list[Value]:
-        return [value] if self._entrywise else flattened(np.broadcast_to(np.array(value, object), shape), shape)
+def _change(graph: Graph, old: Value, new: Value) -> Value:
+    """Return a + b + … from a step that is written as old + a + b + …, without the rounding of the first sum."""
+    position, start = graph.node(new.ids), graph.node(old.ids)
+    change: Value = 0.0
+    while position != start:
+        node = graph.nodes[position]
+        if not isinstance(node, Apply) or node.function not in (np.add, np.subtract):
+            raise InputError('This step is not written as x + ..., so float32 would lose it. Use dtype="float64".')
+        position, term = node.operands
+        change = node.function(change, from_node(graph, term, (1, graph.nodes[term].size)))
+    return change
 
 
-def trace_solver(solver: Solver, *, with_diffusion: bool) -> TracedStep | None:
-    """Return None if a term could not be traced, or the step is too long."""
-    sde = solver.sde
-    if not sde.is_traced:
-        return None
-    streams = 1 if sde.entrywise else sde.noises
-    columns = sde.noises if sde.has_matrix else 1
+class TracedEnsemble(PathEnsemble):
+    """An ensemble that repeats a `TracedStep`. It raises `NotFinite` if a path diverges."""
 
-    def run(graph: Graph) -> list[Value]:
-        inputs = _Inputs(graph, sde.dim, sde.entrywise)
-        t: Value = inputs.number()
-        x = inputs.vector()
-        normals: list[Value] = []
-        for index in range(solver.brownian.draws):
-            draws = [inputs.draw(stream, index) for stream in range(streams)]
-            normals.append(draws[0] if sde.entrywise else np.array([draws]).view(type(x)))
-        outputs = inputs.outputs(solver.step(t, x, solver.brownian.increment(0, normals)), (1, sde.dim))
-        if with_diffusion:
-            outputs += inputs.outputs(sde.diffusion(t, x), (1, sde.dim, columns) if sde.has_matrix else (1, sde.dim))
-        return outputs
+    paths: Array  # the number of each of its paths in the run, which decides that path's noise
 
-    def times() -> Tables:
-        done = 0
+    @abstractmethod
+    def state(self) -> dict[str, Array]:
+        """Return the present state, in NumPy's arrays with a row for each path."""
 
-        def tables(steps: int) -> Iterator[tuple[Array, int]]:
-            nonlocal done
-            for begin in range(0, steps, _LONGEST_TABLE):
-                taken = min(steps - begin, _LONGEST_TABLE)
-                yield solver.time_at(np.arange(done, done + taken, dtype=float))[:, None].copy(), taken
-                done += taken
-
-        return tables
-
-    try:
-        program = trace(run, (sde.dim,) if sde.entrywise else ())
-    except Untraceable:
-        return None
-    return TracedStep(
-        program=program,
-        entrywise=sde.entrywise,
-        shared=1,
-        tables=times,
-        uniform_streams=(False,) * streams,
-        draws=solver.brownian.draws,
-        diffusion_columns=columns if with_diffusion else 0,
-        has_matrix=sde.has_matrix,
-    )
-
-
-def trace_rule(spec: OptimizerSpec) -> Program | None:
-    """Trace an update. Its inputs are a row of its table, lr_scale, weight_decay, x, the gradient and the state."""
-    rule = spec.rule
-    columns = _table_width(spec)
-
-    def run(update: Callable[..., Value], graph: Graph) -> list[Value]:
-        symbols = list(input_array(graph, 0, (columns + 4 + len(rule.state),)))
-        c = rule.settings(symbols[:columns], *symbols[columns : columns + 2])
-        return flattened(update(c, *symbols[columns + 2 :]), (1 + len(rule.state),))
-
-    return trace_user_function(rule.update, run)
-
-
-def trace_optimizer(gradient: TracedGradient, spec: OptimizerSpec, batch_size: int) -> TracedStep | None:
-    """Return None if the rule cannot be traced, or the step is too long."""
-    rule = trace_rule(spec)
-    if rule is None:
-        return None
-    size = gradient.size
-    streams = len(gradient.uniform_draws)
-    examples = batch_size if streams else 1  # Without draws they are all the same.
-
-    def run(graph: Graph) -> list[Value]:
-        inputs = _Inputs(graph, size, gradient.entrywise)
-        row = [inputs.number() for _ in range(_table_width(spec))]
-        x, *state = (inputs.vector() for _ in range(1 + len(spec.rule.state)))
-        total: Value = None
-        for example in range(examples):
-            one = gradient.on_symbols(x, [inputs.draw(example * streams + stream) for stream in range(streams)])
-            total = one if total is None else total + one
-        mean = total / examples if examples > 1 else total
-        change, *state = rule.evaluate([*row, spec.scale, spec.decay, x, mean, *state], call_on_symbols)
-        return [output for value in (x + change, *state) for output in inputs.outputs(value, (1, size))]
-
-    try:
-        program = trace(run, (size,) if gradient.entrywise else ())
-    except Untraceable:
-        return None
-    return TracedStep(
-        program=program,
-        entrywise=gradient.entrywise,
-        shared=_table_width(spec),
-        tables=lambda: CoefficientTable(spec).tables,
-        initial_state=tuple(spec.rule.state.values()),
-        uniform_streams=gradient.uniform_draws * examples or (False,),
-    )
-
-
-def _table_width(spec: OptimizerSpec) -> int:
-    return sum(width or 1 for _, width in spec.rule.widths)
+    @abstractmethod
+    def keep(self, kept: Array) -> None:
+        """Drop the paths that this mask leaves out."""

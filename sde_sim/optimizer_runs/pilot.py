@@ -18,7 +18,6 @@ from sde_sim.integrate.planning.lengths import WORK_LIMIT, MixingEstimate, RunLe
 from sde_sim.integrate.run import Run
 from sde_sim.integrate.systematic_errors import integrated_autocorrelation_times
 from sde_sim.optimizers import Optimizer
-from sde_sim.optimizers.rule import as_table
 from sde_sim.optimizers.schedule import OptimizerSpec, Schedule
 from sde_sim.problems import Quadratic
 from sde_sim.problems.batching import Batching
@@ -69,7 +68,7 @@ def length_from_pilots(
         if is_pooled:
             times = np.array([times.min(), times.max()])
         mixing = MixingEstimate(
-            decays=1 / times, biases=np.zeros(times.size), size=plan.size, coupled=plan.launcher.coupled, cost=cost
+            decays=1 / times, biases=np.zeros(times.size), size=plan.size, coupled=plan.coupled, cost=cost
         )
         if options.steps is None:
             mixing.require_affordable("Give steps and burn_in, or raise lr or weight_decay")
@@ -105,7 +104,7 @@ def _out_of_step(optimizer: Optimizer, thinning: int) -> int:
 
 
 def _run_pilot(plan: RunPlan) -> Run:
-    paths = min(_PILOT_PATHS, default_paths(plan.size, plan.launcher.coupled))
+    paths = min(_PILOT_PATHS, default_paths(plan.size, plan.coupled))
     start = plan.start
     if start.ndim == 2:
         start = start[np.linspace(0, len(start) - 1, paths).astype(int)]
@@ -130,10 +129,10 @@ def _is_steady_from(optimizer: Optimizer, first_step: int) -> bool:
 
     def distance_moved(count: int) -> float:
         state = OptimizerState(spec.rule, spec.groups(slice(0, 1)))
-        table = as_table(spec.coefficients(count, _PROBED_STEPS))
+        table = state.code.table(spec.table(count, _PROBED_STEPS))
         points = np.ones(gradients.shape)
         for step, (x, gradient) in enumerate(zip(points, gradients, strict=True)):
-            state.move(table, step, x, gradient)
+            state.move(table[min(step, len(table) - 1)], x, gradient)
         return float(np.linalg.norm(points - 1))
 
     return math.isclose(distance_moved(first_step), distance_moved(first_step + _MUCH_LATER), rel_tol=0.01)
@@ -145,7 +144,8 @@ def may_use_control_variates(problem: Quadratic, mixing: MixingEstimate, options
     # They need the noise's covariance exactly, and that of a real minibatch is not known ahead.
     noise_is_known = problem.examples is None
     is_slow = _FEWEST_OBSERVATIONS * mixing.thinning * mixing.decays.min() < 1
-    is_possible = options.allows_shortcut and length_is_free and noise_is_known and not problem.is_diagonal
+    is_fused = options.backend_for_any_step == "numba"
+    is_possible = is_fused and options.allows_shortcut and length_is_free and noise_is_known and not problem.is_diagonal
     return is_possible and is_slow and mixing.work > _LEAST_PLAIN_WORK
 
 

@@ -1,4 +1,4 @@
-"""Plans for the fused optimizer kernels, which step an update rule on a quadratic.
+"""Plans for an update rule on a quadratic, which the fused kernels step unless a torch device was asked for.
 
 The rule is an optimizer's own, or the discretisation of the nonlinear Adam SDE. The default lengths come from a linear
 surrogate where the theory has one, and otherwise from pilot runs.
@@ -10,14 +10,17 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import require_memory
 from sde_sim.errors import DivergenceError, InputError
+from sde_sim.integrate.backends import open_backend
 from sde_sim.integrate.backends.protocol import AffineStep, fused_launcher
 from sde_sim.integrate.execution import RunPlan
 from sde_sim.integrate.options import RunOptions, core_count
 from sde_sim.integrate.planning.lengths import MAX_THINNING, MixingEstimate, RunLength, default_paths
+from sde_sim.integrate.simulate import plan_run
 from sde_sim.integrate.systematic_errors import LinearErrors, NoLaw, SystematicErrors
 from sde_sim.linalg import Dense, Diagonal, alike
 from sde_sim.optimizers import Optimizer, Theory
@@ -40,6 +43,7 @@ from .pilot import (
     pilot_times,
     safe_thinning,
 )
+from .stepper import OptimizerStepper
 from .surrogate import frozen_surrogate, optimizer_surrogate, settling_steps, shuffled_chain, surrogate_chain
 
 _SDE_STEP_BIAS = 0.01  # of the fastest mode's variance, at the nonlinear SDE's default step
@@ -64,6 +68,8 @@ class QuadraticPlanner:
     ) -> None:
         if full_matrix:
             _require_full_matrix(problem, schedule.optimizer, options.paths)
+        if options.backend_for_any_step != "numba" and (full_matrix or schedule.optimizer.shuffles):
+            raise InputError('preconditioner="full" and sampling="shuffle" run on the CPU only, with backend="numba".')
         self._problem = problem
         self._schedule = schedule
         self._start = start
@@ -133,12 +139,16 @@ class QuadraticPlanner:
             length = length.in_whole_epochs(self._epoch.steps_per_epoch, may_lengthen=self._options.steps is None)
         if length.steps < length.period and not isinstance(errors, NoLaw):
             errors = NoLaw(f"The law is an average over an epoch, and steps is less than its {length.period:,}.")
-        plan = self._plan_for(length, surrogate)
+        plan = self._plan_for(length, surrogate, is_final=True)
         plan = replace(plan, errors=errors, last_change=self._schedule.last_change, times=self._schedule.times)
         return with_average(plan, self._average)
 
     def _plan_for(
-        self, length: RunLength, surrogate: Surrogate | None = None, with_replacement: bool = False
+        self,
+        length: RunLength,
+        surrogate: Surrogate | None = None,
+        with_replacement: bool = False,
+        is_final: bool = False,
     ) -> RunPlan:
         optimizer = self._schedule.optimizer
         if with_replacement:
@@ -149,11 +159,12 @@ class QuadraticPlanner:
             length.total_steps,
             divergence_distance=divergence_distance(self._problem, optimizer, self._start),
             advice=divergence_advice(self._problem, at_highest_lr, self._options.dtype),
+            average=self._average if is_final else None,
         )
         if self._full_matrix:
             spec = replace(spec, coefficients=self._full_matrix_coefficients)
         problem = replace(self._problem, gradient_at_location=self.gradient_at_location)
-        return _fused_plan(
+        return _plan_of_rule(
             problem, optimizer, spec, self._start, length, self._options, surrogate, full_matrix=self._full_matrix
         )
 
@@ -162,11 +173,18 @@ class QuadraticPlanner:
         return {"lr": optimizer.lr, "decoupled": optimizer.decoupled, **optimizer.moment_coefficients(counts)._asdict()}
 
 
-def plan_nonlinear_sde(process: NonlinearSDE, start: Array, options: RunOptions) -> RunPlan:
+@plan_run.register(NonlinearSDE)
+def _plan_nonlinear_sde(
+    process: NonlinearSDE, x0: ArrayLike | None, options: RunOptions, method: str | None, increments: Array | None
+) -> RunPlan:
     """Plan the nonlinear Adam SDE, one of whose steps stands for several steps of the optimizer."""
-    model = process
-    problem = model.problem
-    optimizer = model.optimizer
+    if options.backend_for_any_step != "numba" or str(options.device) not in ("None", "cpu"):
+        raise InputError('The "nonlinear" model runs on the CPU only, with backend="numba".')
+    if method not in (None, "euler") or increments is not None:
+        raise InputError('The "nonlinear" model has no exact transition or other method, and takes no increments.')
+    start, options = options.with_start(x0, process.start)
+    problem = process.problem
+    optimizer = process.optimizer
     regularised = RegularisedQuadratic(problem, optimizer)
     fixed_point = regularised.solve_fixed_point(noise_only=True)
     step_length = options.dt / optimizer.lr if options.dt else _default_step_length(regularised, fixed_point)
@@ -189,15 +207,15 @@ def plan_nonlinear_sde(process: NonlinearSDE, start: Array, options: RunOptions)
 
     def plan_for(length: RunLength, surrogate: Surrogate | None = None) -> RunPlan:
         spec = OptimizerSpec(
-            rule=model.rule(),
-            coefficients=partial(model.coefficients, step_length),
+            rule=process.rule(),
+            coefficients=partial(process.coefficients, step_length),
             steps=length.total_steps,
             scale=optimizer.lr_scales,
             decay=optimizer.weight_decays,
             divergence_distance=divergence_distance(problem, optimizer, start),
             advice="The step is too long for the noise along the way, or eps is 0. Lower dt, or use run_optimizer.",
         )
-        plan = _fused_plan(problem, optimizer, spec, start, length, options, surrogate, step_length=step_length)
+        plan = _plan_of_rule(problem, optimizer, spec, start, length, options, surrogate, step_length=step_length)
         return replace(plan, errors=LinearErrors(chain), method="euler", dt=dt)
 
     return _plan_with_control_variates(plan_for, chain.run_length(mixing, options), surrogate, problem, mixing, options)
@@ -229,7 +247,7 @@ def _plan_with_control_variates(
     return plan_for(length)
 
 
-def _fused_plan(
+def _plan_of_rule(
     problem: Quadratic,
     optimizer: Optimizer,
     spec: OptimizerSpec,
@@ -241,10 +259,23 @@ def _fused_plan(
     full_matrix: bool = False,
     step_length: float | None = None,
 ) -> RunPlan:
-    """Put a rule on the fused kernels. With a `surrogate`, control variates correct the moments.
+    """Put a rule on the fused kernels, or on a torch device. With a `surrogate`, control variates correct the moments.
 
     With a `step_length`, one step stands for that many of the optimizer's, and its noise is their Gaussian mean.
     """
+    dt = optimizer.lr * (step_length or 1.0)
+    plan = partial(
+        RunPlan,
+        start=start,
+        length=length,
+        options=options,
+        method="optimizer",
+        dt=dt,
+        provenance=problem_provenance(problem, optimizer),
+    )
+    if options.backend_for_any_step != "numba":
+        return plan(dynamics=OptimizerStepper(problem, spec, optimizer.batch_size, problem.dim))
+    open_backend("numba", device=options.device, dtype=options.dtype, threads=options.threads)  # It checks the device.
     from .kernels import GradientNoise, OptimizerBackend  # Numba is slow to import.
 
     noise = 1 / (optimizer.batch_size * (step_length or 1.0)) * problem.noise_covariance
@@ -260,17 +291,10 @@ def _fused_plan(
         ),
         full_matrix=full_matrix,
     )
-    dt = optimizer.lr * (step_length or 1.0)
-    return RunPlan(
-        launcher=fused_launcher(backend, gradient.part, problem.dim, coupled=not hessian.is_diagonal),
-        start=start,
-        length=length,
-        options=options,
+    return plan(
+        dynamics=fused_launcher(backend, gradient.part, problem.dim, coupled=not hessian.is_diagonal),
         control_variates=surrogate and ControlVariates.from_surrogate(surrogate, noise.matrix, dt, length.thinning),
-        method="optimizer",
-        dt=dt,
         shortcut=None if surrogate is None else CONTROLLED,
-        provenance=problem_provenance(problem, optimizer),
     )
 
 

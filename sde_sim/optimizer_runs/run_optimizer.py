@@ -4,22 +4,18 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array, Seed
-from sde_sim._support.devices import Precision
-from sde_sim._support.notes import warn_of
+from sde_sim._support.devices import Device, Precision
+from sde_sim._support.notes import Notes, info, warn_of
 from sde_sim.errors import InputError
-from sde_sim.integrate.execution import Review, RunPlan, execute
-from sde_sim.integrate.observations import Functions
-from sde_sim.integrate.options import RunOptions, core_count
+from sde_sim.integrate.execution import RunPlan, execute
+from sde_sim.integrate.options import Functions, RunOptions
 from sde_sim.integrate.planning.lengths import RunLength
 from sde_sim.integrate.run import Run
-from sde_sim.integrate.solver_runs import WORTH_COMPILING
 from sde_sim.integrate.systematic_errors import LinearErrors, NoLaw
-from sde_sim.integrate.verification import SAMPLED_PATHS, Sample, Samples, fastest_verified, sampled_steps
 from sde_sim.laws.gaussian import Gaussian, Provenance
 from sde_sim.optimizers import Optimizer, checked_optimizer
 from sde_sim.optimizers.averaging import Average
@@ -31,10 +27,11 @@ from sde_sim.theory.prediction.fixed_point import require_weights
 from sde_sim.theory.prediction.predict import with_inactive_weights_at_rest
 
 from .averaged_runs import UNIFORM_NEVER_SETTLES, with_average
+from .pilot import safe_thinning
 from .plans import QuadraticPlanner
-from .stepper import OptimizerRoute, problem_and_start
+from .stepper import OptimizerStepper, problem_and_start
 
-_NUMPY_PATHS = 64  # the default, for a problem whose gradients come from Python
+_DEFAULT_PATHS = 64  # for a problem that is no plain quadratic
 _NEARLY_SETTLED = 0.2  # the largest initial transient at which a run's own estimate stands for the stationary law
 
 
@@ -56,6 +53,8 @@ def run_optimizer(
     observe: Functions | None = None,
     keep_final: bool | None = None,
     threads: int | None = None,
+    backend: str = "numba",
+    device: Device = None,
     dtype: Precision = "float64",
     progress: bool | None = None,
     rng: Seed = None,
@@ -87,8 +86,8 @@ def run_optimizer(
     tail_index : float, optional
         An α below 2 makes the gradient noise symmetric α-stable. It needs `steps`, and gives the run `quantiles`.
         Unless the optimizer bounds its steps, as Adam does, x then has no variance, and `compare` refuses the run.
-    record_every, max_lag, observe, keep_final, threads, dtype, progress, rng
-        As in `simulate`.
+    record_every, max_lag, observe, keep_final, threads, backend, device, dtype, progress, rng
+        As in `simulate`. On a torch device there is no shuffling, no full preconditioner and no shortcut.
 
     Returns
     -------
@@ -116,29 +115,29 @@ def run_optimizer(
         observe=observe,
         keep_final=keep_final,
         threads=threads,
+        backend=backend,
+        device=device,
         dtype=dtype,
         progress=progress,
         rng=rng,
     )
     tail_index = checked_tail_index(tail_index)
-    settings = checked_optimizer(optimizer, settling=False)
+    checked_optimizer(optimizer, settling=False)
     if schedule is not None:
         options = options.requiring_steps("A schedule needs a length. Give steps.")
     averaging = Average.checked(average)
     if averaging is not None and averaging.decay is None:
         options = options.requiring_steps(f"{UNIFORM_NEVER_SETTLES} Give steps.")
-    scheduled = Schedule(settings, schedule, (options.burn_in or 0) + (options.steps or 0))
+    scheduled = Schedule(optimizer, schedule, (options.burn_in or 0) + (options.steps or 0))
     full_matrix = check.choice("preconditioner", preconditioner, ("elementwise", "full")) == "full"
     if not isinstance(problem, Objective) and tail_index is None:
-        return _run_fused(checked_quadratic(problem), scheduled, x0, full_matrix, averaging, options)
-    if full_matrix or options.dtype != "float64":
-        raise InputError(
-            "An Objective and a tail_index run in float64, elementwise. Leave out dtype and preconditioner."
-        )
+        return _run_on_quadratic(checked_quadratic(problem), scheduled, x0, full_matrix, averaging, options)
+    if full_matrix:
+        raise InputError("An Objective and a tail_index run elementwise. Leave out preconditioner.")
     return _run_on_any_problem(problem, scheduled, x0, tail_index, averaging, options)
 
 
-def _run_fused(
+def _run_on_quadratic(
     problem: Quadratic,
     schedule: Schedule,
     x0: ArrayLike | None,
@@ -146,33 +145,14 @@ def _run_fused(
     average: Average | None,
     options: RunOptions,
 ) -> Run:
-    """Run on a quadratic, in the fused kernels."""
     require_weights(problem, schedule.optimizer)
     problem = with_inactive_weights_at_rest(problem, schedule.optimizer)
     start, options = options.with_start(x0, problem.location)
     planner = QuadraticPlanner(problem, schedule, start, full_matrix, average, options)
-    plan = planner.plan()
-    if not schedule.optimizer.is_builtin:
-        route = OptimizerRoute(
-            problem, OptimizerSpec.from_schedule(schedule, plan.length.total_steps), schedule.optimizer.batch_size
-        )
-        plan = _with_verification(plan, route)
-    run = execute(plan)
+    run = execute(planner.plan())
     if problem.checkpoint is None:
         return run
     return _with_checkpoint_notes(run, problem, planner.gradient_at_location)
-
-
-def _with_verification(plan: RunPlan, route: OptimizerRoute) -> RunPlan:
-    """Check the route against Python at the start, before any work is lost, and again at points of the run."""
-    route.verify([Sample(0, np.resize(plan.start, (SAMPLED_PATHS, plan.size)))])
-    samples = Samples(sampled_steps(plan.length.total_steps), min(SAMPLED_PATHS, plan.length.paths), plan.size)
-
-    def review() -> Review:
-        route.verify(samples.result())
-        return Review()
-
-    return replace(plan, observers=(samples,), review=review)
 
 
 def _with_checkpoint_notes(run: Run, problem: Quadratic, gradient_at_location: Array | float) -> Run:
@@ -207,11 +187,11 @@ def _run_on_any_problem(
     else:
         options = options.requiring_steps("Nothing says how fast a run with a tail_index relaxes. Give steps.")
         advice = "Lower lr."
-    length = RunLength.as_given(options, _NUMPY_PATHS)
-    spec = OptimizerSpec.from_schedule(schedule, length.total_steps, advice=advice)
+    length = RunLength.as_given(options, _DEFAULT_PATHS, safe_thinning(optimizer, options.steps or 0))
+    spec = OptimizerSpec.from_schedule(schedule, length.total_steps, advice=advice, average=average)
 
     why_no_law = optimizer.never_settles
-    notes: tuple[str, ...] = ()
+    notes: Notes = ()
     if is_heavy(tail_index) and not (optimizer.adaptive and optimizer.is_builtin):
         why_no_law = (
             f"With tail_index = {tail_index:g} the noise has no variance, and nothing is known to bound "
@@ -219,26 +199,21 @@ def _run_on_any_problem(
         )
         if options.max_lag:
             raise InputError(f"{why_no_law} There is then no autocorrelation either. Leave out max_lag.")
-        notes = (why_no_law,)
+        notes = (info("no-variance", why_no_law),)
 
-    def run(route: OptimizerRoute) -> Run:
-        plan = RunPlan(
-            launcher=route.launcher(start.shape[-1], options.threads or core_count()),
-            start=start,
-            length=length,
-            options=options,
-            activity=f"Running {optimizer.label}",
-            errors=NoLaw(why_no_law) if why_no_law else None,
-            last_change=schedule.last_change,
-            has_quantiles=tail_index is not None,
-            method="optimizer",
-            dt=optimizer.lr,
-            times=schedule.times,
-            provenance=Provenance(optimizer=optimizer.name),
-            notes=notes,
-        )
-        return execute(_with_verification(with_average(plan, average), route))
-
-    plain = OptimizerRoute(problem, spec, optimizer.batch_size)
-    calls = length.paths * length.total_steps * optimizer.batch_size
-    return fastest_verified(run, plain.accelerated(start, may_compile=calls > WORTH_COMPILING), plain)
+    plan = RunPlan(
+        dynamics=OptimizerStepper(problem, spec, optimizer.batch_size, start.shape[-1]),
+        start=start,
+        length=length,
+        options=options,
+        activity=f"Running {optimizer.label}",
+        errors=NoLaw(why_no_law) if why_no_law else None,
+        last_change=schedule.last_change,
+        has_quantiles=tail_index is not None,
+        method="optimizer",
+        dt=optimizer.lr,
+        times=schedule.times,
+        provenance=Provenance(optimizer=optimizer.name),
+        notes=notes,
+    )
+    return execute(with_average(plan, average))

@@ -1,140 +1,66 @@
-"""An optimizer on any `Problem`, as a stepper, and the choice of the fastest way to run it."""
+"""An optimizer on any `Problem`, as a stepper."""
 
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
-from sde_sim._support.checks import Array, agree
+from sde_sim._support.checks import Array
 from sde_sim.errors import DivergenceError, InputError
-from sde_sim.integrate.backends.protocol import Launcher
-from sde_sim.integrate.ensemble import numpy_launcher
-from sde_sim.integrate.events import Stopping, StoppingEnsemble
 from sde_sim.integrate.options import RunOptions
-from sde_sim.integrate.solvers import Stepper
-from sde_sim.integrate.traced_steps import TracedStep, trace_optimizer, trace_rule
-from sde_sim.integrate.verification import FastPathDiffers, Sample, verify_rule
+from sde_sim.integrate.stepper import State, Stepper
 from sde_sim.optimizers import Optimizer
-from sde_sim.optimizers.schedule import CoefficientTable, OptimizerSpec
+from sde_sim.optimizers.schedule import OptimizerSpec
 from sde_sim.problems import Objective, Problem, Quadratic, checked_quadratic
-from sde_sim.problems.objective import ObjectiveLoss, TracedGradient
+from sde_sim.problems.objective import ObjectiveLoss
 from sde_sim.problems.problem import HeavyTailed, is_heavy
 from sde_sim.theory.prediction.fixed_point import require_weights
 from sde_sim.theory.prediction.predict import gradient_at_location
+from sde_sim.tracing.program import Value
+from sde_sim.tracing.trace import Draws
 
 
 class OptimizerStepper(Stepper):
-    """Its noise is each path's minibatch gradient, and its time counts the steps."""
+    """Its time counts the steps. Beside x it carries the rule's state, and any running "average"."""
 
-    dt = 1.0
-
-    def __init__(self, problem: Problem, spec: OptimizerSpec, batch_size: int) -> None:
-        self._problem = problem
+    def __init__(self, problem: Problem, spec: OptimizerSpec, batch_size: int, size: int) -> None:
+        self.problem = problem
+        self.size = size
+        self.reported = "average" if spec.average else "x"
+        self.largest_value = min(max(spec.divergence_distance, 1e12), 1e75) ** 2  # v is a square.
         self._spec = spec
         self._batch_size = batch_size
-        self.lr = 0.0  # that of the latest step
 
-    def init(self, x: Array) -> None:
-        from .kernels.rules import OptimizerState  # Numba is slow to import.
+    @property
+    def is_independent(self) -> bool:  # type: ignore[override]
+        return self.problem.is_independent
 
-        paths, self._size = x.shape
-        self._coefficients = CoefficientTable(self._spec)
-        self._state = OptimizerState(self._spec.rule, np.tile(self._spec.groups(slice(0, self._size)), paths))
+    def init(self, points: Array, paths: slice) -> State:
+        rule = self._spec.rule
+        starts = zip(rule.state_names, rule.state.values(), strict=True)
+        return {"x": points, self.reported: points} | {
+            name: np.full(points.shape, float(start)) for name, start in starts
+        }
 
-    def state(self, name: str) -> Array:
-        """Return one of the rule's named states, such as Adam's "v", with a row for each path."""
-        return self._state.state[name].reshape(-1, self._size)
+    def shared(self, first: int, steps: int) -> Array:
+        return self._spec.table(first, steps)
 
-    def keep_paths(self, kept: Array) -> None:
-        self._state.keep(np.repeat(kept, self._size))
+    def take_step(self, shared: Value, state: State, draws: Draws) -> State:
+        return self.moved(shared, state, self.problem.minibatch_gradient(state["x"], self._batch_size, draws))
 
-    def draw_noise(self, step: int, x: Array, rng: np.random.Generator) -> Array:
-        return self._problem.minibatch_gradient(x, self._batch_size, rng)
-
-    def step(self, t: float, x: Array, gradient: Array) -> Array:
-        moved = x.copy()
-
-        def take_one_step(table: Array, _: int) -> int:
-            self.lr = table[0, 0]
-            return self._state.move(table, 0, moved.ravel(), gradient.ravel(), self._coefficients.divergence_distance)
-
-        self._coefficients.advance(1, take_one_step)
+    def moved(self, shared: Value, state: State, gradient: Value) -> State:
+        """Return the next state, for a gradient that has been drawn."""
+        spec, x = self._spec, state["x"]
+        moved = spec.rule.on_symbols(shared, {**state, "gradient": gradient, "scale": spec.scale, "decay": spec.decay})
+        # A NaN in the gradient must reach x, whatever the rule makes of it.
+        moved["x"] = x + (moved.pop("change") + (gradient - gradient))
+        if spec.average:
+            moved["average"] = state["average"] + shared[-2] * (moved["x"] - state["average"])
         return moved
 
     def divergence(self, step: int, before: Array) -> DivergenceError:
         return self._spec.divergence(step)
-
-
-@dataclass(frozen=True, eq=False)
-class OptimizerRoute:
-    """One way to run an optimizer on a problem: with plain calls, with a compiled gradient, or with a traced step."""
-
-    problem: Problem
-    spec: OptimizerSpec
-    batch_size: int
-    traced: TracedGradient | None = None
-    traced_step: TracedStep | None = None
-
-    def accelerated(self, start: Array, *, may_compile: bool) -> Self:
-        """Return the route with an Objective's gradient traced, or else compiled if that is worth Numba's seconds."""
-        from sde_sim.tracing.untraced import compile_gradient  # Numba is slow to import.
-
-        loss = self.problem
-        if not isinstance(loss, ObjectiveLoss):
-            return self
-        points = np.atleast_2d(start)[:1]
-        traced = TracedGradient.from_loss(loss, points.shape[1])
-        if traced is not None and (step := trace_optimizer(traced, self.spec, self.batch_size)):
-            return replace(self, traced=traced, traced_step=step)
-        if not may_compile or loss.objective.vectorised:
-            return self
-        loop = compile_gradient(loss.objective.stochastic_gradient)
-        if loop is None:
-            return self
-        try:
-            loop(np.array(points), 1, np.random.default_rng(0))
-        except Exception:  # Numba compiles at the first call, and its errors have no common base.
-            return self
-        return replace(self, problem=ObjectiveLoss(loss.objective, loop))
-
-    def launcher(self, size: int, threads: int, stopping: Stopping | None = None) -> Launcher[StoppingEnsemble]:
-        from sde_sim.integrate.backends.numba.ensemble import numba_launcher
-
-        stepper = OptimizerStepper(self.problem, self.spec, self.batch_size)
-        fused = numba_launcher(stepper, self.traced_step, size, threads, stopping=stopping)
-        backend = "arrays+numba" if self.is_compiled else "arrays"
-        independent = self.traced is not None and self.traced.entrywise
-        return fused or numpy_launcher(stepper, size, backend, independent=independent, stopping=stopping)
-
-    @property
-    def is_compiled(self) -> bool:
-        return isinstance(self.problem, ObjectiveLoss) and self.problem.compiled_gradient is not None
-
-    def verify(self, samples: list[Sample]) -> None:
-        """Check at these points that the gradient and the update are what Python gives."""
-        rng = np.random.default_rng(0)
-
-        def gradient(points: Array) -> Array:
-            return self.problem.minibatch_gradient(points, self.batch_size, rng)
-
-        for _, points in samples:
-            if not self._gradients_agree(points):
-                raise FastPathDiffers
-        verify_rule(self.spec, samples, gradient, trace_rule(self.spec) if self.traced else None)
-
-    def _gradients_agree(self, points: Array) -> bool:
-        if self.traced is not None:
-            try:
-                return agree(*self.traced.with_same_draws(points))
-            except ValueError:  # It asked for other draws than in its trace. A real error will show in the plain run.
-                return False
-        if isinstance(self.problem, ObjectiveLoss) and self.is_compiled:
-            routes = self.problem, ObjectiveLoss(self.problem.objective)
-            compiled, plain = (route.minibatch_gradient(points, 2, np.random.default_rng(0)) for route in routes)
-            return agree(compiled, plain)
-        return True
 
 
 def problem_and_start(
@@ -157,8 +83,7 @@ def problem_and_start(
         points = np.atleast_1d(check.real_array("x0", x0))
         start, options = options.with_start(points, np.zeros(points.shape[-1]))
         optimizer.require_size(start.shape[-1])
-        problem = ObjectiveLoss(subject)
-        problem.require_own_noise(np.atleast_2d(start)[0])
+        problem = ObjectiveLoss(subject, np.array(np.atleast_2d(start)[0]), options.tensor_device)
     else:
         quadratic = checked_quadratic(subject)
         require_weights(quadratic, optimizer)

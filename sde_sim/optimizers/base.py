@@ -350,8 +350,6 @@ def _check_subclass(optimizer: Optimizer) -> None:
                 "other settings are numbers, or tuples of them."
             )
     read = names_read(kind.update)
-    if "random" in read:
-        warn(f"{kind.label}'s update draws random numbers, which `rng` does not seed.", AssumptionWarning)
     parent = next(
         owner for owner in kind.__mro__ if str(owner.__module__).startswith("sde_sim.optimizers.") and owner is not kind
     )

@@ -1,4 +1,4 @@
-"""An update rule: named state and one elementwise function, from which every kernel is compiled."""
+"""An update rule: named state and one elementwise function, which is traced into a program."""
 
 import inspect
 import numbers
@@ -6,7 +6,7 @@ from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,8 +14,13 @@ import numpy as np
 from sde_sim._support.checks import Array
 from sde_sim._support.code import fingerprint, plain_function
 from sde_sim.errors import InputError
+from sde_sim.tracing.evaluation import SymbolArrays
+from sde_sim.tracing.namespace import Namespace
+from sde_sim.tracing.program import SHARED, Graph, Program, Untraceable, Value
+from sde_sim.tracing.symbols import input_symbol, lifted
+from sde_sim.tracing.trace import trace
 
-Number: TypeAlias = Any  # a float in a kernel; outside one, also an array over steps, or a tensor
+Number: TypeAlias = Any  # a float, an array over steps, or a symbol
 Coefficients: TypeAlias = Any  # a named tuple of Numbers, whose fields each rule chooses
 Values = Mapping[str, Number | tuple[Number, ...]]  # the coefficients by name
 
@@ -77,9 +82,81 @@ class Rule:
         fields = namedtuple("fields", values, rename=True)  # type: ignore[misc]
         return fields(*values.values())
 
+    @property
+    def state_names(self) -> list[str]:
+        """The names of the state among the inputs and outputs of `program`."""
+        return [f"state {name}" for name in self.state]
+
+    def outputs(
+        self, update: Callable[..., Number], row: Sequence[Number], inputs: Mapping[str, Number]
+    ) -> dict[str, Number]:
+        """Call an update for one coordinate, with the inputs and the outputs of `program`."""
+        c = self.settings(row, inputs["scale"], inputs["decay"])
+        names = ["x", "gradient", *["noise size"] * self.sees_noise, *self.state_names]
+        result = update(c, *(inputs[name] for name in names))
+        results = result if type(result) in (tuple, list) and self.state else [result]
+        if len(results) != 1 + len(self.state) or any(each is None or np.ndim(each) for each in results):
+            expected = ", ".join(["the change in x", *self.state])
+            raise InputError(
+                f"{self.label}'s update must return numbers: {expected}. It returns {len(results)} of another kind or count."
+            )
+        return dict(zip(["change", *self.state_names], results, strict=True))
+
+    @cached_property
+    def program(self) -> Program:
+        """The update for one coordinate. Its shared input is a row of the table.
+
+        Its other inputs are "x", "gradient", "noise size", "scale", "decay" and the state, and its outputs are "change"
+        and the state.
+        """
+        return _traced_builtin(self) if is_builtin(self.update) else _traced(self)
+
+    def on_symbols(self, row: Value, inputs: Mapping[str, Value]) -> dict[str, Value]:
+        """Apply `program` to each entry of some symbols, or constants, that broadcast against inputs["x"]."""
+        x = inputs["x"]
+        columns = {name: np.reshape(value, (-1, 1)) for name, value in inputs.items()}
+        outputs = SymbolArrays(x.graph).evaluator(self.program)(columns | {SHARED: row[None]})
+        return {
+            name: np.broadcast_to(lifted(x.graph, value), (x.size, 1)).reshape(x.shape)
+            for name, value in outputs.items()
+        }
+
     def initial_state(self, size: int, dtype: str = "float64") -> Array:
         """Return the state of `size` coordinates, with one row for each name."""
         return np.repeat(np.array([*self.state.values()], dtype)[:, None], size, axis=1)
+
+
+def _traced(rule: Rule) -> Program:
+    from sde_sim.tracing.machine_code import why_no_machine_code  # LLVM is slow to import.
+
+    graph = Graph()
+    names = ["x", "gradient", "noise size", "scale", "decay", *rule.state_names]
+
+    def run(graph: Graph) -> dict[str, Number]:
+        row = [input_symbol(graph, SHARED, (), column) for column in range(sum(width or 1 for _, width in rule.widths))]
+        return rule.outputs(update, row, {name: input_symbol(graph, name, ()) for name in names})
+
+    namespace = Namespace(graph)
+    update = namespace.adapted(rule.update)
+    try:
+        if source := namespace.source_of_randomness():
+            raise Untraceable(f"it draws random numbers, from {source}, which rng would not seed")
+        program = trace(run, graph)
+        if reason := why_no_machine_code(program.split()[1]):
+            raise Untraceable(reason)
+    except InputError:
+        raise
+    except (Exception, Untraceable) as error:
+        reason = str(error) if isinstance(error, Untraceable) else f"it raises {error!r}"
+        raise InputError(
+            f"{rule.label}'s update cannot be compiled, because {reason}. It may use arithmetic, `if`, math, NumPy's "
+            "functions of numbers, and functions that do likewise. The numeric fields of its dataclass are "
+            f"{', '.join(f'c.{name}' for name, _ in rule.widths)}."
+        ) from error
+    return program
+
+
+_traced_builtin = cache(_traced)  # A user's is traced anew, since what it reads may have changed.
 
 
 def is_builtin(definition: object) -> bool:

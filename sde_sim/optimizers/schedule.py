@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,7 +13,10 @@ from sde_sim._support.checks import Array
 from sde_sim._support.memory import require_memory
 from sde_sim._support.text import brief
 from sde_sim.errors import DivergenceError, InputError
+from sde_sim.tracing.evaluation import Arrays
+from sde_sim.tracing.program import SHARED
 
+from .averaging import Average
 from .base import Optimizer
 from .rule import Rule, Values, as_table
 from .settings import require_size
@@ -21,6 +24,7 @@ from .settings import require_size
 ByStep = ArrayLike | Callable[[int], ArrayLike]  # one number, a value for each step, or a function of the step
 Changes = Mapping[str, ByStep]  # what users pass as `schedule`
 _LONGEST_TABLE = 2**13  # steps
+_CHECKED_STEPS = 12
 
 
 def values_by_step(
@@ -135,20 +139,53 @@ class OptimizerSpec:
     decay: float | Array
     divergence_distance: float = np.inf  # a path that moves this far has diverged
     advice: str = ""  # what the error says if the run diverges
+    average: Average | None = None  # which the run reports in place of the weights
 
     @classmethod
-    def from_schedule(
-        cls, schedule: Schedule, steps: int, divergence_distance: float = np.inf, advice: str = ""
-    ) -> Self:
+    def from_schedule(cls, schedule: Schedule, steps: int, **others: Any) -> Self:
         optimizer = schedule.optimizer
-        return cls(
+        spec = cls(
             rule=optimizer.update_rule(),
             coefficients=schedule.coefficients,
             steps=steps,
             scale=optimizer.lr_scales,
             decay=optimizer.weight_decays,
-            divergence_distance=divergence_distance,
-            advice=advice,
+            **others,
+        )
+        if not optimizer.is_builtin:
+            spec._verify()
+        return spec
+
+    def _verify(self) -> None:
+        """Hold the traced update against Python, for made-up coordinates that carry their state through some steps."""
+        rng = np.random.default_rng(0)
+        evaluate = Arrays().evaluator(self.rule.program)
+        state = dict(zip(self.rule.state_names, self.rule.state.values(), strict=True))
+        for step in np.unique(np.geomspace(1, max(self.steps, 1), _CHECKED_STEPS).astype(int) - 1)[: self.steps]:
+            row = as_table(self.coefficients(int(step), 1))[:1]
+            x, gradient = rng.normal(size=2)
+            inputs = {"x": x, "gradient": gradient, "scale": np.ravel(self.scale)[0], "decay": np.ravel(self.decay)[0]}
+            inputs |= {name: np.float64(value) for name, value in state.items()}
+            traced = evaluate({name: np.reshape(value, (1, 1)) for name, value in inputs.items()} | {SHARED: row})
+            try:
+                with np.errstate(all="ignore"):
+                    expected = self.rule.outputs(self.rule.update, list(row[0]), inputs)
+            except (ArithmeticError, ValueError, IndexError):  # The program gives NaN there, if a run gets there.
+                continue
+            if not check.agree(
+                np.array([[each.item() for each in traced.values()]]), np.array([[*expected.values()]], float)
+            ):
+                raise InputError(
+                    f"{self.rule.label}'s update does not give the same values each time that it is called. "
+                    "Keep its settings in the optimizer's fields, and what it remembers in its state."
+                )
+            state = {name: expected[name] for name in state}
+
+    def table(self, first: int, steps: int) -> Array:
+        """Return a row for each step, or one for all: the rule's coefficients, the average's weight, and the distance."""
+        weight = self.average.weight(np.arange(first + 1, first + steps + 1)) if self.average else 0.0
+        return as_table(
+            {**self.coefficients(first, steps), "average weight": weight, "distance": self.divergence_distance}
         )
 
     def divergence(self, step: int) -> DivergenceError:
@@ -167,13 +204,13 @@ class OptimizerSpec:
 class CoefficientTable:
     """The coefficients of an update rule, with a row for each step. It remembers how far its ensemble has come."""
 
-    def __init__(self, spec: OptimizerSpec, dtype: str = "float64") -> None:
+    def __init__(self, spec: OptimizerSpec, convert: Callable[[Array], Array] = np.asarray) -> None:
+        """`convert` makes of the spec's table the one that a kernel reads."""
         self._spec = spec
-        self._dtype = dtype
+        self._convert = convert
         self._done = 0
         self._table = np.empty((0, 0))
         self._covered = range(0)  # the steps that the table is for
-        self.divergence_distance = np.dtype(dtype).type(min(spec.divergence_distance, float(np.finfo(dtype).max)))
 
     def tables(self, steps: int) -> Iterator[tuple[Array, int]]:
         """Yield tables for the next steps, each with the number of steps that it is for. One row may serve for all."""
@@ -181,7 +218,7 @@ class CoefficientTable:
         while self._done < end:
             if self._done not in self._covered:
                 self._covered = range(self._done, min(self._done + _LONGEST_TABLE, self._spec.steps))
-                self._table = as_table(self._spec.coefficients(self._done, len(self._covered)), self._dtype)
+                self._table = self._convert(self._spec.table(self._done, len(self._covered)))
             taken = min(end, self._covered.stop) - self._done
             yield self._table[min(self._done - self._covered.start, len(self._table) - 1) :], taken
             self._done += taken

@@ -9,6 +9,9 @@ from numpy.typing import ArrayLike
 from sde_sim._support.checks import Array, real_array
 from sde_sim.errors import InputError
 from sde_sim.linalg import Dense, Operator
+from sde_sim.tracing.array_functions import indexed
+from sde_sim.tracing.program import Value
+from sde_sim.tracing.trace import Draws
 
 
 class NoiseShape(NamedTuple):
@@ -34,12 +37,12 @@ class Examples:
             raise InputError(f"X must have shape (n, d) and y shape (n,), got {features.shape} and {targets.shape}.")
         return cls(features, targets.ravel())
 
-    def draw_gradients(self, points: Array, rng: np.random.Generator) -> Array:
-        """Return at each point the gradient of one random example."""
-        rows = rng.integers(len(self.targets), size=len(points))
-        features = self.features[rows]
-        residuals = (features * points).sum(axis=1) - self.targets[rows]
-        return residuals[:, None] * features
+    def minibatch_gradient(self, point: Value, batch_size: int, rng: Draws) -> Value:
+        """Return the mean gradient of some random examples, at the symbol for one path's point, which is a row."""
+        rows = rng.integers(len(self.targets), size=batch_size)
+        features = indexed(self.features, rows)
+        residuals = (features * point).sum(axis=1) - indexed(self.targets, rows)
+        return (residuals[:, None] * features).mean(axis=0, keepdims=True)
 
     def deviations(self, x: Array) -> Array:
         """Return each example's gradient at x, less their mean."""

@@ -20,6 +20,8 @@ from sde_sim.errors import InputError
 from sde_sim.laws.gaussian import Gaussian, checked_gaussian, dimension, sum_over_modes
 from sde_sim.linalg import Dense, Diagonal, Operator, as_operator
 from sde_sim.linalg.lanczos import Quadrature
+from sde_sim.tracing.program import Value
+from sde_sim.tracing.trace import Draws
 
 from .curvature import Curvature, CurvaturePolicy, SpectrumNodes, curvature_from_matrix, require_dense
 from .least_squares import Examples, NoiseShape
@@ -501,16 +503,20 @@ class Quadratic(Problem):
             arrays |= vars(self.checkpoint)
         FORMAT.write(path, arrays)
 
-    def loss(self, points: Array) -> Array:
-        shifts = points - self.location
-        return np.asarray(((self.hessian_operator.apply(shifts) / 2 + self.gradient_at_location) * shifts).sum(axis=-1))
+    @property
+    def is_independent(self) -> bool:
+        return self.is_diagonal and self.examples is None
 
-    def gradient(self, points: Array) -> Array:
+    def loss(self, points: Value) -> Value:
+        shifts = points - self.location
+        return ((self.hessian_operator.apply(shifts) / 2 + self.gradient_at_location) * shifts).sum(axis=-1)
+
+    def gradient(self, points: Value) -> Value:
         return self.hessian_operator.apply(points - self.location) + self.gradient_at_location
 
-    def minibatch_gradient(self, points: Array, batch_size: int, rng: np.random.Generator) -> Array:
+    def minibatch_gradient(self, points: Value, batch_size: int, rng: Draws) -> Value:
         if self.examples is not None:
-            return np.divide(sum(self.examples.draw_gradients(points, rng) for _ in range(batch_size)), batch_size)
+            return self.examples.minibatch_gradient(points, batch_size, rng)
         noise = self._noise_root.apply(rng.standard_normal(points.shape))
         return self.gradient(points) + noise / math.sqrt(batch_size)
 

@@ -12,18 +12,19 @@ from numpy.typing import ArrayLike
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import EPSILON, Array, Seed, frozen
+from sde_sim._support.devices import Device
 from sde_sim._support.memory import require_memory
-from sde_sim._support.progress import Progress
-from sde_sim._support.text import summary
+from sde_sim._support.notes import info
+from sde_sim._support.result import Result, Summary
 from sde_sim.errors import InputError
-from sde_sim.integrate.brownian import Brownian, Increment
+from sde_sim.integrate.observers import Trajectories
 from sde_sim.integrate.options import RunOptions, whole_steps
-from sde_sim.integrate.sde import SDE, Diffusion, linear_as_diffusion
-from sde_sim.integrate.solver_runs import WORTH_COMPILING
+from sde_sim.integrate.run_paths import Layout
+from sde_sim.integrate.sde import SDE, Diffusion, linear_as_diffusion, takes_time
 from sde_sim.integrate.solvers import EulerMaruyama, Heun, Milstein, Solver, StochasticRungeKutta, choose_solver
-from sde_sim.integrate.terms import PlainTerm
-from sde_sim.integrate.verification import SAMPLED_PATHS, Sample, fastest_verified, sampled_steps, verify_solver
+from sde_sim.integrate.step_error import coupled_runs
 from sde_sim.laws.ornstein_uhlenbeck import OrnsteinUhlenbeck
+from sde_sim.tracing.user_function import UserFunction
 
 _DEFAULT_PATHS = 4000
 _FEWEST_PATHS = 16
@@ -31,10 +32,11 @@ _REFINEMENT = 16  # of the reference run's step, over the shortest that is studi
 _GROUPS = 32  # of paths, for the jackknife
 _RESOLVED = 3  # standard errors
 _MOST_STEPS = 10**7
+_WIDEST_RANGE = 2**16  # A long step holds the draws of all the short ones in it.
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class OrderStudy:
+class OrderStudy(Result):
     """The result of `order_study`. Each array has one entry for each step size, in the order given.
 
     Attributes
@@ -55,7 +57,7 @@ class OrderStudy:
     paths : int
     seed : int or None
         As `rng`, it repeats the study.
-    notes : tuple of str
+    notes : tuple of Note
     """
 
     dt: Array
@@ -73,9 +75,8 @@ class OrderStudy:
     reference: str
     paths: int
     seed: int | None
-    notes: tuple[str, ...]
 
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         def order(value: float, error: float, expected: float) -> str:
             measured = "not measured" if math.isnan(value) else f"{value:.2f} +/- {error:.2g}"
             return f"{measured}, in theory {expected:g}"
@@ -89,7 +90,7 @@ class OrderStudy:
             weak = f"{self.weak_errors[index]:.4g} +/- {self.weak_standard_errors[index]:.2g}"
             rows[f"dt = {dt:.6g}"] = f"strong error {strong}, weak error {weak}"
         title = f'Orders of "{self.method}" on {self.paths:,} paths, against {self.reference}'
-        return "\n  Note: ".join([summary(title, rows), *self.notes])
+        return title, rows
 
 
 def order_study(
@@ -101,6 +102,9 @@ def order_study(
     method: str | None = None,
     exact: Callable[[float, Array], ArrayLike] | None = None,
     paths: int | None = None,
+    threads: int | None = None,
+    backend: str = "numba",
+    device: Device = None,
     progress: bool | None = None,
     rng: Seed = None,
 ) -> OrderStudy:
@@ -125,7 +129,7 @@ def order_study(
         each noise. Without it, the reference is the best solver for the SDE, at a sixteenth of the shortest step.
     paths : int, default 4000
         The number of Brownian paths.
-    progress, rng
+    threads, backend, device, progress, rng
         As in `simulate`.
 
     Returns
@@ -139,7 +143,9 @@ def order_study(
     >>> [round(order_study(gbm, method=name, **settings).strong_order, 1) for name in ("euler", "milstein")]
     [0.5, 1.0]
     """
-    options = RunOptions.checked(paths=paths, progress=progress, rng=rng)
+    options = RunOptions.checked(
+        paths=paths, threads=threads, backend=backend, device=device, progress=progress, rng=rng
+    )
     if not isinstance(process, Diffusion | OrnsteinUhlenbeck):
         raise InputError(f"order_study takes a Diffusion or a linear SDE, not a {type(process).__name__}.")
     start, options = options.with_start(x0, np.zeros(process.dim) if isinstance(process, Diffusion) else process.start)
@@ -156,20 +162,29 @@ def order_study(
     )
     start = np.broadcast_to(start, (paths, process.dim))
 
-    def study(sde: SDE) -> OrderStudy:
-        kind = choose_solver(method, sde)
-        solvers = [kind(sde, until / count) for count in steps]
-        if exact is None:
-            solvers.append(_best_solver(sde)(sde, until / max(steps) / _REFINEMENT))
-        else:
-            _solution(exact, sde, until, np.zeros((1, sde.noises)))  # A mistake in it shows before the work.
-        ends, w = _solve_together(solvers, start, until, options)
-        truth = ends.pop() if exact is None else _solution(exact, sde, until, w)
-        reference = "the exact solution" if exact else f'"{solvers[-1].name}" at dt = {solvers[-1].dt:.6g}'
-        return _summarise(solvers[0], np.array(ends) - truth, truth, until / np.array(steps), reference, options.seed)
-
-    plain = SDE.plain(process, start, until / max(steps))
-    return fastest_verified(study, plain.accelerated(may_compile=paths * max(steps) > WORTH_COMPILING / 10), plain)
+    sde = SDE(process, start, options.tensor_device)
+    studied = choose_solver(method, sde, until / max(steps))
+    solvers = [type(studied)(sde, until / count) for count in steps]
+    if exact is None:
+        solvers.append(_best_solver(studied)(sde, studied.dt / _REFINEMENT))
+        *ends, truth = _ends(solvers, start, until, options)
+        reference = f'"{solvers[-1].name}" at dt = {solvers[-1].dt:.6g}'
+    else:
+        # It is tried at once, so that a mistake in it shows before the work.
+        solution = UserFunction(
+            "exact",
+            exact,
+            np.zeros(sde.noises),
+            shape=(sde.dim,),
+            may_take_a_number=True,
+            takes_time=takes_time("exact", exact),
+        )
+        ends = _ends(solvers, start, until, options)
+        truth = solution(until, _brownian_ends(studied, until, paths, options))
+        if not np.isfinite(truth).all():
+            raise InputError("exact gave a value that is not finite.")
+        reference = "the exact solution"
+    return _summarise(studied, np.array(ends) - truth, truth, until / np.array(steps), reference, options.seed)
 
 
 def _step_counts(until: float, dt: ArrayLike) -> list[int]:
@@ -178,6 +193,8 @@ def _step_counts(until: float, dt: ArrayLike) -> list[int]:
         raise InputError("An order needs two or more different step sizes, such as dt=[2**-5, 2**-6, 2**-7].")
     if max(steps) > _MOST_STEPS:
         raise InputError(f"The shortest dt needs {max(steps):,} steps, over the limit of {_MOST_STEPS:,}. Raise it.")
+    if max(steps) > _WIDEST_RANGE * min(steps):
+        raise InputError(f"The longest dt may be at most {_WIDEST_RANGE:,} times the shortest. Leave some out.")
     for count in steps:
         if max(steps) % count:
             raise InputError(
@@ -187,68 +204,27 @@ def _step_counts(until: float, dt: ArrayLike) -> list[int]:
     return steps
 
 
-def _best_solver(sde: SDE) -> type[Solver]:
+def _best_solver(studied: Solver) -> type[Solver]:
     candidates = (StochasticRungeKutta, Milstein, Heun, EulerMaruyama)
-    return next(solver for solver in candidates if solver.suits(sde.noise, sde.calculus))
+    return next(solver for solver in candidates if solver.suits(studied.noise, studied.sde.calculus))
 
 
-def _solution(exact: Callable[[float, Array], ArrayLike], sde: SDE, until: float, w: Array) -> Array:
-    values = PlainTerm.for_points_like(w[0], "exact", exact, (sde.dim,))(until, w)
-    if not np.isfinite(values).all():
-        raise InputError("exact gave a value that is not finite.")
-    return values
+def _ends(solvers: list[Solver], start: Array, until: float, options: RunOptions) -> list[Array]:
+    """Return each solver's end points, on the same Brownian paths."""
+
+    def watch(solver: Solver, layout: Layout) -> tuple[Trajectories]:
+        return (Trajectories([round(until / solver.dt)], layout.paths, layout.size),)
+
+    runs = coupled_runs(solvers, start, watch, until=until, options=options, activity="Solving")
+    return [observer.result()[0] for (observer,) in runs]
 
 
-class _Level:
-    """One solver's paths. It gathers the shortest steps' increments until they make up one of its own."""
-
-    def __init__(self, solver: Solver, start: Array, until: float, shortest: float) -> None:
-        self.solver = solver
-        self.x = np.array(start)
-        self.samples: list[Sample] = []
-        self._sampled_steps = sampled_steps(round(until / solver.dt))
-        self._parts = round(solver.dt / shortest)
-        self._gathered = 0
-        self._increment = Increment(0.0)
-        self._steps_done = 0
-
-    def add(self, increment: Increment) -> None:
-        share = self._gathered / (self._gathered + 1)
-        self._increment = self._increment.then(increment, share) if self._gathered else increment
-        self._gathered = (self._gathered + 1) % self._parts
-        if self._gathered:
-            return
-        if self._steps_done in self._sampled_steps:
-            self.samples.append(Sample(self._steps_done, self.x[:SAMPLED_PATHS].copy()))
-        moved = self.solver.step(self.solver.time_at(self._steps_done), self.x, self._increment)
-        self._steps_done += 1
-        if not np.isfinite(moved).all():
-            raise self.solver.divergence(self._steps_done, self.x[~np.isfinite(moved).all(axis=1)])
-        self.x = moved
-
-
-def _solve_together(
-    solvers: list[Solver], start: Array, until: float, options: RunOptions
-) -> tuple[list[Array], Array]:
-    """Return each solver's end points, and the Brownian motions' values at the end. No path is stored."""
-    sde = solvers[0].sde
-    verify_solver(solvers[0], [Sample(0, sde.probes)])
-    shortest = min(solver.dt for solver in solvers)
-    steps = round(until / shortest)
-    brownian = Brownian(shortest, has_levy_area=any(solver.uses_levy_area for solver in solvers))
-    levels = [_Level(solver, start, until, shortest) for solver in solvers]
-    rng = np.random.default_rng(options.key)
-    w = np.zeros((len(start), sde.noises))
-    with Progress(options.progress, "Solving") as display, np.errstate(over="ignore", invalid="ignore"):
-        for step in range(steps):
-            increment = brownian.increment(step, list(rng.standard_normal((brownian.draws, *w.shape))))
-            w += increment.dw
-            for level in levels:
-                level.add(increment)
-            display.update((step + 1) / steps)
-    for level in (levels[0], levels[-1]):
-        verify_solver(level.solver, level.samples)
-    return [level.x for level in levels], w
+def _brownian_ends(finest: Solver, until: float, paths: int, options: RunOptions) -> Array:
+    """Return the Brownian motions' values at the end, by solving dx = dW with the same draws as the finest solver."""
+    start = np.zeros((paths, finest.sde.noises))
+    motion = SDE(Diffusion(np.zeros_like, 1.0, dim=finest.sde.noises), start)
+    kind = StochasticRungeKutta if finest.uses_levy_area else EulerMaruyama
+    return _ends([kind(motion, finest.dt)], start, until, options)[0]
 
 
 class _Fit(NamedTuple):
@@ -282,25 +258,27 @@ def _summarise(solver: Solver, errors: Array, truth: Array, dt: Array, reference
     weak = _fit(errors, lambda means: np.linalg.norm(means, axis=1), dt)
     # Noise alone gives a mean of this length.
     noise_in_mean = np.sqrt(errors.var(axis=1, ddof=1).sum(axis=1) / paths)
-    expected = solver.orders[solver.sde.noise]
-    notes = []
+    expected = solver.orders[solver.noise]
+    notes = {}
     if strong.errors.min() <= 1000 * EPSILON * np.abs(truth).max():
-        notes.append("The errors are no larger than rounding, so they show no order. The method may be exact here.")
+        notes["errors-in-rounding"] = (
+            "The errors are no larger than rounding, so they show no order. The method may be exact here."
+        )
         strong = strong._replace(order=math.nan, order_error=math.nan)
         weak = weak._replace(order=math.nan, order_error=math.nan)
     elif (unresolved := weak.errors < _RESOLVED * noise_in_mean).any():
-        notes.append(
+        notes["weak-error-in-noise"] = (
             f"The weak error at dt = {dt[unresolved].max():g} is lost in the sampling noise, so it shows no order. "
             "Raise paths, or use longer steps. If the method gets this SDE's mean exactly, nothing will show one."
         )
         weak = weak._replace(order=math.nan, order_error=math.nan)
     if strong.order + _RESOLVED * strong.order_error < expected.strong - 0.25:
-        notes.append(
+        notes["order-too-low"] = (
             "The strong order is well below the theory's. The steps may be too long, the functions may not be smooth, "
             "or the reference may solve another SDE, as Ito's solution does for Stratonovich's."
         )
     elif strong.order - _RESOLVED * strong.order_error > expected.strong + 0.25:
-        notes.append(
+        notes["order-too-high"] = (
             "The strong order is well above the theory's. At these steps a term of higher order may still be the "
             "largest, or the leading term may vanish for this SDE. Shorter steps tell which."
         )
@@ -320,5 +298,5 @@ def _summarise(solver: Solver, errors: Array, truth: Array, dt: Array, reference
         reference=reference,
         paths=paths,
         seed=seed,
-        notes=tuple(notes),
+        notes=tuple(info(code, text) for code, text in notes.items()),
     )

@@ -13,7 +13,6 @@ from sde_sim._support.result import Result, Summary
 from sde_sim.errors import InputError
 from sde_sim.integrate.driver import Block, Observer, drive
 from sde_sim.integrate.options import core_count, optional_count, seed_and_key
-from sde_sim.integrate.verification import Sample, sampled_steps, verify_rule
 from sde_sim.optimizers import Optimizer, checked_optimizer
 from sde_sim.optimizers.schedule import Changes, OptimizerSpec, Schedule
 
@@ -126,10 +125,6 @@ def twin_runs(
     workers = (optional_count("threads", threads) or core_count()) if task.thread_safe else 1
     spec = OptimizerSpec.from_schedule(Schedule(optimizer, schedule, steps), steps)
     require_memory(64 * optimizer.batch_size, f"A batch of {optimizer.batch_size:,} examples")
-
-    # The twins' own gradients stay inside their kernels, so a user's update is checked on stand-ins for them.
-    stand_ins = np.random.default_rng(0).normal(size=(1, max(optimizer.per_coordinate.values(), default=4)))
-    verify_rule(spec, [Sample(step, stand_ins) for step in sampled_steps(steps)], gradient=np.sin)
 
     def launch(block: Block) -> Trial:
         generator = np.random.default_rng([key, block.paths.start])

@@ -5,15 +5,15 @@ The weights are one flat vector: the first layer as (inputs + 1, hidden) with it
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim.integrate.backends.numba.compiler import inlined, summing_kernel
+from sde_sim.integrate.backends.numba.compiler import call_machine_code, inlined, kernel, summing_kernel
+from sde_sim.optimizer_runs.kernels.rules import ROW
 
 HALF_SQUARED, SQUARED, CROSS_ENTROPY, COSINE = range(4)
-MOVE_ALL: Any = None  # `moving_with` replaces it with an optimizer's step
 
 
 class Shape(NamedTuple):
@@ -95,12 +95,23 @@ def loss_and_gradient(shape: Shape, x: Array, features: Array, targets: Array, r
     return float(total / rows.size)
 
 
+@kernel
 def train(
-    shape: Shape, x: Array, groups: Array, state: Array, data: tuple[Array, Array], batches: Array, table: Array
+    shape: Shape,
+    x: Array,
+    gradient: Array,
+    data: tuple[Array, Array],
+    batches: Array,
+    code: int,
+    addresses: Array,
+    table: Array,
 ) -> None:
-    """Take one optimizer step in place for each row of `batches`, which holds the indices of its examples."""
+    """Take one optimizer step in place for each row of `batches`, which holds the indices of its examples.
+
+    `code` is the address of a `RuleCode`, whose `addresses` point at x and the gradient.
+    """
     features, targets = data
-    gradient = np.empty(x.size)
     for step in range(len(batches)):
         loss_and_gradient(shape, x, features, targets, batches[step], gradient)
-        MOVE_ALL(table, step, groups, None, x, gradient, None, state, np.inf)
+        addresses[ROW] = table[min(step, len(table) - 1)].ctypes.data
+        call_machine_code(code, addresses.ctypes.data, x.size)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim.optimizer_runs.kernels.rules import move_all, moving_with
+from sde_sim.optimizer_runs.kernels.rules import OptimizerState
 from sde_sim.optimizers.schedule import OptimizerSpec
 
 from . import network_kernel as network
@@ -46,17 +46,21 @@ class NetworkTwins:
         self._layer_ends = np.cumsum([part.size for part in layers.values()])
         size = int(self._layer_ends[-1])
         spec.require_size(size)
-        rule = spec.rule
-        self._kernel = moving_with(network.train, move_all(rule))
-        self._groups = spec.groups(slice(0, size))
         self.weights = np.tile(np.concatenate(list(layers.values())), (2, 1))
-        self._states = np.stack([rule.initial_state(size)] * 2)
-        named = dict(zip(rule.state, self._states.swapaxes(0, 1), strict=True))
-        self._second_moments = named.get(SECOND_MOMENT, np.zeros((2, 1)))
+        self._gradient = np.empty(size)
+        self._optimizers = [OptimizerState(spec.rule, spec.groups(slice(0, size))) for _ in self.weights]
+        self._code = self._optimizers[0].code
+        self._addresses = [
+            each.addresses(x, self._gradient) for each, x in zip(self._optimizers, self.weights, strict=True)
+        ]
+        self._second_moments = [each.state.get(SECOND_MOMENT, np.zeros(1)) for each in self._optimizers]
+
+    def table(self, rows: Array) -> Array:
+        return self._code.table(rows)
 
     def advance(self, rows: Array, table: Array) -> None:
-        for x, state, batches in zip(self.weights, self._states, rows, strict=True):
-            self._kernel(self._shape, x, self._groups, state.ravel(), self._train, batches, table)
+        for x, addresses, batches in zip(self.weights, self._addresses, rows, strict=True):
+            network.train(self._shape, x, self._gradient, self._train, batches, self._code.address, addresses, table)
 
     def distances(self) -> Distances:
         layers = np.split(self.weights[0] - self.weights[1], self._layer_ends[:-1])
@@ -74,7 +78,7 @@ class NetworkTwins:
         return Losses(self._evaluate(x, self._train, members)[0], test)
 
     def least_second_moment(self) -> float:
-        return float(self._second_moments.min())
+        return float(np.min(self._second_moments))
 
     def probe(self, row: int, distance: float) -> Probe:
         x = self.weights[0]

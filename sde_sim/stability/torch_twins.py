@@ -4,17 +4,15 @@ An *updater* applies the optimizer's rule to one tensor of weights, and holds th
 """
 
 import math
-from collections import defaultdict, namedtuple
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import accumulate, islice, pairwise
-from typing import Any
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
 
 from sde_sim._support.checks import Array
-from sde_sim._support.code import converted, rebound
 from sde_sim._support.devices import torch_setting
 from sde_sim._support.text import warn
 from sde_sim.errors import CurvatureWarning, InputError
@@ -28,11 +26,13 @@ from sde_sim.problems.pytorch.model_loss import NO_LOSS_WEIGHT, LossFunction, Re
 from sde_sim.problems.pytorch.module_state import Replica, checked_model, trainable_weights
 from sde_sim.problems.pytorch.problem import TorchProblem
 from sde_sim.problems.pytorch.random_state import global_generators, seeded
+from sde_sim.tracing.evaluation import shared_rows
+from sde_sim.tracing.program import SHARED, Value
+from sde_sim.tracing.torch_arrays import TorchArrays
 
 from .twins import SECOND_MOMENT, Distances, Losses, Probe
 
 _EVALUATION_BATCH_SIZE = 500
-_TORCH_NAMES = {"power": "pow", "fabs": "abs"}  # where they differ from NumPy's
 
 
 class TwinData:
@@ -87,16 +87,21 @@ class TorchTwins:
             for twin in self._twins
         ]
 
+    def table(self, rows: Array) -> Array:
+        return rows  # Each updater has a precision of its own.
+
     def advance(self, rows: Array, table: Array) -> None:
         seeds = [self._draw_seed() for _ in range(rows.shape[1])]
         for twin, updaters, twin_rows in zip(self._twins, self._updaters, rows, strict=True):
+            tables = [updater.table(table[: len(seeds)]) for updater in updaters]
             with _deterministic_cudnn(), twin.running(train=True):
                 for step, seed in enumerate(seeds):
-                    coefficients = table[min(step, len(table) - 1)]
                     gradients = twin.minibatch_gradient(self._data.train.take(twin_rows[step]), seed).tensors
                     with torch.no_grad():
-                        for updater, weight, gradient in zip(updaters, twin.weights, gradients, strict=True):
-                            updater.step(coefficients, weight, gradient)
+                        for updater, own, weight, gradient in zip(
+                            updaters, tables, twin.weights, gradients, strict=True
+                        ):
+                            updater.step(own[min(step, len(own) - 1)], weight, gradient)
 
     @torch.no_grad()
     def distances(self) -> Distances:
@@ -179,44 +184,41 @@ class CompiledUpdater:
     """Applies any rule in the compiled loop, to float32 or float64 weights on the CPU."""
 
     def __init__(self, rule: Rule, groups: Array, weight: torch.Tensor) -> None:
-        self._dtype = str(weight.dtype).removeprefix("torch.")
-        self._optimizer = OptimizerState(rule, groups, self._dtype)
+        self._optimizer = OptimizerState(rule, groups, str(weight.dtype).removeprefix("torch."))
+        self.table = self._optimizer.code.table
         self.state = {name: torch.from_numpy(values) for name, values in self._optimizer.state.items()}
 
     def step(self, coefficients: Array, weight: torch.Tensor, gradient: torch.Tensor) -> None:
         flat_weight = weight.detach().contiguous().view(-1)
         flat_gradient = gradient.contiguous().view(-1)
-        self._optimizer.move(coefficients[None].astype(self._dtype), 0, flat_weight.numpy(), flat_gradient.numpy())
+        self._optimizer.move(coefficients, flat_weight.numpy(), flat_gradient.numpy())
         weight.copy_(flat_weight.view(weight.shape))
 
 
 class TensorUpdater:
-    """Applies a rule to a whole tensor, on any device and in any precision, with torch's functions for NumPy's."""
+    """Applies a rule's program to a whole tensor, on any device and in any precision. Each weight is a row."""
 
     def __init__(self, rule: Rule, groups: Array, weight: torch.Tensor) -> None:
         self._rule = rule
-        self._update = _translate_to_torch(rule.update, weight)
-        self._record_type = namedtuple("Coefficients", [name for name, _ in rule.widths], rename=True)  # type: ignore[misc]
-        self._groups = weight.new_tensor(groups) if rule.grouped else None
+        self._arrays = arrays = TorchArrays(weight.device, str(weight.dtype).removeprefix("torch."))
+        shared, program = rule.program.split()
+        self._shared_rows = shared_rows(shared)
+        self._evaluate = arrays.evaluator(program)
+        self._groups = (
+            {"scale": arrays.array(groups[0, :, None]), "decay": arrays.array(groups[1, :, None])}
+            if rule.grouped
+            else {}
+        )
         self.state = {name: weight.new_full((weight.numel(),), start) for name, start in rule.state.items()}
 
-    def step(self, coefficients: Array, weight: torch.Tensor, gradient: torch.Tensor) -> None:
-        remaining = iter(coefficients.tolist())
-        values = (
-            next(remaining) if width is None else tuple(islice(remaining, width)) for _, width in self._rule.widths
-        )
-        record: Any = self._record_type(*values)  # its fields are the rule's own
-        if self._groups is not None:
-            lr_scale, weight_decay = self._groups[0], self._groups[1]
-            record = record._replace(lr=record.lr * lr_scale, weight_decay=weight_decay)
-        try:
-            result = self._update(record, weight.reshape(-1).clone(), gradient.reshape(-1), *self.state.values())
-        except (RuntimeError, TypeError, AttributeError) as error:
-            raise InputError(
-                f"{self._rule.label}'s update does not work on whole {weight.dtype} tensors on {weight.device}: "
-                f"{error}. Write np.where in place of `if`, or use float32 on the CPU."
-            ) from error
-        change, *state = result if self.state else (result,)
+    def table(self, rows: Array) -> Value:
+        return self._arrays.array(self._shared_rows(rows))
+
+    def step(self, coefficients: Value, weight: torch.Tensor, gradient: torch.Tensor) -> None:
+        names = ["x", "gradient", *self._rule.state_names]
+        columns = (tensor.reshape(-1, 1) for tensor in (weight.clone(), gradient, *self.state.values()))
+        outputs = self._evaluate({SHARED: coefficients[None], **self._groups, **dict(zip(names, columns, strict=True))})
+        change, *state = (outputs[name].reshape(-1).expand(weight.numel()) for name in ["change", *names[2:]])
         self.state = dict(zip(self.state, state, strict=True))
         weight += change.view(weight.shape)
 
@@ -225,37 +227,3 @@ def _updater(rule: Rule, groups: Array, weight: torch.Tensor) -> CompiledUpdater
     if weight.device.type == "cpu" and weight.dtype in (torch.float32, torch.float64):
         return CompiledUpdater(rule, groups, weight.detach())
     return TensorUpdater(rule, groups, weight.detach())
-
-
-class _TorchNamespace:
-    """Takes the place of the module `numpy` or `math` inside a rule. Its functions are torch's."""
-
-    def __init__(self, module: object, like: torch.Tensor) -> None:
-        self._module = module
-        self._like = like
-
-    def __getattr__(self, name: str) -> object:
-        attribute = getattr(self._module, name)
-        if not callable(attribute):
-            return attribute
-
-        def call(*arguments: object) -> torch.Tensor:
-            tensors = (value if torch.is_tensor(value) else self._like.new_tensor(value) for value in arguments)
-            return getattr(torch, _TORCH_NAMES.get(name, name))(*tensors)
-
-        return call
-
-
-def _translate_to_torch(update: Callable[..., Any], like: torch.Tensor) -> Any:
-    """Return a rule's update with torch's functions in place of NumPy's, math's, `max` and `min`."""
-    numpy_in_torch = _TorchNamespace(np, like)
-
-    def translate(value: object) -> object:
-        if value is np or value is math:
-            return _TorchNamespace(value, like)
-        name = getattr(value, "__name__", "")
-        is_numpy_function = value is not None and value is getattr(np, name, None)
-        return getattr(numpy_in_torch, name) if is_numpy_function else value
-
-    builtins = {"max": numpy_in_torch.maximum, "min": numpy_in_torch.minimum}
-    return converted(update, lambda function: rebound(function, builtins), translate)

@@ -45,6 +45,9 @@ class Twins(Protocol):
 
     examples: int  # in the pool
 
+    def table(self, rows: Array) -> Array:
+        """Return the table that `advance` reads, from that of an `OptimizerSpec`."""
+
     def advance(self, rows: Array, table: Array) -> None:
         """Train both twins. `rows` holds their minibatches, as (2, steps, batch), and `table` the coefficients."""
 
@@ -74,7 +77,7 @@ class Trial:
         self.order = rng.permutation(twins.examples)
         self.members = np.stack([self.order[1:], self.order[1:]])  # of each twin's training set
         self.members[1, 0] = self.order[1 if identical else 0]
-        self._coefficients = CoefficientTable(spec)
+        self._coefficients = CoefficientTable(spec, twins.table)
         self._batch = batch
         self._rng = rng
 

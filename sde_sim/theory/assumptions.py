@@ -117,7 +117,7 @@ def checkpoint_notes(problem: Quadratic, resting_gradient: Array | float, law: G
             f"them by {np.linalg.norm(step):.3g}, which is {np.linalg.norm(distances):.3g} standard deviations where "
             f"about {math.sqrt(count):.2g} is usual. Train on with these settings, then measure again."
         )
-        notes.append(unreliable("not_settled", text))
+        notes.append(unreliable("not-settled", text))
     return tuple(notes)
 
 

@@ -63,7 +63,7 @@ def _missing_variance_notes(process: OrnsteinUhlenbeck, predicted: Gaussian) -> 
         "In some direction the gradient has little noise, and the fluctuation of v moves the real optimizer there. "
         f"This SDE holds v fixed, so it has only {max(share, 0.0):.0%} of that variance. predict includes it."
     )
-    return (unreliable("quiet_direction", text),)
+    return (unreliable("quiet-direction", text),)
 
 
 @dataclass(frozen=True)

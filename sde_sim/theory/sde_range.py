@@ -52,7 +52,7 @@ def step_notes(optimizer: Optimizer, decay_per_step: float) -> Notes:
         f"The rate is {share_of_limit:.0%} of its stability limit, so the SDE's variance falls short of the real "
         "optimizer's by up to that share. predict allows for the step."
     )
-    return (unreliable("long_step", text),)
+    return (unreliable("long-step", text),)
 
 
 def _notes_at(
@@ -78,7 +78,7 @@ def _notes_at(
     if not causes:
         return ()
     text = f"At this time the SDE is not the real optimizer, as {', and '.join(causes)}. evolve follows that."
-    return (unreliable("early_time", text),)
+    return (unreliable("early-time", text),)
 
 
 def relaxation_time_with_momentum(process: OrnsteinUhlenbeck, optimizer: Optimizer) -> float:

@@ -1,7 +1,9 @@
-"""Turning a user's Python function into straight-line arithmetic, and that into machine code across many paths.
+"""Turning Python functions of one path into a program of array operations that runs on many paths at once.
 
-*Tracing* calls the function once, on symbols in place of numbers (`symbols.py`). The symbols record each operation,
-and the record is a `Program` (`program.py`). Whatever does not involve a symbol is worked out by Python itself, so
-constants mean what they mean there. A program runs on NumPy arrays, on torch tensors, on other symbols, or as machine
-code (`machine_code.py`). A function that cannot be traced may still be compiled by Numba (`untraced.py`).
+*Tracing* calls a function on symbols in place of arrays (`symbols.py`, `array_functions.py`, `trace.py`). The symbols
+record each operation, and the record is a `Program` (`program.py`). Whatever involves no symbol is worked out by Python
+itself. An operation is recorded only if it is known to mean what it means in NumPy.
+
+A program runs on NumPy arrays, on torch tensors, on other symbols (`evaluation.py`), or as machine code (`loops.py`,
+`machine_code.py`). `user_function.py` chooses among these for a user's function, and checks the choice against Python.
 """

@@ -1,20 +1,17 @@
-"""Compiling a program to machine code that runs across a tile of paths, with LLVM.
+"""Compiling a program to machine code, with LLVM. That takes hundredths of a second, and nothing is kept on disk.
 
-The code works on vectors of eight paths. It does arithmetic and comparisons itself. For any other operation it calls
-the ufunc's own inner loop, so a sine or a special function has the value and the speed that it has in NumPy or SciPy.
+There are two forms. `compile_steps` repeats a step on a *tile* of paths, one in each lane of a vector. `compile_map`
+applies a program of single numbers along arrays, as an update rule is applied to each weight.
 
-Constants are read from memory, so programs that differ only in their constants share their code. Compiling takes
-hundredths of a second, and nothing is kept on disk.
+Either gives a C function `(addresses, count) -> float64`. `addresses` is an array of 64-bit integers, which holds the
+addresses of the code's own data and then those of the caller's arrays.
 """
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any, NamedTuple, TypeAlias
+from functools import cache, lru_cache
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -22,262 +19,252 @@ from llvmlite import ir
 
 from sde_sim._support.checks import Array
 
-from .program import Call, Constant, Input, Operation, Program, Untraceable
+from .loops import CONSTANTS, WORK, Loop, Loops, Place, ProductLoop, arrange
+from .program import SHARED, Apply, Call, Program, Reduce
+from .vectors import DOUBLE, INDEX, REALS, WORD, Register, VectorWriter, has_machine_code
 
-Register: TypeAlias = Any  # an LLVM value
-_WIDTH = 8
-_DOUBLE = ir.DoubleType()
-_FLOAT = ir.FloatType()
-_WORD = ir.IntType(64)
-_VECTOR = ir.VectorType(_DOUBLE, _WIDTH)
-_ARITHMETIC = {np.add: "fadd", np.subtract: "fsub", np.multiply: "fmul", np.true_divide: "fdiv"}
-_COMPARISONS = {np.less: "<", np.less_equal: "<=", np.greater: ">", np.greater_equal: ">=", np.equal: "=="}
-_INTRINSICS = {np.sqrt: "sqrt", np.absolute: "fabs", np.floor: "floor", np.ceil: "ceil"}
-_OTHERS = (np.negative, np.where, np.maximum, np.minimum, np.not_equal, np.logical_not, np.logical_and, np.logical_or)
-# It takes the addresses of the five arrays that `MachineCode` describes, and the number of units.
-_SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * 6)
-
-
-class Layout(NamedTuple):
-    """Where a program's inputs lie. They are numbered: first the shared ones, then the states, and then the draws."""
-
-    lanes: int  # the paths in a tile, a multiple of eight
-    shared: int  # inputs that are the same for all the paths, such as the time
-    states: int
-    draws: int
+_INDICES, _MATRICES = "indices", "matrices"
+_OWN_ARRAYS = (CONSTANTS, _INDICES, _MATRICES)
+FIRST_ARRAY = len(_OWN_ARRAYS)  # the place of the caller's first array among the addresses
+STEP_ARRAYS = (WORK, SHARED, "normal", "uniform", "given")
+# Any other array is in the program's precision. A uniform draw is 32 random bits.
+_STORED_TYPES = {_INDICES: INDEX, "normal": REALS["float32"], "uniform": INDEX, "given": DOUBLE}
+_IDENTITIES = {np.add: 0.0, np.multiply: 1.0, np.maximum: -np.inf, np.minimum: np.inf}
+MOST_LANES = 32
 
 
 @dataclass(frozen=True, eq=False)
 class MachineCode:
-    """A compiled program. It runs once for each *unit*, which is a coordinate, or else the whole point.
-
-    `function` takes the addresses of these arrays, and then the number of units:
-
-    - `shared`, a copy of the one here with the shared inputs filled in at its front;
-    - `columns`, as (units, constants), which holds the constants that differ by coordinate;
-    - the states, as float64 (units, states, lanes);
-    - the draws, as float32 (units, draws, lanes);
-    - the outputs, as float64 (units, outputs, lanes).
-    """
-
-    function: Callable[..., None]
-    shared: Array
-    columns: Array
+    address: int  # of the function
+    data: tuple[Array, ...]
     engine: object  # The code lives as long as this does.
 
+    def addresses(self, arrays: int) -> Array:
+        """Return a new `addresses`, with room for this many of the caller's arrays from `FIRST_ARRAY` on."""
+        return np.array([array.ctypes.data for array in self.data] + [0] * arrays, np.int64)
 
-class _Load(NamedTuple):
-    array: str  # "shared", "columns", "states" or "draws"
-    row: int
 
-
-def compile_program(program: Program, layout: Layout, units: int) -> MachineCode:
-    """Compile a program. It raises `Untraceable` if one of the operations has no loop for float64."""
-    shared = [0.0] * layout.shared
-    columns: list[Array] = []
-    instructions: list[_Load | Call] = []
+def why_no_machine_code(program: Program) -> str | None:
     for node in program.nodes:
-        if isinstance(node, Input):
-            instructions.append(_input_load(node.index, layout))
-        elif not isinstance(node, Constant):
-            instructions.append(node)
-        elif isinstance(node.value, float):
-            instructions.append(_Load("shared", len(shared)))
-            shared.append(node.value)
-        else:
-            instructions.append(_Load("columns", len(columns)))
-            columns.append(node.value)
-    function, engine = _compile(tuple(instructions), program.outputs, layout, len(columns))
-    return MachineCode(function, np.array(shared), np.reshape(columns, (len(columns), units)).T.copy(), engine)
+        if isinstance(node, Call) or (isinstance(node, Apply) and not has_machine_code(node.function)):
+            return f"{getattr(node.function, '__name__', 'an interpolant of the point')} has no machine code"
+    return None
 
 
-def calls_ufunc(operation: Operation) -> bool:
-    """Return whether the machine code calls NumPy for this operation, which takes some nanoseconds for each path."""
-    return not any(operation in table for table in (_ARITHMETIC, _COMPARISONS, _INTRINSICS, _OTHERS))
+@cache
+def register_lanes(dtype: str) -> int:
+    """Return how many numbers one of this processor's vector registers holds."""
+    features = llvm.get_host_cpu_features()
+    size = 64 if features.get("avx512f") else 32 if features.get("avx") else 16
+    return size // np.dtype(dtype).itemsize
 
 
-def _input_load(index: int, layout: Layout) -> _Load:
-    if index < layout.shared:
-        return _Load("shared", index)
-    index -= layout.shared
-    return _Load("states", index) if index < layout.states else _Load("draws", index - layout.states)
+def widest_tile(dtype: str) -> int:
+    """Return the lanes of four registers, whose independent work hides each instruction's latency."""
+    return min(4 * register_lanes(dtype), MOST_LANES)
 
 
-@lru_cache(maxsize=64)
-def _compile(
-    instructions: tuple[_Load | Call, ...], outputs: tuple[int, ...], layout: Layout, columns: int
-) -> tuple[Callable[..., None], object]:
-    module = _write_module(instructions, outputs, layout, columns)
+def compile_steps(loops: Loops, widths: Mapping[str, int], lanes: int, dtype: str) -> MachineCode:
+    """Compile `count` steps of a tile. Its arrays are the `STEP_ARRAYS`.
+
+    The state lies at the front of "work". Each step moves on through each other array by its number of rows in `widths`.
+    """
+    strides = tuple(widths.get(name, 0) for name in STEP_ARRAYS)
+    return _with_data(loops, lanes, dtype, _compile_steps(loops.loops, strides, lanes, dtype))
+
+
+def compile_map(program: Program, arrays: Sequence[str], dtype: str) -> MachineCode:
+    """Compile a program for `count` entries of some arrays, which follow one row of shared inputs in `addresses`.
+
+    Each input and output is one number, and has the name of its array. The function returns the sum of the output "sum".
+    """
+    loops = arrange(program, {"sum": 1})
+    lanes = widest_tile(dtype) // 2
+    return _with_data(loops, 1, dtype, _compile_map(loops.loops, loops.rows, tuple(arrays), lanes, dtype))
+
+
+def _with_data(loops: Loops, lanes: int, dtype: str, compiled: tuple[int, object]) -> MachineCode:
+    panels = [_in_panels(matrix, _panel_height(len(matrix), lanes, dtype)) for matrix in loops.matrices]
+    parts = (loops.constants, dtype), (loops.indices, "int32"), (panels, dtype)
+    data = tuple(np.concatenate(arrays, dtype=kind) if arrays else np.empty(0) for arrays, kind in parts)
+    return MachineCode(compiled[0], data, compiled[1])
+
+
+def _panel_height(rows: int, lanes: int, dtype: str) -> int:
+    """Return how many rows of a product are summed at once. Their sums fill half of the registers."""
+    registers = 16 if register_lanes("float64") == 8 else 8
+    return max(min(registers * register_lanes(dtype) // lanes, rows, 64), 1)
+
+
+def _in_panels(matrix: Array, height: int) -> Array:
+    """Store each `height` rows column by column, in the order in which the product reads them."""
+    padded = np.vstack([matrix, np.zeros((-len(matrix) % height, matrix.shape[1]))])
+    return padded.reshape(-1, height, matrix.shape[1]).swapaxes(1, 2).ravel()
+
+
+@lru_cache(maxsize=256)
+def _compile_steps(
+    loops: tuple[Loop | ProductLoop, ...], strides: tuple[int, ...], lanes: int, dtype: str
+) -> tuple[int, object]:
+    builder, pointers, count = _new_function(STEP_ARRAYS, dtype)
+    writer = VectorWriter(builder, lanes, REALS[dtype])
+    with writer.loop(count) as (step, _):
+        for name, stride in zip(STEP_ARRAYS, strides, strict=True):
+            pointers[name] = builder.gep(
+                pointers[name], [builder.mul(step, WORD(stride * (1 if name == SHARED else lanes)))]
+            )
+        _LoopWriter(writer, pointers, dtype, lanes).write(loops)
+    builder.ret(DOUBLE(0))
+    return _finished(builder.module)
+
+
+@lru_cache(maxsize=256)
+def _compile_map(
+    loops: tuple[Loop | ProductLoop, ...], rows: int, arrays: tuple[str, ...], lanes: int, dtype: str
+) -> tuple[int, object]:
+    builder, pointers, count = _new_function((SHARED, *arrays), dtype)
+    real = REALS[dtype]
+    pointers[WORK] = builder.alloca(real, rows * lanes)
+    total = builder.alloca(DOUBLE)
+    builder.store(DOUBLE(0), total)
+    in_vectors = builder.and_(count, WORD(-lanes))
+    for width, first, entries in ((lanes, WORD(0), in_vectors), (1, in_vectors, builder.sub(count, in_vectors))):
+        writer = VectorWriter(builder, width, real)
+        with builder.if_then(builder.icmp_signed(">", entries, WORD(0))):
+            with writer.loop(builder.udiv(entries, WORD(width)), [writer.constant(0.0)]) as (index, sums):
+                offset = builder.add(first, builder.mul(index, WORD(width)))
+                moved = pointers | {name: builder.gep(pointers[name], [offset]) for name in arrays}
+                body = _LoopWriter(writer, moved, dtype, 1)
+                body.write(loops)
+                sums[0] = builder.fadd(sums[0], body.load(Place(WORK, 0, 0), WORD(0)))
+            halves = writer.as_real(sums[0], DOUBLE)
+            while (half := halves.type.count // 2) > 0:
+                halves = builder.fadd(
+                    writer.shuffled(halves, range(half)), writer.shuffled(halves, range(half, 2 * half))
+                )
+            builder.store(builder.fadd(builder.load(total), builder.extract_element(halves, INDEX(0))), total)
+    builder.ret(builder.load(total))
+    return _finished(builder.module)
+
+
+def _new_function(arrays: Sequence[str], dtype: str) -> tuple[ir.IRBuilder, dict[str, Register], Register]:
+    """Begin the function. Return its builder, a pointer to each array, and its argument `count`."""
+    function = ir.Function(ir.Module(), ir.FunctionType(DOUBLE, [WORD.as_pointer(), WORD]), "run")
+    builder = ir.IRBuilder(function.append_basic_block())
+    addresses, count = function.args
+    pointers = {}
+    for index, name in enumerate((*_OWN_ARRAYS, *arrays)):
+        address = builder.load(builder.gep(addresses, [WORD(index)]))
+        pointers[name] = builder.inttoptr(address, _STORED_TYPES.get(name, REALS[dtype]).as_pointer())
+    return builder, pointers, count
+
+
+def _finished(module: ir.Module) -> tuple[int, object]:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     features = llvm.get_host_cpu_features().flatten()
     machine = llvm.Target.from_default_triple().create_target_machine(llvm.get_host_cpu_name(), features, jit=True)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(module)), machine)
     engine.finalize_object()
-    return _SIGNATURE(engine.get_function_address("run")), engine
+    return engine.get_function_address("run"), engine
 
 
-def _write_module(
-    instructions: tuple[_Load | Call, ...], outputs: tuple[int, ...], layout: Layout, columns: int
-) -> ir.Module:
-    """Write two nested loops, over the units and the lanes. What all the paths share is worked out before them."""
-    module = ir.Module()
-    pointers = [kind.as_pointer() for kind in (_DOUBLE, _DOUBLE, _DOUBLE, _FLOAT, _DOUBLE)]
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [*pointers, _WORD]), "run")
-    shared, column_table, states, draws, results, units = function.args
-    writer = _Writer(function)
-    builder = writer.builder
+class _LoopWriter:
+    """Writes loops over rows. Matrices are stored in the panels that suit `panel_lanes`."""
 
-    is_shared: list[bool] = []
-    before_loops: dict[int, Register] = {}
-    for position, instruction in enumerate(instructions):
-        if isinstance(instruction, _Load):
-            is_shared.append(instruction.array == "shared")
-            continue
-        is_shared.append(all(is_shared[operand] for operand in instruction.operands))
-        if is_shared[position]:
-            for operand in set(instruction.operands) - before_loops.keys():
-                before_loops[operand] = writer.broadcast(shared, _WORD(instructions[operand][1]))
-            operands = [before_loops[operand] for operand in instruction.operands]
-            before_loops[position] = writer.operation(instruction.operation, operands)
+    def __init__(self, writer: VectorWriter, pointers: Mapping[str, Register], dtype: str, panel_lanes: int) -> None:
+        self._writer = writer
+        self._builder = writer.builder
+        self._pointers = pointers
+        self._dtype = dtype
+        self._panel_lanes = panel_lanes
+        self._matrix_offsets = [0]
 
-    with writer.loop(units, step=1) as unit, writer.loop(_WORD(layout.lanes), step=_WIDTH) as lane:
+    def write(self, loops: Sequence[Loop | ProductLoop]) -> None:
+        for loop in loops:
+            self._product(loop) if isinstance(loop, ProductLoop) else self._loop(loop)
 
-        def vector_at(array: Register, rows: int, row: int) -> Register:
-            first = builder.add(builder.mul(unit, _WORD(rows * layout.lanes)), lane)
-            address = builder.gep(builder.gep(array, [first]), [_WORD(row * layout.lanes)])
-            return builder.bitcast(address, ir.VectorType(_FLOAT if array is draws else _DOUBLE, _WIDTH).as_pointer())
+    def _index(self, first: Register | int, stride: int, index: Register) -> Register:
+        first = WORD(first) if isinstance(first, int) else first
+        return self._builder.add(first, self._builder.mul(index, WORD(stride))) if stride else first
 
-        def load(array: str, row: int) -> Register:
-            # Constants are loaded again in the loop. That is nearly free, and there are too many for the registers.
-            if array == "shared":
-                return writer.broadcast(shared, _WORD(row))
-            if array == "columns":
-                return writer.broadcast(column_table, builder.add(builder.mul(unit, _WORD(columns)), _WORD(row)))
-            if array == "states":
-                return builder.load(vector_at(states, layout.states, row), align=8)
-            return builder.fpext(builder.load(vector_at(draws, layout.draws, row), align=4), _VECTOR)
+    def _vector_at(self, array: str, entry: Register, count: int) -> Register:
+        pointer = self._builder.gep(self._pointers[array], [entry])
+        return self._builder.bitcast(
+            pointer, ir.VectorType(_STORED_TYPES.get(array, REALS[self._dtype]), count).as_pointer()
+        )
 
-        values: list[Register] = []
-        for position, instruction in enumerate(instructions):
-            if isinstance(instruction, _Load):
-                values.append(load(*instruction))
-            elif is_shared[position]:
-                values.append(before_loops[position])
-            else:
-                values.append(writer.operation(instruction.operation, [values[i] for i in instruction.operands]))
-        for row, output in enumerate(outputs):
-            builder.store(values[output], vector_at(results, len(outputs), row), align=8)
-    builder.ret_void()
-    return module
+    def _row(self, place: Place, index: Register, rows: int = 1) -> Register:
+        builder = self._builder
+        row = self._index(place.first, place.stride, index)
+        if place.is_gathered:
+            row = builder.zext(builder.load(builder.gep(self._pointers[_INDICES], [row])), WORD)
+        return self._vector_at(place.array, builder.mul(row, WORD(self._writer.lanes)), rows * self._writer.lanes)
 
+    def load(self, place: Place, index: Register) -> Register:
+        writer, builder = self._writer, self._builder
+        if place.array in (CONSTANTS, SHARED):
+            entry = builder.gep(self._pointers[place.array], [self._index(place.first, place.stride, index)])
+            return writer.broadcast(builder.load(entry))
+        vector = builder.load(self._row(place, index), align=4)
+        if place.array != "uniform":
+            return writer.as_real(vector, writer.type.element)
+        bits = 31 if self._dtype == "float64" else 23  # The middle of each interval then lies strictly inside (0, 1).
+        whole = builder.sitofp(builder.lshr(vector, vector.type([32 - bits] * writer.lanes)), writer.type)
+        return builder.fmul(builder.fadd(whole, writer.constant(0.5)), writer.constant(2.0**-bits))
 
-class _Writer:
-    """Writes loops, and operations on vectors, into an LLVM function."""
+    def _store(self, place: Place, index: Register, vector: Register) -> None:
+        self._builder.store(self._writer.as_number(vector), self._row(place, index), align=4)
 
-    def __init__(self, function: ir.Function) -> None:
-        self._module = function.module
-        self.builder = builder = ir.IRBuilder(function.append_basic_block())
-        # The arguments of a ufunc's loop: up to four vectors, their addresses and strides, and their length.
-        self._vectors = [builder.alloca(_VECTOR) for _ in range(4)]
-        self._addresses, self._strides, self._length = (builder.alloca(_WORD, len(self._vectors)) for _ in range(3))
-        self._fill(self._strides, [_WORD(8)] * len(self._vectors))
-        self._fill(self._length, [_WORD(_WIDTH)])
+    def _loop(self, loop: Loop) -> None:
+        writer = self._writer
+        reductions = [each for each in loop.instructions if each.kind is Reduce]
+        identities = [writer.constant(_IDENTITIES[each.function]) for each in reductions]  # type: ignore[index]
+        with writer.loop(loop.count) as (outer, _):
+            with writer.loop(loop.length, identities) as (inner, totals):
+                index = self._index(inner, loop.length, outer)
+                values: list[Register] = []
+                for kind, function, operands, _ in loop.instructions:
+                    registers = [values[each] if isinstance(each, int) else self.load(each, index) for each in operands]
+                    if isinstance(function, tuple):
+                        table = self._builder.gep(self._pointers[CONSTANTS], [WORD(function[0])])
+                        values.append(writer.lookup(table, function[1], registers[0]))
+                    else:
+                        values.append(registers[0] if kind is Reduce else writer.apply(function, registers))
+                terms = [value for each, value in zip(loop.instructions, values, strict=True) if each.kind is Reduce]
+                totals[:] = [
+                    writer.apply(each.function, [total, term])
+                    for each, total, term in zip(reductions, totals, terms, strict=True)
+                ]  # type: ignore[arg-type]
+                # Nothing is stored until all has been read, since a result may take an operand's place.
+                for instruction, value in zip(loop.instructions, values, strict=True):
+                    if instruction.result is not None and instruction.kind is not Reduce:
+                        self._store(instruction.result, index, value)
+            for instruction, total in zip(reductions, totals, strict=True):
+                assert instruction.result is not None
+                self._store(instruction.result, outer, total)
 
-    def _fill(self, array: Register, words: list[Register]) -> None:
-        for index, word in enumerate(words):
-            self.builder.store(word, self.builder.gep(array, [_WORD(index)]))
+    def _product(self, loop: ProductLoop) -> None:
+        """Sum a panel of rows at a time in registers, as BLAS does: sums[r, lane] += matrix[r, k] · operand[k, lane]."""
+        writer, builder, lanes = self._writer, self._builder, self._writer.lanes
+        rows, columns = loop.shape
+        height = _panel_height(rows, self._panel_lanes, self._dtype)
+        if loop.matrix == len(self._matrix_offsets) - 1:
+            self._matrix_offsets.append(self._matrix_offsets[-1] + (rows + -rows % height) * columns)
 
-    @contextmanager
-    def loop(self, stop: Register, step: int) -> Iterator[Register]:
-        """Repeat what is written inside, at least once, for a counter that runs from 0 up to `stop`."""
-        builder = self.builder
-        before = builder.block
-        body = builder.append_basic_block()
-        builder.branch(body)
-        builder.position_at_end(body)
-        counter = builder.phi(_WORD)
-        counter.add_incoming(_WORD(0), before)
-        yield counter
-        following = builder.add(counter, _WORD(step))
-        counter.add_incoming(following, builder.block)
-        after = builder.append_basic_block()
-        builder.cbranch(builder.icmp_signed("<", following, stop), body, after)
-        builder.position_at_end(after)
+        def panel(vector: Register, index: Register, kept: int) -> None:
+            first = self._index(self._matrix_offsets[loop.matrix], height * columns, index)
+            zeros = ir.VectorType(writer.type.element, kept * lanes)(None)
+            with writer.loop(columns, [zeros]) as (k, sums):
+                column = builder.load(self._vector_at(_MATRICES, self._index(first, height, k), kept), align=4)
+                entry = self.load(loop.operand, self._index(k, columns, vector))
+                factors = writer.shuffled(column, np.repeat(range(kept), lanes).tolist())
+                sums[0] = writer.intrinsic("fmuladd", factors, writer.shuffled(entry, [*range(lanes)] * kept), sums[0])
+            row = self._index(builder.mul(index, WORD(height)), rows, vector)
+            builder.store(sums[0], self._row(loop.result, row, kept), align=4)
 
-    def broadcast(self, array: Register, index: Register) -> Register:
-        """Load one number into every lane of a vector."""
-        builder = self.builder
-        first = builder.insert_element(_VECTOR(ir.Undefined), builder.load(builder.gep(array, [index])), _WORD(0))
-        return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), _WIDTH)(None))
-
-    def operation(self, operation: Operation, operands: list[Register]) -> Register:
-        builder = self.builder
-        first, last = operands[0], operands[-1]
-        if operation in _ARITHMETIC:
-            return getattr(builder, _ARITHMETIC[operation])(*operands, flags=("contract",))
-        if operation in _INTRINSICS:
-            name = f"llvm.{_INTRINSICS[operation]}.v{_WIDTH}f64"
-            if name not in self._module.globals:
-                ir.Function(self._module, ir.FunctionType(_VECTOR, [_VECTOR]), name)
-            return builder.call(self._module.globals[name], operands)
-        if operation is np.negative:
-            return builder.fneg(first)
-        if operation is np.where:
-            return builder.select(self._is_true(first), *operands[1:])
-        if operation in (np.maximum, np.minimum):  # As in NumPy, a NaN on either side is passed on.
-            wins = builder.fcmp_ordered(">" if operation is np.maximum else "<", first, last)
-            return builder.select(builder.or_(wins, builder.fcmp_unordered("!=", first, first)), first, last)
-        truth = self._truth(operation, first, last)
-        if truth is not None:
-            return builder.select(truth, _VECTOR([1.0] * _WIDTH), _VECTOR(None))
-        return self._call_ufunc(operation, operands)
-
-    def _is_true(self, vector: Register) -> Register:
-        return self.builder.fcmp_unordered("!=", vector, _VECTOR(None))
-
-    def _truth(self, operation: Operation, first: Register, last: Register) -> Register | None:
-        """Return the bits that a comparison or a logical operation gives, and None for any other operation."""
-        builder = self.builder
-        if operation in _COMPARISONS:
-            return builder.fcmp_ordered(_COMPARISONS[operation], first, last)
-        if operation is np.not_equal:
-            return builder.fcmp_unordered("!=", first, last)
-        if operation is np.logical_not:
-            return builder.fcmp_ordered("==", first, _VECTOR(None))
-        if operation in (np.logical_and, np.logical_or):
-            combine = builder.and_ if operation is np.logical_and else builder.or_
-            return combine(self._is_true(first), self._is_true(last))
-        return None
-
-    def _call_ufunc(self, ufunc: np.ufunc, operands: list[Register]) -> Register:
-        builder = self.builder
-        signature = f"{'d' * len(operands)}->d"
-        if signature not in ufunc.types or len(operands) >= len(self._vectors):
-            raise Untraceable(f"{ufunc.__name__} has no loop for float64.")
-        fields = _UfuncFields.from_address(id(ufunc) + object.__basicsize__)
-        index = ufunc.types.index(signature)
-        if (fields.nin, fields.nout) != (ufunc.nin, ufunc.nout) or not fields.functions or not fields.functions[index]:
-            raise Untraceable(f"{ufunc.__name__} does not offer its loops.")
-        for operand, vector in zip(operands, self._vectors, strict=False):
-            builder.store(operand, vector)
-        # A loop may advance the addresses that it is given, so each call needs them afresh.
-        self._fill(self._addresses, [builder.ptrtoint(vector, _WORD) for vector in self._vectors[: len(operands) + 1]])
-        loop_type = ir.FunctionType(ir.VoidType(), [_WORD.as_pointer()] * 3 + [_WORD])
-        loop = builder.inttoptr(_WORD(fields.functions[index]), loop_type.as_pointer())
-        data = fields.data[index] if fields.data else 0
-        builder.call(loop, [self._addresses, self._length, self._strides, _WORD(data)])
-        return builder.load(self._vectors[len(operands)])
-
-
-class _UfuncFields(ctypes.Structure):
-    """The first fields of `PyUFuncObject`, which is part of NumPy's public C interface."""
-
-    _fields_ = (
-        ("nin", ctypes.c_int),
-        ("nout", ctypes.c_int),
-        ("nargs", ctypes.c_int),
-        ("identity", ctypes.c_int),
-        ("functions", ctypes.POINTER(ctypes.c_size_t)),
-        ("data", ctypes.POINTER(ctypes.c_size_t)),
-    )
+        with writer.loop(loop.vectors) as (vector, _):
+            with writer.loop(rows // height) as (index, _):
+                panel(vector, index, height)
+            if rows % height:
+                panel(vector, WORD(rows // height), rows % height)

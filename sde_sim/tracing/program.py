@@ -1,118 +1,232 @@
-"""Straight-line programs: lists of elementwise operations, each on the results of earlier ones."""
+"""Programs: lists of array operations, each on the results of earlier ones.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+A program describes one path. Each *node* is a flat vector of `size` floating-point numbers; shapes and dtypes belong to
+the symbols, and end with the trace. Truth values are the numbers 0 and 1.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from sde_sim._support.checks import Array
 
 Value: TypeAlias = Any  # a number, an array, a tensor or a symbol
-Operation: TypeAlias = Any  # a ufunc, or np.where
-MOST_NODES = 6000  # A longer program takes more than about a second to compile.
+Function: TypeAlias = Callable[..., Value]
+SHARED = "shared"  # the input that is the same for all the paths, such as the time
+_MOST_NODES = 6000  # A longer program takes more than about a second to compile.
+_MOST_ENTRIES = 2**24  # in one node; all the constants and gathers together may have four times as many
 
 
-class Untraceable(Exception):
-    """The function does something that a straight-line program cannot."""
+class Untraceable(BaseException):
+    """The function does something that a program cannot. It is no `Exception`, so that the function lets it pass."""
 
 
-@dataclass(frozen=True)
-class Input:
-    index: int
-
-
-@dataclass(frozen=True, eq=False)
-class Constant:
-    value: float | Array  # An array has one value for each coordinate.
-
-
-class Call(NamedTuple):
-    operation: Operation
+@dataclass(eq=False, slots=True)
+class Node:
+    size: int
     operands: tuple[int, ...]  # the positions of earlier nodes
 
 
-Node = Input | Constant | Call
+@dataclass(eq=False, slots=True)
+class Input(Node):
+    """Some consecutive entries of a named input."""
+
+    name: str
+    offset: int
 
 
-def call_numpy(operation: Operation, *operands: Value) -> Value:
-    """Apply an operation. In a program, truth values are the numbers 0 and 1."""
-    result = operation(*operands)
-    return result.astype(float) if getattr(result, "dtype", None) == np.bool_ else result
+@dataclass(eq=False, slots=True)
+class Constant(Node):
+    values: Array
+
+
+@dataclass(eq=False, slots=True)
+class Apply(Node):
+    """A function that treats each entry alone, as a ufunc does. An operand of size 1 serves every entry."""
+
+    function: Function
+
+
+@dataclass(eq=False, slots=True)
+class Gather(Node):
+    """Chosen entries of the operands, laid end to end. It stands for every slice, roll, transpose and concatenation."""
+
+    indices: Array
+
+
+@dataclass(eq=False, slots=True)
+class Reduce(Node):
+    """The operand is cut into `size` equal parts, and each is reduced by a ufunc such as np.add."""
+
+    function: np.ufunc
+
+
+@dataclass(eq=False, slots=True)
+class Product(Node):
+    """The operand is cut into vectors, and each is multiplied by a constant matrix."""
+
+    matrix: Array
+
+
+@dataclass(eq=False, slots=True)
+class Lookup(Node):
+    """The entries of a constant table at the operand's indices, which differ from path to path."""
+
+    table: Array
+
+
+@dataclass(eq=False, slots=True)
+class Call(Node):
+    """A Python function that is given all the paths at once. It has no machine code.
+
+    The operands are cut into rows of the given `widths`, and the function returns a row for each.
+    """
+
+    function: Function
+    widths: tuple[int, ...]
+    takes_tensors: bool
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
     nodes: tuple[Node, ...]
-    outputs: tuple[int, ...]  # positions among the nodes
+    outputs: Mapping[str, int]  # positions among the nodes
 
     @cached_property
-    def inputs_read(self) -> set[int]:
-        return {node.index for node in self.nodes if isinstance(node, Input)}
+    def widths(self) -> dict[str, int]:
+        """How many entries of each input are read."""
+        widths: dict[str, int] = {}
+        for node in self.nodes:
+            if isinstance(node, Input):
+                widths[node.name] = max(widths.get(node.name, 0), node.offset + node.size)
+        return widths
 
     @cached_property
-    def operations(self) -> list[Operation]:
-        return [node.operation for node in self.nodes if isinstance(node, Call)]
+    def varies(self) -> list[bool]:
+        """For each node, whether it differs from path to path."""
+        varies: list[bool] = []
+        for node in self.nodes:
+            varies.append(node.name != SHARED if isinstance(node, Input) else any(varies[i] for i in node.operands))
+        return varies
 
-    @cached_property
-    def _last_uses(self) -> list[list[int]]:
-        """For each node, the earlier nodes whose values are not needed after it."""
-        last_user = {
-            operand: position
-            for position, node in enumerate(self.nodes)
-            if isinstance(node, Call)
-            for operand in node.operands
-        }
-        last_uses: list[list[int]] = [[] for _ in self.nodes]
-        for operand in last_user.keys() - self.outputs:
-            last_uses[last_user[operand]].append(operand)
-        return last_uses
+    def is_entrywise(self, size: int) -> bool:
+        """Return whether entry i of each output depends on no other entry of a path's inputs than the i-th."""
+        varying = (node for node, varies in zip(self.nodes, self.varies, strict=True) if varies)
+        return size == 1 or all(node.size == size and isinstance(node, Input | Apply | Lookup) for node in varying)
 
-    def evaluate(self, inputs: Sequence[Value], call: Callable[..., Value] = call_numpy) -> list[Value]:
-        """Return the outputs for inputs that broadcast against each other. `call` applies each operation."""
-        values: list[Value] = []
-        with np.errstate(all="ignore"):  # Both sides of a branch are worked out, also where one is not defined.
-            for node, finished in zip(self.nodes, self._last_uses, strict=True):
-                if isinstance(node, Call):
-                    values.append(call(node.operation, *[values[operand] for operand in node.operands]))
-                else:
-                    values.append(inputs[node.index] if isinstance(node, Input) else node.value)
-                for operand in finished:
-                    values[operand] = None
-        return [values[output] for output in self.outputs]
+    def split(self) -> tuple[Program, Program]:
+        """Return the part that all the paths share, and the rest, which reads that part's outputs as its shared input.
+
+        NumPy works out the first for many steps at once, so a function of the time costs a path nothing.
+        """
+        read = {i for node, varies in zip(self.nodes, self.varies, strict=True) if varies for i in node.operands}
+        nodes = list(self.nodes)
+        shared = {}
+        offset = 0
+        for position in sorted(read.union(self.outputs.values())):
+            if not self.varies[position] and not isinstance(nodes[position], Constant):
+                shared[str(position)] = position
+                nodes[position] = Input(nodes[position].size, (), SHARED, offset)
+                offset += nodes[position].size
+        return pruned(self.nodes, shared), pruned(nodes, self.outputs)
+
+
+def pruned(nodes: list[Node] | tuple[Node, ...], outputs: Mapping[str, int]) -> Program:
+    """Return the nodes that these outputs need, as a program."""
+    needed = set(outputs.values())
+    for position in range(max(needed, default=-1), -1, -1):
+        if position in needed:
+            needed.update(nodes[position].operands)
+    moved = {old: new for new, old in enumerate(sorted(needed))}
+    kept = [nodes[old] for old in moved]
+    for new, node in enumerate(kept):
+        if node.operands:
+            kept[new] = replace(node, operands=tuple(moved[operand] for operand in node.operands))
+    return Program(tuple(kept), {name: moved[position] for name, position in outputs.items()})
 
 
 class Graph:
-    """A program that is being recorded. An operation that is repeated is recorded once."""
+    """A program that is being recorded. An operation that is repeated is recorded once.
+
+    Symbols name their entries by *ids*: entry i of node n has the id n · 2³² + i. Node 0 is the constant zero, so an
+    array of ids that NumPy pads with zeros is padded rightly.
+    """
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.assumed: dict[int, bool] = {}  # the outcome of each condition on the branch that is being recorded
-        self._positions: dict[object, int] = {}
+        self.failures: list[Value] = []  # on that branch, the conditions under which the program is not Python
+        self.may_catch = False  # whether the function has a `try`, so that an exception may change its result
+        self.uses_float32 = False  # The program has float64 in its place.
+        self.refusal: str | None = None  # It stays set, even if the function swallows the exception.
+        self.user_functions: dict[int, Any] = {}  # those that were called, by their id
+        self._positions: dict[Hashable, int] = {}
+        self._entries = 0
+        self.constant(np.zeros(1))
 
-    def add(self, node: Node) -> int:
-        """Return the node's position."""
-        key = np.asarray(node.value).tobytes() if isinstance(node, Constant) else node
-        if key not in self._positions:
-            if len(self.nodes) >= MOST_NODES:
-                raise Untraceable("The program is too long.")
-            self._positions[key] = len(self.nodes)
+    def refuse(self, reason: str) -> Untraceable:
+        self.refusal = self.refusal or reason
+        return Untraceable(reason)
+
+    def add(self, node: Node, key: Hashable) -> int:
+        """Return the node's position. `key` is what tells it from others of its type, size and operands."""
+        key = type(node), node.size, node.operands, key
+        position = self._positions.get(key)
+        if position is None:
+            self.require_room(node.size)
+            self._entries += node.size if isinstance(node, Constant | Gather) else 0
+            position = self._positions[key] = len(self.nodes)
             self.nodes.append(node)
-        return self._positions[key]
+        return position
 
-    def program(self, outputs: Sequence[int]) -> Program:
-        """Return the nodes that these outputs need, as a program."""
-        needed = set(outputs)
-        for position in reversed(range(len(self.nodes))):
-            node = self.nodes[position]
-            if position in needed and isinstance(node, Call):
-                needed.update(node.operands)
-        new_positions = {old: new for new, old in enumerate(sorted(needed))}
-        nodes = []
-        for old in new_positions:
-            node = self.nodes[old]
-            if isinstance(node, Call):
-                node = Call(node.operation, tuple(new_positions[operand] for operand in node.operands))
-            nodes.append(node)
-        return Program(tuple(nodes), tuple(new_positions[output] for output in outputs))
+    def require_room(self, entries: int) -> None:
+        if len(self.nodes) >= _MOST_NODES or max(self._entries / 4, entries) > _MOST_ENTRIES:
+            raise self.refuse("its program is too large")
+
+    def constant(self, values: Array) -> int:
+        flat = np.array(values, float).ravel()
+        return self.add(Constant(flat.size, (), flat), flat.tobytes())
+
+    def ids(self, node: int) -> Array:
+        return np.arange(node << 32, (node << 32) + self.nodes[node].size)
+
+    def node(self, ids: Array) -> int:
+        """Return a node that holds these entries, in C's order."""
+        flat = ids.ravel()
+        if not flat.size:
+            raise self.refuse("it works on an empty array")
+        first = int(flat[0]) >> 32
+        if flat.size == self.nodes[first].size and (flat.size == 1 or (flat == self.ids(first)).all()):
+            return first
+        sources, indices = self._sources(flat)
+        if (values := self._constants(sources)) is not None:
+            return self.constant(values[indices])
+        return self.add(Gather(flat.size, sources, indices), indices.tobytes())
+
+    def known_values(self, ids: Array) -> Array | None:
+        """Return these entries' values if they are all constants, and otherwise None."""
+        if not ids.size:
+            return np.zeros(ids.shape)
+        if not isinstance(self.nodes[int(ids.flat[0]) >> 32], Constant):
+            return None
+        sources, indices = self._sources(ids.ravel())
+        values = self._constants(sources)
+        return None if values is None else values[indices].reshape(ids.shape)
+
+    def _sources(self, ids: Array) -> tuple[tuple[int, ...], Array]:
+        """Return the nodes that the entries come from, and each entry's index once those are laid end to end."""
+        nodes, indices = ids >> 32, ids & 0xFFFFFFFF
+        if ids.size == 1 or (nodes == nodes[0]).all():
+            return (int(nodes[0]),), indices
+        sources = np.flatnonzero(np.bincount(nodes)).tolist()
+        starts = np.cumsum([0] + [self.nodes[source].size for source in sources])
+        return tuple(sources), starts[np.searchsorted(sources, nodes)] + indices
+
+    def _constants(self, positions: tuple[int, ...]) -> Array | None:
+        parts = [node.values for node in map(self.nodes.__getitem__, positions) if isinstance(node, Constant)]
+        return np.concatenate(parts) if len(parts) == len(positions) else None

@@ -1,112 +1,122 @@
-"""Tracing a function, through all of its branches."""
+"""Tracing a function through all of its branches, and the random numbers that it may draw."""
+
+from __future__ import annotations
 
 import math
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from types import SimpleNamespace
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from sde_sim._support.code import converted, plain_function
+from .program import Graph, Program, Untraceable, Value, pruned
+from .symbols import BOOL, FLOAT, Symbol, Undecided, converted, input_symbol, known, lifted, recorded
 
-from .program import Call, Graph, Program, Untraceable, Value
-from .symbols import Entries, Symbol, Undecided, as_symbol_array, node_for
+Size = int | Sequence[int] | None
+Outputs = Mapping[str, Value]
+_MOST_BRANCHES = 256
+_MOST_NESTED = 32  # conditions on one branch, which a loop on a path's values soon passes
+_MOST_CHOICES = 2**24  # A uniform draw has 31 bits, so among more they would not be equally likely.
 
-Function = Callable[..., Any]
-_MOST_CONDITIONS = 32  # in all the branches together
-_NUMPY_NAMES = {"asin": "arcsin", "acos": "arccos", "atan": "arctan", "atan2": "arctan2", "pow": "power"}
 
-
-def trace(run: Callable[[Graph], Sequence[Value]], shape: tuple[int, ...] = ()) -> Program:
-    """Return the program for the outputs that `run` makes from a graph's inputs. `shape` is that of any `Entries`.
+def trace(run: Callable[[Graph], Outputs], graph: Graph | None = None) -> Program:
+    """Return the program for the outputs that `run` makes from a graph's inputs, or raise `Untraceable`.
 
     Where `run` branches on a symbol, it is run again for each outcome, and the program selects between the results.
+    Wherever Python would raise an error, the outputs are NaN.
     """
-    graph = Graph()
-    conditions = 0
+    graph = graph or Graph()
+    branches = 0
 
-    def explore(assumed: dict[int, bool]) -> list[int]:
-        nonlocal conditions
-        graph.assumed = assumed
+    def explore(assumed: dict[int, bool]) -> Outputs | None:
+        nonlocal branches
+        graph.assumed, graph.failures = assumed, []
         try:
-            return [node_for(graph, output, shape) for output in run(graph)]
+            outputs = {name: converted(lifted(graph, value), FLOAT) for name, value in run(graph).items()}
+            return _nan_where(graph, graph.failures, outputs)
         except Undecided as branch:
             condition = branch.condition
-        conditions += 1
-        if conditions > _MOST_CONDITIONS:
-            raise Untraceable("The function has too many branches.")
-        sides = zip(explore(assumed | {condition: True}), explore(assumed | {condition: False}), strict=True)
-        return [yes if yes == no else graph.add(Call(np.where, (condition, yes, no))) for yes, no in sides]
+        except Exception:
+            if not assumed:
+                raise
+            return None
+        branches += 1
+        if branches > _MOST_BRANCHES or len(assumed) >= _MOST_NESTED:
+            raise graph.refuse("it has too many branches, as a loop that ends on a path's values has")
+        yes, no = (explore(assumed | {graph.node(condition.ids): outcome}) for outcome in (True, False))
+        if yes is None or no is None:
+            either = yes or no
+            return either and _nan_where(graph, [condition if yes is None else ~condition], either)
+        return {name: _selected(graph, condition, yes[name], no[name]) for name in yes}
 
-    return graph.program(explore({}))
-
-
-def trace_user_function(
-    function: Function, run: Callable[[Function, Graph], Sequence[Value]], shape: tuple[int, ...] = ()
-) -> Program | None:
-    """Trace `run`, which calls a user's function on symbols. Return None if the function cannot take them."""
-    for version in _versions(function):
-        # Whatever the function raises, the plain call that takes its place will raise it too, if it is real.
-        with suppress(Exception), warnings.catch_warnings(action="ignore"):
-            return trace(lambda graph: run(version, graph), shape)  # noqa: B023
-    return None
-
-
-def flattened(value: Value, shape: tuple[int, ...]) -> list[Value]:
-    """Return the entries of a function's result, which should have this shape or be one number for all of them."""
-    entries = np.array(value, object).ravel()
-    return list(np.broadcast_to(entries, math.prod(shape)))
+    with np.errstate(all="ignore"):
+        outputs = explore({})
+    if outputs is None or graph.refusal:
+        raise Untraceable(graph.refusal or "it raises an error on symbols")
+    return pruned(graph.nodes, {name: graph.node(value.ids) for name, value in outputs.items()})
 
 
-def _versions(function: Function) -> Iterator[Function]:
-    """Yield the function, and then a copy in which `math` and NumPy's new arrays accept symbols."""
-    plain = plain_function(function)
-    yield plain or function
-    if plain is not None:
-        yield lambda *arguments: converted(plain, lambda copy: copy, _accepting_symbols)(*arguments)
+def _selected(graph: Graph, condition: Symbol, yes: Symbol, no: Symbol) -> Symbol:
+    return yes if np.array_equal(yes.ids, no.ids) else recorded(graph, np.where, [condition, yes, no], FLOAT)
 
 
-def _accepting_symbols(value: object) -> object:
-    if value is math:
-        return SimpleNamespace(**{name: _accepting_symbols(member) for name, member in vars(math).items()})
-    if value is np:
-        return _NumPy()
-    name = getattr(value, "__name__", "")
-    ufunc = vars(np).get(_NUMPY_NAMES.get(name, name))
-    if vars(math).get(name) is not value or not isinstance(ufunc, np.ufunc):
-        return value
-
-    def call(*arguments: Value) -> Value:
-        is_symbolic = any(isinstance(argument, Symbol) for argument in arguments)
-        # math.log takes a base where np.log takes an array for its output.
-        return ufunc(*arguments) if is_symbolic and len(arguments) == ufunc.nin else getattr(math, name)(*arguments)
-
-    return call
+def _nan_where(graph: Graph, conditions: list[Value], outputs: Outputs) -> Outputs:
+    possible = [each for each in known(conditions) if isinstance(each, Symbol) or np.any(each)]
+    if not possible:
+        return outputs
+    fails = converted(lifted(graph, reduce(np.logical_or, map(np.any, possible))), BOOL)
+    return {name: recorded(graph, np.where, [fails, math.nan, value], FLOAT) for name, value in outputs.items()}
 
 
-class _NumPy:
-    """NumPy, except that its new arrays of floats can hold symbols."""
+class Draws:
+    """The part of NumPy's Generator that can be traced. It hands out the inputs "normal" and "uniform", in order.
+
+    `source` gives a number of such draws, from their kind and their offset, in a row for each of `rows` paths.
+    """
+
+    def __init__(self, source: Callable[[str, int, int], Value], rows: int = 1) -> None:
+        self._source = source
+        self._rows = rows
+        self.taken: Counter[str] = Counter()
+
+    @classmethod
+    def of(cls, graph: Graph) -> Draws:
+        return cls(lambda kind, offset, count: input_symbol(graph, kind, (1, count), offset))
+
+    def take(self, kind: str, size: Size, *parameters: Value) -> Value:
+        """Return standard draws in the shape `size`, or else in that of a distribution's parameters."""
+        shape = np.broadcast_shapes(*map(np.shape, parameters)) if size is None else np.broadcast_shapes(size)  # type: ignore[arg-type]
+        count = math.prod(shape) // self._rows
+        self.taken[kind] += count
+        return self._source(kind, self.taken[kind] - count, count).reshape(shape)[()]
+
+    def standard_normal(self, size: Size = None) -> Value:
+        return self.take("normal", size)
+
+    def normal(self, loc: Value = 0.0, scale: Value = 1.0, size: Size = None) -> Value:
+        return loc + scale * self.take("normal", size, loc, scale)
+
+    def random(self, size: Size = None) -> Value:
+        return self.take("uniform", size)
+
+    def uniform(self, low: Value = 0.0, high: Value = 1.0, size: Size = None) -> Value:
+        return low + (high - low) * self.take("uniform", size, low, high)
+
+    def standard_exponential(self, size: Size = None) -> Value:
+        return -np.log(self.take("uniform", size))
+
+    def exponential(self, scale: Value = 1.0, size: Size = None) -> Value:
+        return scale * -np.log(self.take("uniform", size, scale))
+
+    def integers(self, low: int, high: int | None = None, size: Size = None) -> Value:
+        low, high = (0, low) if high is None else (low, high)
+        if not 0 < high - low <= _MOST_CHOICES:
+            raise Untraceable(f"it draws among {high - low:,} whole numbers")
+        return low + np.minimum((high - low) * self.take("uniform", size), high - low - 1).astype(int)
+
+    def choice(self, a: Value, size: Size = None) -> Value:
+        return self.integers(a, size=size) if np.ndim(a) == 0 else a[self.integers(len(a), size=size)]
 
     def __getattr__(self, name: str) -> Any:
-        member = getattr(np, name)
-        if name not in ("zeros", "ones", "empty", "full", "eye", "identity"):
-            return member
-
-        def create(*arguments: object, **options: object) -> Value:
-            array = member(*arguments, **options)
-            return as_symbol_array(array.astype(object)) if array.dtype == float else array
-
-        return create
-
-    @staticmethod
-    def array(values: Value, dtype: Any = None) -> Value:
-        if isinstance(values, Entries):
-            return 1.0 * values
-        array = np.array(values)
-        if array.dtype == object and dtype in (None, float, np.float64):
-            return as_symbol_array(array)
-        return np.array(array, dtype)
-
-    asarray = array
+        raise Untraceable(f"it draws by rng.{name}")

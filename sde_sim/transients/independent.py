@@ -4,8 +4,7 @@
 of coordinates, in place. A tile is small enough to stay in the processor's first cache for many steps.
 """
 
-import ctypes
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import combinations_with_replacement
@@ -13,16 +12,17 @@ from itertools import combinations_with_replacement
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim._support.jit import compiled
 from sde_sim._support.memory import require_memory
+from sde_sim.integrate.backends.numba.compiler import call_machine_code, in_place_kernel
 from sde_sim.integrate.backends.numba.layout import aligned_zeros
 from sde_sim.integrate.options import core_count
 from sde_sim.laws.gaussian import Gaussian
 from sde_sim.linalg import Diagonal
 from sde_sim.optimizers.rule import Number
-from sde_sim.tracing.machine_code import Layout, compile_program
-from sde_sim.tracing.program import Graph, Operation, Program
-from sde_sim.tracing.symbols import input_array
+from sde_sim.tracing.evaluation import SymbolArrays, shared_rows
+from sde_sim.tracing.machine_code import FIRST_ARRAY, MachineCode, compile_map
+from sde_sim.tracing.program import SHARED, Function, Graph
+from sde_sim.tracing.symbols import Symbol, input_symbol
 from sde_sim.tracing.trace import trace
 
 from .recursion import ModeSettings, Structure, take_step
@@ -77,37 +77,51 @@ def _moment_keys(structure: Structure) -> list[Key]:
 
 
 @cache
-def _traced_step(structure: Structure, known: tuple[tuple[str, float], ...]) -> Program:
-    """Trace a step. A tile's rows are the moments, the loss, and those constants that are not `known` to be 0 or 1."""
+def _compiled_step(
+    structure: Structure, known: tuple[tuple[str, float], ...]
+) -> tuple[Callable[[Array], Array], MachineCode]:
+    """Compile a step, which returns the loss. Return it with the function that makes its table of the system's.
+
+    A tile's rows are the moments, and then those constants that are not `known` to be 0 or 1.
+    """
     keys = _moment_keys(structure)
     varying = [name for name in _CONSTANTS if name not in dict(known)]
+    rows = [*map(str, keys), *varying]
 
-    def run(graph: Graph) -> list[Number]:
-        row = list(input_array(graph, 0, (TABLE_WIDTH,)))
-        tile = list(input_array(graph, TABLE_WIDTH, (len(keys) + 1 + len(varying),)))
-        constants = dict(zip(varying, tile[len(keys) + 1 :], strict=True)) | dict(known)
-        state = _SymbolicMoments(dict(zip(keys, tile, strict=False)), constants)
-        modes = ModeSettings(*(constants[name] for name in ModeSettings._fields))
-        take_step(state, structure, step_settings(row), modes)
+    def run(graph: Graph) -> dict[str, Number]:
+        row = [input_symbol(graph, SHARED, (), column) for column in range(TABLE_WIDTH)]
+        constants = {name: input_symbol(graph, name, ()) for name in varying} | dict(known)
+        state = _SymbolicMoments({key: input_symbol(graph, str(key), ()) for key in keys}, constants)
+        take_step(
+            state, structure, step_settings(row), ModeSettings(*(constants[name] for name in ModeSettings._fields))
+        )
         reported = structure.reported
         loss = constants["loss_weight"] * (state.means[reported] ** 2 + state.covariance(reported, reported))
-        return [*(state.covariance(*key) if len(key) == 2 else state.means[key[0]] for key in keys), loss]
+        return {str(key): state.covariance(*key) if len(key) == 2 else state.means[key[0]] for key in keys} | {
+            "sum": loss
+        }
+
+    def simplified(graph: Graph) -> dict[str, Number]:
+        inputs = {name: input_symbol(graph, name, (1, width)) for name, width in program.widths.items()}
+        return _Simplifying(graph).evaluator(program)(inputs)
 
     program = trace(run)
-    inputs = max(program.inputs_read) + 1
-    return trace(lambda graph: program.evaluate(list(input_array(graph, 0, (inputs,))), _simplified))
+    shared, step = trace(simplified).split()
+    return shared_rows(shared), compile_map(step, rows, "float64")
 
 
-def _simplified(operation: Operation, *operands: Number) -> Number:
-    """Apply an operation, unless a factor of 0 or 1, or a term of 0, makes it needless."""
-    first, last = (operand if isinstance(operand, float) else None for operand in (operands[0], operands[-1]))
-    if operation is np.multiply and 0 in (first, last):
-        return 0.0
-    if (operation, last) in ((np.multiply, 1), (np.add, 0), (np.subtract, 0)):
-        return operands[0]
-    if (operation, first) in ((np.multiply, 1), (np.add, 0)):
-        return operands[1]
-    return operation(*operands)
+class _Simplifying(SymbolArrays):
+    """Copies a program, less the operations that a factor of 0 or 1, or a term of 0, makes needless."""
+
+    def apply(self, function: Function, *operands: Number) -> Number:
+        first, last = (None if isinstance(each, Symbol) else each.item() for each in (operands[0], operands[-1]))
+        if function is np.multiply and 0 in (first, last):
+            return np.zeros((1, 1))
+        if (function, last) in ((np.multiply, 1), (np.add, 0), (np.subtract, 0)):
+            return operands[0]
+        if (function, first) in ((np.multiply, 1), (np.add, 0)):
+            return operands[1]
+        return super().apply(function, *operands)
 
 
 class IndependentRecursion:
@@ -126,8 +140,8 @@ class IndependentRecursion:
         }
         known = {name: value for name, value in _USUAL.items() if (constants[name] == value).all()}
         varying = [constants[name] for name in _CONSTANTS if name not in known]
-        rows = len(self._keys) + 1 + len(varying)
-        lanes = 8
+        rows = len(self._keys) + len(varying)
+        lanes = 16
         while lanes < system.size and 16 * lanes * rows <= _TILE_BYTES:
             lanes *= 2
         require_memory(8 * rows * system.size, f"The moments of {system.size:,} coordinates")
@@ -135,27 +149,29 @@ class IndependentRecursion:
         for row, key in enumerate(self._keys):
             if set(key) <= {"x", "average"}:
                 self._fill(row, system.start.mean if len(key) == 1 else system.start.variances)
-        for row, values in enumerate(varying, len(self._keys) + 1):
+        for row, values in enumerate(varying, len(self._keys)):
             self._fill(row, values)
-        layout = Layout(lanes=lanes, shared=TABLE_WIDTH, states=rows, draws=0)
-        self._code = compile_program(_traced_step(system.structure, tuple(known.items())), layout, units=1)
+        self._shared_rows, self._code = _compiled_step(system.structure, tuple(known.items()))
         self.steps_per_call = int(np.clip(_UPDATES_PER_CALL / system.size, 32, 4096))
 
     def _fill(self, row: int, values: Array) -> None:
         """Write a value for each coordinate into a row of the tiles. The lanes that are left over hold zero."""
         tiles, _, lanes = self._tiles.shape
-        self._tiles[:, row] = np.pad(values, (0, tiles * lanes - values.size)).reshape(tiles, lanes)
+        self._tiles[:, row] = np.concatenate([values, np.zeros(tiles * lanes - values.size)]).reshape(tiles, lanes)
 
     def _read(self, key: Key) -> Array:
         return self._tiles[:, self._keys.index(key)].ravel()[: self._system.size].copy()
 
     def advance(self, table: Array) -> Array:
-        shared = np.tile(self._code.shared, (len(table), 1))
-        shared[:, :TABLE_WIDTH] = table
+        shared = np.ascontiguousarray(self._shared_rows(table))
         parts = np.array_split(self._tiles, min(_PARTS, len(self._tiles)))
 
         def step_part(tiles: Array) -> Array:
-            return np.asarray(_step_tiles(self._code.function, tiles, shared, len(self._keys)))
+            losses = np.zeros(len(shared))
+            _step_tiles(
+                self._code.address, self._code.addresses(1 + tiles.shape[1]), tiles, shared, len(self._keys), losses
+            )
+            return losses
 
         if min(len(parts), self._threads) == 1:
             return np.asarray(sum(map(step_part, parts)))
@@ -167,24 +183,18 @@ class IndependentRecursion:
         return Gaussian.unchecked(self._read((name,)), Diagonal(np.maximum(self._read((name, name)), 0)))
 
 
-def _step_and_sum(step: "ctypes._FuncPointer", tiles: Array, shared: Array, loss_row: int) -> Array:
-    """Take a step for each row of `shared`, and return the loss after each, summed over the tiles."""
-    losses = np.zeros(len(shared))
+@in_place_kernel
+def _step_tiles(code: int, addresses: Array, tiles: Array, shared: Array, moments: int, losses: Array) -> None:
+    """Take a step for each row of `shared`, and add the loss after each to `losses`."""
     lanes = tiles.shape[2]
     for index in range(len(tiles)):
-        address = tiles[index].ctypes.data
+        for row in range(tiles.shape[1]):
+            addresses[FIRST_ARRAY + 1 + row] = tiles[index, row].ctypes.data
         for k in range(len(shared)):
-            step(shared.ctypes.data + k * shared.strides[0], 0, address, 0, address, 1)
-            total = 0.0
-            for lane in range(lanes):
-                total += tiles[index, loss_row, lane]
-            losses[k] += total
+            addresses[FIRST_ARRAY] = shared[k].ctypes.data
+            losses[k] += call_machine_code(code, addresses.ctypes.data, lanes)
             if k % 256 == 255 or k == len(shared) - 1:
-                for row in range(loss_row):
+                for row in range(moments):
                     for lane in range(lanes):
                         value = tiles[index, row, lane]
                         tiles[index, row, lane] = 0.0 if abs(value) < _NEGLIGIBLE else value
-    return losses
-
-
-_step_tiles = compiled(_step_and_sum, nogil=True, fastmath={"reassoc", "nsz"})

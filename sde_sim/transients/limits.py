@@ -26,7 +26,7 @@ class Doubt:
         first, last = self.steps[0], self.steps[-1]
         where = f"At step {first:,}" if first == last else f"From step {first:,} to {last:,}"
         return unreliable(
-            "unsteady_v",
+            "unsteady-v",
             f"{where} the paths differ so much in their second moment v that the loss may be more than 5% off. "
             "run_optimizer measures it, with observe= and record_every.",
         )
@@ -60,4 +60,4 @@ def stability_notes(plan: EvolutionPlan) -> Notes:
         return ()
     limit = optimizer.lr / share_of_limit
     text = f"The rate reaches {optimizer.lr:g}, and the loss grows while it is past the stability limit of {limit:.6g}."
-    return (info("past_stability_limit", text),)  # The recursion is exact even so.
+    return (info("past-stability-limit", text),)  # The recursion is exact even so.

@@ -7,8 +7,7 @@ import numpy as np
 from sde_sim._support.checks import Array
 from sde_sim._support.memory import require_memory
 from sde_sim.errors import InputError
-from sde_sim.integrate.execution import even_edges
-from sde_sim.integrate.moments import Moments, combine_groups, group_count
+from sde_sim.integrate.moments import Moments, combine_groups, even_edges, group_count
 from sde_sim.integrate.run import Run
 from sde_sim.integrate.systematic_errors import NoLaw, SystematicErrors, Transient
 from sde_sim.laws.gaussian import Gaussian

@@ -135,7 +135,7 @@ def test_a_large_adaptive_step_has_a_note_for_the_steps_that_it_spoils():
     optimizer = ss.AdamW(lr=0.1, batch_size=64)
     path = ss.evolve(problem, optimizer, x0=1, steps=1000)
     assert "more than 5% off" in path.notes[0]
-    assert (path.notes[0].code, path.notes[0].severity) == ("unsteady_v", "unreliable")
+    assert (path.notes[0].code, path.notes[0].severity) == ("unsteady-v", "unreliable")
     assert "note" in str(path.at(12))
     assert "note" not in str(path.at(1000))
     with pytest.warns(ss.AssumptionWarning, match="more than 5% off"):

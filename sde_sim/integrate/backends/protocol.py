@@ -1,18 +1,15 @@
 """What a run asks of a back end."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Generic, Protocol, TypeVar
-
-import numpy as np
+from typing import Protocol
 
 from sde_sim._support.checks import Array
-from sde_sim.integrate.driver import Announce, Block, Ensemble, Observer, PathEnsemble, Session, drive
-from sde_sim.integrate.options import RunOptions
-
-Ensemble_co = TypeVar("Ensemble_co", bound=Ensemble, covariant=True)
+from sde_sim.integrate.driver import Announce, Block, FusedEnsemble, PathEnsemble, Session
+from sde_sim.tracing.evaluation import Arrays
 
 # The fused kernels keep a point as a float64 anchor plus a shift in the working precision, so that float32 resolves
 # the noise however far the mean is from zero. They move the anchor to the point once in this many steps, and more
@@ -31,52 +28,29 @@ class Capacity:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Launcher(Generic[Ensemble_co]):
+class Launcher:
     """How to start the ensembles of one run, and where they will run."""
 
-    launch: Callable[[Block, Array, int], Ensemble_co]  # from a block, its paths' starting points and the run's key
+    launch: Callable[[Block, Array, int], PathEnsemble]  # from a block, its paths' starting points and the run's key
     backend: str
-    coupled: bool  # If so, a block holds all the coordinates, and its moments are a covariance matrix.
-    whole_points: bool = False  # A block holds all the coordinates in any case.
+    is_fused: bool = (
+        False  # Its ensembles are `FusedEnsemble`s, and a block may hold only some independent coordinates.
+    )
+    coupled: bool  # If so, its moments are a covariance matrix.
     drops_correlations: bool = False  # The coordinates act on each other, but are too many for a covariance matrix.
     capacity: Capacity
     session: Session = nullcontext
     device: str = "cpu"
     dtype: str = "float64"
+    arrays: Arrays = field(default_factory=Arrays)  # the kind in which its ensembles record their points
+    why_not_compiled: str | None = None
+    # The work of a step for each path, and however few the paths are, in the updates of `planning.lengths`.
+    path_cost: float = math.inf
+    step_cost: float = 0.0
 
     @property
     def cuts_coordinates(self) -> bool:
-        return not (self.coupled or self.whole_points)
-
-    def run(
-        self,
-        start: Array,
-        blocks: Sequence[Block],
-        observers: Sequence[Observer[Ensemble_co, object]],
-        *,
-        steps: int,
-        options: RunOptions,
-        activity: str,
-    ) -> None:
-        """Step the blocks from `start`, which is one point or one for each path, past the observers.
-
-        `activity` names the run in the progress display.
-        """
-
-        def launch(block: Block) -> Ensemble_co:
-            points = start if start.ndim == 1 else start[block.paths]
-            return self.launch(block, np.broadcast_to(points[..., block.coordinates], block.shape), options.key)
-
-        drive(
-            launch,
-            observers,
-            blocks,
-            steps=steps,
-            progress=options.progress,
-            activity=activity,
-            workers=self.capacity.workers,
-            session=self.session,
-        )
+        return self.is_fused and not self.coupled
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,20 +84,17 @@ class Backend(Protocol):
     def session(self, coupled: bool, announce: Announce) -> AbstractContextManager[None]:
         """Return a context that the calling thread holds for the length of a run. `announce` prints a message."""
 
-    def launch(self, step: AffineStep, start: Array, block: Block, key: int) -> PathEnsemble:
-        """Start an ensemble. `start` has the block's shape, and `key` is the run's 64-bit seed.
-
-        It needs `advance`, `positions`, `begin_observing` and `moments`, which `driver.py` describes.
-        """
+    def launch(self, step: AffineStep, start: Array, block: Block, key: int) -> FusedEnsemble:
+        """Start an ensemble. `start` has the block's shape, and `key` is the run's 64-bit seed."""
 
 
-def fused_launcher(
-    backend: Backend, step_of: Callable[[slice], AffineStep], size: int, coupled: bool
-) -> Launcher[PathEnsemble]:
+def fused_launcher(backend: Backend, step_of: Callable[[slice], AffineStep], size: int, coupled: bool) -> Launcher:
     """Run on a back end's fused kernels. `step_of` gives the step for a block's coordinates."""
     return Launcher(
         launch=lambda block, start, key: backend.launch(step_of(block.coordinates), start, block, key),
         backend=backend.name,
+        is_fused=True,
+        path_cost=size * (10 + size / 10 if coupled else 4),  # on the high side, since a step may be an optimizer's
         coupled=coupled,
         capacity=backend.capacity(size, coupled),
         session=partial(backend.session, coupled),

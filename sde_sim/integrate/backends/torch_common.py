@@ -1,12 +1,10 @@
-"""What the back ends on torch devices share: their capacity, and sums of moments over tensors.
-
-The sums are taken about a fixed *origin* near the paths, which keeps their digits. A point arrives as a float64
-*anchor* that all the paths share, plus its own *shift*. Group g has the paths from `edges[g]` up to `edges[g + 1]`.
-"""
+"""What the back ends on torch devices share: their capacity, and the array ensemble on tensors."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,10 +12,12 @@ import torch
 from sde_sim._support.checks import Array
 from sde_sim._support.devices import count_that_fits, has_float64
 from sde_sim.errors import InputError
-from sde_sim.integrate.driver import Announce
-from sde_sim.integrate.moments import centre_sums, pool_paths
+from sde_sim.integrate.driver import Announce, Block
+from sde_sim.integrate.traced_steps import TracedStep
+from sde_sim.tracing.torch_arrays import TorchArrays
 
-from .protocol import Capacity
+from .array_ensemble import ArrayEnsemble, DrawSource
+from .protocol import Capacity, Launcher
 
 _BYTES_PER_STATE = 160  # for one coordinate of one path, with its sums and a step's temporaries
 _FEWEST_COUPLED_PATHS = 256  # in a block, since a matrix product with fewer rows is slow
@@ -77,52 +77,46 @@ def to_device(values: Array, device: torch.device, dtype: torch.dtype = torch.fl
     return torch.tensor(values, device=float64_device(device)).to(dtype).to(device)
 
 
-class ModeSums:
-    """Each path's sums of its deviations from an origin, and of their squares. It serves independent coordinates."""
+def array_launcher(backend: TorchBackend, step: TracedStep, **traits: Any) -> Launcher:
+    """Run a traced step on a torch device. `traits` are those fields of the `Launcher` that any device would have."""
+    arrays = TorchArrays(backend.target, backend.dtype)
 
-    def __init__(self, origin: torch.Tensor, edges: Array) -> None:
-        self._origin = origin
-        self._edges = edges
-        self._count = 0
-        self._totals, self._squares = origin.new_zeros((2, int(edges[-1] - edges[0]), len(origin)))
+    def launch(block: Block, start: Array, key: int) -> ArrayEnsemble:
+        source = None if backend.target.type == "cpu" else _draws_on_device(step, block, key, backend.target)
+        return ArrayEnsemble(step, start, block, key, arrays, source)
 
-    def add(self, anchor: torch.Tensor, shifts: torch.Tensor) -> None:
-        """Add the points anchor + shifts."""
-        deviations = shifts + (anchor - self._origin)
-        self._totals += deviations
-        self._squares.addcmul_(deviations, deviations)
-        self._count += 1
-
-    def moments(self) -> tuple[Array, Array]:
-        """Return each group's mean and variances. This overwrites the sums."""
-        shifts = self._totals.div_(self._count)
-        variances = self._squares.div_(self._count).addcmul_(shifts, shifts, value=-1)
-        return pool_paths(shifts.add_(self._origin).cpu().numpy(), variances.cpu().numpy(), self._edges)
+    return Launcher(
+        launch=launch,
+        backend="torchsde",
+        capacity=backend.capacity(step.stepper.size, traits["coupled"]),
+        session=partial(backend.session, traits["coupled"]),
+        device=backend.device,
+        arrays=TorchArrays(float64_device(backend.target), "float64"),
+        **traits,
+    )
 
 
-class CrossSums:
-    """Each group's sums of deviations and of their products. It serves coupled coordinates, as `ModeSums` does others.
-
-    The groups are padded to one size, so that one batched product serves them all.
+def _draws_on_device(step: TracedStep, block: Block, key: int, device: torch.device) -> DrawSource:
+    """Draw with the device's own generator. Each substep is a call of its own, for all of the block's paths, so that
+    runs with longer steps, or with paths that have stopped, stay on the same Brownian paths.
     """
+    seeds = np.random.SeedSequence([key, block.paths.start]).generate_state(2, np.uint64).tolist()
+    generators = {
+        kind: torch.Generator(device).manual_seed(seed) for kind, seed in zip(("normal", "uniform"), seeds, strict=True)
+    }
 
-    def __init__(self, origin: torch.Tensor, edges: Array) -> None:
-        self._origin = origin
-        self._sizes = np.diff(edges)
-        self._count = 0
-        places = np.arange(self._sizes.max())
-        present = places < self._sizes[:, None]
-        self._rows = torch.tensor((edges[:-1, None] - edges[0] + places) * present, device=origin.device)
-        self._present = torch.tensor(present[..., None], device=origin.device)
-        self._totals = origin.new_zeros((len(self._sizes), len(origin)))
-        self._products = origin.new_zeros((len(self._sizes), len(origin), len(origin)))
+    def draw(kind: str, paths: Array, first: int, steps: int) -> torch.Tensor:
+        substeps = step.stepper.substeps if kind == "normal" else 1
+        shape = steps, substeps, block.shape[0], step.widths[kind] // substeps
+        draws = torch.empty(shape, dtype=getattr(torch, step.dtype), device=device)
+        for part in draws.flatten(0, 1):
+            if kind == "normal":
+                part.normal_(generator=generators[kind])
+            else:
+                part.uniform_(2.0**-24, 1, generator=generators[kind])
+        draws = draws.transpose(1, 2).flatten(2)
+        return (
+            draws if len(paths) == block.shape[0] else draws[:, torch.tensor(paths - block.paths.start, device=device)]
+        )
 
-    def add(self, anchor: torch.Tensor, shifts: torch.Tensor) -> None:
-        deviations = (shifts[self._rows] + (anchor - self._origin)).mul_(self._present)
-        self._totals += deviations.sum(1)
-        self._products.baddbmm_(deviations.mT, deviations)
-        self._count += 1
-
-    def moments(self) -> tuple[Array, Array]:
-        origin, totals, products = (tensor.cpu().numpy() for tensor in (self._origin, self._totals, self._products))
-        return centre_sums(origin, totals, products, self._count * self._sizes)
+    return draw

@@ -4,25 +4,25 @@ sdeint keeps every output and has no callback, so it is called for a few steps a
 1, with dt folded into the coefficients, because it finds its time by summing the steps, and that sum would drift.
 """
 
-import copy
-
 import numpy as np
 import torch
 import torchsde
 
 from sde_sim._support.checks import Array
 from sde_sim._support.devices import Device, torch_device
-from sde_sim.integrate.driver import Block, PathEnsemble
+from sde_sim.integrate.driver import Block, FusedEnsemble
 from sde_sim.laws.torch_sde import LinearSDE
+from sde_sim.tracing.torch_arrays import TorchArrays
 
 from .protocol import BURN_IN_PERIOD, SAMPLING_PERIOD, AffineStep
-from .torch_common import CrossSums, ModeSums, TorchBackend, float64_device, to_device, wait_for
+from .sums import Sums
+from .torch_common import TorchBackend, float64_device, to_device, wait_for
 
 
 class TorchsdeBackend(TorchBackend):
     name = "torchsde"
 
-    def launch(self, step: AffineStep, start: Array, block: Block, key: int) -> PathEnsemble:
+    def launch(self, step: AffineStep, start: Array, block: Block, key: int) -> FusedEnsemble:
         return SdeintEnsemble(step, start, block, key, self.target, self.dtype)
 
 
@@ -30,7 +30,7 @@ def create(device: Device, dtype: str, threads: int | None) -> TorchsdeBackend:
     return TorchsdeBackend(torch_device(device, dtype), dtype, threads)
 
 
-class SdeintEnsemble:
+class SdeintEnsemble(FusedEnsemble):
     """A point is a float64 anchor, which all the paths share, plus the path's own shift. sdeint moves the shifts."""
 
     def __init__(
@@ -53,7 +53,7 @@ class SdeintEnsemble:
         self._brownian = UnitIncrements(self._shifts, mixing, block, key)
         self._edges = block.edges
         self._thinning = step.thinning
-        self._sums: ModeSums | CrossSums | None = None
+        self._sums: Sums | None = None
         self._clock = 0
         self._period = BURN_IN_PERIOD
 
@@ -69,7 +69,7 @@ class SdeintEnsemble:
             self._shifts = torchsde.sdeint(self._sde, self._shifts, times, bm=self._brownian, method="euler", dt=1.0)[1]
             self._clock += taken
             if self._sums and self._clock % self._thinning == 0:
-                self._sums.add(self._anchor, self._shifts.to(self._anchor_device))
+                self._sums.add(self._points()[None])
         wait_for(self._shifts.device)
 
     def _recentre(self) -> None:
@@ -81,17 +81,20 @@ class SdeintEnsemble:
         self._sde.forcing.copy_((drift + self._offset).to(self._shifts.dtype))
 
     def begin_observing(self) -> None:
-        kind = ModeSums if self._change.ndim == 1 else CrossSums
-        self._sums = kind(self._anchor + self._shifts[0].to(self._anchor_device), self._edges)
+        arrays = TorchArrays(self._anchor_device, "float64")
+        self._sums = Sums(arrays, self._points()[0], self._edges, coupled=self._change.ndim == 2)
         self._clock = 0
         self._period = SAMPLING_PERIOD
 
     def positions(self) -> Array:
-        return (self._anchor + self._shifts.to(self._anchor_device)).cpu().numpy()
+        return self._points().cpu().numpy()
+
+    def _points(self) -> torch.Tensor:
+        return self._anchor + self._shifts.to(self._anchor_device)
 
     def moments(self, last: bool = True) -> tuple[Array, Array]:
         assert self._sums is not None
-        return (self._sums if last else copy.deepcopy(self._sums)).moments()
+        return self._sums.finished().moments()
 
 
 class UnitIncrements(torchsde.BaseBrownian):

@@ -10,7 +10,7 @@ import triton
 from sde_sim._support.checks import Array
 from sde_sim._support.devices import torch_device
 from sde_sim.errors import InputError
-from sde_sim.integrate.driver import Block, PathEnsemble
+from sde_sim.integrate.driver import Block, FusedEnsemble
 from sde_sim.integrate.moments import pool_paths
 
 from . import triton_kernel as kernel
@@ -21,7 +21,7 @@ _SAMPLING_QUADS = 2**62  # where the counter restarts after the burn-in, beyond 
 _LONGEST_CALL = 2**30  # steps; the kernel counts them in 32 bits
 
 
-class FusedEnsemble:
+class TritonEnsemble(FusedEnsemble):
     """A block of paths on the GPU. `triton_kernel.py` says what the rows of its two state arrays hold."""
 
     def __init__(
@@ -101,8 +101,8 @@ class TritonBackend(TorchBackend):
             raise InputError('The triton back end takes only diagonal processes. Use backend="torchsde" for this one.')
         return super().capacity(size, coupled)
 
-    def launch(self, step: AffineStep, start: Array, block: Block, key: int) -> PathEnsemble:
-        return FusedEnsemble(step, start, block, key, self.target, self.dtype)
+    def launch(self, step: AffineStep, start: Array, block: Block, key: int) -> FusedEnsemble:
+        return TritonEnsemble(step, start, block, key, self.target, self.dtype)
 
     def require_launch(self) -> None:
         """Try a launch. The first one builds C code and compiles for this GPU, and nothing else shows that it can."""

@@ -38,5 +38,5 @@ class OptimizerBackend(NumbaBackend):
         if noise.examples is not None:
             noise = replace(noise, examples=Examples(np.zeros((1, 1)), np.zeros(1)))
         ensemble = replace(self, noise=noise).launch(*smallest_launch(coupled))
-        ensemble.take_steps(np.zeros((1, 1), self.dtype), 0)
+        ensemble.take_steps(np.zeros((1, 2), self.dtype), 0)
         ensemble.begin_observing()

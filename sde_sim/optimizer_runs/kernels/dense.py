@@ -1,16 +1,25 @@
 """An optimizer on coupled coordinates. All of a block's paths share the matrix products of a step.
 
-The kernel calls the rule's step, and a least-squares gradient, through their addresses. So it is compiled once for all
+The kernel calls the rule's machine code, and a least-squares gradient, by address. So it is compiled once for all
 rules and all ways to draw a minibatch.
 """
 
+from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numba import types
 
 from sde_sim._support.checks import Array
-from sde_sim.integrate.backends.numba.compiler import address_of, call_at, in_place_kernel, inlined, prefer_wide_vectors
+from sde_sim.integrate.backends.numba.compiler import (
+    address_of,
+    call_at,
+    call_machine_code,
+    in_place_kernel,
+    inlined,
+    prefer_wide_vectors,
+)
 from sde_sim.integrate.backends.numba.cross_moments import CrossSums, empty_sums, observe
 from sde_sim.integrate.backends.numba.dense import DenseEnsemble, DenseState, multiply, recentre, repeat_in_rows
 from sde_sim.integrate.backends.numba.layout import aligned_zeros
@@ -18,18 +27,21 @@ from sde_sim.integrate.backends.numba.noise import draw_all_tiles
 from sde_sim.integrate.backends.protocol import AffineStep
 from sde_sim.integrate.driver import Block
 from sde_sim.optimizers.schedule import CoefficientTable, OptimizerSpec
+from sde_sim.tracing.program import Value
 
 from . import full_matrix
 from .least_squares import GradientNoise, Minibatches, gradient_kernel, prepare_minibatches
-from .rules import move_all
+from .rules import ROW, WEIGHT, Entry, RuleCode
 
 
 class _Optimizer(NamedTuple):
     """What the rule's step needs. Each (paths, d) array repeats a vector, so that a small d still fills the vectors."""
 
-    move_address: int
+    code: int  # the address of the rule's machine code
+    addresses: Array
     groups: Array
-    state: Array | full_matrix.Moments
+    state: Array
+    average: Array  # (paths, d), the running average less the anchor; it has no rows if there is none
     anchors: Array  # (paths, d)
     anchor_gradients: Array  # (paths, d)
     noise_sizes: Array  # (paths, d), the standard deviations of a minibatch's gradient
@@ -41,6 +53,10 @@ class _NoiseSums(NamedTuple):
     totals: Array  # (paths, d)
     point_and_noise: Array  # (paths, 2 d)
     zero_anchor: Array  # (2 d,)
+
+
+def _move(entry: Entry) -> Mapping[str, Value]:
+    return entry.moved(entry["shift"], entry["anchor"] + entry["shift"], entry["gradient"], entry["noise size"])[1]
 
 
 class DenseOptimizerEnsemble(DenseEnsemble):
@@ -59,24 +75,29 @@ class DenseOptimizerEnsemble(DenseEnsemble):
     ) -> None:
         super().__init__(step, start, block, key, dtype)
         rows, size = shape = self._state.shifts.shape
-        self._coefficients = CoefficientTable(spec, dtype)
         groups = np.tile(spec.groups(block.coordinates), rows).astype(dtype)
         noise_sizes = aligned_zeros(shape, dtype)
         noise_sizes[:] = np.linalg.norm(step.noise_factor, axis=1) * np.sqrt(noise.sde_length)
 
-        rule_state: Array | full_matrix.Moments
-        if is_full_matrix:
-            move, rule_state = full_matrix.move_all, full_matrix.initial_moments(rows, size)
-        else:
-            move, rule_state = move_all(spec.rule), spec.rule.initial_state(rows * size, dtype).ravel()
-        table, flat = np.empty((1, 1), dtype), np.empty(1, dtype)  # only their types matter
+        anchors = aligned_zeros(shape, dtype)
+        rule_state = spec.rule.initial_state(rows * size, dtype)
+        self._full_moments = full_matrix.initial_moments(rows, size) if is_full_matrix else None
+        self._code = code = RuleCode(spec.rule, _move, dtype)
+        self._coefficients = CoefficientTable(spec, partial(np.asarray, dtype=dtype) if is_full_matrix else code.table)
+        arrays = {
+            "shift": self._state.shifts,
+            "anchor": anchors,
+            "gradient": self._state.drift,
+            "noise size": noise_sizes,
+        }
+        arrays |= dict(zip(["scale", "decay", *spec.rule.state_names], [*groups, *rule_state], strict=True))
         self._optimizer = _Optimizer(
-            move_address=address_of(
-                move, table, 0, groups, flat, flat, flat, flat, rule_state, self._coefficients.divergence_distance
-            ),
+            code=code.address,
+            addresses=code.addresses(arrays),
             groups=groups,
             state=rule_state,
-            anchors=aligned_zeros(shape, dtype),
+            average=self._state.shifts[: rows if spec.average else 0].copy(),
+            anchors=anchors,
             anchor_gradients=aligned_zeros(shape, dtype),
             noise_sizes=noise_sizes,
         )
@@ -96,6 +117,10 @@ class DenseOptimizerEnsemble(DenseEnsemble):
     def advance(self, steps: int) -> None:
         self._coefficients.advance(steps, self.take_steps)
 
+    def positions(self) -> Array:
+        average = self._optimizer.average
+        return self._layout.from_rows(self._state.anchor + average) if len(average) else super().positions()
+
     def begin_observing(self) -> None:
         super().begin_observing()
         if self._noise_sums is not None:
@@ -110,13 +135,13 @@ class DenseOptimizerEnsemble(DenseEnsemble):
             self._streams,
             self._state,
             self._optimizer,
+            self._full_moments,
             self._minibatches,
             self._gradient_address,
             self._sums,
             self._noise_sums,
             table,
             timing,
-            self._coefficients.divergence_distance,
         )
         return int(finite_steps)
 
@@ -126,13 +151,13 @@ def _advance(
     streams: Array,
     state: DenseState,
     optimizer: _Optimizer,
+    full_moments: full_matrix.Moments | None,
     minibatches: Minibatches | None,
     gradient_address: int,
     sums: CrossSums,
     noise_sums: _NoiseSums | None,
     table: Array,
     timing: tuple[int, int, int, int],
-    limit: float,
 ) -> int:
     """Return how many steps kept every path finite. Numba compiles only the branches that a None leaves open."""
     prefer_wide_vectors()
@@ -140,11 +165,14 @@ def _advance(
     entries = state.shifts.size
     anchors = optimizer.anchors.reshape(entries)
     anchor_gradients = optimizer.anchor_gradients.reshape(entries)
-    noise_sizes = optimizer.noise_sizes.reshape(entries)
     shifts = state.shifts.reshape(entries)
     gradients = state.drift.reshape(entries)
+    average = optimizer.average.reshape(optimizer.average.size)
+    reported = optimizer.average if average.size else state.shifts
     for step in range(steps):
         if (clock + step) % period == 0:
+            for i in range(average.size):
+                average[i] -= shifts[i % len(state.anchor)]  # by which the anchor is about to move
             recentre(
                 state.exact_change,
                 state.offset,
@@ -166,9 +194,17 @@ def _advance(
             _write_points(state.anchor, state.shifts, minibatches.points)
             call_at(gradient_address, (minibatches, state.drift, optimizer.noise_sizes), types.none)
 
-        arguments = table, step, optimizer.groups, anchors, shifts, gradients, noise_sizes, optimizer.state, limit
-        if not call_at(optimizer.move_address, arguments, types.boolean):
+        row = table[min(step, len(table) - 1)]
+        if full_moments is None:
+            optimizer.addresses[ROW] = row.ctypes.data
+            if call_machine_code(optimizer.code, optimizer.addresses.ctypes.data, entries):
+                return step
+        if full_moments is not None and not full_matrix.move_all(
+            row, optimizer.groups, anchors, shifts, gradients, full_moments
+        ):
             return step
+        for i in range(average.size):
+            average[i] += row[WEIGHT] * (shifts[i] - average[i])
 
         observing = thinning > 0 and (clock + step + 1) % thinning == 0
         if noise_sums is not None:
@@ -176,7 +212,7 @@ def _advance(
             if observing:
                 _observe_with_noise(sums, noise_sums, state.anchor, state.shifts)
         elif observing:
-            observe(sums, state.anchor, state.shifts)
+            observe(sums, state.anchor, reported)
     return steps
 
 

@@ -1,15 +1,16 @@
-"""An optimizer on independent coordinates. The rule is compiled into the loop, and a tile takes all its steps in L1.
+"""An optimizer on independent coordinates. A tile takes all its steps while it is in the first cache.
 
 The tiles are those of the linear kernel, with further fields. CHANGE holds the curvature, and FORCING the gradient at
 the anchor.
 """
 
-from typing import Any
+from collections.abc import Mapping
+from functools import cache
 
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim.integrate.backends.numba.compiler import prefer_wide_vectors
+from sde_sim.integrate.backends.numba.compiler import call_machine_code, in_place_kernel, prefer_wide_vectors
 from sde_sim.integrate.backends.numba.diagonal import (
     ANCHOR,
     CHANGE,
@@ -27,13 +28,29 @@ from sde_sim.integrate.backends.numba.noise import WIDTH, draw_tile
 from sde_sim.integrate.backends.protocol import AffineStep
 from sde_sim.integrate.driver import Block
 from sde_sim.optimizers.schedule import CoefficientTable, OptimizerSpec
+from sde_sim.tracing.program import Value
 
 from .least_squares import GradientNoise
-from .rules import specialised
+from .rules import ROW, Body, Entry, RuleCode
 
-RULE: Any = None  # `specialised` replaces it
-# The anchor in the working precision, lr_scale, weight_decay, and then a field for each number that the rule keeps.
-_ROUNDED_ANCHOR, _SCALE, _DECAY, _STATE = range(WORKING_SIZE, WORKING_SIZE + 4 * WIDTH, WIDTH)
+_ROUNDED_ANCHOR = WORKING_SIZE  # the anchor in the working precision; the other new fields follow it
+_FIELDS = {"curvature": CHANGE, "spread": SPREAD, "forcing": FORCING, "shift": SHIFT, "total": SUM, "squares": SQUARES}
+_FIELDS |= {"anchor": _ROUNDED_ANCHOR}
+
+
+@cache
+def _body(is_averaged: bool) -> Body:
+    def step(entry: Entry) -> Mapping[str, Value]:
+        shift = entry["shift"]
+        gradient = entry["curvature"] * shift + (entry["forcing"] + entry["spread"] * entry["normal"])
+        change, outputs = entry.moved(shift, entry["anchor"] + shift, gradient, entry["noise size"])
+        reported = outputs["shift"]
+        if is_averaged:  # The lag is the average less x, so it is as small as a shift.
+            outputs["lag"] = (1 - entry.average_weight) * (entry["lag"] - change)
+            reported = reported + outputs["lag"]
+        return outputs | {"total": entry["total"] + reported, "squares": entry["squares"] + reported * reported}
+
+    return step
 
 
 class DiagonalOptimizerEnsemble(DiagonalEnsemble):
@@ -49,20 +66,27 @@ class DiagonalOptimizerEnsemble(DiagonalEnsemble):
         spec: OptimizerSpec,
         noise: GradientNoise,
     ) -> None:
-        rule = spec.rule
-        super().__init__(step, start, block, key, dtype, _STATE + len(rule.state) * WIDTH)
-        self._kernel = specialised(_advance, rule)
-        self._coefficients = CoefficientTable(spec, dtype)
-        self._minibatch_factor = np.dtype(dtype).type(np.sqrt(noise.sde_length))
-        for index, value in enumerate(rule.state.values()):
-            field(self._working, _STATE + index * WIDTH)[:] = value
+        self._code = code = RuleCode(spec.rule, _body(spec.average is not None), dtype)
+        further = [name for name in code.arrays if name not in (*_FIELDS, "normal")]
+        offsets = _FIELDS | {name: _ROUNDED_ANCHOR + index * WIDTH for index, name in enumerate(further, 1)}
+        super().__init__(step, start, block, key, dtype, max(offsets.values()) + WIDTH)
+        self._fields = fields = {name: field(self._working, offset) for name, offset in offsets.items()}
+        self._addresses = code.addresses(fields | {"normal": self._scratch[1]})  # those of the first tile
+        self._is_in_tile = np.array([False] * (ROW + 1) + [name != "normal" for name in code.arrays])
+        self._coefficients = CoefficientTable(spec, code.table)
         # The lanes that fill up the last tile must not divide 0 by 0, so they get noise and a rate.
-        padding = self._layout.to_tiles(np.ones(1)) == 0
-        field(self._working, SPREAD)[padding] = 1
-        if rule.grouped:
-            scales, decays = map(self._layout.to_tiles, spec.groups(block.coordinates))
-            field(self._working, _SCALE)[:] = np.where(padding, scales[0, 0], scales)
-            field(self._working, _DECAY)[:] = decays
+        used = self._layout.pairs * self._layout.size % (WIDTH // 2) or WIDTH // 2
+        fields["spread"][-1].reshape(2, -1)[:, used:] = 1
+        starts = dict(zip(spec.rule.state_names, spec.rule.state.values(), strict=True))
+        if spec.rule.grouped:
+            starts |= dict(
+                zip(("scale", "decay"), map(self._layout.to_tiles, spec.groups(block.coordinates)), strict=True)
+            )
+            starts["scale"][-1].reshape(2, -1)[:, used:] = starts["scale"][0, 0]
+        if spec.rule.sees_noise:  # that of one minibatch, where a step stands for many
+            starts["noise size"] = fields["spread"] * np.sqrt(noise.sde_length)
+        for name in starts.keys() & fields.keys():
+            fields[name][:] = starts[name]
 
     def advance(self, steps: int) -> None:
         self._coefficients.advance(steps, self.take_steps)
@@ -72,28 +96,29 @@ class DiagonalOptimizerEnsemble(DiagonalEnsemble):
         timing = steps, self._clock % self._period, self._period
         self._clock += steps
         arrays = self._streams, self._working, self._exact, *self._scratch
-        return int(
-            self._kernel(*arrays, table, *timing, self._minibatch_factor, self._coefficients.divergence_distance)
-        )
+        return int(_advance(*arrays, self._code.address, self._addresses.copy(), self._is_in_tile, table, *timing))
+
+    def positions(self) -> Array:
+        lag = self._layout.from_tiles(self._fields["lag"]) if "lag" in self._fields else 0.0
+        return super().positions() + lag
 
 
+@in_place_kernel
 def _advance(
     streams: Array,
     tiles: Array,
     exact_tiles: Array,
     halves: Array,
     normals: Array,
+    code: int,
+    addresses: Array,
+    is_in_tile: Array,
     table: Array,
     steps: int,
     phase: int,
     period: int,
-    minibatch_factor: float,
-    limit: float,
 ) -> int:
-    """Return how many steps kept every path finite.
-
-    `minibatch_factor` turns the size of a step's noise into that of one minibatch, for a rule that is given it.
-    """
+    """Return how many steps kept every path finite. The addresses move on from tile to tile."""
     prefer_wide_vectors()
     for tile in range(len(tiles)):
         stream = streams[tile]
@@ -105,28 +130,14 @@ def _advance(
                 for i in range(WIDTH):
                     working[_ROUNDED_ANCHOR + i] = exact[ANCHOR + i]
             draw_tile(stream, halves, normals)
-            coefficients = RULE.coefficients_at(table, step)
-            finite = True
-            for i in range(WIDTH):
-                shift = working[SHIFT + i]
-                spread = working[SPREAD + i]
-                x = working[_ROUNDED_ANCHOR + i] + shift
-                gradient = working[CHANGE + i] * shift + working[FORCING + i] + spread * normals[i]
-                kept = RULE.load(working, _STATE + i, WIDTH)
-                move, kept, overflow = RULE.step(
-                    coefficients, working[_SCALE + i], working[_DECAY + i], x, gradient, spread * minibatch_factor, kept
-                )
-                RULE.store(working, _STATE + i, WIDTH, kept)
-                new_shift = shift + move
-                working[SHIFT + i] = new_shift
-                working[SUM + i] += new_shift
-                working[SQUARES + i] += new_shift * new_shift
-                finite &= abs(new_shift) + overflow < limit
-            if not finite:
-                steps = step  # the other tiles go no further either
+            addresses[ROW] = table[min(step, len(table) - 1)].ctypes.data
+            if call_machine_code(code, addresses.ctypes.data, WIDTH):
+                steps = step  # The other tiles go no further either.
                 break
             since_recentring += 1
             if since_recentring == period:
                 recentre(working, exact, period)
                 since_recentring = 0
+        for i in range(len(addresses)):
+            addresses[i] += is_in_tile[i] * tiles.strides[0]
     return steps

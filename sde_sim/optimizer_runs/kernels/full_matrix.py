@@ -73,23 +73,14 @@ def _multiply(matrix: Array, vector: Array, product: Array) -> None:
 
 
 @kernel
-def move_all(
-    table: Array,
-    step: int,
-    groups: Array,
-    base: Array,
-    x: Array,
-    gradient: Array,
-    noise_sizes: Array,
-    state: Moments,
-    limit: float,
-) -> bool:
-    """Do as the kernel of `rules.move_all`, with a matrix for v.
+def move_all(row: Array, groups: Array, base: Array, x: Array, gradient: Array, state: Moments) -> bool:
+    """Move the weights base + x, by changing x in place. Return whether x stayed finite and within the limit.
 
-    A row of the table holds lr, 1 or 0 for whether the weight decay is decoupled, and the coefficients of the moments.
+    `groups` has a row of each weight's lr_scale and one of its weight_decay. `decoupled` is 1 or 0.
     """
-    row = table[min(step, len(table) - 1)]
-    lr, decoupled, beta1, grad_weight, m_scale, _, beta2, square_weight, v_scale, eps_inside, eps_outside = row
+    lr, decoupled, beta1, grad_weight, m_scale, _, beta2, square_weight, v_scale, eps_inside, eps_outside, _, limit = (
+        row
+    )
     scales = groups[0]
     decays = groups[1]
     paths, size = state.m.shape

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim._support.jit import Kernel
-from sde_sim.integrate.backends.numba.compiler import dot_into, inlined, kernel
+from sde_sim.integrate.backends.numba.compiler import Kernel, dot_into, inlined, kernel
 from sde_sim.integrate.backends.numba.layout import PairLayout
 from sde_sim.integrate.backends.numba.noise import LANES, draw_all_tiles, next_word, scratch
 from sde_sim.problems.least_squares import Examples

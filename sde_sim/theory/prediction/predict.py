@@ -235,7 +235,7 @@ class ActiveProblem:
                 f"Weights with no curvature and no noise ({inactive.sum():,} here) are given no variance. "
                 f"{optimizer.label} may keep them oscillating within about lr of zero."
             )
-            self.notes = (unreliable("inactive_weights", text),)
+            self.notes = (unreliable("inactive-weights", text),)
 
     def _entries(self, array: Array) -> tuple[Array, ...]:
         return np.ix_(*[self._active] * array.ndim)

@@ -1,7 +1,7 @@
 """The CPU back end: Numba kernels that release the GIL, with one block of paths to a thread.
 
-`diagonal` and `dense` step a linear SDE, `optimizer` steps an optimizer, and `ensemble` steps a user's SDE. All are
-written so that LLVM turns their inner loops into vector instructions, and they share these terms.
+`tiles` repeats any traced step, with the noise of `counted_noise`. `diagonal` and `dense` are the fused kernels of a
+linear SDE. They are written so that LLVM turns their inner loops into vector instructions, and they share these terms.
 
 Stream, pair
     A stream is one random number generator. It gives two normal draws a step, so it serves one coordinate of a pair of
@@ -31,7 +31,7 @@ from sde_sim._support.blas import single_threaded_blas
 from sde_sim._support.checks import Array
 from sde_sim.errors import InputError
 from sde_sim.integrate.backends.protocol import AffineStep, Capacity
-from sde_sim.integrate.driver import Block, PathEnsemble
+from sde_sim.integrate.driver import Block, FusedEnsemble
 from sde_sim.integrate.options import core_count
 
 from .compiler import announcing_compilation
@@ -63,7 +63,7 @@ class NumbaBackend:
         with single_threaded_blas() if coupled else nullcontext():
             yield
 
-    def launch(self, step: AffineStep, start: Array, block: Block, key: int) -> PathEnsemble:
+    def launch(self, step: AffineStep, start: Array, block: Block, key: int) -> FusedEnsemble:
         ensemble_class = DiagonalEnsemble if step.change.ndim == 1 else DenseEnsemble
         return ensemble_class(step, start, block, key, self.dtype)
 

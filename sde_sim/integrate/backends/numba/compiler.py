@@ -4,13 +4,16 @@ A *kernel* is called from Python, and is cached on disk. An *inlined* helper bec
 An *intrinsic* writes LLVM instructions straight into its caller.
 """
 
+import hashlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache, wraps
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeAlias
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.core import codegen, compiler, event, registry
 from numba.core.targetconfig import ConfigStack
@@ -18,8 +21,9 @@ from numba.extending import intrinsic, lower_builtin, type_callable
 from numba.np import linalg
 
 from sde_sim._support.code import names_read
-from sde_sim._support.jit import Kernel, compiled
+from sde_sim.tracing import machine_code
 
+Kernel: TypeAlias = Any  # a Numba dispatcher
 _OPTIONS: dict[str, Any] = {
     "nogil": True,
     "error_model": "numpy",
@@ -33,8 +37,22 @@ _addresses: dict[tuple[Kernel, object], int] = {}
 
 def kernel(function: Callable[..., Any], **changes: Any) -> Kernel:
     """Compile a function that Python calls."""
+    # Numba's cache misses an edit to a helper or a constant in another file, but its files are named after this.
+    function.__qualname__ += f"_{_sources_digest(Path(function.__code__.co_filename).parent)}"
     # Numba would let the first caller decide the two options that are set here.
-    return compiled(function, **_OPTIONS | {"forceinline": False, "_nrt": True} | changes)
+    options: dict[str, Any] = _OPTIONS | {"forceinline": False, "_nrt": True} | changes
+    try:
+        return numba.njit(cache=True, **options)(function)
+    except RuntimeError:  # No folder for the cache can be written to.
+        return numba.njit(**options)(function)
+
+
+@cache
+def _sources_digest(folder: Path) -> str:
+    """Return a hash of the files that the kernels in a folder may read: those beside them, these, and the interface."""
+    here = Path(__file__).parent
+    files = [*sorted({*folder.glob("*.py"), *here.glob("*.py")}), Path(machine_code.__file__)]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 
 
 def in_place_kernel(function: Callable[..., Any]) -> Kernel:
@@ -75,12 +93,6 @@ def inlined(function: Callable[..., Any]) -> Kernel:
         return context.call_internal(builder, helper.fndesc, signature, arguments)
 
     return function
-
-
-def inlined_user_function(function: Callable[..., Any]) -> Kernel:
-    """Do as `inlined`, more slowly, for a function that may allocate, or have defaults, keywords or mistakes."""
-    options: dict[str, Any] = _HELPER_OPTIONS | {"_nrt": True, "boundscheck": True}
-    return numba.njit(**options)(function)
 
 
 class _UnoptimisedLibrary(codegen.JITCodeLibrary):
@@ -157,6 +169,19 @@ def _call_at(typing_context: Any, address: types.Integer, arguments: Any, return
     return result_type(address, arguments, returns), emit
 
 
+def _call_machine_code(typing_context: Any, code: types.Integer, addresses: types.Integer, count: types.Integer) -> Any:
+    """Call a traced program's `MachineCode`, by its address, with the address of its `addresses`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        word = ir.IntType(64)
+        function_type = ir.FunctionType(ir.DoubleType(), [word.as_pointer(), word])
+        function = builder.inttoptr(values[0], function_type.as_pointer())
+        return builder.call(function, [builder.inttoptr(values[1], word.as_pointer()), values[2]])
+
+    return types.float64(types.int64, types.uint64, types.int64), emit
+
+
+call_machine_code: Kernel = intrinsic(_call_machine_code)
 prefer_wide_vectors: Kernel = intrinsic(_prefer_wide_vectors)
 dot_into: Kernel = intrinsic(_dot_into)
 call_at: Kernel = intrinsic(_call_at)

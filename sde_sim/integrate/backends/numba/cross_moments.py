@@ -5,10 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim.integrate.driver import Block
-from sde_sim.integrate.moments import centre_sums
+from sde_sim.integrate.moments import centred
 
-from .compiler import dot_into, in_place_kernel, inlined
+from .compiler import dot_into, in_place_kernel, inlined, prefer_wide_vectors
 from .layout import PairLayout
 
 _ROWS_PER_PRODUCT = 128  # fewer leave a group's product bound by reading and writing its d × d sum
@@ -80,25 +79,25 @@ def moments_so_far(sums: CrossSums, last: bool) -> tuple[Array, Array]:
     observed = int(sums.observed[0])
     if waiting := observed % sums.buffer.shape[1]:
         _flush(sums.buffer[:, :waiting].copy(), sums.edges, totals, products, sums.new_product)
-    return centre_sums(sums.origin, totals, products, observed * np.diff(sums.edges))
+    return centred(sums.origin, totals, products, observed * np.diff(sums.edges))
 
 
 @in_place_kernel
-def _observe_once(sums: CrossSums, anchor: Array, shifts: Array) -> None:
-    observe(sums, anchor, shifts)
+def _add_to_path_sums(points: Array, origin: Array, pairs: Array, totals: Array, products: Array) -> None:
+    prefer_wide_vectors()
+    paths = totals.shape[1]
+    for time in range(len(points)):
+        for i in range(len(totals)):
+            for path in range(paths):
+                totals[i, path] += points[time, i, path] - origin[i]
+        for pair in range(len(products)):
+            i, j = pairs[0, pair], pairs[1, pair]
+            first, second = points[time, i], points[time, j]
+            first_origin, second_origin = origin[i], origin[j]
+            for path in range(paths):
+                products[pair, path] += (first[path] - first_origin) * (second[path] - second_origin)
 
 
-class RowSums:
-    """The same sums, for points that are moved outside a kernel."""
-
-    def __init__(self, block: Block, origin: Array) -> None:
-        self._layout = PairLayout(block)
-        self._sums = empty_sums(self._layout, origin.size)
-        self._sums.origin[:] = origin
-        self._zero = np.zeros(origin.size)
-
-    def add(self, points: Array) -> None:
-        _observe_once(self._sums, self._zero, self._layout.to_rows(points))
-
-    def moments(self, last: bool = True) -> tuple[Array, Array]:
-        return moments_so_far(self._sums, last)
+def add_to_path_sums(points: Array, origin: Array, pairs: Array, totals: Array, products: Array) -> None:
+    """Add points of the shape (times, coordinates, paths) to each path's own sums, for some pairs of coordinates."""
+    _add_to_path_sums(np.require(points, float, ["C", "W"]), origin, pairs, totals, products)

@@ -9,7 +9,7 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim.integrate.backends.protocol import BURN_IN_PERIOD, SAMPLING_PERIOD, AffineStep
-from sde_sim.integrate.driver import Block
+from sde_sim.integrate.driver import Block, FusedEnsemble
 
 from .compiler import dot_into, in_place_kernel, inlined, prefer_wide_vectors
 from .cross_moments import CrossSums, empty_sums, moments_so_far, observe
@@ -41,7 +41,7 @@ class DenseState(NamedTuple):
     normals: Array
 
 
-class DenseEnsemble:
+class DenseEnsemble(FusedEnsemble):
     """A block of paths of a linear SDE with coupled coordinates."""
 
     def __init__(self, step: AffineStep, start: Array, block: Block, key: int, dtype: str) -> None:

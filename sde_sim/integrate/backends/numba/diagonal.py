@@ -8,12 +8,11 @@ number of steps since the last recentring.
 import numpy as np
 
 from sde_sim._support.checks import Array
-from sde_sim._support.jit import Kernel
 from sde_sim.integrate.backends.protocol import BURN_IN_PERIOD, SAMPLING_PERIOD, AffineStep
-from sde_sim.integrate.driver import Block
+from sde_sim.integrate.driver import Block, FusedEnsemble
 from sde_sim.integrate.moments import pool_paths
 
-from .compiler import in_place_kernel, inlined, prefer_wide_vectors
+from .compiler import Kernel, in_place_kernel, inlined, prefer_wide_vectors
 from .layout import PairLayout, aligned_empty
 from .noise import BURST, LANES, WIDTH, draw_burst, draw_tile, locate_lane, scratch
 
@@ -23,7 +22,7 @@ CHANGE, SPREAD, FORCING, SHIFT, SUM, SQUARES, WORKING_SIZE = range(0, 7 * WIDTH,
 _EXACT_CHANGE, _OFFSET, ANCHOR, _ORIGIN, _TOTAL, _TOTAL_SQUARES, _EXACT_SIZE = range(0, 7 * WIDTH, WIDTH)
 
 
-class DiagonalEnsemble:
+class DiagonalEnsemble(FusedEnsemble):
     """A block of paths of a linear SDE with independent coordinates. A subclass may ask for more working fields."""
 
     def __init__(

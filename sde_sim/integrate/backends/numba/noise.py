@@ -20,9 +20,8 @@ from numpy import uint32 as u32
 from numpy import uint64 as u64
 
 from sde_sim._support.checks import Array
-from sde_sim._support.jit import Kernel
 
-from .compiler import in_place_kernel, inlined, kernel, prefer_wide_vectors
+from .compiler import Kernel, in_place_kernel, inlined, kernel, prefer_wide_vectors
 
 LANES = 128  # streams in a tile
 WIDTH = 2 * LANES  # draws that a tile gives in a step
@@ -151,7 +150,21 @@ def next_word(streams: Array, lane: int) -> u64:
     return word
 
 
-def _drawing(steps: int) -> Kernel:
+def _transforming(pairs: int) -> Kernel:
+    """Return a helper that turns the high halves of some words, and then their low halves, into normal draws."""
+
+    def box_muller(halves: Array, normals: Array) -> None:
+        prefer_wide_vectors()
+        # Two short loops overlap in the processor better than one long dependency chain.
+        for i in range(pairs):
+            normals[i] = squared_radius(halves[i])
+        for i in range(pairs):
+            normals[i], normals[pairs + i] = normal_pair(normals[i], halves[pairs + i])
+
+    return inlined(box_muller)
+
+
+def _drawing(steps: int, box_muller: Kernel) -> Kernel:
     """Return a helper that draws for a fixed number of steps, which LLVM can unroll to vectorise over the lanes."""
     pairs = steps * LANES
 
@@ -166,17 +179,14 @@ def _drawing(steps: int) -> Kernel:
                 halves[step * LANES + lane] = u32(word >> u64(32))
                 halves[pairs + step * LANES + lane] = u32(word)
             _store(streams, lane, state)
-        # Two short loops overlap in the processor better than one long dependency chain.
-        for i in range(pairs):
-            normals[i] = squared_radius(halves[i])
-        for i in range(pairs):
-            normals[i], normals[pairs + i] = normal_pair(normals[i], halves[pairs + i])
+        box_muller(halves, normals)
 
     return inlined(draw)
 
 
-draw_tile = _drawing(1)
-draw_burst = _drawing(BURST)
+box_muller_burst = _transforming(BURST * LANES)
+draw_tile = _drawing(1, _transforming(LANES))
+draw_burst = _drawing(BURST, box_muller_burst)
 
 
 @inlined

@@ -1,0 +1,491 @@
+"""NumPy's functions of whole arrays, on symbols: rearrangements, reductions, products and tables.
+
+Each stand-in is given the graph and the function that it stands for, and then the caller's arguments. It has only the
+options whose meaning it keeps. Any other option, like any function that is not here, ends the trace.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from sde_sim._support.checks import Array
+
+from .program import Call, Function, Graph, Lookup, Product, Reduce, Value
+from .symbols import (
+    BOOL,
+    FLOAT,
+    FUNCTIONS,
+    INT,
+    ArraySymbol,
+    Symbol,
+    changeable,
+    converted,
+    from_node,
+    holds_symbols,
+    known,
+    lifted,
+    raises_where,
+    recorded,
+)
+
+Axes = int | Sequence[int] | None
+_DENSE_ABOVE = 1 / 4  # the share of a matrix's entries that are not zero
+
+
+def _stands_for(*functions: object) -> Callable[[Function], Function]:
+    def register(stand_in: Function) -> Function:
+        FUNCTIONS.update(dict.fromkeys(functions, stand_in))
+        return stand_in
+
+    return register
+
+
+def _constant(graph: Graph, value: Value, what: str) -> Value:
+    value = known(value)
+    if holds_symbols(value):
+        raise graph.refuse(f"its {what} is not constant")
+    return value
+
+
+# Rearrangements.
+
+
+@_stands_for(
+    *(np.reshape, np.ravel, np.transpose, np.swapaxes, np.moveaxis, np.squeeze, np.expand_dims, np.broadcast_to),
+    *(np.roll, np.flip, np.flipud, np.fliplr, np.rot90, np.tile, np.repeat, np.take, np.delete, np.copy),
+    *(np.diag, np.diagonal, np.triu, np.tril, np.atleast_1d, np.atleast_2d, np.split, np.array_split, np.hsplit),
+    *(np.shape, np.ndim, np.size),
+)
+def _rearranged(graph: Graph, function: Function, array: Value, *arguments: Value, **options: Value) -> Value:
+    array = lifted(graph, array)
+    result = function(array.ids, *_constant(graph, arguments, "choice of entries"), **options)
+    if isinstance(result, list):
+        return [ArraySymbol(graph, part, array.dtype) for part in result]
+    if isinstance(result, np.ndarray):
+        return ArraySymbol(graph, result, array.dtype)
+    return Symbol(graph, np.asarray(result), array.dtype) if isinstance(result, np.integer) else result
+
+
+@_stands_for(np.concatenate, np.stack, np.hstack, np.vstack, np.column_stack)
+def _joined(graph: Graph, function: Function, arrays: Sequence[Value], *axis: int, **options: int) -> Value:
+    if options.keys() - {"axis"}:
+        raise TypeError(", ".join(options))
+    parts = [lifted(graph, array) for array in arrays]
+    dtype = np.result_type(*(part.dtype for part in parts))
+    return ArraySymbol(graph, function([part.ids for part in parts], *axis, **options), dtype)
+
+
+@_stands_for(np.append)
+def _append(graph: Graph, _: Function, first: Value, second: Value, axis: int | None = None) -> Value:
+    return _joined(graph, np.concatenate, [first, second], axis=axis)  # type: ignore[arg-type]
+
+
+@_stands_for(np.pad)
+def _pad(graph: Graph, _: Function, array: Symbol, pad_width: Any, mode: Any = "constant", **options: Value) -> Value:
+    if mode not in ("constant", "edge", "wrap", "reflect", "symmetric") or options.keys() - {"constant_values"}:
+        raise TypeError(f"mode={mode!r}")
+    fills = {name: converted(lifted(graph, value), array.dtype).ids for name, value in options.items()}
+    return ArraySymbol(graph, np.pad(array.ids, pad_width, mode, **fills), array.dtype)
+
+
+@_stands_for(np.zeros_like, np.ones_like, np.empty_like, np.full_like)
+def _filled_like(graph: Graph, function: Function, like: Value, *arguments: Value, **options: Value) -> Value:
+    like = lifted(graph, like)
+    fill = {np.ones_like: 1}.get(function, 0)  # type: ignore[call-overload]
+    if function is np.full_like:
+        fill, *arguments = arguments or (options.pop("fill_value"),)  # type: ignore[assignment]
+    template = np.empty_like(np.empty(like.shape, like.dtype), *arguments, **options)
+    result = ArraySymbol(graph, np.zeros(template.shape, np.int64), template.dtype)
+    result[...] = fill
+    return result
+
+
+# Choices.
+
+
+@_stands_for(np.where)
+def _where(graph: Graph, _: Function, condition: Value, if_true: Value, if_false: Value) -> Value:
+    condition, if_true, if_false = (lifted(graph, value) for value in (condition, if_true, if_false))
+    dtype = np.result_type(if_true.dtype, if_false.dtype)
+    if isinstance(choices := known(condition), Symbol):
+        return ArraySymbol(graph, recorded(graph, np.where, [condition, if_true, if_false], dtype).ids, dtype)
+    return ArraySymbol(graph, np.where(choices, if_true.ids, if_false.ids), dtype)
+
+
+@_stands_for(np.select)
+def _select(graph: Graph, _: Function, condlist: Sequence[Value], choicelist: Value, default: Value = 0) -> Value:
+    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
+        default = _where(graph, np.where, condition, choice, default)
+    return default
+
+
+@_stands_for(np.clip)
+def _clip(graph: Graph, _: Function, a: Value, a_min: Value = None, a_max: Value = None, **bounds: Value) -> Value:
+    low, high = bounds.pop("min", a_min), bounds.pop("max", a_max)
+    if bounds:
+        raise TypeError(", ".join(bounds))
+    a = np.positive(a) if low is None else np.maximum(a, low)
+    return a if high is None else np.minimum(a, high)
+
+
+@_stands_for(np.nan_to_num)
+def _nan_to_num(
+    graph: Graph, _: Function, x: Value, *, nan: float = 0.0, posinf: Any = None, neginf: Any = None
+) -> Any:
+    x = np.where(x == np.inf, sys.float_info.max if posinf is None else posinf, x)
+    x = np.where(x == -np.inf, -sys.float_info.max if neginf is None else neginf, x)
+    return np.where(x != x, nan, x)[()]
+
+
+@_stands_for(np.round)
+def _round(graph: Graph, _: Function, a: Symbol, decimals: int = 0) -> Value:
+    if a.dtype != FLOAT or decimals < 0:
+        raise TypeError("only floats are rounded")
+    return np.rint(a * 10.0**decimals) / 10.0**decimals
+
+
+# Reductions.
+
+
+def _in_rows(array: Symbol, axis: Axes) -> tuple[Array, tuple[int, ...]]:
+    """Return the ids with the given axes made into one, which comes last. Also return the shape that keeps them."""
+    axes = range(array.ndim) if axis is None else [range(array.ndim)[each] for each in np.atleast_1d(axis)]  # type: ignore[arg-type]
+    ids = np.moveaxis(array.ids, list(axes), list(range(-len(axes), 0)))
+    kept = tuple(1 if each in axes else length for each, length in enumerate(array.shape))
+    return ids.reshape(*ids.shape[: ids.ndim - len(axes)], -1), kept
+
+
+@_stands_for("reduce")
+def _reduce(graph: Graph, ufunc: np.ufunc, array: Value, axis: Axes = 0, *, keepdims: bool = False) -> Value:
+    array = lifted(graph, array)
+    if not isinstance(values := known(array), Symbol):
+        return changeable(graph, ufunc.reduce(values, axis=axis, keepdims=keepdims))  # type: ignore[arg-type]
+    dtype = array.dtype
+    if ufunc in (np.logical_or, np.logical_and):
+        array, dtype, ufunc = converted(array, BOOL), BOOL, np.maximum if ufunc is np.logical_or else np.minimum
+    elif ufunc not in (np.add, np.multiply, np.maximum, np.minimum) or (ufunc is np.multiply and dtype == INT):
+        raise TypeError(f"np.{ufunc.__name__}.reduce")
+    elif dtype == BOOL and ufunc in (np.add, np.multiply):  # A sum of truth values counts them.
+        dtype = INT
+    ids, kept = _in_rows(array, axis)
+    shape = kept if keepdims else ids.shape[:-1]
+    if ids.shape[-1] == 1:
+        return (ArraySymbol if shape else Symbol)(graph, ids.reshape(shape).copy(), dtype)
+    return from_node(graph, graph.add(Reduce(math.prod(shape), (graph.node(ids),), ufunc), ufunc), shape, dtype)
+
+
+_REDUCTIONS: dict[Function, np.ufunc] = {np.sum: np.add, np.prod: np.multiply, np.max: np.maximum, np.min: np.minimum}
+_REDUCTIONS |= {np.amax: np.maximum, np.amin: np.minimum, np.any: np.logical_or, np.all: np.logical_and}
+
+
+@_stands_for(*_REDUCTIONS)
+def _reduction(graph: Graph, function: Function, a: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    return _reduce(graph, _REDUCTIONS[function], a, axis, keepdims=keepdims)
+
+
+@_stands_for(np.count_nonzero)
+def _count_nonzero(graph: Graph, _: Function, a: Symbol, axis: Axes = None) -> Value:
+    return np.sum(a != 0, axis)
+
+
+@_stands_for(np.mean, np.average)
+def _mean(graph: Graph, _: Function, a: Symbol, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    total = np.sum(a, axis, keepdims=keepdims)
+    return total / (a.size // np.size(total))
+
+
+@_stands_for(np.var, np.std)
+def _spread(graph: Graph, function: Function, a: Symbol, axis: Axes = None, *, ddof: int = 0, **options: Any) -> Value:
+    total = np.sum(np.square(a - np.mean(a, axis, keepdims=True)), axis, **options)
+    variance = total / np.float64(max(a.size // np.size(total) - ddof, 0))
+    return variance if function is np.var else np.sqrt(variance)
+
+
+@_stands_for(np.linalg.norm)
+def _norm(graph: Graph, _: Function, x: Symbol, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Value:
+    x = converted(x, FLOAT)
+    is_of_vectors = x.ndim == 1 or isinstance(axis, int)
+    if ord is None or (ord == 2 and is_of_vectors):
+        return np.sqrt(np.sum(x * x, axis, keepdims=keepdims))
+    if not is_of_vectors or ord not in (1, np.inf):
+        raise TypeError(f"ord={ord!r}")
+    return (np.sum if ord == 1 else np.max)(abs(x), axis, keepdims=keepdims)
+
+
+@_stands_for(np.argmax, np.argmin)
+def _first_extreme(graph: Graph, function: Function, a: Symbol, axis: int | None = None) -> Value:
+    rows = ArraySymbol(graph, _in_rows(a, axis)[0], a.dtype)
+    extreme = (np.max if function is np.argmax else np.min)(rows, -1, keepdims=True)
+    return np.min(np.where((rows == extreme) | (rows != rows), np.arange(rows.shape[-1]), rows.shape[-1]), -1)
+
+
+@_stands_for("accumulate")
+def _accumulate(graph: Graph, ufunc: np.ufunc, array: Symbol, axis: int = 0) -> Value:
+    """Combine each entry with the one 1, 2, 4, … places before it (Hillis and Steele, 1986)."""
+    if ufunc not in (np.add, np.multiply, np.maximum, np.minimum):
+        raise TypeError(f"np.{ufunc.__name__}.accumulate")
+    counts = array.dtype == BOOL and ufunc in (np.add, np.multiply)
+    result = np.moveaxis(array.astype(INT if counts else array.dtype), axis, 0)
+    gap = 1
+    while gap < len(result):
+        result[gap:] = ufunc(result[:-gap], result[gap:])
+        gap *= 2
+    return np.moveaxis(result, 0, axis)
+
+
+@_stands_for(np.cumsum, np.cumprod)
+def _cumulative(graph: Graph, function: Function, a: Symbol, axis: int | None = None) -> Value:
+    ufunc = np.add if function is np.cumsum else np.multiply
+    return _accumulate(graph, ufunc, np.ravel(a) if axis is None else a, axis or 0)
+
+
+@_stands_for(np.diff)
+def _diff(graph: Graph, _: Function, a: Value, n: int = 1, axis: int = -1, **ends: Value) -> Value:
+    if a.dtype == BOOL or (ends and a.ndim > 1):
+        raise TypeError("truth values, or ends for several axes")
+    if ends:
+        a = np.hstack([part for part in (ends.get("prepend"), a, ends.get("append")) if part is not None])
+    a = np.moveaxis(a, axis, 0)
+    return np.moveaxis(reduce(lambda values, _: values[1:] - values[:-1], range(n), a), 0, axis)
+
+
+@_stands_for(np.trace)
+def _trace(graph: Graph, _: Function, a: Symbol) -> Value:
+    return np.sum(np.diagonal(a), -1)
+
+
+# Products.
+
+
+@_stands_for("outer")
+def _ufunc_outer(graph: Graph, ufunc: np.ufunc, first: Value, second: Value) -> Value:
+    first, second = lifted(graph, first), lifted(graph, second)
+    return ufunc(first.reshape(first.shape + (1,) * second.ndim), second)
+
+
+@_stands_for(np.outer)
+def _outer(graph: Graph, _: Function, a: Value, b: Value) -> Value:
+    return _ufunc_outer(graph, np.multiply, np.ravel(a), np.ravel(b))
+
+
+@_stands_for(np.matmul, np.dot, np.inner, np.vdot)
+def _matmul(graph: Graph, function: Function, first: Value, second: Value) -> Value:
+    first, second = (lifted(graph, side) if holds_symbols(side) else np.asarray(side) for side in (first, second))
+    axes = first.ndim, second.ndim
+    if function is np.dot and 0 in axes:
+        return first * second
+    if 0 in axes or first.dtype == second.dtype == BOOL or max(axes) > {np.matmul: 64, np.dot: 2}.get(function, 1):  # type: ignore[call-overload]
+        raise TypeError(f"operands with {axes} axes")
+    if first.shape[-1] != second.shape[-min(second.ndim, 2)]:
+        raise ValueError(f"Shapes {first.shape} and {second.shape} are not aligned.")
+    first, second = known(first), known(second)
+    if not holds_symbols([first, second]):
+        return changeable(graph, first @ second)
+    if not isinstance(second, Symbol) and second.ndim == 2 and first.dtype == FLOAT:
+        return times_matrix(second.T, first)
+    if not isinstance(first, Symbol) and first.ndim == 2 and second.dtype == FLOAT:
+        return matrix_times(first, second)
+    if second.ndim == 1:
+        return np.sum(first * second, -1)
+    second = np.swapaxes(second, -1, -2)
+    return np.sum(first * second if first.ndim == 1 else first[..., None, :] * second[..., None, :, :], -1)
+
+
+def matrix_times(matrix: Any, array: Value) -> Value:
+    """Return matrix @ array, for a constant matrix that may be one of SciPy's sparse ones."""
+    if array.ndim == 1:
+        return times_matrix(matrix, array)
+    return np.swapaxes(times_matrix(matrix, np.swapaxes(array, -1, -2)), -1, -2)
+
+
+def times_matrix(matrix: Any, vectors: Symbol) -> Value:
+    """Multiply each vector along the last axis by a constant matrix. Zeros are skipped if they are most of it."""
+    graph = vectors.graph
+    if matrix.dtype.kind not in "biuf" or matrix.shape[1] != vectors.shape[-1]:
+        raise graph.refuse(f"it multiplies by a matrix of the type {matrix.dtype} and the shape {matrix.shape}")
+    if not isinstance(matrix, np.ndarray):
+        entries = matrix.tocsr().tocoo()  # in the order of the rows
+        return _times_sparse(entries.row, entries.col, entries.data, matrix.shape[0], vectors)
+    if 0 < np.count_nonzero(matrix) < _DENSE_ABOVE * matrix.size:
+        rows, columns = np.nonzero(matrix)
+        return _times_sparse(rows, columns, matrix[rows, columns], len(matrix), vectors)
+    return product(np.array(matrix, float), vectors)
+
+
+def product(matrix: Array, vectors: Symbol) -> Value:
+    graph = vectors.graph
+    shape = (*vectors.shape[:-1], len(matrix))
+    node = Product(math.prod(shape), (graph.node(vectors.ids),), matrix)
+    return from_node(graph, graph.add(node, id(matrix)), shape)
+
+
+def _times_sparse(rows: Array, columns: Array, values: Array, height: int, vectors: Value) -> Value:
+    """Pad the rows to one length, so that the product is a gather and a sum (the ELLPACK format).
+
+    Rows of very different lengths are taken apart, so the padding at most doubles the work.
+    """
+    lengths = np.bincount(rows, minlength=height)
+    places = np.arange(len(rows)) - (np.cumsum(lengths) - lengths)[rows]
+    result = ArraySymbol(vectors.graph, np.zeros((*vectors.shape[:-1], height), np.int64))
+    left = lengths > 0
+    while left.any():
+        longest = lengths[left].max()
+        taken = left if longest * left.sum() <= 1.25 * lengths[left].sum() else left & (3 * lengths > 2 * longest)
+        chosen = taken[rows]
+        at = (np.cumsum(taken) - 1)[rows[chosen]], places[chosen]
+        padded_columns, padded_values = np.zeros((taken.sum(), longest), int), np.zeros((taken.sum(), longest))
+        padded_columns[at], padded_values[at] = columns[chosen], values[chosen]
+        result[..., taken] = np.sum(vectors[..., padded_columns] * padded_values, -1)
+        left = left & ~taken
+    return result
+
+
+@_stands_for(np.einsum)
+def _einsum(graph: Graph, _: Function, subscripts: str, *operands: Value, optimize: object = False) -> Value:
+    """Line the operands up along all the indices, multiply them, and sum over the indices that the result lacks."""
+    given, arrow, result = subscripts.replace(" ", "").partition("->")
+    terms = given.split(",")
+    if "." in subscripts or any(len(set(term)) < len(term) for term in terms):
+        raise TypeError(subscripts)
+    letters = sorted(set(given) - {","})
+    result = result if arrow else "".join(letter for letter in letters if given.count(letter) == 1)
+    order = [*result, *(letter for letter in letters if letter not in result)]
+    factors = []
+    for term, operand in zip(terms, operands, strict=True):
+        aligned = np.transpose(lifted(graph, operand), [term.index(letter) for letter in order if letter in term])
+        factors.append(aligned[tuple(slice(None) if letter in term else None for letter in order)])
+    if len(factors) < 2 or all(factor.dtype == BOOL for factor in factors):  # NumPy would give a view, or an `or`.
+        raise TypeError(subscripts)
+    return np.sum(reduce(np.multiply, factors), tuple(range(len(result), len(order))))
+
+
+@_stands_for(np.cross)
+def _cross(graph: Graph, _: Function, a: Value, b: Value) -> Value:
+    a, b = lifted(graph, a), lifted(graph, b)
+    if a.shape[-1] != 3 or b.shape[-1] != 3:
+        raise TypeError("vectors that are not of length 3")
+    return np.roll(a, -1, -1) * np.roll(b, 1, -1) - np.roll(a, 1, -1) * np.roll(b, -1, -1)
+
+
+@_stands_for(np.polyval)
+def _polyval(graph: Graph, _: Function, p: Value, x: Value) -> Value:
+    return reduce(lambda total, coefficient: total * x + coefficient, p, np.zeros_like(x))
+
+
+@_stands_for(np.convolve)
+def _convolve(graph: Graph, _: Function, a: Value, v: Value, mode: Any = "full") -> Value:
+    longer, shorter = sorted((lifted(graph, a), lifted(graph, v)), key=np.size, reverse=True)
+    width = shorter.size
+    ends = {"full": (width - 1, width - 1), "same": (width // 2, (width - 1) // 2), "valid": (0, 0)}[mode]
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(longer.ids, ends), width)
+    return _matmul(graph, np.matmul, ArraySymbol(graph, windows, longer.dtype), shorter[::-1])
+
+
+# Tables.
+
+
+def lookup(table: Array, indices: Symbol, dtype: np.dtype[Any] = FLOAT) -> Value:
+    """Return entries of a flat table of floats, at indices that are known to lie in it."""
+    graph = indices.graph
+    node = Lookup(indices.size, (graph.node(indices.ids),), table)
+    return from_node(graph, graph.add(node, table.tobytes() if table.size < 2**16 else id(table)), indices.shape, dtype)
+
+
+@_stands_for("index")
+def indexed(array: Value, key: Value) -> Value:
+    """Return array[key], where the key begins with whole numbers that differ from path to path."""
+    keys = list(key) if type(key) is tuple else [key]
+    graph = next(each.graph for each in keys if isinstance(each, Symbol))
+    while type(keys[-1]) is slice and keys[-1] == slice(None):
+        keys.pop()
+    if any(each is None or type(each) in (slice, type(...)) or lifted(graph, each).dtype != INT for each in keys):
+        raise graph.refuse("it picks entries by a mask or a slice that differs from path to path")
+    row: Value = 0.0
+    for index, length in zip(keys, array.shape, strict=False):
+        index = converted(lifted(graph, index), FLOAT)
+        raises_where(graph, (index < -length) | (index >= length), IndexError("The index is out of bounds."))
+        row = row * length + np.where(index < 0, index + length, index)
+    rest = array.shape[len(keys) :]
+    if isinstance(array := known(array), Symbol):  # Every row is looked at, so this suits a small array.
+        rows = np.moveaxis(array.reshape(-1, *rest), 0, -1)
+        chosen = row.reshape(row.shape + (1,) * rows.ndim) == np.arange(rows.shape[-1])
+        result = converted(np.sum(np.where(chosen, converted(rows, FLOAT), 0.0), -1), array.dtype)
+    else:
+        entries = np.add.outer(row * math.prod(rest), np.arange(math.prod(rest), dtype=float).reshape(rest))
+        result = lookup(np.array(array, float).ravel(), entries, lifted(graph, array.flat[0]).dtype)
+    if result.ndim:  # It would be a view, whose changes the array would have to follow.
+        result.ids.flags.writeable = row.ndim > 0
+    return result
+
+
+@_stands_for(np.searchsorted)
+def _searchsorted(graph: Graph, _: Function, a: Value, v: Value, side: str = "left") -> Value:
+    """Search by halves, in the same number of steps for every path."""
+    table = np.array(_constant(graph, a, "table"), float)
+    count: Value = lifted(graph, np.zeros(np.shape(v)))
+    for power in reversed(range(len(table).bit_length())):
+        further = lifted(graph, np.minimum(count + 2**power, len(table)))
+        entry = lookup(table, lifted(graph, further - 1))
+        count = np.where(v <= entry if side == "left" else v < entry, count, further)
+    return (ArraySymbol if count.ndim else Symbol)(graph, count.ids, INT)
+
+
+@_stands_for(np.interp)
+def _interp(
+    graph: Graph, _: Function, x: Value, xp: Value, fp: Value, left: Value = None, right: Value = None
+) -> Value:
+    knots, values = (np.array(_constant(graph, each, "table"), float) for each in (xp, fp))
+    gaps = np.diff(knots)
+    if knots.shape != values.shape or not gaps.size or gaps.min() <= 0 or not np.isfinite(values).all():
+        raise TypeError("the table is not finite and increasing")
+    x = lifted(graph, x)
+    inside = lifted(graph, np.clip(x, knots[0], knots[-1]))
+    if np.abs(knots - np.linspace(knots[0], knots[-1], knots.size)).max() <= 1e-15 * np.abs(knots).max():
+        # Rounding may pick the neighbouring piece, but only where the two meet.
+        piece = np.floor((inside - knots[0]) * (gaps.size / (knots[-1] - knots[0])))
+    else:
+        piece = _searchsorted(graph, np.searchsorted, knots[1:], inside, "right")
+    piece = lifted(graph, piece)
+    slopes = np.append(np.diff(values) / gaps, 0.0)
+    result = lookup(values, piece) + lookup(slopes, piece) * (inside - lookup(knots, piece))
+    for beyond, value in ((x < knots[0], left), (x > knots[-1], right)):
+        result = result if value is None else np.where(beyond, value, result)[()]
+    return result
+
+
+# Functions that have no machine code, but take all the paths in one call.
+
+
+def call(
+    function: Function, operands: Sequence[Symbol], shape: tuple[int, ...], *, takes_tensors: bool = False
+) -> Value:
+    """Record a Python function. Each operand and the result have rows, along their first axis, and it maps them all."""
+    graph = operands[0].graph
+    widths = tuple(operand.size // operand.shape[0] for operand in operands)
+    nodes = tuple(graph.node(operand.ids) for operand in operands)
+    return from_node(graph, graph.add(Call(math.prod(shape), nodes, function, widths, takes_tensors), function), shape)
+
+
+@_stands_for(np.sort, np.median, np.linalg.solve, np.linalg.inv, np.linalg.det, np.linalg.cholesky)
+def _on_stacks(graph: Graph, function: Function, *arrays: Value) -> Value:
+    operands = [lifted(graph, array) for array in arrays]
+    if len(operands) != 1 + (function is np.linalg.solve) or operands[-1].dtype != FLOAT or operands[0].ndim > 2:
+        raise TypeError("options, or whole numbers")
+    shapes = [operand.shape for operand in operands]
+    result_shape = {np.median: (), np.linalg.det: ()}.get(function, shapes[-1])  # type: ignore[call-overload]
+    if function is np.linalg.solve and len(shapes[1]) == 1:
+        shapes[1] += (1,)
+
+    def on_rows(*rows: Array) -> Array:
+        if function is np.median:
+            return np.asarray(np.median(rows[0], axis=1))
+        return np.asarray(function(*(each.reshape(-1, *shape) for each, shape in zip(rows, shapes, strict=True))))
+
+    on_rows.__name__ = function.__name__
+    return call(on_rows, [operand[None] for operand in operands], result_shape)
