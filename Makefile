@@ -33,8 +33,9 @@ wheel: | $(BIN)/python
 
 bench: .venv/bench
 	$(BIN)/python -m compileall -q sde_sim
-	status=0; for name in speed growth optimizer curvature sweeps twins forecast escape solvers evolve recorder startup; do \
-		echo "== $$name, at $$(date +%T)"; $(BIN)/python -u benchmarks/$$name.py || status=1; \
+	status=0; for name in breadth speed.py growth.py optimizer.py curvature.py sweeps.py twins.py forecast.py \
+			escape.py evolve.py recorder.py startup.py; do \
+		echo "== $$name, at $$(date +%T)"; $(BIN)/python -u benchmarks/$$name || status=1; \
 	done; exit $$status
 
 # Everything that needs a GPU. With RUN=python3 it uses that interpreter's packages and installs nothing.

@@ -1,4 +1,4 @@
-"""Time and peak memory as d, the paths and the steps grow, and the cost of stiffness.
+"""Time and peak memory as d, the paths and the steps grow, for linear SDEs and a stencil, and the cost of stiffness.
 
 Each size runs in a process of its own, so that its peak is its own.
 """
@@ -7,7 +7,7 @@ import argparse
 import resource
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor
 from multiprocessing import get_context
 
 import numpy as np
@@ -15,6 +15,8 @@ from timing import hardware, report_targets
 from workloads import DT, Workload
 
 import sde_sim as ss
+
+STENCIL_STEPS = 200
 
 
 def host_peak() -> float:
@@ -30,6 +32,32 @@ def one_size(backend: str, device: str, size: int, paths: int, steps: int) -> st
     row = f"{backend:<9}{size:>12,}{paths:>7,}{steps:>9,}"
     row += f"{1e9 * run.seconds / (size * paths * steps):>10.3g}{host_peak():>10.0f}"
     return row + (f"{sys.modules['torch'].cuda.max_memory_allocated(device) / 1e6:>11.0f}" if device != "cpu" else "")
+
+
+def stencil(size: int, steps: int) -> tuple[float, float]:
+    """Return the CPU seconds and the peak memory of a reaction and diffusion on a ring, once it is compiled."""
+    process = ss.Diffusion(lambda x: np.roll(x, 1) + np.roll(x, -1) - x - x**3, 0.3, dim=size)
+    settings = {"x0": np.zeros(size), "dt": DT, "paths": 8, "threads": 1, "progress": False, "rng": 0}
+    ss.simulate(process, steps=STENCIL_STEPS, **settings)
+    began = time.process_time()
+    ss.simulate(process, steps=steps, **settings)
+    return time.process_time() - began, host_peak()
+
+
+def stencil_growth(pool: Executor) -> list[tuple[str, float, float]]:
+    """Time should be linear in d, and memory should not grow with the steps."""
+    print(f"\n{'stencil':<9}{'d':>12}{'steps':>9}{'seconds':>10}{'host MB':>10}")
+    paces, peaks = {}, {}
+    for size, length in ((10**3, 1), (10**4, 1), (10**5, 1), (10**4, 100)):
+        steps = length * STENCIL_STEPS
+        taken, peak = pool.submit(stencil, size, steps).result()
+        print(f"{'':<9}{size:>12,}{steps:>9,}{taken:>10.3f}{peak:>10.0f}", flush=True)
+        paces[size, length], peaks[size, length] = taken / (size * steps), peak
+    return [
+        ("stencil: time for a coordinate at d = 1e3 / at 1e4", paces[10**3, 1] / paces[10**4, 1], 0.5),
+        ("stencil: time for a coordinate at d = 1e4 / at 1e5", paces[10**4, 1] / paces[10**5, 1], 0.5),
+        ("stencil: peak memory / that at 100 times the steps", peaks[10**4, 1] / peaks[10**4, 100], 0.9),
+    ]
 
 
 def whole_validation(size: int) -> str:
@@ -85,7 +113,7 @@ def main() -> None:
                 print(pool.submit(one_size, backend, device, *case).result(), flush=True)
         if device == "cpu":
             print(f"\n{pool.submit(whole_validation, options.modes).result()}")
-            report_targets(stiffness())
+            report_targets(stencil_growth(pool) + stiffness())
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""A broad benchmark against the fastest peers. `python benchmarks/breadth --help` describes it."""
