@@ -22,7 +22,7 @@ jax.config.update("jax_enable_x64", True)
 njit = numba.njit(error_model="numpy")
 
 Functions = tuple[Callable, Callable]  # a drift and a diffusion
-FEW_DRAWS = 1000  # in a step; below this, a call to JAX's generator costs much more than its draws
+BLOCK = 2**16  # draws, which fit in the cache
 
 
 @dataclass(frozen=True)
@@ -131,17 +131,21 @@ def scan_with_noise(
 ) -> tuple[Any, Any]:
     """Scan step(state, k, normals), which returns the next state and what to keep.
 
-    This was the fastest of the plain ways on a CPU. The rbg generator is up to three times slower than the default,
-    and drawing all the noise before the loop pays only if a step has few draws.
+    The noise is drawn for a block of steps at a time, which on a CPU is about as fast as any plain way on every shape.
+    A draw at each step can take over twice as long, if it is small or XLA fuses it with a stack of coordinates. The rbg
+    generator is up to three times slower than the default.
     """
-    up_front = math.prod(shape) < FEW_DRAWS
-    sources = jax.random.normal(key, (steps, *shape), dtype) if up_front else jax.random.split(key, steps)
+    longest = max(BLOCK // math.prod(shape), 2)
+    length = max(length for length in range(1, longest + 1) if steps % length == 0)
 
-    def body(state, inputs):
-        k, source = inputs
-        return step(state, k, source if up_front else jax.random.normal(source, shape, dtype))
+    def block(state, inputs):
+        indices, key = inputs
+        normals = jax.random.normal(key, (length, *shape), dtype)
+        return jax.lax.scan(lambda state, inputs: step(state, *inputs), state, (indices, normals))
 
-    return jax.lax.scan(body, state, (jnp.arange(steps), sources))
+    indices = jnp.arange(steps).reshape(-1, length)
+    state, kept = jax.lax.scan(block, state, (indices, jax.random.split(key, len(indices))))
+    return state, jax.tree.map(lambda values: values.reshape(steps, *values.shape[2:]), kept)
 
 
 def jax_scan(chain: Chain, drift: Callable, diffusion: Callable) -> Peer:
