@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 Shape = tuple[int, ...]
 _FEWEST_PATHS_TO_TRACE = 48  # With fewer, a call for each is quicker than a trace.
 _AGREEMENT = {False: 1e-9, True: 1e-4}  # relative to a column's largest value, by whether the function uses float32
+_SHIFT = 1e-12  # relative to a coordinate
 
 
 class TraceDiffers(Exception):
@@ -260,14 +261,9 @@ class UserFunction:
 
     def verify(self, times: Array, points: Array) -> None:
         """Check that the fast tier gives what Python gives, at some points that a run went through and their times."""
-        if self.program is not None:
-            actual, in_python = self._with_same_draws(self.program, times, points)
-        elif self.refuses_noise:
-            actual, in_python = self.in_python(times, points), lambda: self.in_python(times, points)
-            if self._may_retrace and (program := self._retraced(times[-1])):
-                actual[-1] = self._evaluated(Arrays().evaluator(program), times[-1], points[-1:])[0]
-        else:
+        if self.program is None and not self.refuses_noise:
             return
+        actual, in_python = self._both_ways(times, points)
         try:
             expected = in_python()
         except InputError:
@@ -281,15 +277,21 @@ class UserFunction:
                 f"{self.name} gave two values for the same arguments, near {self.where(times[0], points[0])}. "
                 f"It may not draw random numbers or keep a state. {self.refuses_noise}"
             )
-        if self.program is not None or self._may_retrace:
+        is_traced = self.program is not None or self._may_retrace
+        if is_traced and not self._agree(actual, expected, points, self._rounding(times, points)):
             self.stop_tracing("its trace did not give what Python gives")
             raise TraceDiffers
 
     def stop_tracing(self, reason: str) -> None:
         self.program, self._may_retrace, self.why_not_traced = None, False, reason
 
-    def _with_same_draws(self, program: Program, times: Array, points: Array) -> tuple[Array, Callable[[], Array]]:
-        """Return the program's values, and a function that gives Python's for the same random numbers."""
+    def _both_ways(self, times: Array, points: Array) -> tuple[Array, Callable[[], Array]]:
+        """Return the fast tier's values, and a function that gives Python's for the same random numbers."""
+        if (program := self.program) is None:
+            actual = self.in_python(times, points)
+            if self._may_retrace and (program := self._retraced(times[-1])):
+                actual[-1] = self._evaluated(Arrays().evaluator(program), times[-1], points[-1:])[0]
+            return actual, lambda: self.in_python(times, points)
         if not self.takes_rng:
             return self._evaluated(self._evaluator, times, points), lambda: self.in_python(times, points)
         rng = np.random.default_rng(0)
@@ -305,13 +307,22 @@ class UserFunction:
         parts = [slice(None)] if self.vectorised else [slice(row, row + 1) for row in range(len(points))]
         return self._evaluated(self._evaluator, times, points, **draws), lambda: np.vstack([*map(replayed, parts)])
 
-    def _agree(self, actual: Array, expected: Array, points: Array) -> bool:
+    def _rounding(self, times: Array, points: Array) -> Array:
+        """Return how far the values move when the points move by a little more than their rounding.
+
+        Where large terms cancel, as in a stiff Laplacian of a flat state, the order of a sum alone matters that much.
+        """
+        shifts = np.random.default_rng(0).uniform(-_SHIFT, _SHIFT, (4, *points.shape))
+        with np.errstate(invalid="ignore"):
+            return np.ptp([self._both_ways(times, points * (1 + shift))[0] for shift in shifts], axis=0)
+
+    def _agree(self, actual: Array, expected: Array, points: Array, slack: Array | float = 0.0) -> bool:
         if (actual == expected).all():
             return True
         # A value that cancels to nearly nothing is judged by the size of the point.
         size = np.abs(np.where(np.isfinite(expected), expected, 0)).max(axis=0) + 1e-3 * np.abs(points).max()
         with np.errstate(invalid="ignore"):
-            is_close = np.abs(actual - expected) <= _AGREEMENT[self._uses_float32] * size
+            is_close = np.abs(actual - expected) <= _AGREEMENT[self._uses_float32] * size + slack
         return bool((is_close | ~(np.isfinite(actual) | np.isfinite(expected))).all())
 
 
