@@ -22,7 +22,6 @@ from .report import HEADER, Row, draw, report_leads
 from .workload import Answer, Contest, Workload
 
 WORKLOADS = [*sdes.WORKLOADS, *interfaces.WORKLOADS, *optimizers.WORKLOADS, *studies.WORKLOADS]
-ALREADY_WARM = {"numpy", "diffrax", "jax scan", "torchsde"}  # peers that compile nothing in their first call
 WORTH_THREADS = 0.01  # seconds on one thread
 
 
@@ -35,12 +34,11 @@ def mean_cpu_seconds(call: Callable[[], Any]) -> float:
     return (time.process_time() - began) / calls
 
 
-def cpu_seconds(call: Callable[[], Any], warm: bool = False) -> tuple[float, Any]:
-    """Return the least time of up to four calls, and the result. The clock counts every thread of the process."""
-    if not warm:
-        call()
+def cpu_seconds(call: Callable[[], Any]) -> tuple[float, Any]:
+    """Return the least time of up to three calls, and the result. The clock counts every thread of the process."""
+    call()  # Even if it compiles nothing, a first call can be three times slower.
     times = []
-    while len(times) < (4 if warm else 3) and sum(times) <= 0.3:
+    while len(times) < 3 and sum(times) <= 0.3:
         began = time.process_time()
         result = call()
         times.append(time.process_time() - began)
@@ -93,7 +91,7 @@ def measure(workload: Workload, stored: Row | None, with_pilot: bool) -> Row:
     pilot = pilot_share(call) if with_pilot else None
     if stored:
         return Row(workload.name, ours, stored.peers, tier, f"{1e3 * stored.ours:.2f} ms when stored", pilot)
-    peers = {name: cpu_seconds(peer, warm=name in ALREADY_WARM) for name, peer in contest.peers().items()}
+    peers = {name: cpu_seconds(peer) for name, peer in contest.peers().items()}
     _, reference = next(iter(peers.values()))
     times = {name: taken for name, (taken, _) in peers.items()}
     return Row(workload.name, ours, times, tier, checked(answer, reference), pilot)
