@@ -11,7 +11,7 @@ from sde_sim.errors import DivergenceError, InputError
 from sde_sim.integrate.options import RunOptions
 from sde_sim.integrate.stepper import State, Stepper
 from sde_sim.optimizers import Optimizer
-from sde_sim.optimizers.schedule import OptimizerSpec
+from sde_sim.optimizers.schedule import AVERAGE_WEIGHT, OptimizerSpec
 from sde_sim.problems import Objective, Problem, Quadratic, checked_quadratic
 from sde_sim.problems.objective import ObjectiveLoss
 from sde_sim.problems.problem import HeavyTailed, is_heavy
@@ -28,7 +28,8 @@ class OptimizerStepper(Stepper):
         self.problem = problem
         self.size = size
         self.reported = "average" if spec.average else "x"
-        self.largest_value = min(max(spec.divergence_distance, 1e12), 1e75) ** 2  # v is a square.
+        # The limit holds for the whole state, in which a second moment is the square of a length.
+        self.largest_value = min(max(spec.divergence_distance, 1e12), 1e75) ** 2
         self._spec = spec
         self._batch_size = batch_size
 
@@ -39,9 +40,8 @@ class OptimizerStepper(Stepper):
     def init(self, points: Array, paths: slice) -> State:
         rule = self._spec.rule
         starts = zip(rule.state_names, rule.state.values(), strict=True)
-        return {"x": points, self.reported: points} | {
-            name: np.full(points.shape, float(start)) for name, start in starts
-        }
+        rule_state = {name: np.full(points.shape, float(start)) for name, start in starts}
+        return {"x": points, self.reported: points, **rule_state}  # An average starts at x too.
 
     def shared(self, first: int, steps: int) -> Array:
         return self._spec.table(first, steps)
@@ -56,7 +56,7 @@ class OptimizerStepper(Stepper):
         # A NaN in the gradient must reach x, whatever the rule makes of it.
         moved["x"] = x + (moved.pop("change") + (gradient - gradient))
         if spec.average:
-            moved["average"] = state["average"] + shared[-2] * (moved["x"] - state["average"])
+            moved["average"] = state["average"] + shared[AVERAGE_WEIGHT] * (moved["x"] - state["average"])
         return moved
 
     def divergence(self, step: int, before: Array) -> DivergenceError:

@@ -99,6 +99,10 @@ class Optimizer:
 
     def __init_subclass__(cls) -> None:
         attributes = vars(cls)
+        for name in attributes.get("__annotations__", {}):
+            # A field may take the place of a setting or of an attribute such as `label`, but not of a method.
+            if hasattr(Optimizer, name) and name not in Optimizer.__annotations__:
+                raise InputError(f"{cls.__name__} has a field named {name}, which Optimizer itself uses. Rename it.")
         if is_builtin(cls) and "name" in attributes:
             OPTIMIZERS[cls.name] = cls
             if cls._torch_name:
@@ -328,9 +332,6 @@ def _check_subclass(optimizer: Optimizer) -> None:
     """Report the mistakes in a user's optimizer class that would otherwise change its results without a word."""
     kind = type(optimizer)
     settings = {field.name: field for field in fields(optimizer)}
-    for name in settings.keys() - Optimizer.__annotations__.keys():
-        if hasattr(Optimizer, name):
-            raise InputError(f"{kind.__name__} has a field named {name}, which Optimizer itself uses. Rename it.")
     for owner in kind.__mro__:
         declared = vars(owner).get("__annotations__", {}) if "__dataclass_fields__" in vars(owner) else {}
         if ignored := [name for name in settings if name in vars(owner) and name not in declared]:

@@ -2,6 +2,7 @@
 
 import inspect
 import numbers
+import traceback
 from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -79,8 +80,7 @@ class Rule:
         }
         if self.grouped:
             values |= {"lr": values["lr"] * scale, "weight_decay": decay}
-        fields = namedtuple("fields", values, rename=True)  # type: ignore[misc]
-        return fields(*values.values())
+        return _tuple_type(*values)(*values.values())
 
     @property
     def state_names(self) -> list[str]:
@@ -95,11 +95,10 @@ class Rule:
         names = ["x", "gradient", *["noise size"] * self.sees_noise, *self.state_names]
         result = update(c, *(inputs[name] for name in names))
         results = result if type(result) in (tuple, list) and self.state else [result]
-        if len(results) != 1 + len(self.state) or any(each is None or np.ndim(each) for each in results):
+        kinds = [_kind_of(each) for each in results]
+        if kinds != ["a number"] * (1 + len(self.state)):
             expected = ", ".join(["the change in x", *self.state])
-            raise InputError(
-                f"{self.label}'s update must return numbers: {expected}. It returns {len(results)} of another kind or count."
-            )
+            raise InputError(f"{self.label}'s update must return numbers: {expected}. It returns {', '.join(kinds)}.")
         return dict(zip(["change", *self.state_names], results, strict=True))
 
     @cached_property
@@ -126,18 +125,32 @@ class Rule:
         return np.repeat(np.array([*self.state.values()], dtype)[:, None], size, axis=1)
 
 
+@cache
+def _tuple_type(*names: str) -> Callable[..., Coefficients]:
+    return namedtuple("c", names, rename=True)
+
+
+def _kind_of(value: object) -> str:
+    if value is None:
+        return "None"
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)}"
+    return "an array" if np.ndim(value) else "a number"  # type: ignore[arg-type]
+
+
 def _traced(rule: Rule) -> Program:
     from sde_sim.tracing.machine_code import why_no_machine_code  # LLVM is slow to import.
 
     graph = Graph()
+    namespace = Namespace(graph)
+    update = namespace.adapted(rule.update)
+    columns = sum(width or 1 for _, width in rule.widths)
     names = ["x", "gradient", "noise size", "scale", "decay", *rule.state_names]
 
     def run(graph: Graph) -> dict[str, Number]:
-        row = [input_symbol(graph, SHARED, (), column) for column in range(sum(width or 1 for _, width in rule.widths))]
+        row = [input_symbol(graph, SHARED, (), column) for column in range(columns)]
         return rule.outputs(update, row, {name: input_symbol(graph, name, ()) for name in names})
 
-    namespace = Namespace(graph)
-    update = namespace.adapted(rule.update)
     try:
         if source := namespace.source_of_randomness():
             raise Untraceable(f"it draws random numbers, from {source}, which rng would not seed")
@@ -147,13 +160,21 @@ def _traced(rule: Rule) -> Program:
     except InputError:
         raise
     except (Exception, Untraceable) as error:
-        reason = str(error) if isinstance(error, Untraceable) else f"it raises {error!r}"
-        raise InputError(
-            f"{rule.label}'s update cannot be compiled, because {reason}. It may use arithmetic, `if`, math, NumPy's "
-            "functions of numbers, and functions that do likewise. The numeric fields of its dataclass are "
-            f"{', '.join(f'c.{name}' for name, _ in rule.widths)}."
-        ) from error
+        raise _refusal(rule, error) from error
     return program
+
+
+def _refusal(rule: Rule, error: BaseException) -> InputError:
+    """Return the error for a rule that cannot be traced, with the last line of the user's file that ran."""
+    reason = str(error) if isinstance(error, Untraceable) else f"it raises {error!r}"
+    file = rule.update.__code__.co_filename
+    if lines := [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]:
+        reason += f" ({file}, line {lines[-1]})"
+    fields = ", ".join(f"c.{name}" for name, _ in rule.widths)
+    return InputError(
+        f"{rule.label}'s update cannot be compiled, because {reason}. It may use arithmetic, `if`, math, NumPy's "
+        f"functions of numbers, and functions that do likewise. The numeric fields of its dataclass are {fields}."
+    )
 
 
 _traced_builtin = cache(_traced)  # A user's is traced anew, since what it reads may have changed.
@@ -165,10 +186,10 @@ def is_builtin(definition: object) -> bool:
     return module.startswith("sde_sim.") and module != "sde_sim.optimizers.base"  # whose example is a user's
 
 
-def as_table(values: Values, dtype: str = "float64") -> Array:
+def as_table(values: Values) -> Array:
     """Return a table with a row for each step, or one for all, and its columns in the order of a rule's `widths`."""
     columns = [part for value in values.values() for part in (value if isinstance(value, tuple) else (value,))]
-    table = np.empty((max(map(np.size, columns)), len(columns)), dtype)
+    table = np.empty((max(map(np.size, columns)), len(columns)))
     for index, column in enumerate(columns):
         table[:, index] = column
     return table

@@ -23,6 +23,7 @@ from .settings import require_size
 
 ByStep = ArrayLike | Callable[[int], ArrayLike]  # one number, a value for each step, or a function of the step
 Changes = Mapping[str, ByStep]  # what users pass as `schedule`
+AVERAGE_WEIGHT = -2  # its column in an `OptimizerSpec`'s table
 _LONGEST_TABLE = 2**13  # steps
 _CHECKED_STEPS = 12
 
@@ -157,14 +158,16 @@ class OptimizerSpec:
         return spec
 
     def _verify(self) -> None:
-        """Hold the traced update against Python, for made-up coordinates that carry their state through some steps."""
+        """Hold the traced update against Python, for a made-up coordinate that carries its state through some steps."""
         rng = np.random.default_rng(0)
         evaluate = Arrays().evaluator(self.rule.program)
         state = dict(zip(self.rule.state_names, self.rule.state.values(), strict=True))
-        for step in np.unique(np.geomspace(1, max(self.steps, 1), _CHECKED_STEPS).astype(int) - 1)[: self.steps]:
-            row = as_table(self.coefficients(int(step), 1))[:1]
+        scale, decay = self.groups(slice(0, 1))[:, 0]
+        steps = np.unique(np.geomspace(1, max(self.steps, 1), _CHECKED_STEPS).astype(int) - 1)
+        for step in steps[: self.steps].tolist():
+            row = as_table(self.coefficients(step, 1))[:1]
             x, gradient = rng.normal(size=2)
-            inputs = {"x": x, "gradient": gradient, "scale": np.ravel(self.scale)[0], "decay": np.ravel(self.decay)[0]}
+            inputs = {"x": x, "gradient": gradient, "scale": scale, "decay": decay}
             inputs |= {name: np.float64(value) for name, value in state.items()}
             traced = evaluate({name: np.reshape(value, (1, 1)) for name, value in inputs.items()} | {SHARED: row})
             try:
@@ -172,9 +175,8 @@ class OptimizerSpec:
                     expected = self.rule.outputs(self.rule.update, list(row[0]), inputs)
             except (ArithmeticError, ValueError, IndexError):  # The program gives NaN there, if a run gets there.
                 continue
-            if not check.agree(
-                np.array([[each.item() for each in traced.values()]]), np.array([[*expected.values()]], float)
-            ):
+            found = [traced[name].item() for name in expected]
+            if not check.agree(np.array([found]), np.array([list(expected.values())], float)):
                 raise InputError(
                     f"{self.rule.label}'s update does not give the same values each time that it is called. "
                     "Keep its settings in the optimizer's fields, and what it remembers in its state."
@@ -182,7 +184,10 @@ class OptimizerSpec:
             state = {name: expected[name] for name in state}
 
     def table(self, first: int, steps: int) -> Array:
-        """Return a row for each step, or one for all: the rule's coefficients, the average's weight, and the distance."""
+        """Return a row for each step, or one for all.
+
+        It holds the rule's coefficients, then the average's weight, and last the divergence distance.
+        """
         weight = self.average.weight(np.arange(first + 1, first + steps + 1)) if self.average else 0.0
         return as_table(
             {**self.coefficients(first, steps), "average weight": weight, "distance": self.divergence_distance}

@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 from pathlib import Path
 
 import numpy as np
@@ -134,13 +134,14 @@ print(ss.run_optimizer(problem, Mine(lr=1, batch_size=1), steps=1, burn_in=0, pa
 @pytest.mark.parametrize(
     ("update", "words"),
     [
-        (lambda c, x, gradient: -c.rate * gradient, r"cannot compile Mine's update: Unknown attribute 'rate'.*c\.lr"),
-        (
-            lambda c, x, gradient: float(Path("x").name),
-            r"cannot compile Mine's update: .*'Path'.*test_own_rule.py, line",
-        ),
-        (lambda c, x, gradient, m: -gradient, "must return numbers: the change in x, m"),
-        (lambda c, x, gradient: np.ones(2), "must return numbers: the change in x. It returns array"),
+        (lambda c, x, gradient: -c.rate * gradient, r"Mine's update cannot be compiled.*no attribute 'rate'.*c\.lr"),
+        (lambda c, x, gradient: float(Path("x").name), r"cannot be compiled.*ValueError.*test_own_rule.py, line \d"),
+        (lambda c, x, gradient: float(str(x)), r"cannot be compiled.*test_own_rule.py, line \d"),
+        (lambda c, x, gradient: np.random.default_rng().normal(), "cannot be compiled.*random numbers"),
+        (lambda c, x, gradient, m: -gradient, r"must return numbers: the change in x, m\. It returns a number\."),
+        (lambda c, x, gradient, m: (-gradient, None), r"It returns a number, None\."),
+        (lambda c, x, gradient: (-gradient, x), "It returns a tuple of 2"),
+        (lambda c, x, gradient: np.ones(2), "must return numbers: the change in x. It returns an array"),
         (lambda self, x, gradient: x, "static method"),
         (lambda c, x, gradient, m=None: x, "m must start at a number"),
     ],
@@ -199,6 +200,17 @@ def test_a_worker_that_sees_another_rule_refuses(monkeypatch):
         optimizer = rule(lambda c, x, gradient: -halved(c.lr) * gradient)
         grid = ss.sweep(ss.Quadratic.from_diagonal([1.0]), optimizer, simulate="optimizer", executor=pool)
     assert grid.trace_simulated.isnull()
+
+
+@pytest.mark.parametrize("name", ["grouped", "update_rule", "theories", "require", "from_torch", "count"])
+def test_a_field_may_not_hide_a_member_of_optimizer(name):
+    with pytest.raises(ss.InputError, match=f"field named {name}.*Rename it"):
+        make_dataclass("Mine", [(name, float, 0.5)], bases=(Periodic,), frozen=True, kw_only=True)(batch_size=1)
+
+
+def test_a_field_may_give_an_attribute_that_the_manual_lists():
+    kind = make_dataclass("Mine", [("decoupled", bool, True)], bases=(Periodic,), frozen=True, kw_only=True)
+    assert ss.run_optimizer(QUIET, kind(lr=0.1, batch_size=1), steps=1, **ONE_PATH).final[0, 0] == pytest.approx(2.9)
 
 
 def test_settings_that_would_be_lost_are_named():
