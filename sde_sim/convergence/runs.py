@@ -63,11 +63,12 @@ class SummingStepper(OptimizerStepper):
         return {**super().init(points, paths), "previous": points, "output": points, **zeros}
 
     def take_step(self, shared: Value, state: State, draws: Draws) -> State:
-        x, lr = state["x"], shared[0]
+        x, lr = state["x"], shared[0]  # The learning rate is the first of AdamW's coefficients.
         stochastic_gradient = self.problem.minibatch_gradient(x, self._batch_size, draws)
         moved = self.moved(shared, state, stochastic_gradient)
         gradient = self.problem.gradient(x)
         v = self._coefficients.denominator(moved["state v"])
+        # The terms of Equation 4: ∇F + λ v x, then v (xₖ − xₖ₊₁), then m − ∇F.
         residuals = [gradient + self._decay * v * x, v * (x - moved["x"]), moved["state m"] - gradient]
         total_lr = state["total lr"] + lr
         return {
@@ -79,6 +80,12 @@ class SummingStepper(OptimizerStepper):
             # Reservoir sampling: replacing with this chance leaves each iterate chosen in proportion to its rate.
             "output": np.where(draws.random((1, 1)) * total_lr < lr, x, state["output"]),
         }
+
+    def verify(self, times: Array, points: Array) -> None:
+        if isinstance(
+            self.problem, ObjectiveLoss
+        ):  # The loss is no part of the step, so nothing else checks its trace.
+            self.problem.loss_function.verify(times, points)
 
     def curves(self, state: State) -> Array:
         """Return each path's loss and regularised loss before its last step, and its three running averages."""
@@ -95,8 +102,9 @@ class RunningAverages(Observer[TracedEnsemble, Averages]):
         self._stepper = stepper
         every = -(-steps // _RECORDS)
         self._steps = sorted({1, *range(every, steps, every), steps})
-        self._curves = np.empty((len(self._steps), layout.paths, 5))
-        self._output, self._largest = np.empty((2, layout.paths, layout.size))
+        self._curves = np.empty((len(self._steps), layout.paths, 2 + len(_NAMES)))
+        self._output = np.empty((layout.paths, layout.size))
+        self._largest = np.empty((layout.paths, layout.size))
 
     def save_steps(self) -> list[int]:
         return self._steps
@@ -104,7 +112,8 @@ class RunningAverages(Observer[TracedEnsemble, Averages]):
     def observe(self, block: Block, ensemble: TracedEnsemble, step: int) -> None:
         state = ensemble.state()
         self._curves[self._steps.index(step), block.paths] = self._stepper.curves(state)
-        self._output[block.paths], self._largest[block.paths] = state["output"], state["largest"]
+        self._output[block.paths] = state["output"]
+        self._largest[block.paths] = state["largest"]
 
     def result(self) -> Averages:
         loss, regularised_loss, *curves = self._curves.mean(axis=1).T

@@ -70,7 +70,7 @@ class ObjectiveLoss(Problem):
         )
 
     @cached_property
-    def _loss(self) -> UserFunction:
+    def loss_function(self) -> UserFunction:
         return self._function("loss", ())
 
     @cached_property
@@ -89,7 +89,7 @@ class ObjectiveLoss(Problem):
         return self._stochastic_gradient.is_entrywise
 
     def loss(self, points: Value) -> Value:
-        return self._loss(0.0, points)
+        return self.loss_function(0.0, points)
 
     def gradient(self, points: Value) -> Value:
         return self._gradient(0.0, points)

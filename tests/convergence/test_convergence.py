@@ -33,6 +33,16 @@ def test_theorem_2_takes_the_first_count_that_meets_equation_14():
     assert found.steps > 1000 and left[-1] <= 0.16 < left[:-1].min()
 
 
+def test_a_loss_whose_trace_is_not_the_function_is_called_in_python():
+    def loss(x):
+        return x @ x / (1 if hasattr(x, "graph") else 2)  # Only a symbol has a graph.
+
+    objective = theory.Objective(loss=loss, gradient=lambda x: x, stochastic_gradient=lambda x, rng: x)
+    run = theory.run(objective, theory.theorem1(UNIT, target=1, eps=1), x0=[3.0, 4.0], steps=5, rng=0)
+    assert run.loss[0] == pytest.approx(12.5)
+    np.testing.assert_allclose(run.output_loss, np.square(run.output).sum(axis=1) / 2)
+
+
 def test_equation_4_and_the_regularised_loss_by_hand():
     objective = theory.Objective(
         loss=lambda x: x @ x / 2, gradient=lambda x: x, stochastic_gradient=lambda x, rng: x + 0.1
