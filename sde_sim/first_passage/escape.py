@@ -115,12 +115,12 @@ def escape(
     if isinstance(subject, Diffusion | OrnsteinUhlenbeck):
         if optimizer is not None or tail_index is not None:
             raise InputError("An optimizer and a tail_index go with a problem, and this is a process. Leave them out.")
-        start, options = options.with_start(
-            x0, np.zeros(subject.dim) if isinstance(subject, Diffusion) else subject.start
-        )
+        default_start = np.zeros(subject.dim) if isinstance(subject, Diffusion) else subject.start
+        start, options = options.with_start(x0, default_start)
         dt = _step_size(subject, options.dt)
         event = region.event(start, _checked_loss(loss, start, options))
-        stepper, _ = solvers = _solvers(subject, method, dt, start, options)
+        solvers = _solvers(subject, method, dt, start, options)
+        stepper = solvers[0]
     elif isinstance(subject, Quadratic | Objective):
         optimizer = checked_optimizer(optimizer, settling=False)
         if dt is not None or loss is not None or method is not None:
@@ -150,9 +150,8 @@ def escape(
 
     notes: Notes = ()
     if censored := int((~escaped).sum()):
-        notes = (
-            unreliable("censored", _censoring_note(censored, was_cut_short, max_time, run.most_steps * step_time)),
-        )
+        text = _censoring_note(censored, was_cut_short, max_time, run.most_steps * step_time)
+        notes = (unreliable("censored", text),)
     if solvers:
         notes += step_notes(solvers, event, start, run, options)
     warn_of(notes)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,6 +39,7 @@ _CHECK_GROWTH = 1.1  # The paths are counted whenever the steps have grown by th
 _FEWEST_STEPS = 20  # that a path should take on average
 _FREE_PILOT_WORK = 5e7  # Exit times are so noisy that a short run's share would decide nothing.
 _FEWEST_PILOT_PATHS, _MOST_FIRST_PILOT_PATHS = 16, 256
+_MOST_PILOT_VALUES = 2**20  # paths × coordinates
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +51,14 @@ class Passages:
     @property
     def mean_steps(self) -> float:
         return float(np.minimum(self.exit_step + 0.5, self.steps).mean())
+
+
+class _Progress(NamedTuple):
+    """How far a block has come."""
+
+    steps: int = 0
+    work: float = 0.0
+    stopped: int = 0  # paths
 
 
 class FirstPassage(Observer[TracedEnsemble, Passages]):
@@ -69,13 +79,14 @@ class FirstPassage(Observer[TracedEnsemble, Passages]):
         self._exit_step = np.full(layout.paths, np.inf)
         self._boundary = np.zeros(layout.paths, int)
         # These know a block by its first path.
-        self._progress: dict[int, tuple[int, float, int]] = {}  # its steps, its work, and the paths that have stopped
+        self._progress: dict[int, _Progress] = {}
         self._ended: dict[int, float] = {}  # the steps for which any paths that are left were watched
         self._share_of_budget = 0.0
 
     def save_steps(self) -> Iterator[int]:
         step = 0
         while step < self._steps:
+            # Machine code takes many steps in the time of one look, while on arrays a stopped path is worth dropping.
             shortest_gap = min(max(3 * step, 16), 256) if self.launcher.backend == "numba" else 1
             step = min(max(step + shortest_gap, int(_CHECK_GROWTH * step)), self._steps)
             yield step
@@ -89,11 +100,12 @@ class FirstPassage(Observer[TracedEnsemble, Passages]):
         self._exit_step[paths[stopped]] = exits["steps"][:, 0] - 1
         self._boundary[paths[stopped]] = boundaries_met(exits)
         remaining = len(paths) - len(exits["x"])
-        last_step, work, _ = self._progress.get(first_path, (0, 0.0, 0))
-        work += (step - last_step) * (self.launcher.path_cost * len(paths) + self.launcher.step_cost)
-        self._progress[first_path] = step, work, block.shape[0] - remaining
-        self._share_of_budget = work / (self._budget * block.shape[0])
-        if not remaining or step == self._steps or work >= self._budget * block.shape[0]:
+        last = self._progress.get(first_path, _Progress())
+        work = last.work + (step - last.steps) * (self.launcher.path_cost * len(paths) + self.launcher.step_cost)
+        self._progress[first_path] = _Progress(step, work, stopped=block.shape[0] - remaining)
+        budget = self._budget * block.shape[0]
+        self._share_of_budget = work / budget
+        if not remaining or step == self._steps or work >= budget:
             self._ended[first_path] = step if remaining else math.inf
         elif remaining < len(paths):
             ensemble.keep(~stopped)
@@ -103,11 +115,11 @@ class FirstPassage(Observer[TracedEnsemble, Passages]):
 
     @property
     def share_done(self) -> float:
-        share_stopped = sum(stopped for _, _, stopped in self._progress.copy().values()) / self._paths
+        share_stopped = sum(each.stopped for each in self._progress.copy().values()) / self._paths
         return min(max(share_stopped, self._share_of_budget), 1.0)
 
     def result(self) -> Passages:
-        steps = int(min(*self._ended.values(), max(step for step, _, _ in self._progress.values())))
+        steps = int(min(*self._ended.values(), max(each.steps for each in self._progress.values())))
         return Passages(np.where(self._exit_step < steps, self._exit_step, np.inf), self._boundary, steps)
 
 
@@ -116,16 +128,22 @@ def _watch(steps: float, layout: Layout) -> tuple[FirstPassage]:
 
 
 def _survival_weights(paths: int, options: RunOptions) -> Array:
+    """Return 1 / U for each path, as `Stopped` takes them. A coarse and a fine run get the same."""
     return 1 / (1 - np.random.default_rng(options.key).random(paths))
 
 
 def first_passage(stepper: Stepper, event: Event, start: Array, steps: float, options: RunOptions) -> FirstPassage:
     """Watch the paths, which are the rows of `start`, for up to this many steps."""
-    stopped = Stopped(stepper, event, _survival_weights(len(start), options))
-    length = {"paths": len(start), "steps": int(min(steps, NO_END))}
-    return run_paths(
-        stopped, start, partial(_watch, steps), **length, options=options, activity="Waiting for the paths to leave"
-    )[1][0]
+    _, (observer,) = run_paths(
+        Stopped(stepper, event, _survival_weights(len(start), options)),
+        start,
+        partial(_watch, steps),
+        paths=len(start),
+        steps=int(min(steps, NO_END)),
+        options=options,
+        activity="Waiting for the paths to leave",
+    )
+    return observer
 
 
 def step_notes(pair: list[Solver], event: Event, start: Array, run: FirstPassage, options: RunOptions) -> Notes:
@@ -138,8 +156,8 @@ def step_notes(pair: list[Solver], event: Event, start: Array, run: FirstPassage
     except InputError as failure:
         return (unreliable("step-error-unknown", unknown_step_error(failure)),)
     if error.is_large:
-        text = f"The step size alone changes the mean time by {error.amount}, going by a pilot run at half of it. Lower dt."
-        return (unreliable("step-error", text),)
+        effect = f"The step size alone changes the mean time by {error.amount}"
+        return (unreliable("step-error", f"{effect}, going by a pilot run at half of it. Lower dt."),)
     if passages.mean_steps < _FEWEST_STEPS:
         text = f"A path takes only {passages.mean_steps:.1f} steps on average, which is too coarse. Lower dt."
         return (unreliable("few-steps", text),)
@@ -175,4 +193,4 @@ def _step_error(
     path_work = path_cost * passages.mean_steps
     budget = pilot_budget(len(start) * path_work, _FREE_PILOT_WORK)
     first_paths = int(np.clip(budget / path_work, _FEWEST_PILOT_PATHS, _MOST_FIRST_PILOT_PATHS))
-    return until_decided(measure, first_paths, path_work, budget, 2**20 / start.shape[1])
+    return until_decided(measure, first_paths, path_work, budget, _MOST_PILOT_VALUES / start.shape[1])

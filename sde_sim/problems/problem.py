@@ -19,7 +19,7 @@ class Problem(ABC):
 
     @property
     def is_independent(self) -> bool:
-        """Whether each coordinate's stochastic gradient is known to depend on that coordinate, and its own noise, alone."""
+        """Whether each entry of a stochastic gradient is known to depend only on its own coordinate and noise."""
         return False
 
     @abstractmethod

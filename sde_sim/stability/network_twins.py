@@ -50,6 +50,7 @@ class NetworkTwins:
         self._gradient = np.empty(size)
         self._optimizers = [OptimizerState(spec.rule, spec.groups(slice(0, size))) for _ in self.weights]
         self._code = self._optimizers[0].code
+        # The machine code finds the arrays by these addresses, so they are only ever changed in place.
         self._addresses = [
             each.addresses(x, self._gradient) for each, x in zip(self._optimizers, self.weights, strict=True)
         ]

@@ -97,11 +97,8 @@ class TorchTwins:
             with _deterministic_cudnn(), twin.running(train=True):
                 for step, seed in enumerate(seeds):
                     gradients = twin.minibatch_gradient(self._data.train.take(twin_rows[step]), seed).tensors
-                    with torch.no_grad():
-                        for updater, own, weight, gradient in zip(
-                            updaters, tables, twin.weights, gradients, strict=True
-                        ):
-                            updater.step(own[min(step, len(own) - 1)], weight, gradient)
+                    for updater, own, weight, gradient in zip(updaters, tables, twin.weights, gradients, strict=True):
+                        updater.step(own[min(step, len(own) - 1)], weight, gradient)  # One row may serve for all.
 
     @torch.no_grad()
     def distances(self) -> Distances:
@@ -188,6 +185,7 @@ class CompiledUpdater:
         self.table = self._optimizer.code.table
         self.state = {name: torch.from_numpy(values) for name, values in self._optimizer.state.items()}
 
+    @torch.no_grad()
     def step(self, coefficients: Array, weight: torch.Tensor, gradient: torch.Tensor) -> None:
         flat_weight = weight.detach().contiguous().view(-1)
         flat_gradient = gradient.contiguous().view(-1)
@@ -204,21 +202,21 @@ class TensorUpdater:
         shared, program = rule.program.split()
         self._shared_rows = shared_rows(shared)
         self._evaluate = arrays.evaluator(program)
-        self._groups = (
-            {"scale": arrays.array(groups[0, :, None]), "decay": arrays.array(groups[1, :, None])}
-            if rule.grouped
-            else {}
-        )
+        scale, decay = groups[..., None]
+        self._groups = {"scale": arrays.array(scale), "decay": arrays.array(decay)} if rule.grouped else {}
         self.state = {name: weight.new_full((weight.numel(),), start) for name, start in rule.state.items()}
 
     def table(self, rows: Array) -> Value:
         return self._arrays.array(self._shared_rows(rows))
 
+    @torch.no_grad()
     def step(self, coefficients: Value, weight: torch.Tensor, gradient: torch.Tensor) -> None:
-        names = ["x", "gradient", *self._rule.state_names]
-        columns = (tensor.reshape(-1, 1) for tensor in (weight.clone(), gradient, *self.state.values()))
-        outputs = self._evaluate({SHARED: coefficients[None], **self._groups, **dict(zip(names, columns, strict=True))})
-        change, *state = (outputs[name].reshape(-1).expand(weight.numel()) for name in ["change", *names[2:]])
+        names = self._rule.state_names
+        # The weights are copied, since the rule may keep x itself as its state.
+        inputs = {"x": weight.clone(), "gradient": gradient, **dict(zip(names, self.state.values(), strict=True))}
+        columns = {name: tensor.reshape(-1, 1) for name, tensor in inputs.items()}
+        outputs = self._evaluate({SHARED: coefficients[None], **self._groups, **columns})
+        change, *state = (outputs[name].reshape(-1).expand(weight.numel()) for name in ["change", *names])
         self.state = dict(zip(self.state, state, strict=True))
         weight += change.view(weight.shape)
 
