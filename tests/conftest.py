@@ -45,6 +45,12 @@ def real_cuda():
     return "cuda"
 
 
+@pytest.fixture
+def on_arrays(monkeypatch):
+    """Run traced steps on NumPy's arrays, as if they had no machine code."""
+    monkeypatch.setattr("sde_sim.integrate.traced_steps.TracedStep.why_not_compiled", "a test forbids it")
+
+
 @pytest.fixture(scope="session")
 def rotate():
     def rotated(values, seed=0):

@@ -2,6 +2,7 @@ import inspect
 import json
 import subprocess
 import sys
+from functools import cached_property
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,8 @@ def public(module=ss):
         for method, value in vars(member).items() if inspect.isclass(member) else ():
             # An optimizer's `update` is written, not called, and the base class's example shows how.
             is_released = f"{name}.{method}" in RELEASED and method != "update"
-            if inspect.isroutine(value) and (is_released or ">>>" in (value.__doc__ or "")):
+            is_method = inspect.isroutine(value) and not isinstance(value, cached_property)
+            if is_method and (is_released or ">>>" in (value.__doc__ or "")):
                 yield method, getattr(member, method)
 
 

@@ -43,9 +43,10 @@ def test_the_solver_in_contributing_runs_on_every_ensemble(run_page):
         ]
     finally:
         solvers.SOLVERS.pop("midpoint", None)
+    assert issubclass(names["Midpoint"], ss.Solver) and names["Midpoint"].orders == {"additive": ss.Orders(1, 1)}
     # The step is x ← (1 − h + h²/2) x + (1 − h/2) dW.
     variance = 0.5 * 0.75**2 / (1 - 0.625**2)
-    assert [run.backend for run in runs] == ["numba", "arrays", "torchsde"]
+    assert [run.backend for run in runs] == ["numba", "python", "torchsde"]
     assert [run.estimate.variances[0] for run in runs] == pytest.approx([variance] * 3, rel=0.025)
 
 

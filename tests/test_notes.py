@@ -12,15 +12,6 @@ import sde_sim as ss
 from sde_sim import convergence, pac_bayes, stability
 from sde_sim._support.result import Result
 
-NOT_YET_COVERED = {
-    "escape",
-    "order_study",
-    "simulate",
-    "run_optimizer",
-    "evolve",
-    "convergence.run",
-    "convergence.stagewise",
-}
 # These return numbers, tables, plain collections, or the losses that results are about.
 NO_RESULT = {
     "convergence.nonconvex_example",
@@ -46,6 +37,8 @@ RMSPROP = ss.RMSprop(lr=0.1, eps=1, convention="paper", batch_size=1)
 FALLING = {"steps": 50, "schedule": stability.paper_schedule(RMSPROP, alpha=0.1)}
 ONES = convergence.Constants(smoothness=1, gradient_bound=1, noise_variance=1, initial_gap=1, pl_constant=1)
 DECAYING = {"target": 0.5, "eps": 1, "weight_decay": 0.1}
+WELL = ss.Diffusion(lambda x: x - x**3, 0.5)
+BRIEFLY = {"x0": [0, 0], "steps": 5, "rng": 0}
 
 
 def torch_task():
@@ -80,22 +73,29 @@ CALLS = {
     "compare": compare,
     "continue_training": continue_training,
     "convergence.quadratic_constants": lambda: convergence.quadratic_constants(BOWL, x0=[0, 0], gradient_bound=9),
+    "convergence.run": lambda: convergence.run(BOWL, convergence.theorem1(ONES, **DECAYING), **BRIEFLY),
+    "convergence.stagewise": lambda: convergence.stagewise(BOWL, convergence.theorem3(ONES, **DECAYING), **BRIEFLY)[0],
     "convergence.theorem1": lambda: convergence.theorem1(ONES, **DECAYING | {"target": 5}),
     "convergence.theorem2": lambda: convergence.theorem2(ONES, **DECAYING),
     "convergence.theorem3": lambda: convergence.theorem3(ONES, **DECAYING)[0],
+    "escape": lambda: ss.escape(WELL, x0=-1, upper=0, dt=0.01, max_time=5, rng=0),
+    "evolve": lambda: ss.evolve(BOWL, ADAMW, x0=[0, 0], steps=10),
     "fit_loss": lambda: ss.fit_loss(STORED / "recording.npz"),
     "forecast": lambda: ss.forecast(ss.load_snapshot(), steps=10),
     "lemma4": lambda: ss.lemma4(BOWL, ADAMW),
     "load_log": lambda: ss.load_log(STORED / "recording.npz"),
     "load_run": lambda: ss.load_run(STORED / "run_sde.npz"),
     "load_snapshot": ss.load_snapshot,
+    "order_study": lambda: ss.order_study(ss.Diffusion(np.ones_like, 1.0), until=1, dt=[0.5, 0.25], rng=0),
     "pac_bayes.certificate": lambda: pac_bayes.certificate(empirical_risk=0.1, kl=5, samples=1000),
     "pac_bayes.gap_bound": lambda: pac_bayes.gap_bound(ss.lemma4(SPECTRUM, ADAMW)),
     "pac_bayes.kl_estimate": lambda: pac_bayes.kl_estimate(ss.run_optimizer(BOWL, FAST_SGD, rng=0)),
     "pac_bayes.printed_bound": lambda: pac_bayes.printed_bound(ss.lemma4(BOWL, ADAMW), minimum=[1, -2]),
     "predict": lambda: ss.predict(BOWL, ADAMW),
     "reality": reality,
+    "run_optimizer": lambda: ss.run_optimizer(BOWL, FAST_SGD, tail_index=1.5, steps=10, rng=0),
     "sde": lambda: ss.sde(BOWL, FAST_SGD),
+    "simulate": lambda: ss.simulate(ss.Diffusion(np.negative, 1.0), dt=0.5, steps=500, rng=0),
     "stability.adamw_bound": lambda: stability.adamw_bound(
         ESTIMATES, ss.AdamW(lr=0.1, weight_decay=5, betas=(0, 0.5), eps=1, convention="paper", batch_size=1)
     ),
@@ -129,7 +129,7 @@ def test_every_public_function_is_accounted_for():
         for name in module.__all__
         if inspect.isfunction(getattr(module, name))
     }
-    assert functions == CALLS.keys() | NO_RESULT | NOT_YET_COVERED
+    assert functions == CALLS.keys() | NO_RESULT
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -146,9 +146,13 @@ def test_a_result_has_coded_notes_and_prints_them_last(name):
     [
         ("best_weight_decay", ["end-of-range", "fixed-hessian", "no-mean", "assumed-samples"]),
         ("convergence.theorem1", ["no-momentum", "capped-rate", "unproven"]),
+        ("escape", ["censored"]),
+        ("order_study", ["errors-in-rounding"]),
         ("pac_bayes.gap_bound", ["no-mean", "assumed-samples"]),
         ("pac_bayes.kl_estimate", ["gaussian-fit"]),
         ("reality", ["burn-in", "independent-batches"]),
+        ("run_optimizer", ["no-variance"]),
+        ("simulate", ["step-error"]),
         ("stability.lemma2", ["estimated-constants"]),
     ],
 )

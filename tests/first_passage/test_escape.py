@@ -39,7 +39,7 @@ def test_the_mean_matches_quadrature_to_two_percent(case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_intervals_cover(case, monkeypatch):
-    monkeypatch.setattr("sde_sim.first_passage.watches.ProcessWatch._step_notes", lambda *_: [])  # for speed
+    monkeypatch.setattr("sde_sim.first_passage.escape.step_notes", lambda *_: ())  # for speed
     escape, exact = CASES[case]
     low, high = np.transpose([escape(dt=0.004, paths=128, threads=1, rng=seed).interval for seed in range(300)])
     assert 0.9 <= ((low < exact) & (exact < high)).mean() <= 0.99
@@ -47,11 +47,11 @@ def test_the_intervals_cover(case, monkeypatch):
 
 @pytest.mark.validation
 def test_each_region_and_each_path_gives_the_same_law():
-    untraceable = ss.Diffusion(lambda x: -np.interp(x, [-9, 9], [-9, 9]), 1.0)
+    untraceable = ss.Diffusion(lambda x: -np.sort(x.astype(float)), 1.0)
     for process, region, backend in [
         (OU, {"radius": 1}, "numba"),
-        (OU, {"loss_above": 0.5, "loss": BOWL}, "arrays"),
-        (untraceable, {"lower": -1, "upper": 1}, "arrays+numba"),
+        (OU, {"loss_above": 0.5, "loss": BOWL}, "numba"),
+        (untraceable, {"lower": -1, "upper": 1}, "arrays"),
     ]:
         out = ss.escape(process, dt=0.005, paths=10_000, rng=0, **region)
         assert out.backend == backend
@@ -78,9 +78,9 @@ def test_crossings_between_long_steps_are_counted():
 
 
 @pytest.mark.parametrize("route", ["numba", "arrays"])
-def test_the_walls_that_are_met_and_the_times_under_matrix_noise(route, monkeypatch):
+def test_the_walls_that_are_met_and_the_times_under_matrix_noise(route, request):
     if route == "arrays":
-        monkeypatch.setattr("sde_sim.first_passage.passage.trace_solver", lambda *_, **__: None)
+        request.getfixturevalue("on_arrays")
     mixing = np.array([[0.6, 0.8, 0.0], [1.0, 1.0, 1.0]])
     for diffusion in (mixing, lambda t, x: (1 + 0 * x[0]) * mixing):
         free = ss.Diffusion(lambda t, x: 0 * x, diffusion, dim=2, noises=3)
@@ -111,6 +111,7 @@ def test_an_optimizer_that_forgets_each_step_leaves_geometrically():
     out = ss.escape(BOWL, sgd, loss_above=0.5, paths=5000, rng=0)
     assert abs(out.mean - 1 / (2 * scipy.stats.norm.sf(2))) < 4 * out.standard_error
     heavy = ss.escape(BOWL, sgd, radius=10, tail_index=1, paths=5000, rng=0)
+    assert out.backend == heavy.backend == "numba"
     assert abs(heavy.mean - 1 / (2 * scipy.stats.cauchy.sf(10, scale=0.5**0.5))) < 4 * heavy.standard_error
 
 
@@ -123,9 +124,29 @@ def test_each_path_keeps_its_own_state_as_others_leave():
     assert (out.times == (paths <= 0.5).any(axis=2).argmax(axis=0)).all() and np.unique(out.times).size > 10
 
 
+def test_adamw_on_a_quadratic_is_compiled_and_leaves_when_a_loop_in_numpy_does():
+    hessian, rng = np.array([[2.0, 1.0], [1.0, 3.0]]), np.random.default_rng(1)
+    x, m, v = np.zeros((3, 4000, 2))
+    times, step = np.full(4000, np.inf), 0
+    while np.isinf(times).any():
+        step += 1
+        gradient = x @ hessian + rng.multivariate_normal([0, 0], hessian / 4, 4000)
+        m, v = 0.9 * m + 0.1 * gradient, 0.999 * v + 0.001 * gradient**2
+        x = 0.995 * x - 0.05 * m / (1 - 0.9**step) / (np.sqrt(v / (1 - 0.999**step)) + 1e-8)
+        times[np.isinf(times) & (np.linalg.norm(x, axis=1) >= 0.15)] = step
+    adamw = ss.AdamW(lr=0.05, weight_decay=0.1, batch_size=4)
+    out = ss.escape(ss.Quadratic.from_matrix(hessian), adamw, radius=0.15, paths=4000, rng=0)
+    assert (out.backend, out.why_not_compiled, out.censored) == ("numba", None, 0)
+    assert scipy.stats.ks_2samp(out.times, times).pvalue > 1e-4
+
+
 @pytest.mark.parametrize("max_time", [None, 1e300])
-@pytest.mark.parametrize("subject", [(OU,), (BOWL, ss.SGD(batch_size=1))], ids=["fused", "arrays"])
-def test_an_escape_that_would_take_years_is_censored(monkeypatch, subject, max_time):
+@pytest.mark.parametrize(
+    ("subject", "route"), [((OU,), "numba"), ((BOWL, ss.SGD(batch_size=1)), "arrays")], ids=["numba", "arrays"]
+)
+def test_an_escape_that_would_take_years_is_censored(monkeypatch, request, subject, route, max_time):
+    if route == "arrays":
+        request.getfixturevalue("on_arrays")
     monkeypatch.setattr("sde_sim.first_passage.passage._DEFAULT_WORK", 1e7)
     with pytest.warns(ss.AssumptionWarning, match="is run as given"):
         out = ss.escape(*subject, upper=100, paths=10, max_time=max_time, rng=0)

@@ -8,7 +8,7 @@ import scipy
 
 import sde_sim as ss
 from sde_sim._support.code import fingerprint
-from sde_sim.integrate.terms import PlainTerm, TracedTerm
+from sde_sim.tracing.user_function import UserFunction
 
 RISK = 1e-4
 
@@ -22,10 +22,11 @@ class Uncompilable:
 
 
 @pytest.fixture(params=["numba", "arrays", "torchsde"])
-def simulate(request, monkeypatch):
+def simulate(request):
+    if request.param == "arrays":
+        request.getfixturevalue("on_arrays")
+
     def run(drift, diffusion, dim=1, **options):
-        if request.param == "arrays":
-            monkeypatch.setattr("sde_sim.integrate.solver_runs.trace_solver", lambda *_, **__: None)
         process = ss.Diffusion(drift, diffusion, dim=dim)
         result = ss.simulate(process, backend=request.param.replace("arrays", "numba"), **{"rng": 0} | options)
         assert result.backend == request.param
@@ -88,6 +89,7 @@ def in_place(x):
         (lambda x: -np.sort(x.astype(float)), 2, "arrays"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The step size alone")
 def test_without_noise_each_way_of_writing_takes_eulers_steps(drift, dim, backend):
     x = start = np.array([3.0, -2.0])[:dim]
     for _ in range(5):
@@ -95,15 +97,16 @@ def test_without_noise_each_way_of_writing_takes_eulers_steps(drift, dim, backen
     run = ss.simulate(ss.Diffusion(drift, 0, dim=dim), x0=start, dt=0.1, steps=5, paths=3)
     assert run.backend == backend
     np.testing.assert_allclose(run.final, [x] * 3, rtol=1e-12)
+    run = ss.simulate(ss.Diffusion(drift, 0, dim=dim), x0=start, dt=0.1, steps=5, paths=3, backend="torchsde")
+    np.testing.assert_allclose(run.final, [x] * 3, rtol=1e-12)
 
 
 def test_only_what_acts_entry_by_entry_is_taken_for_entrywise():
     def is_entrywise(function):
-        term = TracedTerm.from_plain(PlainTerm("diffusion", function, (3,), takes_time=False), 3)
-        return term is not None and term.entrywise
+        return UserFunction("diffusion", function, np.ones(3), shape=(3,), may_give_a_number=True).is_entrywise
 
     assert is_entrywise(lambda x: np.where(x > 0, np.sin(x), -(x**3)))
-    others = [np.sum, np.cumsum, np.flip, lambda x: x @ x, lambda x: x[0], lambda x: x * np.ones(2), branching]
+    others = [np.sum, np.cumsum, np.flip, lambda x: x @ x, lambda x: x[0], lambda x: x[[0, 2, 1]], np.sort]
     assert not any(map(is_entrywise, others))
 
 
@@ -163,11 +166,10 @@ def test_what_cannot_be_run_is_refused():
         ({"dt": None}, "Give dt and steps"),
         ({"method": "exact"}, "no exact transition"),
         ({"backend": "triton"}, "only linear"),
-        ({"dtype": "float32"}, "float64"),
     ]:
         with pytest.raises(ss.InputError, match=words):
             ss.simulate(process, **{"dt": 0.1, "steps": 5} | options)
-    with pytest.raises(ss.InputError, match=r"torch\.where"):
-        ss.simulate(ss.Diffusion(fails_later, 1.0), dt=0.1, steps=5, backend="torchsde")
+    with pytest.raises(ss.InputError, match="too far"):
+        ss.simulate(ss.Diffusion(fails_later, 1.0), x0=1.5, dt=0.1, steps=50, backend="torchsde", rng=0)
     with pytest.raises(ss.InputError, match="length 2"):
         ss.Diffusion(np.negative, [1, 2, 3], dim=2)

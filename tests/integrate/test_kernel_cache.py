@@ -1,12 +1,13 @@
-"""What an edit recompiles: a kernel whose code, helpers or constants changed, and nothing else."""
+"""Kernels are loaded from the disk until a file in their folder is edited."""
 
-import json
 import os
 import subprocess
 import sys
 from importlib import import_module
 
 import pytest
+
+from sde_sim.integrate.backends.numba import compiler
 
 HELPERS = """
 from sde_sim.integrate.backends.numba.compiler import inlined
@@ -55,6 +56,7 @@ def run(tmp_path, monkeypatch):
                 source = source.replace(old, new)
             (tmp_path / f"{name}.py").write_text(source)
             sys.modules.pop(name, None)
+        compiler._sources_digest.cache_clear()  # as in a new process
         module = import_module("cache_kernels")
         values = module.amplified(1.0), module.unrelated(module.Pair(1.0, 2.0))
         return values, {name for name in ("amplified", "unrelated") if getattr(module, name).stats.cache_misses}
@@ -64,33 +66,33 @@ def run(tmp_path, monkeypatch):
     del sys.modules["cache_helpers"], sys.modules["cache_kernels"]
 
 
-def test_comments_and_docstrings_recompile_nothing(run):
-    comments = "\n@", "\n# A comment moves every line.\n@"
-    docstrings = [(f"({name}):\n", f'({name}):\n    """A docstring."""\n') for name in ("x", "pair")]
-    assert run(comments, *docstrings) == ((2.0, 11.0), set())
+def test_unchanged_files_recompile_nothing(run):
+    assert run() == ((2.0, 11.0), set())
 
 
-def test_an_edit_recompiles_the_kernels_that_read_it_and_no_others(run):
-    assert run(("GAIN = 2.0", "GAIN = 3.0")) == ((3.0, 11.0), {"amplified"})
-    assert run(("GAIN * x", "GAIN + x + x")) == ((4.0, 11.0), {"amplified"})
-    assert run(("return 0.0", "return 5.0")) == ((7.0, 11.0), {"amplified"})
-    assert run(("10.0", "20.0")) == ((2.0, 21.0), {"unrelated"})
+def test_an_edit_takes_effect_in_whichever_file_it_is(run):
+    assert run(("GAIN = 2.0", "GAIN = 3.0"))[0] == (3.0, 11.0)
+    assert run(("GAIN * x", "GAIN + x + x"))[0] == (4.0, 11.0)
+    assert run(("return 0.0", "return 5.0"))[0] == (7.0, 11.0)
     swapped_fields = "first: float\n    second: float", "second: float\n    first: float"
-    assert run(swapped_fields) == ((2.0, 12.0), {"unrelated"})
+    assert run(swapped_fields)[0] == (2.0, 12.0)
 
 
-DESCRIBE_KERNELS = """
-import json, sde_sim as ss
-from sde_sim._support.jit import digest
-from sde_sim.integrate.backends.numba import dense, diagonal, optimizer
+COUNT_COMPILATIONS = """
+from numba.core import event
+import sde_sim as ss
 
-rule = ss.AdamW(batch_size=1).update_rule()
-kernels = dense._advance, diagonal._advance, optimizer.dense._advance, optimizer.rules.move_all(rule)
-print(json.dumps([digest(kernel) for kernel in kernels]))
+length = {"steps": 5, "burn_in": 0}
+with event.install_recorder("numba:compile") as recorder:
+    ss.simulate(ss.Diffusion(lambda x: -x, 1.0), dt=0.01, **length)
+    for problem in (ss.Quadratic.from_diagonal([1, 2]), ss.Quadratic.from_matrix([[2, 1], [1, 2]])):
+        ss.simulate(ss.sde(problem, ss.AdamW(batch_size=1)), **length)
+        ss.run_optimizer(problem, ss.AdamW(batch_size=1), **length)
+print(len(recorder.buffer))
 """
 
 
-def test_our_kernels_have_the_same_digests_in_every_process():
-    command = [sys.executable, "-c", DESCRIBE_KERNELS]
-    first, second = (subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "12")
-    assert first == second and len(set(json.loads(first))) == 4
+def test_a_second_process_compiles_none_of_our_kernels():
+    command = [sys.executable, "-c", COUNT_COMPILATIONS]
+    _, second = (subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "12")
+    assert int(second) == 0

@@ -72,7 +72,7 @@ def test_an_objective_settles_where_the_same_quadratic_does():
     run = ss.run_optimizer(objective, DESCENT, x0=[0, 0], paths=256, burn_in=1500, steps=4000, rng=0)
     assert (run.backend, ss.compare(run, LAW, tolerance=0.15).verdict) == ("numba", "agree")
     transposed = ss.Objective(loss=np.sum, gradient=np.sum, stochastic_gradient=lambda x, _: x.T, vectorised=True)
-    with pytest.raises(ss.InputError, match=r"gave shape \(2, (\d+)\) for \1 points"):
+    with pytest.raises(ss.InputError, match=r"gave shape \(2, (\d+)\), where \(\1, 2\) was expected"):
         ss.run_optimizer(transposed, DESCENT, x0=[0, 1], paths=3, steps=1)
     for missing, words in (({"steps": 5}, "Give x0"), ({"x0": [0, 0]}, "Give steps")):
         with pytest.raises(ss.InputError, match=words):

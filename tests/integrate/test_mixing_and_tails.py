@@ -61,7 +61,7 @@ def test_sgd_settles_at_the_stable_law(index, batch, tmp_path):
     reached = scipy.stats.levy_stable.cdf(np.ravel(list(run.quantiles.values())), index, 0, loc=1, scale=scale)
     # At least one step in ten is independent.
     assert within_errors(reached, levels, np.sqrt(levels * (1 - levels) / 80_000))
-    assert "variances" not in repr(run)
+    assert run.backend == "numba" and "variances" not in repr(run)
     for use in (lambda: ss.compare(run, ss.Gaussian([1], [1])), lambda: ss.pac_bayes.kl_estimate(run)):
         with pytest.raises(ss.InputError, match="use its quantiles"):
             use()

@@ -216,9 +216,36 @@ def test_memory_does_not_grow_with_the_steps():
     assert peaks[2] < 1.5 * peaks[1]
 
 
-@pytest.mark.parametrize("drift", [lambda x: -np.linspace(1, 2, 30_000) * x, lambda x: np.roll(x, 1) - 2 * x])
+def stencil(x):
+    return np.roll(x, 1) - 2 * x
+
+
+@pytest.mark.parametrize("drift", [lambda x: -np.linspace(1, 2, 30_000) * x, stencil])
 def test_thirty_thousand_dimensions_keep_no_matrix(drift):
     run, peak = peak_bytes(lambda: ss.simulate(ss.Diffusion(drift, 1.0, dim=30_000), dt=0.001, steps=8, rng=0))
-    assert peak < 200e6
+    assert run.backend == "numba" and peak < 200e6
     assert run.final.var() == pytest.approx(0.008, rel=0.03)
-    assert (run.backend == "numba") != ("only their variances" in " ".join(run.notes))
+    assert [note.code for note in run.notes] == ["variances-only"] * (drift is stencil)
+
+
+def test_a_stencils_memory_is_linear_in_the_dimension_until_its_covariance_is_read():
+    def peak(dim):
+        return peak_bytes(lambda: ss.simulate(ss.Diffusion(stencil, 1.0, dim=dim), dt=0.001, steps=50, paths=8))[1]
+
+    peak(100)
+    assert peak(2000) < 5 * peak(500) and peak(2000) < 8 * 2000**2
+
+
+@pytest.mark.parametrize("kind", ["objective", "escape"])
+def test_an_optimizers_memory_does_not_grow_with_the_steps_either(kind):
+    noisy = ss.Objective(loss=np.sum, gradient=np.copy, stochastic_gradient=lambda x, rng: x + rng.normal(size=2))
+    adamw, settings = ss.AdamW(batch_size=1), {"x0": [0, 0], "paths": 32, "threads": 1, "rng": 0}
+
+    def run(steps):
+        if kind == "objective":
+            return ss.run_optimizer(noisy, adamw, steps=steps, **settings)
+        with pytest.warns(ss.AssumptionWarning, match="lower bound"):
+            return ss.escape(noisy, adamw, radius=100, max_time=steps, **settings)
+
+    peaks = [peak_bytes(lambda steps=steps: run(steps))[1] for steps in (10, 150_000, 600_000)]
+    assert peaks[2] < 1.5 * peaks[1]

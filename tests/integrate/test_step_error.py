@@ -1,10 +1,12 @@
 """The pilot at half the step notes an error above 5%, and stays quiet below it."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import sde_sim as ss
-from sde_sim.integrate.brownian import Brownian, CoarseBrownian
+from sde_sim.integrate.brownian import Brownian
 
 DECAY = ss.Diffusion(lambda x: -x, 1.0)
 pytestmark = pytest.mark.filterwarnings("ignore::sde_sim.AssumptionWarning")
@@ -12,15 +14,22 @@ pytestmark = pytest.mark.filterwarnings("ignore::sde_sim.AssumptionWarning")
 
 @pytest.mark.parametrize("backend", ["numba", "torchsde"])
 @pytest.mark.parametrize("dt", [0.01, 0.07, 0.14, 0.5])
-def test_the_measured_bias_is_that_of_eulers_step(dt, backend):
-    run = ss.simulate(DECAY, dt=dt, burn_in=200, steps=1500, backend=backend, rng=0)
+def test_the_measured_bias_is_that_of_eulers_step(dt, backend, monkeypatch):
+    # A short run's own share would pay for too few paths, and for less than a relaxation time, to measure it closely.
+    monkeypatch.setattr("sde_sim.integrate.step_error._SHARE_OF_RUN", 10)
+    run = ss.simulate(DECAY, dt=dt, burn_in=200, steps=1500, paths=2048, backend=backend, rng=0)
     exact = dt / (2 - dt)
     assert ss.compare(run, ss.Gaussian(0, 0.5)).step_bias == pytest.approx(exact, rel=0.2)
     assert bool(run.notes) == (exact > 0.05)
 
 
+@pytest.mark.parametrize("dt", [0.01, 0.07, 0.14, 0.5])
+def test_a_short_runs_own_share_decides_on_the_note(dt):
+    assert bool(ss.simulate(DECAY, dt=dt, burn_in=200, steps=1500, rng=0).notes) == (dt / (2 - dt) > 0.05)
+
+
 def test_only_a_gross_error_is_also_a_warning(recwarn):
-    assert "Note: The step size alone moves a variance by about" in repr(ss.simulate(DECAY, dt=0.2, steps=500, rng=0))
+    assert "The step size alone moves a variance by about" in repr(ss.simulate(DECAY, dt=0.2, steps=500, rng=0))
     assert not recwarn.list
     with pytest.warns(ss.AssumptionWarning, match="over 100%"):
         ss.simulate(DECAY, dt=1.9, steps=500, rng=0)
@@ -56,10 +65,17 @@ def test_a_steep_interior_gets_a_note(sde, x0):
     assert "step size alone" in ss.escape(sde, x0=x0, lower=-1, upper=1, dt=0.01, paths=8000, rng=0).notes[0]
 
 
-def test_two_half_steps_make_a_whole_ones_increment_and_area():
-    normals = list(np.random.default_rng(0).normal(size=(4, 200_000)))
-    whole = CoarseBrownian(0.3, has_levy_area=True).increment(0, normals)
+def increment(dt, normals):
+    """Return the increment and the area that these draws give. They are (substeps, 2, noises)."""
+    draws = SimpleNamespace(standard_normal=normals.reshape)
+    return Brownian(has_levy_area=True, substeps=len(normals)).increment(dt, normals.shape[2], draws)
+
+
+@pytest.mark.parametrize("substeps", [2, 5])
+def test_short_steps_make_a_whole_ones_increment_and_area(substeps):
+    normals = np.random.default_rng(0).normal(size=(substeps, 2, 200_000))
+    whole = increment(0.3, normals)
     np.testing.assert_allclose(np.cov(*whole), [[0.3, 0], [0, 0.3 / 12]], rtol=0.015, atol=5e-4)
-    first, second = (Brownian(0.15, has_levy_area=True).increment(0, pair) for pair in (normals[:2], normals[2:]))
-    mean_of_w = (first.dw / 2 + first.levy_area + first.dw + second.dw / 2 + second.levy_area) / 2
+    dw, area = np.swapaxes([increment(0.3 / substeps, pair[None]) for pair in normals], 0, 1)
+    mean_of_w = (dw.cumsum(axis=0) - dw / 2 + area).mean(axis=0)
     np.testing.assert_allclose(whole.dw / 2 + whole.levy_area, mean_of_w, atol=1e-14)

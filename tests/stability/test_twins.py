@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import sde_sim as ss
-from sde_sim.optimizers.rule import as_table
 from sde_sim.optimizers.schedule import OptimizerSpec, Schedule
 from sde_sim.stability.network_twins import NetworkTwins
 
@@ -27,8 +26,8 @@ def dropout_task(device="cpu"):
 @pytest.mark.parametrize(("loss", "outputs"), [("squared", 1), ("cross entropy", 3)])
 def test_the_network_kernel_follows_torch(loss, outputs):
     rng, targets = np.random.default_rng(0), TARGETS if outputs == 1 else np.arange(12) % 3
-    schedule = Schedule(ADAMW)
-    twins = NetworkTwins((FEATURES, targets), None, loss, 7, outputs, OptimizerSpec.from_schedule(schedule, 200), rng)
+    spec = OptimizerSpec.from_schedule(Schedule(ADAMW), 200)
+    twins = NetworkTwins((FEATURES, targets), None, loss, 7, outputs, spec, rng)
     rows = rng.integers(12, size=(2, 200, 3))
     x = torch.tensor(twins.weights[0], requires_grad=True)
 
@@ -47,7 +46,7 @@ def test_the_network_kernel_follows_torch(loss, outputs):
         theirs.zero_grad()
         torch_loss(batch).backward()
         theirs.step()
-    twins.advance(rows, as_table(schedule.coefficients(0, 200)))
+    twins.advance(rows, twins.table(spec.table(0, 200)))
     np.testing.assert_allclose(twins.weights[0], x.detach(), atol=1e-10)
     assert twins.losses(np.arange(12))[0] == pytest.approx(torch_loss(np.arange(12)).item())
 

@@ -10,25 +10,34 @@ SGD = ss.SGD(lr=0.1, batch_size=1)
 OU = ss.OrnsteinUhlenbeck([1.0, 3.0], [1.0, 0.5])
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-12), ("float32", 1e-5)])
 @pytest.mark.parametrize("average", [0.9, "uniform"])
-@pytest.mark.parametrize("kind", ["diagonal", "matrix", "objective"])
-def test_an_averaged_run_is_the_average_of_the_plain_runs_paths(kind, average, reference_problem):
-    problem = {
-        "diagonal": ss.Quadratic.from_diagonal([1.0, 2.0]),
-        "matrix": reference_problem,
-        "objective": ss.Objective(
-            loss=lambda x: x @ x / 2, gradient=lambda x: x, stochastic_gradient=lambda x, rng: x + rng.normal(size=2)
-        ),
+@pytest.mark.parametrize("kind", ["diagonal", "matrix", "least squares", "shuffled", "full matrix", "objective"])
+def test_an_averaged_run_is_the_average_of_the_plain_runs_paths(kind, average, dtype, tolerance, reference_problem):
+    rows = np.random.default_rng(0).normal(size=(7, 3))
+    examples = ss.Quadratic.from_least_squares(rows[:, :2], rows[:, 2])
+    objective = ss.Objective(
+        loss=lambda x: x @ x / 2, gradient=lambda x: x, stochastic_gradient=lambda x, rng: x + rng.normal(size=2)
+    )
+    problem, optimizer = {
+        "diagonal": (ss.Quadratic.from_diagonal([1.0, 2.0], minimum=[3, -1]), SGD),
+        "matrix": (reference_problem, SGD),
+        "least squares": (examples, SGD),
+        "shuffled": (examples, ss.SGD(lr=0.1, batch_size=1, sampling="shuffle")),
+        "full matrix": (reference_problem, ss.AdamW(lr=0.1, eps=0.01, batch_size=1)),
+        "objective": (objective, SGD),
     }[kind]
-    settings = {"x0": [1, 2], "steps": 7, "burn_in": 0, "paths": 6, "record_every": 1, "rng": 0}
-    plain = ss.run_optimizer(problem, SGD, **settings).trajectories
-    run = ss.run_optimizer(problem, SGD, average=average, **settings)
+    settings = {"x0": [1, 2], "steps": 14, "burn_in": 0, "paths": 6, "dtype": dtype, "rng": 0}
+    settings["preconditioner"] = "full" if kind == "full matrix" else "elementwise"
+    plain = ss.run_optimizer(problem, optimizer, record_every=1, **settings).trajectories
     expected = [plain[0]]
-    for k in range(1, 8):
+    for k in range(1, 15):
         expected.append(plain[: k + 1].mean(axis=0) if average == "uniform" else 0.9 * expected[-1] + 0.1 * plain[k])
-    np.testing.assert_allclose(run.trajectories, expected)
-    np.testing.assert_allclose(run.final, expected[-1])
-    np.testing.assert_allclose(run.estimate.mean, np.mean(expected[1:], axis=(0, 1)))
+    for every in (1, 7):
+        run = ss.run_optimizer(problem, optimizer, average=average, record_every=every, **settings)
+        np.testing.assert_allclose(run.trajectories, expected[::every], rtol=0, atol=tolerance)
+        np.testing.assert_allclose(run.final, expected[-1], rtol=0, atol=tolerance)
+        np.testing.assert_allclose(run.estimate.mean, np.mean(expected[1:], axis=(0, 1)), rtol=0, atol=tolerance)
 
 
 def test_a_default_averaged_run_is_decisive_and_feeds_the_bounds():
@@ -78,7 +87,7 @@ def test_an_observed_average_over_time_has_an_honest_error_bar():
     [
         (np.sum, "must map names to functions"),
         ({"f": 3}, "must be a function"),
-        ({"f": lambda x: None}, "must be a real number"),
+        ({"f": lambda x: None}, "must return real numbers"),
         ({"f": lambda x: np.log(x[0])}, "is not finite at"),
         ({"f": lambda x: x[x > 0]}, "shape"),
     ],
