@@ -26,7 +26,8 @@ Announce = Callable[[str], None]  # prints a message beside the progress display
 Session = Callable[[Announce], AbstractContextManager[object]]  # prepares a machine, and holds it during a run
 _CALL_SECONDS = 0.04  # Calls to `advance` grow until they take this long, so Ctrl-C waits about twice as long.
 _FIRST_CALL = 4e6  # updates
-_RECORDED_VALUES = 2**17  # in one call, so that they stay in the cache
+_MOST_LOOKS = 2**13
+_RECORDED_VALUES = 2**16  # in one call, so that they stay in the cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -246,7 +247,7 @@ class _Recorder:
         self._ensemble = ensemble
         self._block = block
         self._shown = dict.fromkeys(observers, 0)  # how many of its steps each has seen
-        self._most_looks = max(_RECORDED_VALUES // block.size, 1)
+        self._most_looks = min(max(_RECORDED_VALUES // block.size, 1), _MOST_LOOKS)
 
     def show_start(self) -> None:
         for observer, indices in self._due(0).items():
@@ -269,11 +270,13 @@ class _Recorder:
             self._ensemble.advance(end - step)
             return end - step
         own_looks = [_as_array(observer.steps[indices]) - step for observer, indices in due.items()]
-        looks = np.unique(np.concatenate(own_looks))
+        looks = np.sort(np.concatenate(own_looks), kind="stable")
+        looks = looks[np.append(looks[1:] > looks[:-1], True)]
         records = self._ensemble.record(looks)
         for (observer, indices), own in zip(due.items(), own_looks, strict=True):
-            places = np.searchsorted(looks, own)
-            points = records if np.array_equal(own, looks) else records[places.tolist()]
+            first = int(looks.searchsorted(own[0]))
+            places = slice(first, first + len(own))
+            points = records[places if np.array_equal(own, looks[places]) else looks.searchsorted(own)]
             is_foreign = not (observer.takes_tensors or isinstance(points, np.ndarray))
             observer.observe(self._block, indices, points.cpu().numpy() if is_foreign else points)
             self._shown[observer] = indices.stop

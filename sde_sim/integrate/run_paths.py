@@ -29,7 +29,7 @@ from .traced_steps import NotFinite, TracedStep
 
 Dynamics = Stepper | Launcher  # a step that is to be traced, or one that has fused kernels of its own
 Observers = TypeVar("Observers", bound=Iterable[Observer[Any, object] | PointObserver[object] | None])
-_SAMPLED_PATHS = 4
+_SAMPLED_PATHS = 2
 _CHECKED_FIRST_ABOVE = 1e7  # updates
 _LARGEST_BLOCK = 2**13  # paths × coordinates, in machine code
 _LARGEST_ARRAY = 2**21  # values, in NumPy

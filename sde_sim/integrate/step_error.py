@@ -32,15 +32,18 @@ LARGEST_QUIET_ERROR = 0.05
 _WARNED_ERROR = 0.25  # Coarse steps are often meant, so a smaller error is only noted in the result.
 _FALSE_ALARM = 0.005  # for all the quantities together
 _GROWTH = 4  # of the paths, from one round to the next
-_SHARE_OF_RUN = 0.15  # of its work, which a pilot may spend
+_SHARE_OF_RUN = 0.1  # of its work, which a pilot may spend
 _FREE_WORK = 1e6  # updates that it may always spend
-_WORK_ON_A_SUSPICION = 1e8
+_ROUND_WORK = 3e6  # that a round takes in Python, however small it is
+_SUSPECT_ERROR = 0.04
+_WORK_ON_A_SUSPICION = 3e7  # or that of the run, if it is more
 _PILOT_COST = 3.5  # of a pilot's path, in the run's: a coarse step with twice the noise, and two fine ones
 _FEWEST_PATHS, _MOST_FIRST_PATHS = 16, 128
 _WANTED_STEPS = 1000  # A pilot repeats a shorter run whole, and of a longer one only the end.
 _FEWEST_STEPS = 16
 _SHARE_OF_STEPS = 16
 _LOOKS = 32
+_SUMMARY_COST = 15  # of working out the differences, for each coordinate of each path
 _MOST_VALUES = 2**16  # paths × coordinates, unless the fewest paths have more
 
 
@@ -114,11 +117,12 @@ def until_decided(
     measure: Callable[[int], StepError], paths: int, path_work: float, budget: float, most_paths: float
 ) -> StepError:
     """Measure with ever more paths, within the budget. An error that already shows is worth some more."""
+    left = budget - _ROUND_WORK / _PILOT_COST
     while True:
         error = measure(paths)
-        budget -= paths * path_work
+        left -= paths * path_work + _ROUND_WORK / _PILOT_COST
         paths *= _GROWTH
-        allowed = max(budget, _WORK_ON_A_SUSPICION / _PILOT_COST) if error.value > LARGEST_QUIET_ERROR / 2 else budget
+        allowed = max(budget / _SHARE_OF_RUN, _WORK_ON_A_SUSPICION / _PILOT_COST) if error.value > _SUSPECT_ERROR else left
         if error.is_decided or paths * path_work > allowed or paths > most_paths:
             return error
 
@@ -185,7 +189,7 @@ class MomentPilot(Trajectories):
             )
 
         return until_decided(
-            measure, self._first_paths, self._length * self._path_cost, self._budget, 8 * _MOST_VALUES / size
+            measure, self._first_paths, self._length * self._path_cost + _SUMMARY_COST * size, self._budget, 8 * _MOST_VALUES / size
         )
 
 

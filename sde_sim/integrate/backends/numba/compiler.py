@@ -15,7 +15,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import codegen, compiler, event, registry
+from numba.core import cgutils, codegen, compiler, event, registry
 from numba.core.targetconfig import ConfigStack
 from numba.extending import intrinsic, lower_builtin, type_callable
 from numba.np import linalg
@@ -181,6 +181,25 @@ def _call_machine_code(typing_context: Any, code: types.Integer, addresses: type
     return types.float64(types.int64, types.uint64, types.int64), emit
 
 
+def _copy_items(typing_context: Any, source: Any, first: Any, target: Any, to: Any, count: Any) -> Any:
+    """Copy the bits of `count` items from `source[first]` on to `target[to]` on. Both are contiguous, and may overlap.
+
+    Their items must be of one size. That is not checked, since a kernel may hold a copy that its dtype never reaches.
+
+    A loop would first test for overlap and for its length, which takes longer than a short copy.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        start = builder.gep(context.make_array(source)(context, builder, values[0]).data, [values[1]])
+        end = builder.gep(context.make_array(target)(context, builder, values[2]).data, [values[3]])
+        cgutils.raw_memmove(builder, end, start, values[4], source.dtype.bitwidth // 8)
+
+    if source.is_contig and target.is_contig:
+        return types.none(source, types.int64, target, types.int64, types.int64), emit
+    return None
+
+
+copy_items: Kernel = intrinsic(_copy_items)
 call_machine_code: Kernel = intrinsic(_call_machine_code)
 prefer_wide_vectors: Kernel = intrinsic(_prefer_wide_vectors)
 dot_into: Kernel = intrinsic(_dot_into)

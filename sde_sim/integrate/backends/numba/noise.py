@@ -150,21 +150,7 @@ def next_word(streams: Array, lane: int) -> u64:
     return word
 
 
-def _transforming(pairs: int) -> Kernel:
-    """Return a helper that turns the high halves of some words, and then their low halves, into normal draws."""
-
-    def box_muller(halves: Array, normals: Array) -> None:
-        prefer_wide_vectors()
-        # Two short loops overlap in the processor better than one long dependency chain.
-        for i in range(pairs):
-            normals[i] = squared_radius(halves[i])
-        for i in range(pairs):
-            normals[i], normals[pairs + i] = normal_pair(normals[i], halves[pairs + i])
-
-    return inlined(box_muller)
-
-
-def _drawing(steps: int, box_muller: Kernel) -> Kernel:
+def _drawing(steps: int) -> Kernel:
     """Return a helper that draws for a fixed number of steps, which LLVM can unroll to vectorise over the lanes."""
     pairs = steps * LANES
 
@@ -179,14 +165,17 @@ def _drawing(steps: int, box_muller: Kernel) -> Kernel:
                 halves[step * LANES + lane] = u32(word >> u64(32))
                 halves[pairs + step * LANES + lane] = u32(word)
             _store(streams, lane, state)
-        box_muller(halves, normals)
+        # Two short loops overlap in the processor better than one long dependency chain.
+        for i in range(pairs):
+            normals[i] = squared_radius(halves[i])
+        for i in range(pairs):
+            normals[i], normals[pairs + i] = normal_pair(normals[i], halves[pairs + i])
 
     return inlined(draw)
 
 
-box_muller_burst = _transforming(BURST * LANES)
-draw_tile = _drawing(1, _transforming(LANES))
-draw_burst = _drawing(BURST, box_muller_burst)
+draw_tile = _drawing(1)
+draw_burst = _drawing(BURST)
 
 
 @inlined

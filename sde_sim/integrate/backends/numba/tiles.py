@@ -18,8 +18,8 @@ from sde_sim.integrate.traced_steps import NotFinite, TracedEnsemble, TracedStep
 from sde_sim.tracing.loops import Loops
 from sde_sim.tracing.machine_code import FIRST_ARRAY, STEP_ARRAYS, MachineCode, register_lanes, widest_tile
 
-from .compiler import call_machine_code, in_place_kernel, inlined, prefer_wide_vectors
-from .counted_noise import BATCH, BLOCK, Scratch, draw_batch, new_scratch, set_paths
+from .compiler import call_machine_code, copy_items, in_place_kernel, inlined, prefer_wide_vectors
+from .counted_noise import BATCH, WORDS, Scratch, draw, new_scratch, set_paths
 from .layout import aligned_empty
 
 _WORK, _SHARED, _NORMAL, _UNIFORM, _GIVEN = range(FIRST_ARRAY, FIRST_ARRAY + len(STEP_ARRAYS))
@@ -82,7 +82,7 @@ class TileEnsemble(TracedEnsemble):
         at_once = max(_DRAWS_AT_ONCE // (lanes * max(widths["normal"], widths["uniform"], widths["given"], 1)), 1)
 
         def window(width: int) -> _Draws:
-            size = (at_once * width + BLOCK) * lanes + 2 * BATCH if width else 0
+            size = (at_once * width + WORDS) * lanes + 2 * BATCH if width else 0
             return _Draws(width, aligned_empty((size,), np.uint32), np.zeros(2, np.int64))
 
         self._kernel = _Kernel(
@@ -115,9 +115,9 @@ class TileEnsemble(TracedEnsemble):
         self._run(steps, _NO_LOOKS, np.empty((0, self._step.stepper.size, 0)))
 
     def record(self, looks: Array) -> Array:
-        records = np.empty((len(looks), self._step.stepper.size, self._tile_paths.size))
+        records = np.empty((len(looks), self._step.stepper.size, len(self.paths)))
         self._run(int(looks[-1]), looks, records)
-        return records[:, :, : len(self.paths)].swapaxes(1, 2)
+        return records.swapaxes(1, 2)
 
     def _run(self, steps: int, looks: Array, records: Array) -> None:
         looks = looks + self._steps_done
@@ -176,14 +176,16 @@ def _move_window(
     draws: _Draws, is_uniform: bool, first_step: int, steps: int, lanes: int, key: np.uint64, scratch: Scratch
 ) -> None:
     """Make the window hold the draws of these steps. Those that it has already are moved to its front."""
-    first = first_step * draws.width // BLOCK * BLOCK
+    first = first_step * draws.width // WORDS * WORDS
     start, end = draws.window[0], max(draws.window[1], first)
     bits = draws.bits
-    for i in range(np.uint64((end - first) * lanes)):
-        bits[i] = bits[np.uint64((first - start) * lanes) + i]
-    while end < (first_step + steps) * draws.width:
-        draw_batch(key, end // BLOCK, lanes, is_uniform, scratch, bits[(end - first) * lanes :])
-        end += BATCH // lanes
+    if end > first:
+        copy_items(bits, (first - start) * lanes, bits, 0, (end - first) * lanes)
+    batches = ((first_step + steps) * draws.width - end) * lanes
+    if batches > 0:
+        batches = (batches + BATCH - 1) // BATCH
+        draw(key, end // WORDS, batches, lanes, is_uniform, scratch, bits[(end - first) * lanes :])
+        end += batches * BATCH // lanes
     draws.window[0], draws.window[1] = first, end
 
 
@@ -199,10 +201,13 @@ def _copy_given(given: Array, first_step: int, steps: int, paths: Array, out: Ar
     first, count = paths[0], paths[len(paths) - 1] - paths[0] + np.uint64(1)
     for step in range(np.uint64(steps)):
         rows = given[np.uint64(first_step) + step].reshape(-1)
-        for draw in range(width):
-            row = (step * width + draw) * lanes
+        if width == 1 and count == lanes:
+            copy_items(rows, first, out, step * lanes, lanes)
+            continue
+        for noise in range(width):
+            row = (step * width + noise) * lanes
             for lane in range(count):
-                out[row + lane] = rows[(first + lane) * width + draw]
+                out[row + lane] = rows[(first + lane) * width + noise]
             for lane in range(count, lanes):
                 out[row + lane] = out[row]
 
@@ -210,12 +215,19 @@ def _copy_given(given: Array, first_step: int, steps: int, paths: Array, out: Ar
 @inlined
 def _record(work: Array, reported: Array, first_path: int, lanes: int, out: Array) -> None:
     """Write a tile's points into its columns of `out`, which is (coordinates, paths)."""
-    point, rest = np.uint64(reported[0] * lanes), np.uint64(reported[len(reported) - 1] * lanes)
-    for coordinate in range(np.uint64(len(out))):
-        for lane in range(np.uint64(lanes)):
-            i = coordinate * np.uint64(lanes) + lane
-            value = np.float64(work[point + i])
-            out[coordinate, np.uint64(first_path) + lane] = value if point == rest else value + work[rest + i]
+    point, rest = reported[0] * lanes, reported[len(reported) - 1] * lanes
+    paths = out.shape[1]
+    count = min(lanes, paths - first_path)
+    if point != rest:  # which is so in float32
+        for coordinate in range(len(out)):
+            for lane in range(count):
+                i = coordinate * lanes + lane
+                out[coordinate, first_path + lane] = np.float64(work[point + i]) + work[rest + i]
+    elif lanes == paths:
+        copy_items(work, point, out, 0, out.size)
+    else:
+        for coordinate in range(len(out)):
+            copy_items(work, point + coordinate * lanes, out, coordinate * paths + first_path, count)
 
 
 @in_place_kernel
@@ -242,8 +254,7 @@ def _take_steps(
     addresses[_WORK] = work.ctypes.data
     for tile in range(len(tiles)):
         state = tiles[tile]
-        for i in range(len(state)):
-            work[i] = state[i]
+        copy_items(state, 0, work, 0, len(state))
         if normal.width or uniform.width:
             set_paths(kernel.scratch, paths[tile])
         normal.window[1] = uniform.window[1] = 0
@@ -272,6 +283,5 @@ def _take_steps(
             is_finite &= abs(work[i]) < kernel.limit
         if not is_finite:
             return tile
-        for i in range(len(state)):
-            state[i] = work[i]
+        copy_items(work, 0, state, 0, len(state))
     return -1
