@@ -142,7 +142,8 @@ class EulerMaruyama(Solver):
 
     def step(self, t: float, x: Array, noise: Increment) -> Array:
         sde = self.sde
-        return x + self.dt * sde.drift(t, x) + sde.times(sde.diffusion(t, x), noise.dw)
+        # The drift is usually the last to be ready, so it is added last.
+        return x + sde.times(sde.diffusion(t, x), noise.dw) + self.dt * sde.drift(t, x)
 
 
 class Milstein(Solver):

@@ -1,8 +1,8 @@
 """Runs at several step sizes on the same Brownian paths, and the pilot that measures a step's error by them.
 
 The pilot runs at dt and at dt/2. The shared paths make the difference between the two far less noisy than either. For a
-method of weak order p, the error at dt is that difference over 1 − 2⁻ᵖ (Richardson's extrapolation). The pilot begins
-with few paths, and takes more only while it cannot tell on which side of 5% the error lies.
+method of weak order p, the error at dt is that difference over 1 − 2⁻ᵖ (Richardson's extrapolation). The pilot may
+spend about an eighth of the run's work, and stops sooner once it can tell on which side of 5% the error lies.
 """
 
 from __future__ import annotations
@@ -31,14 +31,12 @@ from .stepper import Stepper
 LARGEST_QUIET_ERROR = 0.05
 _WARNED_ERROR = 0.25  # Coarse steps are often meant, so a smaller error is only noted in the result.
 _FALSE_ALARM = 0.005  # for all the quantities together
-_GROWTH = 4  # of the paths, from one round to the next
-_SHARE_OF_RUN = 0.1  # of its work, which a pilot may spend
+_GROWTH = 8  # of the paths, from one round to the next
+_SHARE_OF_RUN = 0.12  # of its work, which a pilot may spend
 _FREE_WORK = 1e6  # updates that it may always spend
-_ROUND_WORK = 3e6  # that a round takes in Python, however small it is
-_SUSPECT_ERROR = 0.04
-_WORK_ON_A_SUSPICION = 3e7  # or that of the run, if it is more
+_ROUND_WORK = 2e6  # that a round takes in Python, however small it is
 _PILOT_COST = 3.5  # of a pilot's path, in the run's: a coarse step with twice the noise, and two fine ones
-_FEWEST_PATHS, _MOST_FIRST_PATHS = 16, 128
+_FEWEST_PATHS, _MOST_FIRST_PATHS = 16, 2048
 _WANTED_STEPS = 1000  # A pilot repeats a shorter run whole, and of a longer one only the end.
 _FEWEST_STEPS = 16
 _SHARE_OF_STEPS = 16
@@ -113,18 +111,21 @@ def pilot_budget(run_work: float, free_work: float = _FREE_WORK) -> float:
     return max(_SHARE_OF_RUN * run_work, free_work) / _PILOT_COST
 
 
-def until_decided(
-    measure: Callable[[int], StepError], paths: int, path_work: float, budget: float, most_paths: float
-) -> StepError:
-    """Measure with ever more paths, within the budget. An error that already shows is worth some more."""
-    left = budget - _ROUND_WORK / _PILOT_COST
+def first_round(budget: float, path_work: float, most_paths: float) -> int:
+    """Return the paths of the first round. A small budget goes on it whole, since each round has a cost of its own."""
+    affordable = min(budget, max(budget / _GROWTH, _FREE_WORK / _PILOT_COST)) / path_work
+    return max(int(min(affordable, most_paths)) // _FEWEST_PATHS, 1) * _FEWEST_PATHS
+
+
+def until_decided(measure: Callable[[int], StepError], paths: int, path_work: float, budget: float, most_paths: float) -> StepError:
+    """Measure with ever more paths, for as long as the budget allows a round that is much larger than the last."""
     while True:
         error = measure(paths)
-        left -= paths * path_work + _ROUND_WORK / _PILOT_COST
-        paths *= _GROWTH
-        allowed = max(budget / _SHARE_OF_RUN, _WORK_ON_A_SUSPICION / _PILOT_COST) if error.value > _SUSPECT_ERROR else left
-        if error.is_decided or paths * path_work > allowed or paths > most_paths:
+        budget -= paths * path_work + 2 * _ROUND_WORK / _PILOT_COST
+        further = int(min(budget / path_work, _GROWTH * paths, most_paths))
+        if error.is_decided or further < 3 * paths:
             return error
+        paths = further
 
 
 class MomentPilot(Trajectories):
@@ -142,8 +143,8 @@ class MomentPilot(Trajectories):
         # A tile of fewer than four paths is no quicker than one of four.
         self._budget = pilot_budget(total * (max(length.paths, 4) * self._path_cost + step_cost))
         wanted = min(total, max(total // _SHARE_OF_STEPS, _WANTED_STEPS))
-        affordable = min(self._budget / (wanted * self._path_cost), length.paths / 4, _MOST_VALUES / layout.size)
-        self._first_paths = 2 ** int(math.log2(min(max(affordable, _FEWEST_PATHS), _MOST_FIRST_PATHS)))
+        most_paths = min(_MOST_FIRST_PATHS, _MOST_VALUES / layout.size)
+        self._first_paths = first_round(self._budget, wanted * self._path_cost + _SUMMARY_COST * layout.size, most_paths)
         steps = int(self._budget / (self._first_paths * self._path_cost + step_cost))
         self._length = min(wanted, max(steps, _FEWEST_STEPS))
         self._budget -= self._length * step_cost
@@ -189,7 +190,11 @@ class MomentPilot(Trajectories):
             )
 
         return until_decided(
-            measure, self._first_paths, self._length * self._path_cost + _SUMMARY_COST * size, self._budget, 8 * _MOST_VALUES / size
+            measure,
+            self._first_paths,
+            self._length * self._path_cost + _SUMMARY_COST * size,
+            self._budget,
+            8 * _MOST_VALUES / size,
         )
 
 

@@ -38,9 +38,10 @@ class Instruction(NamedTuple):
     """An operation on one entry. An operand is a place in memory, or the position of an earlier instruction."""
 
     kind: type[Node]  # Apply, Reduce or Lookup
-    function: Function | tuple[int, int]  # for a lookup, where its table lies among the constants, and its length
+    function: Function
     operands: tuple[Place | int, ...]
     result: Place | None
+    table: range = range(0)  # where that of a lookup lies among the constants
 
 
 class Loop(NamedTuple):
@@ -59,6 +60,9 @@ class ProductLoop(NamedTuple):
     result: Place
 
 
+AnyLoops = tuple[Loop | ProductLoop, ...]
+
+
 class _Home(NamedTuple):
     """The loop in which a node is worked out. Loops of greater depth come earlier."""
 
@@ -72,8 +76,9 @@ class _Home(NamedTuple):
 class Loops:
     """A program as loops, with the data that they read."""
 
-    loops: tuple[Loop | ProductLoop, ...] = ()
+    loops: AnyLoops = ()
     rows: int = 0  # of "work"
+    state_rows: int = 0  # at its front
     constants: list[Array] = field(default_factory=list)
     indices: list[Array] = field(default_factory=list)
     matrices: list[Array] = field(default_factory=list)
@@ -92,6 +97,7 @@ class _Arranger:
     def __init__(self, program: Program, state: Mapping[str, int]) -> None:
         self.result = Loops()
         self._state = {name: self._new_rows(size) for name, size in state.items()}
+        self.result.state_rows = self.result.rows
         self._constant_count = self._index_count = 0
         self._places: dict[int, Place] = {}
         self._offsets: dict[int, int] = {}  # of the constant arrays, by their id
@@ -202,10 +208,15 @@ class _Arranger:
         for position in members:
             node = self._nodes[position]
             assert isinstance(node, Apply | Reduce | Lookup)
-            function = (self._offset(node.table), node.table.size) if isinstance(node, Lookup) else node.function
             operands = tuple(order[each] if each in order else self._place(each) for each in node.operands)
             result = self._place(position) if position in self._stored else None
-            instructions.append(Instruction(type(node), function, operands, result))
+            if isinstance(node, Lookup):
+                first = self._offset(node.table)
+                instructions.append(
+                    Instruction(Lookup, np.take, operands, result, range(first, first + node.table.size))
+                )
+            else:
+                instructions.append(Instruction(type(node), node.function, operands, result))
         return Loop(home.count, home.length, tuple(instructions))
 
     def _place(self, position: int) -> Place:

@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -19,8 +20,8 @@ from llvmlite import ir
 
 from sde_sim._support.checks import Array
 
-from .loops import CONSTANTS, WORK, Loop, Loops, Place, ProductLoop, arrange
-from .program import SHARED, Apply, Call, Program, Reduce
+from .loops import CONSTANTS, WORK, AnyLoops, Loop, Loops, Place, ProductLoop, arrange
+from .program import SHARED, Apply, Call, Function, Lookup, Program, Reduce
 from .vectors import DOUBLE, INDEX, REALS, WORD, Register, VectorWriter, has_machine_code
 
 _INDICES, _MATRICES = "indices", "matrices"
@@ -29,8 +30,9 @@ FIRST_ARRAY = len(_OWN_ARRAYS)  # the place of the caller's first array among th
 STEP_ARRAYS = (WORK, SHARED, "normal", "uniform", "given")
 # Any other array is in the program's precision. A uniform draw is 32 random bits.
 _STORED_TYPES = {_INDICES: INDEX, "normal": REALS["float32"], "uniform": INDEX, "given": DOUBLE}
-_IDENTITIES = {np.add: 0.0, np.multiply: 1.0, np.maximum: -np.inf, np.minimum: np.inf}
-MOST_LANES = 32
+_IDENTITIES: dict[Function, float] = {np.add: 0.0, np.multiply: 1.0, np.maximum: -np.inf, np.minimum: np.inf}
+_MOST_LANES = 32
+_MOST_UNROLLED = 200  # instructions; a shorter step is written without loops, and keeps its values in registers
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +44,13 @@ class MachineCode:
     def addresses(self, arrays: int) -> Array:
         """Return a new `addresses`, with room for this many of the caller's arrays from `FIRST_ARRAY` on."""
         return np.array([array.ctypes.data for array in self.data] + [0] * arrays, np.int64)
+
+
+class _Unrolling(NamedTuple):
+    """What must be known, when the code is written, to keep "work" in registers."""
+
+    state_rows: int
+    indices: tuple[int, ...]
 
 
 def why_no_machine_code(program: Program) -> str | None:
@@ -61,7 +70,7 @@ def register_lanes(dtype: str) -> int:
 
 def widest_tile(dtype: str) -> int:
     """Return the lanes of four registers, whose independent work hides each instruction's latency."""
-    return min(4 * register_lanes(dtype), MOST_LANES)
+    return min(4 * register_lanes(dtype), _MOST_LANES)
 
 
 def compile_steps(loops: Loops, widths: Mapping[str, int], lanes: int, dtype: str) -> MachineCode:
@@ -70,7 +79,13 @@ def compile_steps(loops: Loops, widths: Mapping[str, int], lanes: int, dtype: st
     The state lies at the front of "work". Each step moves on through each other array by its number of rows in `widths`.
     """
     strides = tuple(widths.get(name, 0) for name in STEP_ARRAYS)
-    return _with_data(loops, lanes, dtype, _compile_steps(loops.loops, strides, lanes, dtype))
+    sizes = (
+        loop.count * loop.length * len(loop.instructions) if isinstance(loop, Loop) else np.inf for loop in loops.loops
+    )
+    unrolling = None
+    if sum(sizes) <= _MOST_UNROLLED:
+        unrolling = _Unrolling(loops.state_rows, tuple(row for rows in loops.indices for row in rows.tolist()))
+    return _with_data(loops, lanes, dtype, _compile_steps(loops.loops, unrolling, strides, lanes, dtype))
 
 
 def compile_map(program: Program, arrays: Sequence[str], dtype: str) -> MachineCode:
@@ -104,24 +119,31 @@ def _in_panels(matrix: Array, height: int) -> Array:
 
 @lru_cache(maxsize=256)
 def _compile_steps(
-    loops: tuple[Loop | ProductLoop, ...], strides: tuple[int, ...], lanes: int, dtype: str
+    loops: AnyLoops, unrolling: _Unrolling | None, strides: tuple[int, ...], lanes: int, dtype: str
 ) -> tuple[int, object]:
     builder, pointers, count = _new_function(STEP_ARRAYS, dtype)
     writer = VectorWriter(builder, lanes, REALS[dtype])
-    with writer.loop(count) as (step, _):
+    in_memory = _LoopWriter(writer, pointers, dtype, lanes)
+    state = Place(WORK, 0, 1)
+    rows = range(unrolling.state_rows if unrolling else 0)
+    with writer.loop(count, [in_memory.load(state, WORD(row)) for row in rows]) as (step, carried):
+        moved = dict(pointers)
         for name, stride in zip(STEP_ARRAYS, strides, strict=True):
-            pointers[name] = builder.gep(
-                pointers[name], [builder.mul(step, WORD(stride * (1 if name == SHARED else lanes)))]
-            )
-        _LoopWriter(writer, pointers, dtype, lanes).write(loops)
+            moved[name] = builder.gep(moved[name], [builder.mul(step, WORD(stride * (1 if name == SHARED else lanes)))])
+        if unrolling:
+            registers = dict(enumerate(carried))
+            _UnrolledWriter(writer, moved, dtype, unrolling.indices, registers).write(loops)
+            carried[:] = [registers[row] for row in rows]
+        else:
+            _LoopWriter(writer, moved, dtype, lanes).write(loops)
+    for row in rows:
+        in_memory.store(state, WORD(row), carried[row])
     builder.ret(DOUBLE(0))
     return _finished(builder.module)
 
 
 @lru_cache(maxsize=256)
-def _compile_map(
-    loops: tuple[Loop | ProductLoop, ...], rows: int, arrays: tuple[str, ...], lanes: int, dtype: str
-) -> tuple[int, object]:
+def _compile_map(loops: AnyLoops, rows: int, arrays: tuple[str, ...], lanes: int, dtype: str) -> tuple[int, object]:
     builder, pointers, count = _new_function((SHARED, *arrays), dtype)
     real = REALS[dtype]
     pointers[WORK] = builder.alloca(real, rows * lanes)
@@ -213,36 +235,43 @@ class _LoopWriter:
         whole = builder.sitofp(builder.lshr(vector, vector.type([32 - bits] * writer.lanes)), writer.type)
         return builder.fmul(builder.fadd(whole, writer.constant(0.5)), writer.constant(2.0**-bits))
 
-    def _store(self, place: Place, index: Register, vector: Register) -> None:
+    def store(self, place: Place, index: Register, vector: Register) -> None:
         self._builder.store(self._writer.as_number(vector), self._row(place, index), align=4)
 
     def _loop(self, loop: Loop) -> None:
+        with self._writer.loop(loop.count) as (outer, _):
+            with self._writer.loop(loop.length, self._identities(loop)) as (inner, totals):
+                totals[:] = self._entry(loop, self._index(inner, loop.length, outer), totals)
+            self._store_totals(loop, outer, totals)
+
+    def _identities(self, loop: Loop) -> list[Register]:
+        return [self._writer.constant(_IDENTITIES[each.function]) for each in loop.instructions if each.kind is Reduce]
+
+    def _store_totals(self, loop: Loop, index: Register, totals: list[Register]) -> None:
+        places = (each.result for each in loop.instructions if each.kind is Reduce and each.result)
+        for place, total in zip(places, totals, strict=True):
+            self.store(place, index, total)
+
+    def _entry(self, loop: Loop, index: Register, totals: list[Register]) -> list[Register]:
+        """Write a loop's instructions for one entry, and return the reductions' new totals."""
         writer = self._writer
-        reductions = [each for each in loop.instructions if each.kind is Reduce]
-        identities = [writer.constant(_IDENTITIES[each.function]) for each in reductions]  # type: ignore[index]
-        with writer.loop(loop.count) as (outer, _):
-            with writer.loop(loop.length, identities) as (inner, totals):
-                index = self._index(inner, loop.length, outer)
-                values: list[Register] = []
-                for kind, function, operands, _ in loop.instructions:
-                    registers = [values[each] if isinstance(each, int) else self.load(each, index) for each in operands]
-                    if isinstance(function, tuple):
-                        table = self._builder.gep(self._pointers[CONSTANTS], [WORD(function[0])])
-                        values.append(writer.lookup(table, function[1], registers[0]))
-                    else:
-                        values.append(registers[0] if kind is Reduce else writer.apply(function, registers))
-                terms = [value for each, value in zip(loop.instructions, values, strict=True) if each.kind is Reduce]
-                totals[:] = [
-                    writer.apply(each.function, [total, term])
-                    for each, total, term in zip(reductions, totals, terms, strict=True)
-                ]  # type: ignore[arg-type]
-                # Nothing is stored until all has been read, since a result may take an operand's place.
-                for instruction, value in zip(loop.instructions, values, strict=True):
-                    if instruction.result is not None and instruction.kind is not Reduce:
-                        self._store(instruction.result, index, value)
-            for instruction, total in zip(reductions, totals, strict=True):
-                assert instruction.result is not None
-                self._store(instruction.result, outer, total)
+        values: list[Register] = []
+        new_totals: list[Register] = []
+        for kind, function, operands, _, table in loop.instructions:
+            registers = [values[each] if isinstance(each, int) else self.load(each, index) for each in operands]
+            if kind is Lookup:
+                first = self._builder.gep(self._pointers[CONSTANTS], [WORD(table.start)])
+                values.append(writer.lookup(first, len(table), registers[0]))
+            elif kind is Reduce:
+                values.append(writer.apply(function, [totals[len(new_totals)], *registers]))
+                new_totals.append(values[-1])
+            else:
+                values.append(writer.apply(function, registers))
+        # Nothing is stored until all has been read, since a result may take an operand's place.
+        for instruction, value in zip(loop.instructions, values, strict=True):
+            if instruction.result is not None and instruction.kind is not Reduce:
+                self.store(instruction.result, index, value)
+        return new_totals
 
     def _product(self, loop: ProductLoop) -> None:
         """Sum a panel of rows at a time in registers, as BLAS does: sums[r, lane] += matrix[r, k] · operand[k, lane]."""
@@ -268,3 +297,35 @@ class _LoopWriter:
                 panel(vector, index, height)
             if rows % height:
                 panel(vector, WORD(rows // height), rows % height)
+
+
+class _UnrolledWriter(_LoopWriter):
+    """Writes each entry's instructions in turn, so that an index is a plain number. `registers` stands for "work"."""
+
+    def __init__(
+        self,
+        writer: VectorWriter,
+        pointers: Mapping[str, Register],
+        dtype: str,
+        indices: Sequence[int],
+        registers: dict[int, Register],
+    ) -> None:
+        super().__init__(writer, pointers, dtype, writer.lanes)
+        self._indices = indices
+        self._registers = registers
+
+    def load(self, place: Place, index: int) -> Register:
+        if place.array != WORK:
+            return super().load(place, WORD(index))
+        row = place.first + place.stride * index
+        return self._registers[self._indices[row] if place.is_gathered else row]
+
+    def store(self, place: Place, index: int, vector: Register) -> None:
+        self._registers[place.first + place.stride * index] = self._writer.as_number(vector)
+
+    def _loop(self, loop: Loop) -> None:
+        for outer in range(loop.count):
+            totals = self._identities(loop)
+            for inner in range(loop.length):
+                totals = self._entry(loop, outer * loop.length + inner, totals)
+            self._store_totals(loop, outer, totals)

@@ -1,6 +1,7 @@
 """The solvers, against exact values and against torchsde on the same Brownian paths."""
 
 import math
+import warnings
 import tracemalloc
 
 import numpy as np
@@ -81,8 +82,10 @@ def test_each_solver_has_its_own_exact_variance_on_a_linear_process(method, back
 
 
 def test_eulers_weak_error_on_geometric_brownian_motion():
-    with pytest.warns(ss.AssumptionWarning, match="step size"):
-        ends = ss.simulate(GBM, x0=1, until=1, dt=2**-5, paths=400_000, rng=0).final
+    with warnings.catch_warnings(action="ignore"):  # The variance is 28% short, so near the 25% that is warned of.
+        run = ss.simulate(GBM, x0=1, until=1, dt=2**-5, paths=400_000, rng=0)
+    assert [note.code for note in run.notes] == ["step-error"]
+    ends = run.final
     assert abs(ends.mean() - (1 + 2 / 32) ** 32) < 4 * scipy.stats.sem(ends)[0]
     assert math.e**2 - ends.mean() > 20 * scipy.stats.sem(ends)[0]
 

@@ -34,21 +34,32 @@ class ArrayEnsemble(TracedEnsemble):
         self._evaluate = arrays.evaluator(step.program)
         self._state = {name: arrays.array(values) for name, values in step.init(start, block.paths).items()}
         self._steps_done = 0
-        # A GPU must stop to answer, so it is asked once a call. Python's functions must not be given a NaN.
-        self._checks_each_step = source is None or step.why_not_compiled is not None
 
     def advance(self, steps: int) -> None:
         self.record(np.array([steps]))
 
     def record(self, looks: Array) -> Value:
+        # Python's functions must not be given a NaN. Otherwise one check is enough, since what is not finite stays so.
+        if self._step.why_not_compiled is not None:
+            return self._take_steps(looks, checks_each=True)
+        start = self._state, self._steps_done
+        try:
+            return self._take_steps(looks, checks_each=False)
+        except NotFinite:
+            if self._source == self._counted_draws:  # The same noise can be drawn again, to find the step.
+                self._state, self._steps_done = start
+                self._take_steps(looks, checks_each=True)
+            raise
+
+    def _take_steps(self, looks: Array, *, checks_each: bool) -> Value:
         records = []
-        wanted = set(looks.tolist())
-        for taken, inputs in enumerate(self._inputs(int(looks[-1])), 1):
+        wanted, last = set(looks.tolist()), int(looks[-1])
+        for taken, inputs in enumerate(self._inputs(last), 1):
             before = self._state
             outputs = self._evaluate(before | inputs)
             self._state = {name: self._for_each_path(outputs[name], before[name]) for name in before}
             self._steps_done += 1
-            if self._checks_each_step or taken == looks[-1]:
+            if checks_each or taken == last:
                 self._require_finite(before["x"])
             if taken in wanted:
                 records.append(self._points()[None])
@@ -71,8 +82,8 @@ class ArrayEnsemble(TracedEnsemble):
                 tables[SHARED] = arrays.array(step.table(first, count)[:, None])
             if step.stepper.given is not None:
                 tables["given"] = arrays.array(step.stepper.given[first : first + count, self.paths])
-            for index in range(count):
-                yield {name: table[index] for name, table in tables.items()}
+            rows = zip(*tables.values(), strict=True) if tables else [()] * count
+            yield from (dict(zip(tables, row, strict=True)) for row in rows)
 
     def _counted_draws(self, kind: str, paths: Array, first: int, steps: int) -> Value:
         from .numba.counted_noise import draws_of_paths  # Numba is slow to import.

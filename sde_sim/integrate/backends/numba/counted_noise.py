@@ -23,14 +23,14 @@ WORDS = 4  # of one counter
 _COUNTERS = 32
 BATCH = WORDS * _COUNTERS  # draws
 _MOST_BATCHES = 8  # at once, which is enough work for the processor to overlap
-_LOW = _MOST_BATCHES * BATCH // 2
 _LOW_HALF = u64(0xFFFFFFFF)
 
 
 class Scratch(NamedTuple):
     paths: Array  # the path of each of a batch's counters
     counters: Array  # each counter, less the batch's first
-    words: Array  # words 0 and 1 of each batch, which give the radii of normal draws; from _LOW on, words 2 and 3
+    high: Array  # words 0 and 1 of each batch, which give the radii of normal draws
+    low: Array  # words 2 and 3, which give their angles
     squares: Array
     first: Array  # the normal draws 0 and 1 of each batch
     second: Array  # and 2 and 3
@@ -38,7 +38,7 @@ class Scratch(NamedTuple):
 
 def new_scratch() -> Scratch:
     words = aligned_empty((5, _MOST_BATCHES * BATCH // 2), u32)
-    return Scratch(*aligned_empty((2, _COUNTERS), u64), words[:2].ravel(), *words[2:].view(np.float32))
+    return Scratch(*aligned_empty((2, _COUNTERS), u64), words[0], words[1], *words[2:].view(np.float32))
 
 
 @inlined
@@ -52,11 +52,12 @@ def set_paths(scratch: Scratch, paths: Array) -> None:
 
 
 @in_place_kernel
-def draw(key: u64, first_counter: int, batches: int, lanes: int, is_uniform: bool, scratch: Scratch, out: Array) -> None:
+def draw(
+    key: u64, first_counter: int, batches: int, lanes: int, is_uniform: bool, scratch: Scratch, out: Array
+) -> None:
     """Write the bits of some batches of draws, as rows of `lanes`. Those of a normal draw are a float32's."""
     prefer_wide_vectors()
-    paths, counters, words, squares, first, second = scratch
-    high, low = words, words[_LOW:]
+    paths, counters, high, low, squares, first, second = scratch
     half = u64(BATCH // 2)
     key_words = key & _LOW_HALF, key >> u64(32)
     for begin in range(0, batches, _MOST_BATCHES):
@@ -66,7 +67,9 @@ def draw(key: u64, first_counter: int, batches: int, lanes: int, is_uniform: boo
             for i in range(u64(_COUNTERS)):
                 counter = base + counters[i]
                 # The linear kernels seed their streams with 0 and 1 in the last word.
-                a, b, c, d = philox((counter & _LOW_HALF, counter >> u64(32), paths[i] & _LOW_HALF, u64(2 + is_uniform)), key_words)
+                a, b, c, d = philox(
+                    (counter & _LOW_HALF, counter >> u64(32), paths[i] & _LOW_HALF, u64(2 + is_uniform)), key_words
+                )
                 at = batch * half + i
                 high[at], high[at + u64(_COUNTERS)], low[at], low[at + u64(_COUNTERS)] = u32(a), u32(b), u32(c), u32(d)
         rows = out[begin * BATCH :]

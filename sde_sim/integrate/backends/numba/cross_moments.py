@@ -84,18 +84,26 @@ def moments_so_far(sums: CrossSums, last: bool) -> tuple[Array, Array]:
 
 @in_place_kernel
 def _add_to_path_sums(points: Array, origin: Array, pairs: Array, totals: Array, products: Array) -> None:
+    """The innermost loop runs over the paths, unless they are too few to fill a vector."""
     prefer_wide_vectors()
-    paths = totals.shape[1]
-    for time in range(len(points)):
-        for i in range(len(totals)):
+    times, size, paths = points.shape
+    for pair in range(-size, len(products)):  # The first `size` of these are the totals.
+        i, j = (pair + size, 0) if pair < 0 else (pairs[0, pair], pairs[1, pair])
+        sums = totals[i] if pair < 0 else products[pair]
+        first_origin, second_origin = origin[i], origin[j]
+        if paths < 8:
             for path in range(paths):
-                totals[i, path] += points[time, i, path] - origin[i]
-        for pair in range(len(products)):
-            i, j = pairs[0, pair], pairs[1, pair]
+                total = 0.0
+                for time in range(times):
+                    total += (points[time, i, path] - first_origin) * (
+                        1.0 if pair < 0 else points[time, j, path] - second_origin
+                    )
+                sums[path] += total
+            continue
+        for time in range(times):
             first, second = points[time, i], points[time, j]
-            first_origin, second_origin = origin[i], origin[j]
             for path in range(paths):
-                products[pair, path] += (first[path] - first_origin) * (second[path] - second_origin)
+                sums[path] += (first[path] - first_origin) * (1.0 if pair < 0 else second[path] - second_origin)
 
 
 def add_to_path_sums(points: Array, origin: Array, pairs: Array, totals: Array, products: Array) -> None:
