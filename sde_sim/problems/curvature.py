@@ -251,6 +251,9 @@ def _within_rounding_of_entries(matrix: Array, eigenvalues: Array, basis: Array)
 
     Those that are zero even in float64 are not in doubt, and are left out.
     """
+    coarsest = 10.0 ** (1 - min(_TEXT_DIGITS)) * np.abs(matrix).max()
+    if np.abs(eigenvalues).min() > _LAST_PLACES * coarsest:  # Reading the digits would take longer than `eigh` did.
+        return np.zeros(eigenvalues.size, bool)
     # The two largest entries speak for a row, since the ones of a correlation matrix show no rounding.
     units = np.array([max(map(_last_place, np.sort(np.abs(row))[-2:].tolist())) for row in matrix])
     limits = _LAST_PLACES * np.einsum("i,ik,ik->k", units, basis, basis)
