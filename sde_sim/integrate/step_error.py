@@ -21,6 +21,7 @@ from sde_sim._support.notes import Notes, info, unreliable
 from sde_sim.errors import InputError
 
 from .brownian import Brownian
+from .driver import Block, PointObserver
 from .observers import Trajectories
 from .options import RunOptions
 from .planning.lengths import RunLength
@@ -175,8 +176,8 @@ class MomentPilot(Trajectories):
         looks = [first_look + -(-span * look // count) for look in range(1, count + 1)]
         origin = starts.mean(axis=0)
 
-        def watch(level: Solver, layout: Layout) -> tuple[Trajectories]:
-            return (Trajectories(looks if level is pair[0] else [2 * look for look in looks], layout.paths, size),)
+        def watch(level: Solver, layout: Layout) -> tuple[_PathMoments]:
+            return (_PathMoments(looks if level is pair[0] else [2 * look for look in looks], origin, layout.paths),)
 
         def measure(paths: int) -> StepError:
             points = starts[np.arange(paths) % len(starts)]
@@ -184,7 +185,7 @@ class MomentPilot(Trajectories):
             runs = coupled_runs(
                 pair, points, watch, until=until, options=self._options, activity="Measuring the step's error"
             )
-            at_dt, at_half = (_path_moments(observer.result(), origin) for (observer,) in runs)
+            at_dt, at_half = (observer.result() for (observer,) in runs)
             return extrapolated(
                 _moment_differences(at_dt, at_half, starts, from_start=first_look == 0), solver.weak_order
             )
@@ -198,12 +199,23 @@ class MomentPilot(Trajectories):
         )
 
 
-def _path_moments(records: Array, origin: Array) -> Array:
-    """Return each path's mean and mean square about an origin, and its end, stacked. This overwrites the records."""
-    records -= origin
-    return np.array(
-        [records.sum(axis=0) / len(records), np.einsum("tpd,tpd->pd", records, records) / len(records), records[-1]]
-    )
+class _PathMoments(PointObserver[Array]):
+    """Finds each path's mean and mean square about an origin, and its end. The result stacks the three."""
+
+    def __init__(self, steps: list[int], origin: Array, paths: int) -> None:
+        self.steps = steps
+        self._origin = origin
+        self._sums = np.zeros((3, paths, origin.size))
+
+    def observe(self, block: Block, indices: slice, points: Array) -> None:
+        means, squares, ends = self._sums[:, block.paths]
+        deviations = points - self._origin
+        ends[:] = deviations[-1]
+        means += deviations.sum(axis=0) / len(self.steps)
+        squares += np.square(deviations, out=deviations).sum(axis=0) / len(self.steps)
+
+    def result(self) -> Array:
+        return self._sums
 
 
 def _moment_differences(coarse: Array, fine: Array, starts: Array, *, from_start: bool) -> dict[str, Array]:

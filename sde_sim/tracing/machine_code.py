@@ -94,7 +94,7 @@ def compile_map(program: Program, arrays: Sequence[str], dtype: str) -> MachineC
     Each input and output is one number, and has the name of its array. The function returns the sum of the output "sum".
     """
     loops = arrange(program, {"sum": 1})
-    lanes = widest_tile(dtype) // 2
+    lanes = 2 * register_lanes(dtype)
     return _with_data(loops, 1, dtype, _compile_map(loops.loops, loops.rows, tuple(arrays), lanes, dtype))
 
 
@@ -151,7 +151,7 @@ def _compile_map(loops: AnyLoops, rows: int, arrays: tuple[str, ...], lanes: int
     builder.store(DOUBLE(0), total)
     in_vectors = builder.and_(count, WORD(-lanes))
     for width, first, entries in ((lanes, WORD(0), in_vectors), (1, in_vectors, builder.sub(count, in_vectors))):
-        writer = VectorWriter(builder, width, real)
+        writer = VectorWriter(builder, width, real, may_fuse=True)
         with builder.if_then(builder.icmp_signed(">", entries, WORD(0))):
             with writer.loop(builder.udiv(entries, WORD(width)), [writer.constant(0.0)]) as (index, sums):
                 offset = builder.add(first, builder.mul(index, WORD(width)))

@@ -1,7 +1,7 @@
 """Writing loops, and NumPy's elementwise functions on vectors, in LLVM's instructions.
 
-Arithmetic is IEEE's, with no fused multiply-adds, so it rounds as NumPy's does. A function that has no instructions of
-its own is done by the ufunc's inner loop, and so has the value and the speed that it has in NumPy or SciPy.
+Unless a writer `may_fuse` multiplications with additions, its arithmetic rounds just as NumPy's does. A function that is
+neither an instruction nor in `elementary.py` is done by the ufunc's own inner loop, from NumPy or SciPy.
 """
 
 from __future__ import annotations
@@ -43,7 +43,8 @@ def has_machine_code(function: Function) -> bool:
 class VectorWriter:
     """Writes into one LLVM function, on vectors of `lanes` numbers."""
 
-    def __init__(self, builder: ir.IRBuilder, lanes: int, real: ir.Type) -> None:
+    def __init__(self, builder: ir.IRBuilder, lanes: int, real: ir.Type, *, may_fuse: bool = False) -> None:
+        self._flags = ("contract",) if may_fuse else ()
         self.builder = builder
         self.lanes = lanes
         self.type = ir.VectorType(real, lanes)
@@ -111,11 +112,11 @@ class VectorWriter:
         operands = [self.as_number(operand) for operand in operands]
         first, last = operands[0], operands[-1]
         if function in _ARITHMETIC:
-            return getattr(builder, _ARITHMETIC[function])(*operands)  # type: ignore[index]
+            return getattr(builder, _ARITHMETIC[function])(*operands, flags=self._flags)
         if function in _INTRINSICS:
-            return self.intrinsic(_INTRINSICS[function], *operands)  # type: ignore[index]
+            return self.intrinsic(_INTRINSICS[function], *operands)
         if function in _COMPARISONS:
-            return builder.fcmp_ordered(_COMPARISONS[function], first, last)  # type: ignore[index]
+            return builder.fcmp_ordered(_COMPARISONS[function], first, last)
         if function is np.not_equal:
             return builder.fcmp_unordered("!=", first, last)
         if function in (np.positive, np.negative):
@@ -145,18 +146,18 @@ class VectorWriter:
             indices = builder.select(builder.fcmp_ordered(order, indices, limit), indices, limit)
         with self._new_function(f"lookup{self.lanes}", self.type, [table.type, self.type]) as (function, inner):
             if inner is not None:
-                start, places = (
-                    function.args[0],
-                    inner.builder.fptosi(function.args[1], ir.VectorType(INDEX, self.lanes)),
-                )
-                result = self.type(ir.Undefined)
-                for lane in range(self.lanes):
-                    place = inner.builder.zext(inner.builder.extract_element(places, INDEX(lane)), WORD)
-                    result = inner.builder.insert_element(
-                        result, inner.builder.load(inner.builder.gep(start, [place])), INDEX(lane)
-                    )
-                inner.builder.ret(result)
+                inner._write_lookup(*function.args)
         return builder.call(function, [table, indices])
+
+    def _write_lookup(self, table: Register, indices: Register) -> None:
+        """Load the entries one by one, which is quicker than the processors' own gathers."""
+        builder = self.builder
+        places = builder.fptosi(indices, ir.VectorType(INDEX, self.lanes))
+        result = self.type(ir.Undefined)
+        for lane in range(self.lanes):
+            place = builder.zext(builder.extract_element(places, INDEX(lane)), WORD)
+            result = builder.insert_element(result, builder.load(builder.gep(table, [place])), INDEX(lane))
+        builder.ret(result)
 
     @contextmanager
     def _new_function(
