@@ -24,7 +24,7 @@ from sde_sim.integrate.backends.numba.diagonal import (
     field,
     recentre,
 )
-from sde_sim.integrate.backends.numba.noise import WIDTH, draw_tile
+from sde_sim.integrate.backends.numba.noise import BURST, WIDTH, draw_burst, draw_tile
 from sde_sim.integrate.backends.protocol import AffineStep
 from sde_sim.integrate.driver import Block
 from sde_sim.optimizers.schedule import CoefficientTable, OptimizerSpec
@@ -72,7 +72,7 @@ class DiagonalOptimizerEnsemble(DiagonalEnsemble):
         super().__init__(step, start, block, key, dtype, max(offsets.values()) + WIDTH)
         self._fields = fields = {name: field(self._working, offset) for name, offset in offsets.items()}
         self._addresses = code.addresses(fields | {"normal": self._scratch[1]})  # those of the first tile
-        self._is_in_tile = np.array([False] * (ROW + 1) + [name != "normal" for name in code.arrays])
+        self._draws = ROW + 1 + code.arrays.index("normal")  # their place among the addresses
         self._coefficients = CoefficientTable(spec, code.table)
         # The lanes that fill up the last tile must not divide 0 by 0, so they get noise and a rate.
         used = self._layout.pairs * self._layout.size % (WIDTH // 2) or WIDTH // 2
@@ -96,7 +96,7 @@ class DiagonalOptimizerEnsemble(DiagonalEnsemble):
         timing = steps, self._clock % self._period, self._period
         self._clock += steps
         arrays = self._streams, self._working, self._exact, *self._scratch
-        return int(_advance(*arrays, self._code.address, self._addresses.copy(), self._is_in_tile, table, *timing))
+        return int(_advance(*arrays, self._code.address, self._addresses.copy(), self._draws, table, *timing))
 
     def positions(self) -> Array:
         lag = self._layout.from_tiles(self._fields["lag"]) if "lag" in self._fields else 0.0
@@ -112,7 +112,7 @@ def _advance(
     normals: Array,
     code: int,
     addresses: Array,
-    is_in_tile: Array,
+    draws: int,
     table: Array,
     steps: int,
     phase: int,
@@ -125,11 +125,17 @@ def _advance(
         working = tiles[tile]
         exact = exact_tiles[tile]
         since_recentring = phase
+        in_bursts = steps - steps % BURST
         for step in range(steps):
             if step == 0 or since_recentring == 0:
                 for i in range(WIDTH):
                     working[_ROUNDED_ANCHOR + i] = exact[ANCHOR + i]
-            draw_tile(stream, halves, normals)
+            in_burst = step % BURST if step < in_bursts else 0
+            if step >= in_bursts:
+                draw_tile(stream, halves, normals)
+            elif in_burst == 0:
+                draw_burst(stream, halves, normals)
+            addresses[draws] = normals.ctypes.data + in_burst * WIDTH * normals.itemsize
             addresses[ROW] = table[min(step, len(table) - 1)].ctypes.data
             if call_machine_code(code, addresses.ctypes.data, WIDTH):
                 steps = step  # The other tiles go no further either.
@@ -138,6 +144,6 @@ def _advance(
             if since_recentring == period:
                 recentre(working, exact, period)
                 since_recentring = 0
-        for i in range(len(addresses)):
-            addresses[i] += is_in_tile[i] * tiles.strides[0]
+        for i in range(ROW + 1, len(addresses)):
+            addresses[i] += tiles.strides[0]
     return steps

@@ -81,20 +81,18 @@ def _stepping(steps: int) -> Kernel:
 
     def take(working: Array, normals: Array) -> None:
         prefer_wide_vectors()
-        for parity in range(2):
-            for lane in range(LANES):
-                i = parity * LANES + lane
-                shift = working[SHIFT + i]
-                total = working[SUM + i]
-                squares = working[SQUARES + i]
-                for step in range(steps):
-                    noise_increment = working[SPREAD + i] * normals[(parity * steps + step) * LANES + lane]
-                    shift += working[CHANGE + i] * shift + (noise_increment + working[FORCING + i])
-                    total += shift
-                    squares += shift * shift
-                working[SHIFT + i] = shift
-                working[SUM + i] = total
-                working[SQUARES + i] = squares
+        for i in range(WIDTH):
+            shift = working[SHIFT + i]
+            total = working[SUM + i]
+            squares = working[SQUARES + i]
+            for step in range(steps):
+                noise_increment = working[SPREAD + i] * normals[step * WIDTH + i]
+                shift += working[CHANGE + i] * shift + (noise_increment + working[FORCING + i])
+                total += shift
+                squares += shift * shift
+            working[SHIFT + i] = shift
+            working[SUM + i] = total
+            working[SQUARES + i] = squares
 
     return inlined(take)
 

@@ -155,7 +155,7 @@ def _drawing(steps: int) -> Kernel:
     pairs = steps * LANES
 
     def draw(streams: Array, halves: Array, normals: Array) -> None:
-        """Fill `normals` with LANES draws for each step of the even paths, and then with those of the odd paths."""
+        """Fill `normals` with WIDTH draws for each step: those of the even paths, and then those of the odd paths."""
         prefer_wide_vectors()
         # A 64-bit value in the float32 loops would halve their vector width, so split the words here.
         for lane in range(LANES):
@@ -166,10 +166,13 @@ def _drawing(steps: int) -> Kernel:
                 halves[pairs + step * LANES + lane] = u32(word)
             _store(streams, lane, state)
         # Two short loops overlap in the processor better than one long dependency chain.
-        for i in range(pairs):
-            normals[i] = squared_radius(halves[i])
-        for i in range(pairs):
-            normals[i], normals[pairs + i] = normal_pair(normals[i], halves[pairs + i])
+        for step in range(steps):
+            for lane in range(LANES):
+                normals[step * WIDTH + lane] = squared_radius(halves[step * LANES + lane])
+        for step in range(steps):
+            for lane in range(LANES):
+                even = step * WIDTH + lane
+                normals[even], normals[even + LANES] = normal_pair(normals[even], halves[pairs + step * LANES + lane])
 
     return inlined(draw)
 
