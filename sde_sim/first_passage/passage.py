@@ -155,7 +155,7 @@ def step_notes(pair: list[Solver], event: Event, start: Array, run: FirstPassage
         error = _step_error(pair, event, start, passages, run.launcher.path_cost, options.for_pilot())
     except InputError as failure:
         return (unreliable("step-error-unknown", unknown_step_error(failure)),)
-    if error.is_large:
+    if error.exceeds():
         effect = f"The step size alone changes the mean time by {error.amount}"
         return (unreliable("step-error", f"{effect}, going by a pilot run at half of it. Lower dt."),)
     if passages.mean_steps < _FEWEST_STEPS:

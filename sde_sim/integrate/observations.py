@@ -96,7 +96,7 @@ class ObservedFunction:
 def function_observer(
     function: ObservedFunction, recorded: range, averaged: range, edges: Array, key: int
 ) -> PointObserver[Observation]:
-    """Return the observer of a function's mean at each `recorded` step or, if there are none, over the `averaged` ones."""
+    """Return the observer of a function's mean at each `recorded` step or, without any, over those `averaged`."""
     return MeansAtSteps(function, recorded, edges) if recorded else TimeAverage(function, averaged, int(edges[-1]), key)
 
 

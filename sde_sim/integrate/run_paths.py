@@ -1,4 +1,4 @@
-"""`run_paths`, the one function that runs paths: it chooses their ensemble, cuts them into blocks, and checks the run."""
+"""`run_paths`, the one function that runs paths: it chooses an ensemble, cuts the run into blocks, and checks it."""
 
 from __future__ import annotations
 
@@ -67,21 +67,16 @@ def run_paths(
     size = start.shape[-1]
     while True:
         try:
-            step = (
-                TracedStep(dynamics, np.atleast_2d(start)[0], options.dtype) if isinstance(dynamics, Stepper) else None
-            )
-            launcher = dynamics if isinstance(dynamics, Launcher) else _launcher(step, paths, steps, options)  # type: ignore[arg-type]
+            if isinstance(dynamics, Launcher):
+                step, launcher = None, dynamics
+            else:
+                step = TracedStep(dynamics, np.atleast_2d(start)[0], options.dtype)
+                launcher = _launcher(step, paths, steps, options)
             layout = Layout(launcher, size, even_edges(paths, group_count(paths, size, launcher.coupled)))
             observers = watch(layout)
             with _verifying(step, start, paths * steps * launcher.path_cost, steps, options) as samples:
-                _drive(
-                    layout,
-                    start,
-                    [each for each in (*observers, samples) if each is not None],
-                    steps,
-                    options,
-                    activity,
-                )
+                watching = [each for each in (*observers, samples) if each is not None]
+                _drive(layout, start, watching, steps, options, activity)
             return layout, observers
         except TraceDiffers:
             continue

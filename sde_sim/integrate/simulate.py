@@ -206,7 +206,7 @@ def _plan_solver(
 def _plan_linear(
     process: OrnsteinUhlenbeck, x0: ArrayLike | None, options: RunOptions, method: str | None, increments: Array | None
 ) -> RunPlan:
-    """Plan a linear SDE. Euler's and the exact method make it a chain of affine steps, which the fused kernels repeat."""
+    """Plan a linear SDE. Euler's and the exact method make it a chain of affine steps, for the fused kernels."""
     start, options = options.with_start(x0, process.start)
     method = check.choice("method", method or "euler", (*SOLVERS, "exact"))
     if method == "exact" and increments is not None:

@@ -35,7 +35,8 @@ class Solver(Stepper):
     """A numerical method for an SDE.
 
     A subclass sets the class attributes and writes `step`, which is traced. It may use NumPy's arithmetic, `self.dt`,
-    and the `drift`, `diffusion` and `times` of `self.sde`. Defining the class makes its `name` a `method` of `simulate`.
+    and the `drift`, `diffusion` and `times` of `self.sde`. Defining the class makes its `name` a `method` of
+    `simulate`.
 
     Its public members are the attributes below, and the methods that have an example.
 

@@ -77,12 +77,13 @@ class StepError(NamedTuple):
     """The largest relative error that the pilot is sure of, among the quantities that it looked at."""
 
     value: float  # It is 0 if no error stands out from the pilot's own noise.
+    least: float  # the lower end of its confidence interval
     quantity: str
     is_decided: bool  # whether the pilot knows on which side of 5% the errors lie
 
-    @property
-    def is_large(self) -> bool:
-        return self.value > LARGEST_QUIET_ERROR
+    def exceeds(self, limit: float = LARGEST_QUIET_ERROR) -> bool:
+        """Return whether the estimate is above the limit, and the error is surely at least half of it."""
+        return self.value > limit and self.least > limit / 2
 
     @property
     def amount(self) -> str:
@@ -104,7 +105,7 @@ def extrapolated(differences: dict[str, Array], order: float) -> StepError:
     least = sizes[surest] - margins[surest]
     is_decided = least > LARGEST_QUIET_ERROR or (sizes + margins).max() < LARGEST_QUIET_ERROR
     name = list(differences)[surest * len(differences) // count]  # Each has as many quantities.
-    return StepError(float(sizes[surest]) if least > 0 else 0.0, name, bool(is_decided))
+    return StepError(float(sizes[surest]) if least > 0 else 0.0, float(least), name, bool(is_decided))
 
 
 def pilot_budget(run_work: float, free_work: float = _FREE_WORK) -> float:
@@ -118,7 +119,9 @@ def first_round(budget: float, path_work: float, most_paths: float) -> int:
     return max(int(min(affordable, most_paths)) // _FEWEST_PATHS, 1) * _FEWEST_PATHS
 
 
-def until_decided(measure: Callable[[int], StepError], paths: int, path_work: float, budget: float, most_paths: float) -> StepError:
+def until_decided(
+    measure: Callable[[int], StepError], paths: int, path_work: float, budget: float, most_paths: float
+) -> StepError:
     """Measure with ever more paths, for as long as the budget allows a round that is much larger than the last."""
     while True:
         error = measure(paths)
@@ -144,8 +147,12 @@ class MomentPilot(Trajectories):
         # A tile of fewer than four paths is no quicker than one of four.
         self._budget = pilot_budget(total * (max(length.paths, 4) * self._path_cost + step_cost))
         wanted = min(total, max(total // _SHARE_OF_STEPS, _WANTED_STEPS))
+        if step_cost:  # On arrays a step is dear however few the paths are, so half of the budget is kept for them.
+            wanted = min(wanted, max(int(self._budget / 2 / step_cost), _FEWEST_STEPS))
         most_paths = min(_MOST_FIRST_PATHS, _MOST_VALUES / layout.size)
-        self._first_paths = first_round(self._budget, wanted * self._path_cost + _SUMMARY_COST * layout.size, most_paths)
+        self._first_paths = first_round(
+            self._budget, wanted * self._path_cost + _SUMMARY_COST * layout.size, most_paths
+        )
         steps = int(self._budget / (self._first_paths * self._path_cost + step_cost))
         self._length = min(wanted, max(steps, _FEWEST_STEPS))
         self._budget -= self._length * step_cost
@@ -157,13 +164,13 @@ class MomentPilot(Trajectories):
             error = self._measure(self.result()[0])
         except InputError as failure:
             return 0.0, (info("step-error-unknown", unknown_step_error(failure)),)
-        if not error.is_large:
+        if not error.exceeds():
             return error.value, ()
         amount = error.amount + (" of the paths' spread" if error.quantity == "mean" else "")
         text = (
             f"The step size alone moves a {error.quantity} by {amount}, going by a pilot run at half of it. Lower dt."
         )
-        return error.value, ((unreliable if error.value > _WARNED_ERROR else info)("step-error", text),)
+        return error.value, ((unreliable if error.exceeds(_WARNED_ERROR) else info)("step-error", text),)
 
     def _measure(self, starts: Array) -> StepError:
         solver, (first_step,), size = self._solver, self.steps, starts.shape[1]
@@ -234,7 +241,7 @@ def _moment_differences(coarse: Array, fine: Array, starts: Array, *, from_start
     fine_variances = fine_parts.mean(axis=1, keepdims=True)
     # Where paths draw together or have no noise, their own variance is no fair scale. Nor is rounding.
     rounding = 1e-12 * fine[1].mean(axis=0) + (1e-9 * starts.mean(axis=0)) ** 2 + 1e-300
-    scales = np.maximum(fine_variances, starts.var(axis=0) if from_start else 0.0) + rounding
+    scales = np.maximum(fine_variances, starts.var(axis=0) / 2 if from_start else 0.0) + rounding
     # This is the delta method: a ratio's noise is that of its numerator, less its own value times the denominator's.
     ratios = differences.mean(axis=1, keepdims=True) / scales
     variances = (differences - ratios * (fine_parts - fine_variances)) / scales

@@ -56,7 +56,7 @@ class Stepper(ABC):
 
     def shared(self, first: int, steps: int) -> Array:
         """Return the numbers that all the paths share, in a row for each step from `first` on, or one row for all."""
-        return self.time_at(np.arange(first, first + steps))[:, None]  # type: ignore[no-any-return]
+        return self.time_at(np.arange(first, first + steps))[:, None]
 
     @abstractmethod
     def take_step(self, shared: Value, state: State, draws: Draws) -> State:

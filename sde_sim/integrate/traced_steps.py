@@ -50,10 +50,9 @@ class TracedStep:
         self.dtype = dtype
         self._remainders = {name: f"rest of {name}" for name in ("x", stepper.reported) if dtype == "float32"}
         self.sizes = {name: values.shape[1] for name, values in self.init(point[None], slice(0, 1)).items()}
-        self.reported = [
-            stepper.reported,
-            *filter(None, [self._remainders.get(stepper.reported)]),
-        ]  # They add up to it.
+        self.reported = [stepper.reported]  # the parts of the state that add up to what observers see
+        if self._remainders:
+            self.reported.append(self._remainders[stepper.reported])
         graph = Graph()
         try:
             whole = trace(self._step_on_symbols, graph)
@@ -130,9 +129,8 @@ class TracedStep:
         for_each_path = sum(function.is_called_for_each_path for function in untraced)
         calls = sum(getattr(node.function, "examples", 1) for node in self.program.nodes if isinstance(node, Call))
         python = _PYTHON_CALL * calls * for_each_path / max(len(untraced), 1)
-        return _ON_ARRAYS * cost + python, _ARRAY_OPERATION * len(self.program.nodes) + _RETRACING * (
-            len(untraced) - for_each_path
-        )
+        fixed = _ARRAY_OPERATION * len(self.program.nodes) + _RETRACING * (len(untraced) - for_each_path)
+        return _ON_ARRAYS * cost + python, fixed
 
 
 def _change(graph: Graph, old: Value, new: Value) -> Value:

@@ -45,9 +45,9 @@ class Instruction(NamedTuple):
 
 
 class Loop(NamedTuple):
-    """Instructions for `count` × `length` entries. A reduction among them gives one result for each `length`."""
+    """Instructions for `parts` × `length` entries. A reduction among them gives one result for each `length`."""
 
-    count: int  # type: ignore[assignment]
+    parts: int
     length: int
     instructions: tuple[Instruction, ...]
 
@@ -67,7 +67,7 @@ class _Home(NamedTuple):
     """The loop in which a node is worked out. Loops of greater depth come earlier."""
 
     depth: int
-    count: int  # type: ignore[assignment]
+    parts: int
     length: int = 1
     product: int = -1  # A product has a loop of its own, known by its node.
 
@@ -217,7 +217,7 @@ class _Arranger:
                 )
             else:
                 instructions.append(Instruction(type(node), node.function, operands, result))
-        return Loop(home.count, home.length, tuple(instructions))
+        return Loop(home.parts, home.length, tuple(instructions))
 
     def _place(self, position: int) -> Place:
         if position not in self._places:

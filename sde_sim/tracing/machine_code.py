@@ -76,11 +76,11 @@ def widest_tile(dtype: str) -> int:
 def compile_steps(loops: Loops, widths: Mapping[str, int], lanes: int, dtype: str) -> MachineCode:
     """Compile `count` steps of a tile. Its arrays are the `STEP_ARRAYS`.
 
-    The state lies at the front of "work". Each step moves on through each other array by its number of rows in `widths`.
+    The state lies at the front of "work". A step moves on through each other array by its `widths`, in rows.
     """
     strides = tuple(widths.get(name, 0) for name in STEP_ARRAYS)
     sizes = (
-        loop.count * loop.length * len(loop.instructions) if isinstance(loop, Loop) else np.inf for loop in loops.loops
+        loop.parts * loop.length * len(loop.instructions) if isinstance(loop, Loop) else np.inf for loop in loops.loops
     )
     unrolling = None
     if sum(sizes) <= _MOST_UNROLLED:
@@ -91,7 +91,7 @@ def compile_steps(loops: Loops, widths: Mapping[str, int], lanes: int, dtype: st
 def compile_map(program: Program, arrays: Sequence[str], dtype: str) -> MachineCode:
     """Compile a program for `count` entries of some arrays, which follow one row of shared inputs in `addresses`.
 
-    Each input and output is one number, and has the name of its array. The function returns the sum of the output "sum".
+    Each input and output is one number, and has the name of its array. The code returns the sum of the output "sum".
     """
     loops = arrange(program, {"sum": 1})
     lanes = 2 * register_lanes(dtype)
@@ -239,7 +239,7 @@ class _LoopWriter:
         self._builder.store(self._writer.as_number(vector), self._row(place, index), align=4)
 
     def _loop(self, loop: Loop) -> None:
-        with self._writer.loop(loop.count) as (outer, _):
+        with self._writer.loop(loop.parts) as (outer, _):
             with self._writer.loop(loop.length, self._identities(loop)) as (inner, totals):
                 totals[:] = self._entry(loop, self._index(inner, loop.length, outer), totals)
             self._store_totals(loop, outer, totals)
@@ -274,7 +274,7 @@ class _LoopWriter:
         return new_totals
 
     def _product(self, loop: ProductLoop) -> None:
-        """Sum a panel of rows at a time in registers, as BLAS does: sums[r, lane] += matrix[r, k] · operand[k, lane]."""
+        """Sum a panel of rows at once in registers, as BLAS does: sums[r, lane] += matrix[r, k] · operand[k, lane]."""
         writer, builder, lanes = self._writer, self._builder, self._writer.lanes
         rows, columns = loop.shape
         height = _panel_height(rows, self._panel_lanes, self._dtype)
@@ -324,7 +324,7 @@ class _UnrolledWriter(_LoopWriter):
         self._registers[place.first + place.stride * index] = self._writer.as_number(vector)
 
     def _loop(self, loop: Loop) -> None:
-        for outer in range(loop.count):
+        for outer in range(loop.parts):
             totals = self._identities(loop)
             for inner in range(loop.length):
                 totals = self._entry(loop, outer * loop.length + inner, totals)

@@ -1,7 +1,7 @@
 """Writing loops, and NumPy's elementwise functions on vectors, in LLVM's instructions.
 
-Unless a writer `may_fuse` multiplications with additions, its arithmetic rounds just as NumPy's does. A function that is
-neither an instruction nor in `elementary.py` is done by the ufunc's own inner loop, from NumPy or SciPy.
+Unless a writer `may_fuse` multiplications with additions, its arithmetic rounds just as NumPy's does. A function that
+is neither an instruction nor in `elementary.py` is done by the ufunc's own inner loop, from NumPy or SciPy.
 """
 
 from __future__ import annotations

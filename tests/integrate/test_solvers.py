@@ -1,8 +1,8 @@
 """The solvers, against exact values and against torchsde on the same Brownian paths."""
 
 import math
-import warnings
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest

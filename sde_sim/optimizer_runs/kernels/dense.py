@@ -26,12 +26,12 @@ from sde_sim.integrate.backends.numba.layout import aligned_zeros
 from sde_sim.integrate.backends.numba.noise import draw_all_tiles
 from sde_sim.integrate.backends.protocol import AffineStep
 from sde_sim.integrate.driver import Block
-from sde_sim.optimizers.schedule import CoefficientTable, OptimizerSpec
+from sde_sim.optimizers.schedule import AVERAGE_WEIGHT, CoefficientTable, OptimizerSpec
 from sde_sim.tracing.program import Value
 
 from . import full_matrix
 from .least_squares import GradientNoise, Minibatches, gradient_kernel, prepare_minibatches
-from .rules import ROW, WEIGHT, Entry, RuleCode
+from .rules import ROW, Entry, RuleCode
 
 
 class _Optimizer(NamedTuple):
@@ -204,7 +204,7 @@ def _advance(
         ):
             return step
         for i in range(average.size):
-            average[i] += row[WEIGHT] * (shifts[i] - average[i])
+            average[i] += row[AVERAGE_WEIGHT] * (shifts[i] - average[i])
 
         observing = thinning > 0 and (clock + step + 1) % thinning == 0
         if noise_sums is not None:

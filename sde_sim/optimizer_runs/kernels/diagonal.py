@@ -77,11 +77,9 @@ class DiagonalOptimizerEnsemble(DiagonalEnsemble):
         # The lanes that fill up the last tile must not divide 0 by 0, so they get noise and a rate.
         used = self._layout.pairs * self._layout.size % (WIDTH // 2) or WIDTH // 2
         fields["spread"][-1].reshape(2, -1)[:, used:] = 1
-        starts = dict(zip(spec.rule.state_names, spec.rule.state.values(), strict=True))
+        starts: dict[str, Value] = dict(zip(spec.rule.state_names, spec.rule.state.values(), strict=True))
         if spec.rule.grouped:
-            starts |= dict(
-                zip(("scale", "decay"), map(self._layout.to_tiles, spec.groups(block.coordinates)), strict=True)
-            )
+            starts["scale"], starts["decay"] = map(self._layout.to_tiles, spec.groups(block.coordinates))
             starts["scale"][-1].reshape(2, -1)[:, used:] = starts["scale"][0, 0]
         if spec.rule.sees_noise:  # that of one minibatch, where a step stands for many
             starts["noise size"] = fields["spread"] * np.sqrt(noise.sde_length)

@@ -14,6 +14,7 @@ import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim.optimizers.rule import Rule
+from sde_sim.optimizers.schedule import AVERAGE_WEIGHT
 from sde_sim.tracing.evaluation import shared_rows
 from sde_sim.tracing.machine_code import FIRST_ARRAY, compile_map
 from sde_sim.tracing.program import SHARED, Graph, Program, Value
@@ -21,7 +22,6 @@ from sde_sim.tracing.symbols import input_symbol
 from sde_sim.tracing.trace import trace
 
 ROW = FIRST_ARRAY  # the place of the table's row among the addresses
-WEIGHT = -2  # the column of a table that holds the average's weight; the divergence distance follows it
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_void_p, ctypes.c_int64)
 
 
@@ -32,7 +32,7 @@ class Entry:
         self._graph = graph
         self._rule = rule
         self._row = input_symbol(graph, SHARED, (sum(width or 1 for _, width in rule.widths) + 2,))
-        self.average_weight, self._distance = self._row[WEIGHT], self._row[WEIGHT + 1]
+        self.average_weight, self._distance = self._row[AVERAGE_WEIGHT], self._row[AVERAGE_WEIGHT + 1]
 
     def __getitem__(self, name: str) -> Value:
         return input_symbol(self._graph, name, ())
@@ -59,10 +59,10 @@ class RuleCode:
     def table(self, rows: Array) -> Array:
         """Turn an `OptimizerSpec`'s table into the code's, which ends in the same two columns."""
         rows[:, -1] = np.minimum(rows[:, -1], np.finfo(self._dtype).max)
-        return np.hstack([self._shared_rows(rows), rows[:, WEIGHT:]], dtype=self._dtype, casting="same_kind")
+        return np.hstack([self._shared_rows(rows), rows[:, AVERAGE_WEIGHT:]], dtype=self._dtype, casting="same_kind")
 
     def addresses(self, arrays: Mapping[str, Array]) -> Array:
-        """Return the code's `addresses` for these arrays, which the caller must keep. That of the row is left to fill."""
+        """Return the code's `addresses` for these arrays, which the caller must keep. The row's is left to fill."""
         addresses = self._code.addresses(1 + len(self.arrays))
         addresses[ROW + 1 :] = [arrays[name].ctypes.data for name in self.arrays]
         return addresses
@@ -97,7 +97,7 @@ class OptimizerState:
         return self.code.addresses(self._arrays | {"shift": x, "gradient": gradient})
 
     def move(self, row: Array, x: Array, gradient: Array) -> None:
-        """Take one step in place, with a row of the code's table. The arrays are contiguous, and in the code's dtype."""
+        """Take one step in place, with a row of the code's table. The arrays are contiguous, in the code's dtype."""
         addresses = self.addresses(x, gradient)
         addresses[ROW] = row.ctypes.data
         _SIGNATURE(self.code.address)(addresses.ctypes.data, x.size)

@@ -3,8 +3,8 @@
 So a path's noise depends on neither the threads, nor the other paths, nor the way that the step is run, and a run with
 longer steps can follow the same Brownian path. Nothing is seeded or carried along.
 
-Philox gives four words for each counter, so draw 4 c + r comes from word r of the counter c. Draws are made in *batches*
-of 32 counters: one for each path of the widest tile, or several for each path of a narrower one.
+Philox gives four words for each counter, so draw 4 c + r comes from word r of the counter c. Draws are made in
+*batches* of 32 counters: one for each path of the widest tile, or several for each path of a narrower one.
 """
 
 from typing import NamedTuple
@@ -38,7 +38,9 @@ class Scratch(NamedTuple):
 
 def new_scratch() -> Scratch:
     words = aligned_empty((5, _MOST_BATCHES * BATCH // 2), u32)
-    return Scratch(*aligned_empty((2, _COUNTERS), u64), words[0], words[1], *words[2:].view(np.float32))
+    paths, counters = aligned_empty((2, _COUNTERS), u64)
+    squares, first, second = words[2:].view(np.float32)
+    return Scratch(paths, counters, words[0], words[1], squares, first, second)
 
 
 @inlined

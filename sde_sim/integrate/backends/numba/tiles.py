@@ -147,18 +147,14 @@ class TileEnsemble(TracedEnsemble):
             steps = half
         self._take(only, 1, _NO_LOOKS, no_records)
         before = self._tiles[tile].reshape(-1, self._lanes)
-        is_sound = (
-            (np.abs(self._kernel.work[: before.size].astype(float)) < self._kernel.limit)
-            .reshape(before.shape)
-            .all(axis=0)
-        )
+        after = self._kernel.work[: before.size].reshape(before.shape).astype(float)
+        is_sound = (np.abs(after) < self._kernel.limit).all(axis=0)
         x = before[self._rows["x"] : self._rows["x"] + self._step.sizes["x"]].T
         return NotFinite(self._steps_done + 1, x[~is_sound].astype(float))
 
     def _part(self, name: str) -> Array:
-        rows = self._tiles.reshape(len(self._tiles), -1, self._lanes)[:, self._rows[name] :][
-            :, : self._step.sizes[name]
-        ]
+        first = self._rows[name]
+        rows = self._tiles.reshape(len(self._tiles), -1, self._lanes)[:, first : first + self._step.sizes[name]]
         return rows.swapaxes(1, 2).reshape(self._tile_paths.size, -1)[: len(self.paths)]
 
     def state(self) -> dict[str, Array]:
@@ -196,7 +192,7 @@ def _address_of_draws(draws: _Draws, step: int, lanes: int) -> int:
 
 @inlined
 def _copy_given(given: Array, first_step: int, steps: int, paths: Array, out: Array) -> None:
-    """Copy the caller's increments into rows of lanes. A tile's paths are consecutive, but for those that fill it up."""
+    """Copy the caller's increments into rows of lanes. A tile's paths are consecutive, but for its padding."""
     lanes, width = np.uint64(len(paths)), np.uint64(given.shape[2])
     first, count = paths[0], paths[len(paths) - 1] - paths[0] + np.uint64(1)
     for step in range(np.uint64(steps)):
