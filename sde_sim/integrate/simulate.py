@@ -36,6 +36,7 @@ from .stepper import State, Stepper
 from .systematic_errors import LinearErrors
 
 _THINNING = 7  # It is odd, so that it cannot fall in step with an oscillation of period two.
+_FEWEST_TRACED_UPDATES = 3e7  # A traced product with a matrix is about twice as quick as the fused kernel's.
 _FEWEST_FUSED_STATES = 64  # paths × coordinates; the linear kernels step 256 at a time, however few there are
 _SAMPLED_INCREMENTS = 2**14
 
@@ -237,7 +238,7 @@ def _plan_linear(
     if not chain.shortcut:
         notes += process.notes_at(chain.step_size * length.total_steps, np.atleast_2d(start)[0])
     dynamics: Dynamics
-    if backend.name == "numba" and length.paths * chain.size < _FEWEST_FUSED_STATES and length.total_steps >= 1000:
+    if backend.name == "numba" and _is_quicker_traced(chain, length, options.dtype):
         whole = slice(0, chain.size)
         dynamics = _AffineStepper(_coupled_step(chain, 1) if chain.coupled else _diagonal_step(chain, whole, 1))
     elif chain.coupled:
@@ -268,6 +269,16 @@ def _plan_linear(
     )
 
 
+def _is_quicker_traced(chain: Chain, length: RunLength, dtype: str) -> bool:
+    """Return whether a run repays compiling its step. In float32 only the fused kernels' anchor keeps the digits."""
+    states = length.paths * chain.size
+    if dtype != "float64":
+        return False
+    if states < _FEWEST_FUSED_STATES:
+        return length.total_steps >= 1000
+    return chain.coupled and states * length.total_steps >= _FEWEST_TRACED_UPDATES
+
+
 class _AffineStepper(Stepper):
     def __init__(self, step: AffineStep) -> None:
         self._step = step
@@ -281,7 +292,7 @@ class _AffineStepper(Stepper):
         return {"x": x + (as_operator(step.change).apply(x) + (step.offset + noise))}
 
     def divergence(self, step: int, before: Array) -> DivergenceError:
-        return DivergenceError(f'The paths overflowed at step {step:,}. Rescale the problem, or use dtype="float64".')
+        return DivergenceError(f"The paths overflowed at step {step:,}. Rescale the problem.")
 
 
 def _diagonal_step(chain: Chain, modes: slice, thinning: int) -> AffineStep:

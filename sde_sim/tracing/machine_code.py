@@ -108,7 +108,7 @@ def _with_data(loops: Loops, lanes: int, dtype: str, compiled: tuple[int, object
 def _panel_height(rows: int, lanes: int, dtype: str) -> int:
     """Return how many rows of a product are summed at once. Their sums fill half of the registers."""
     registers = 16 if register_lanes("float64") == 8 else 8
-    return max(min(registers * register_lanes(dtype) // lanes, rows, 64), 1)
+    return max(min(registers * register_lanes(dtype) // lanes, 2 ** (rows.bit_length() - 1), 64), 1)
 
 
 def _in_panels(matrix: Array, height: int) -> Array:
@@ -281,22 +281,25 @@ class _LoopWriter:
         if loop.matrix == len(self._matrix_offsets) - 1:
             self._matrix_offsets.append(self._matrix_offsets[-1] + (rows + -rows % height) * columns)
 
-        def panel(vector: Register, index: Register, kept: int) -> None:
-            first = self._index(self._matrix_offsets[loop.matrix], height * columns, index)
+        def panel(vector: Register, index: Register, skipped: int, kept: int) -> None:
+            first = self._index(self._matrix_offsets[loop.matrix] + skipped, height * columns, index)
             zeros = ir.VectorType(writer.type.element, kept * lanes)(None)
             with writer.loop(columns, [zeros]) as (k, sums):
                 column = builder.load(self._vector_at(_MATRICES, self._index(first, height, k), kept), align=4)
                 entry = self.load(loop.operand, self._index(k, columns, vector))
                 factors = writer.shuffled(column, np.repeat(range(kept), lanes).tolist())
                 sums[0] = writer.intrinsic("fmuladd", factors, writer.shuffled(entry, [*range(lanes)] * kept), sums[0])
-            row = self._index(builder.mul(index, WORD(height)), rows, vector)
+            row = self._index(self._index(skipped, height, index), rows, vector)
             builder.store(sums[0], self._row(loop.result, row, kept), align=4)
 
         with writer.loop(loop.vectors) as (vector, _):
             with writer.loop(rows // height) as (index, _):
-                panel(vector, index, height)
-            if rows % height:
-                panel(vector, WORD(rows // height), rows % height)
+                panel(vector, index, 0, height)
+            left = rows % height
+            while left:  # LLVM writes poor code for a vector whose length is no power of two.
+                kept = left & -left
+                left -= kept
+                panel(vector, WORD(rows // height), left, kept)
 
 
 class _UnrolledWriter(_LoopWriter):

@@ -14,7 +14,7 @@ from sde_sim.integrate.moments import centred
 from sde_sim.tracing.evaluation import Arrays
 from sde_sim.tracing.program import Value
 
-_MOST_PAIRED = 8  # coordinates whose products each path sums for itself; for more, BLAS does better
+_MOST_PAIRED = 16  # coordinates whose products each path sums for itself; for more, BLAS does better
 _WAITING_VALUES = 2**16  # for each group, that may wait for their product
 
 
