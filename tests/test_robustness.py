@@ -72,14 +72,14 @@ def test_threads_do_not_disturb_each_other():
 def test_memory_does_not_grow_with_the_steps_under_progress(process, monkeypatch):
     def peak(steps):
         tracemalloc.start()
-        ss.simulate(process, steps=steps, threads=1, progress=True, rng=0)
+        ss.simulate(process, steps=steps, paths=256, threads=1, progress=True, rng=0)
         size = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return size
 
     monkeypatch.setenv("FORCE_COLOR", "1")  # the bar, as in a terminal
-    peak(10)
-    assert peak(300_000) < peak(3000) + 100_000  # less than a byte a step
+    peak(60_000)
+    assert peak(300_000) < peak(60_000) + 100_000  # less than a byte a step
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])

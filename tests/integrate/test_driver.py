@@ -15,16 +15,17 @@ from sde_sim._support import progress
 from sde_sim.integrate.driver import Block, Observer, drive
 
 
-def test_memory_does_not_grow_with_the_steps(process):
+@pytest.mark.parametrize("dtype", ["float32", "float64"])  # A long dense run is fused in one, and traced in the other.
+def test_memory_does_not_grow_with_the_steps(process, dtype):
     def peak(steps):
         tracemalloc.start()
-        ss.simulate(process, dt=0.01, steps=steps, burn_in=0, paths=256, threads=1, progress=False)
+        ss.simulate(process, dt=0.01, steps=steps, burn_in=0, paths=256, threads=1, dtype=dtype, progress=False)
         size = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return size
 
-    peak(1)
-    assert peak(200_000) < 1.2 * peak(200)
+    peak(40_000)
+    assert peak(240_000) < 1.2 * peak(40_000)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")

@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+import scipy.linalg
 
 import sde_sim as ss
 
@@ -96,3 +97,20 @@ def test_float32_keeps_steps_that_are_below_the_points_rounding(method, backend)
     assert single.dtype == "float32" and double.final.mean() - 1e5 == pytest.approx(0.301, abs=0.01)
     np.testing.assert_allclose(single.final, double.final, rtol=0, atol=1e-5)
     np.testing.assert_allclose(single.estimate.variances, double.estimate.variances, rtol=1e-3)
+
+
+@pytest.mark.parametrize("size", [3, 7, 10, 21])
+@pytest.mark.parametrize("paths", [1, 4, 100])
+def test_a_product_of_any_height_is_numpys(size, paths):
+    rng = np.random.default_rng(size)
+    matrix, start = rng.normal(size=(size, size)), rng.normal(size=(paths, size))
+    process = ss.Diffusion(lambda x: matrix @ x, 0.0, dim=size)
+    run = ss.simulate(process, x0=start, dt=0.5, increments=np.zeros((1, paths, size)))
+    np.testing.assert_allclose(run.final, start + 0.5 * start @ matrix.T, atol=1e-13)
+
+
+def test_a_long_dense_linear_run_settles_where_eulers_chain_does():
+    drift, diffusion, dt = np.array([[1.0, 0.6], [-0.2, 0.8]]), np.array([[1.0, 0.2], [0.0, 0.9]]), 0.1
+    run = ss.simulate(ss.OrnsteinUhlenbeck(drift, diffusion), dt=dt, burn_in=200, steps=40_000, paths=512, rng=0)
+    expected = scipy.linalg.solve_discrete_lyapunov(np.eye(2) - dt * drift, dt * diffusion @ diffusion.T)
+    np.testing.assert_allclose(run.estimate.covariance, expected, atol=0.003)  # about five standard errors

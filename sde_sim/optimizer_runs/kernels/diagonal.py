@@ -72,7 +72,8 @@ class DiagonalOptimizerEnsemble(DiagonalEnsemble):
         super().__init__(step, start, block, key, dtype, max(offsets.values()) + WIDTH)
         self._fields = fields = {name: field(self._working, offset) for name, offset in offsets.items()}
         self._addresses = code.addresses(fields | {"normal": self._scratch[1]})  # those of the first tile
-        self._draws = ROW + 1 + code.arrays.index("normal")  # their place among the addresses
+        # The draws' place among the addresses. If the rule ignores its gradient, the row's address overwrites theirs.
+        self._draws = ROW + 1 + code.arrays.index("normal") if "normal" in code.arrays else ROW
         self._coefficients = CoefficientTable(spec, code.table)
         # The lanes that fill up the last tile must not divide 0 by 0, so they get noise and a rate.
         used = self._layout.pairs * self._layout.size % (WIDTH // 2) or WIDTH // 2
