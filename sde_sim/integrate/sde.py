@@ -32,8 +32,8 @@ class Diffusion:
     Parameters
     ----------
     drift : callable
-        ``drift(t, x)`` or ``drift(x)``, or a torch module whose `forward` is either. x has the shape (dim,), and so has the result.
-        For dim = 1 it may treat x as a number.
+        ``drift(t, x)`` or ``drift(x)``, or a torch module whose `forward` is either. x has the shape (dim,), and so
+        has the result. For dim = 1 it may treat x as a number.
     diffusion : callable or array_like
         A function like `drift`, or a constant. Without `noises` it is a number or a vector, and each coordinate has a
         Brownian motion of its own. With `noises` it is a matrix of shape (dim, noises).
@@ -87,7 +87,10 @@ def takes_time(name: str, function: Function) -> bool:
     """Return whether a function is f(t, x) and not f(x). One whose signature suggests anything else is refused."""
     if isinstance(function, np.ufunc):
         return function.nin == 2
-    function = getattr(function, "forward", getattr(function, "pyfunc", function))  # a torch module, or np.vectorize
+    if hasattr(function, "register_forward_hook"):  # a torch module
+        function = getattr(function, "forward", function)
+    elif isinstance(function, np.vectorize):
+        function = function.pyfunc
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except ValueError:  # Some built-in functions have no signature.
@@ -96,13 +99,16 @@ def takes_time(name: str, function: Function) -> bool:
     required = [each.name for each in positional if each.default is each.empty]
     others = [each.name for each in parameters if each.name not in required]
     if len(required) == 2:
-        is_clear = required[0] not in _POINT_NAMES and required[1] not in _TIME_NAMES
+        # An unused second argument is more likely the time than the point, unless the first is named as the time.
+        is_second_unused = required[1].startswith("_") and required[0].lstrip("_") not in ("", *_TIME_NAMES)
+        is_clear = required[0] not in _POINT_NAMES and required[1] not in _TIME_NAMES and not is_second_unused
     else:
         is_clear = len(required or positional[:1]) == 1 and not any(each in _TIME_NAMES for each in required + others)
     if not is_clear:
         listed = ", ".join(str(each.replace(annotation=each.empty)) for each in parameters)
         raise InputError(
-            f"{name} takes ({listed}), but must take (x), or (t, x) with the time first. Wrap it, as in lambda t, x: ..."
+            f"{name} takes ({listed}), but must take (x), or (t, x) with the time first. "
+            "Wrap it, as in lambda t, x: ..."
         )
     return len(required) == 2
 

@@ -142,8 +142,6 @@ def _traced(rule: Rule) -> Program:
     from sde_sim.tracing.machine_code import why_no_machine_code  # LLVM is slow to import.
 
     graph = Graph()
-    namespace = Namespace(graph)
-    update = namespace.adapted(rule.update)
     columns = sum(width or 1 for _, width in rule.widths)
     names = ["x", "gradient", "noise size", "scale", "decay", *rule.state_names]
 
@@ -152,9 +150,8 @@ def _traced(rule: Rule) -> Program:
         return rule.outputs(update, row, {name: input_symbol(graph, name, ()) for name in names})
 
     try:
-        if source := namespace.source_of_randomness():
-            raise Untraceable(f"it draws random numbers, from {source}, which rng would not seed")
-        program = trace(run, graph)
+        with Namespace(graph).copy_of(rule.update) as update:
+            program = trace(run, graph)
         if reason := why_no_machine_code(program.split()[1]):
             raise Untraceable(reason)
     except InputError:

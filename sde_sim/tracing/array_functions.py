@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from typing import Any
 
@@ -17,6 +17,7 @@ import numpy as np
 from sde_sim._support.checks import Array
 
 from .program import Call, Function, Graph, Lookup, Product, Reduce, Value
+from .selection import Selection
 from .symbols import (
     BOOL,
     FLOAT,
@@ -25,13 +26,15 @@ from .symbols import (
     ArraySymbol,
     Symbol,
     changeable,
+    computed_in,
     converted,
     from_node,
+    hold,
     holds_symbols,
     known,
     lifted,
-    raises_where,
     recorded,
+    require_plain,
 )
 
 Axes = int | Sequence[int] | None
@@ -60,11 +63,14 @@ def _constant(graph: Graph, value: Value, what: str) -> Value:
     *(np.reshape, np.ravel, np.transpose, np.swapaxes, np.moveaxis, np.squeeze, np.expand_dims, np.broadcast_to),
     *(np.roll, np.flip, np.flipud, np.fliplr, np.rot90, np.tile, np.repeat, np.take, np.delete, np.copy),
     *(np.diag, np.diagonal, np.triu, np.tril, np.atleast_1d, np.atleast_2d, np.split, np.array_split, np.hsplit),
-    *(np.shape, np.ndim, np.size),
+    *(np.vsplit, np.real, np.shape, np.ndim, np.size),
 )
 def _rearranged(graph: Graph, function: Function, array: Value, *arguments: Value, **options: Value) -> Value:
     array = lifted(graph, array)
-    result = function(array.ids, *_constant(graph, arguments, "choice of entries"), **options)
+    arguments, values = _constant(graph, (arguments, tuple(options.values())), "choice of entries")
+    if arguments and function in (np.atleast_1d, np.atleast_2d):
+        raise TypeError("several arrays")
+    result = function(array.ids_to_view, *arguments, **dict(zip(options, values, strict=True)))
     if isinstance(result, list):
         return [ArraySymbol(graph, part, array.dtype) for part in result]
     if isinstance(result, np.ndarray):
@@ -73,7 +79,7 @@ def _rearranged(graph: Graph, function: Function, array: Value, *arguments: Valu
 
 
 @_stands_for(np.concatenate, np.stack, np.hstack, np.vstack, np.column_stack)
-def _joined(graph: Graph, function: Function, arrays: Sequence[Value], *axis: int, **options: int) -> Value:
+def _joined(graph: Graph, function: Function, arrays: Sequence[Value], *axis: int, **options: int | None) -> Value:
     if options.keys() - {"axis"}:
         raise TypeError(", ".join(options))
     parts = [lifted(graph, array) for array in arrays]
@@ -83,7 +89,7 @@ def _joined(graph: Graph, function: Function, arrays: Sequence[Value], *axis: in
 
 @_stands_for(np.append)
 def _append(graph: Graph, _: Function, first: Value, second: Value, axis: int | None = None) -> Value:
-    return _joined(graph, np.concatenate, [first, second], axis=axis)  # type: ignore[arg-type]
+    return _joined(graph, np.concatenate, [first, second], axis=axis)
 
 
 @_stands_for(np.pad)
@@ -97,13 +103,20 @@ def _pad(graph: Graph, _: Function, array: Symbol, pad_width: Any, mode: Any = "
 @_stands_for(np.zeros_like, np.ones_like, np.empty_like, np.full_like)
 def _filled_like(graph: Graph, function: Function, like: Value, *arguments: Value, **options: Value) -> Value:
     like = lifted(graph, like)
-    fill = {np.ones_like: 1}.get(function, 0)  # type: ignore[call-overload]
+    fill: Value = int(function is np.ones_like)
     if function is np.full_like:
-        fill, *arguments = arguments or (options.pop("fill_value"),)  # type: ignore[assignment]
-    template = np.empty_like(np.empty(like.shape, like.dtype), *arguments, **options)
-    result = ArraySymbol(graph, np.zeros(template.shape, np.int64), template.dtype)
+        fill, arguments = (arguments[0], arguments[1:]) if arguments else (options.pop("fill_value"), ())
+    template = np.empty_like(np.empty_like(like.ids, like.dtype), *arguments, **options)
+    result = ArraySymbol(graph, np.zeros_like(template, INT), template.dtype)
     result[...] = fill
     return result
+
+
+@_stands_for(np.fill_diagonal)
+def _fill_diagonal(graph: Graph, _: Function, a: Value, val: Value) -> None:
+    if type(a) is not ArraySymbol or a.ndim != 2 or np.shape(val) not in ((), (min(a.shape),)):
+        raise TypeError("no matrix of the function's own, or values that repeat")
+    a[np.diag_indices(min(a.shape))] = val
 
 
 # Choices.
@@ -112,10 +125,20 @@ def _filled_like(graph: Graph, function: Function, like: Value, *arguments: Valu
 @_stands_for(np.where)
 def _where(graph: Graph, _: Function, condition: Value, if_true: Value, if_false: Value) -> Value:
     condition, if_true, if_false = (lifted(graph, value) for value in (condition, if_true, if_false))
-    dtype = np.result_type(if_true.dtype, if_false.dtype)
+    # Python's own numbers give way to the other side's type.
+    dtype = np.result_type(*(side.__class__(0) if side.is_python else side.dtype for side in (if_true, if_false)))
+    if_true, if_false = (converted(side, dtype) if side.is_python else side for side in (if_true, if_false))
     if isinstance(choices := known(condition), Symbol):
         return ArraySymbol(graph, recorded(graph, np.where, [condition, if_true, if_false], dtype).ids, dtype)
     return ArraySymbol(graph, np.where(choices, if_true.ids, if_false.ids), dtype)
+
+
+@_stands_for("assign")
+def _assigned(array: Symbol, key: Value, value: Value) -> Value:
+    """Return what an array is after `array[key] = value`, where the key differs from path to path."""
+    if isinstance(key, Symbol) and key.dtype == BOOL and key.shape == array.shape:
+        return np.where(key, converted(lifted(array.graph, Selection.spread(value, key)), array.dtype), array)
+    raise array.graph.refuse("it assigns to entries that differ from path to path")
 
 
 @_stands_for(np.select)
@@ -138,6 +161,8 @@ def _clip(graph: Graph, _: Function, a: Value, a_min: Value = None, a_max: Value
 def _nan_to_num(
     graph: Graph, _: Function, x: Value, *, nan: float = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Any:
+    if x.dtype != FLOAT:
+        raise TypeError("whole numbers")
     x = np.where(x == np.inf, sys.float_info.max if posinf is None else posinf, x)
     x = np.where(x == -np.inf, -sys.float_info.max if neginf is None else neginf, x)
     return np.where(x != x, nan, x)[()]
@@ -155,24 +180,29 @@ def _round(graph: Graph, _: Function, a: Symbol, decimals: int = 0) -> Value:
 
 def _in_rows(array: Symbol, axis: Axes) -> tuple[Array, tuple[int, ...]]:
     """Return the ids with the given axes made into one, which comes last. Also return the shape that keeps them."""
-    axes = range(array.ndim) if axis is None else [range(array.ndim)[each] for each in np.atleast_1d(axis)]  # type: ignore[arg-type]
+    axes = range(array.ndim) if axis is None else [range(array.ndim)[each] for each in np.atleast_1d(axis)]
     ids = np.moveaxis(array.ids, list(axes), list(range(-len(axes), 0)))
     kept = tuple(1 if each in axes else length for each, length in enumerate(array.shape))
     return ids.reshape(*ids.shape[: ids.ndim - len(axes)], -1), kept
+
+
+def _dtype_of_sums(array: Symbol) -> np.dtype[Any]:
+    """A sum of truth values counts them, and one of small whole numbers has 64 bits."""
+    return computed_in(array.graph, np.zeros(1, array.dtype).sum().dtype)
 
 
 @_stands_for("reduce")
 def _reduce(graph: Graph, ufunc: np.ufunc, array: Value, axis: Axes = 0, *, keepdims: bool = False) -> Value:
     array = lifted(graph, array)
     if not isinstance(values := known(array), Symbol):
-        return changeable(graph, ufunc.reduce(values, axis=axis, keepdims=keepdims))  # type: ignore[arg-type]
+        return changeable(graph, ufunc.reduce(values, axis=axis, keepdims=keepdims))
     dtype = array.dtype
     if ufunc in (np.logical_or, np.logical_and):
         array, dtype, ufunc = converted(array, BOOL), BOOL, np.maximum if ufunc is np.logical_or else np.minimum
-    elif ufunc not in (np.add, np.multiply, np.maximum, np.minimum) or (ufunc is np.multiply and dtype == INT):
+    elif ufunc not in (np.add, np.multiply, np.maximum, np.minimum) or (ufunc is np.multiply and dtype.kind in "iu"):
         raise TypeError(f"np.{ufunc.__name__}.reduce")
-    elif dtype == BOOL and ufunc in (np.add, np.multiply):  # A sum of truth values counts them.
-        dtype = INT
+    elif ufunc in (np.add, np.multiply):
+        dtype = _dtype_of_sums(array)
     ids, kept = _in_rows(array, axis)
     shape = kept if keepdims else ids.shape[:-1]
     if ids.shape[-1] == 1:
@@ -208,8 +238,8 @@ def _spread(graph: Graph, function: Function, a: Symbol, axis: Axes = None, *, d
 
 
 @_stands_for(np.linalg.norm)
-def _norm(graph: Graph, _: Function, x: Symbol, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Value:
-    x = converted(x, FLOAT)
+def _norm(graph: Graph, _: Function, x: Value, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Value:
+    x = x if x.dtype.kind == "f" else converted(x, FLOAT)
     is_of_vectors = x.ndim == 1 or isinstance(axis, int)
     if ord is None or (ord == 2 and is_of_vectors):
         return np.sqrt(np.sum(x * x, axis, keepdims=keepdims))
@@ -230,8 +260,8 @@ def _accumulate(graph: Graph, ufunc: np.ufunc, array: Symbol, axis: int = 0) -> 
     """Combine each entry with the one 1, 2, 4, … places before it (Hillis and Steele, 1986)."""
     if ufunc not in (np.add, np.multiply, np.maximum, np.minimum):
         raise TypeError(f"np.{ufunc.__name__}.accumulate")
-    counts = array.dtype == BOOL and ufunc in (np.add, np.multiply)
-    result = np.moveaxis(array.astype(INT if counts else array.dtype), axis, 0)
+    result: Value = array.astype(_dtype_of_sums(array) if ufunc in (np.add, np.multiply) else array.dtype)
+    result = np.moveaxis(result, axis, 0)
     gap = 1
     while gap < len(result):
         result[gap:] = ufunc(result[:-gap], result[gap:])
@@ -242,7 +272,7 @@ def _accumulate(graph: Graph, ufunc: np.ufunc, array: Symbol, axis: int = 0) -> 
 @_stands_for(np.cumsum, np.cumprod)
 def _cumulative(graph: Graph, function: Function, a: Symbol, axis: int | None = None) -> Value:
     ufunc = np.add if function is np.cumsum else np.multiply
-    return _accumulate(graph, ufunc, np.ravel(a) if axis is None else a, axis or 0)
+    return _accumulate(graph, ufunc, a.ravel() if axis is None else a, axis or 0)
 
 
 @_stands_for(np.diff)
@@ -253,6 +283,25 @@ def _diff(graph: Graph, _: Function, a: Value, n: int = 1, axis: int = -1, **end
         a = np.hstack([part for part in (ends.get("prepend"), a, ends.get("append")) if part is not None])
     a = np.moveaxis(a, axis, 0)
     return np.moveaxis(reduce(lambda values, _: values[1:] - values[:-1], range(n), a), 0, axis)
+
+
+@_stands_for(np.bincount)
+def _bincount(graph: Graph, _: Function, x: Value, weights: Value, minlength: int = 0) -> Value:
+    """Sum the weights in constant bins, as a product with the sparse matrix that says which is in which."""
+    bins, weights = np.asarray(_constant(graph, x, "choice of entries")), converted(lifted(graph, weights), FLOAT)
+    height = len(np.bincount(bins, np.empty(weights.shape), minlength))
+    order = np.argsort(bins, kind="stable")
+    return _times_sparse(bins[order], order, np.ones(len(bins)), height, weights)
+
+
+@_stands_for("at")
+def _add_at(graph: Graph, ufunc: np.ufunc, a: Value, indices: Value, b: Value) -> None:
+    if ufunc not in (np.add, np.subtract) or type(a) is not ArraySymbol or a.dtype != FLOAT:
+        raise TypeError(f"np.{ufunc.__name__}.at, or no array of floats of the function's own")
+    bins = np.arange(a.size).reshape(a.shape)[_constant(graph, indices, "choice of entries")]
+    weights = np.broadcast_to(lifted(graph, b), np.shape(bins)).ravel()
+    sums = _bincount(graph, np.bincount, np.ravel(bins), weights, a.size).reshape(a.shape)
+    a[...] = a + sums if ufunc is np.add else a - sums
 
 
 @_stands_for(np.trace)
@@ -276,20 +325,25 @@ def _outer(graph: Graph, _: Function, a: Value, b: Value) -> Value:
 
 @_stands_for(np.matmul, np.dot, np.inner, np.vdot)
 def _matmul(graph: Graph, function: Function, first: Value, second: Value) -> Value:
-    first, second = (lifted(graph, side) if holds_symbols(side) else np.asarray(side) for side in (first, second))
+    first, second = (
+        lifted(graph, side) if holds_symbols(side) else np.asarray(require_plain(graph, side))
+        for side in (first, second)
+    )
     axes = first.ndim, second.ndim
     if function is np.dot and 0 in axes:
         return first * second
-    if 0 in axes or first.dtype == second.dtype == BOOL or max(axes) > {np.matmul: 64, np.dot: 2}.get(function, 1):  # type: ignore[call-overload]
-        raise TypeError(f"operands with {axes} axes")
+    is_matmul = function is np.matmul or max(axes) <= (2 if function is np.dot else 1)
+    dtype = np.result_type(first.dtype, second.dtype)
+    if 0 in axes or not is_matmul or dtype not in (INT, FLOAT):
+        raise TypeError(f"operands with {axes} axes, of the type {dtype}")
     if first.shape[-1] != second.shape[-min(second.ndim, 2)]:
         raise ValueError(f"Shapes {first.shape} and {second.shape} are not aligned.")
     first, second = known(first), known(second)
     if not holds_symbols([first, second]):
         return changeable(graph, first @ second)
-    if not isinstance(second, Symbol) and second.ndim == 2 and first.dtype == FLOAT:
+    if not isinstance(second, Symbol) and second.ndim == 2 and dtype == FLOAT:
         return times_matrix(second.T, first)
-    if not isinstance(first, Symbol) and first.ndim == 2 and second.dtype == FLOAT:
+    if not isinstance(first, Symbol) and first.ndim == 2 and dtype == FLOAT:
         return matrix_times(first, second)
     if second.ndim == 1:
         return np.sum(first * second, -1)
@@ -307,7 +361,7 @@ def matrix_times(matrix: Any, array: Value) -> Value:
 def times_matrix(matrix: Any, vectors: Symbol) -> Value:
     """Multiply each vector along the last axis by a constant matrix. Zeros are skipped if they are most of it."""
     graph = vectors.graph
-    if matrix.dtype.kind not in "biuf" or matrix.shape[1] != vectors.shape[-1]:
+    if np.result_type(matrix.dtype, vectors.dtype) != FLOAT or matrix.shape[1:] != vectors.shape[-1:]:
         raise graph.refuse(f"it multiplies by a matrix of the type {matrix.dtype} and the shape {matrix.shape}")
     if not isinstance(matrix, np.ndarray):
         entries = matrix.tocsr().tocoo()  # in the order of the rows
@@ -315,7 +369,7 @@ def times_matrix(matrix: Any, vectors: Symbol) -> Value:
     if 0 < np.count_nonzero(matrix) < _DENSE_ABOVE * matrix.size:
         rows, columns = np.nonzero(matrix)
         return _times_sparse(rows, columns, matrix[rows, columns], len(matrix), vectors)
-    return product(np.array(matrix, float), vectors)
+    return product(graph.table(matrix, matrix.shape), vectors)
 
 
 def product(matrix: Array, vectors: Symbol) -> Value:
@@ -394,41 +448,63 @@ def lookup(table: Array, indices: Symbol, dtype: np.dtype[Any] = FLOAT) -> Value
     """Return entries of a flat table of floats, at indices that are known to lie in it."""
     graph = indices.graph
     node = Lookup(indices.size, (graph.node(indices.ids),), table)
-    return from_node(graph, graph.add(node, table.tobytes() if table.size < 2**16 else id(table)), indices.shape, dtype)
+    return from_node(graph, graph.add(node, id(table)), indices.shape, dtype)
 
 
 @_stands_for("index")
 def indexed(array: Value, key: Value) -> Value:
-    """Return array[key], where the key begins with whole numbers that differ from path to path."""
+    """Return array[key], where the key has whole numbers, or is a mask, that differ from path to path."""
     keys = list(key) if type(key) is tuple else [key]
-    graph = next(each.graph for each in keys if isinstance(each, Symbol))
-    while type(keys[-1]) is slice and keys[-1] == slice(None):
-        keys.pop()
-    if any(each is None or type(each) in (slice, type(...)) or lifted(graph, each).dtype != INT for each in keys):
+    graph = next(_symbols_among(keys)).graph
+    if isinstance(key, Symbol) and key.dtype == BOOL and key.ndim and key.shape == array.shape:
+        return Selection(key, array)
+    is_basic = [each is None or each is ... or type(each) is slice for each in keys]
+    if is_basic == [True, False] and array.ndim == 2 and type(keys[0]) is slice:  # columns
+        return np.moveaxis(indexed(array[keys[0]].T, keys[1]), -1, 0)
+    count = [*is_basic, True].index(True)
+    if not all(is_basic[count:]) or any(lifted(graph, each).dtype.kind not in "iu" for each in keys[:count]):
         raise graph.refuse("it picks entries by a mask or a slice that differs from path to path")
+    array = array[(slice(None),) * count + tuple(keys[count:])]
     row: Value = 0.0
-    for index, length in zip(keys, array.shape, strict=False):
+    for index, length in zip(keys[:count], array.shape, strict=False):
         index = converted(lifted(graph, index), FLOAT)
-        raises_where(graph, (index < -length) | (index >= length), IndexError("The index is out of bounds."))
+        graph.failures.append((index < -length) | (index >= length))
         row = row * length + np.where(index < 0, index + length, index)
-    rest = array.shape[len(keys) :]
-    if isinstance(array := known(array), Symbol):  # Every row is looked at, so this suits a small array.
-        rows = np.moveaxis(array.reshape(-1, *rest), 0, -1)
-        chosen = row.reshape(row.shape + (1,) * rows.ndim) == np.arange(rows.shape[-1])
-        result = converted(np.sum(np.where(chosen, converted(rows, FLOAT), 0.0), -1), array.dtype)
-    else:
-        entries = np.add.outer(row * math.prod(rest), np.arange(math.prod(rest), dtype=float).reshape(rest))
-        result = lookup(np.array(array, float).ravel(), entries, lifted(graph, array.flat[0]).dtype)
-    if result.ndim:  # It would be a view, whose changes the array would have to follow.
-        result.ids.flags.writeable = row.ndim > 0
+    result = _rows(array, lifted(graph, row), array.shape[count:])
+    if not row.ndim and (
+        result.ndim or keys[count:]
+    ):  # NumPy gives a view, so each would have to follow the other's changes.
+        result = ArraySymbol(graph, result.ids, result.dtype)
+        for each in _symbols_among([result, array]):
+            hold(each)
     return result
+
+
+def _symbols_among(values: Value) -> Iterator[Symbol]:
+    for value in values:
+        yield from _symbols_among(value) if type(value) in (list, tuple) else [value] * isinstance(value, Symbol)
+
+
+def _rows(array: Value, row: Value, shape: tuple[int, ...]) -> Value:
+    """Cut an array into rows of this shape, and return those with the given numbers."""
+    if isinstance(array := known(array), Symbol):  # Every row is looked at, so this suits a small array.
+        rows = np.moveaxis(array.reshape(-1, *shape), 0, -1)
+        chosen = row.reshape(row.shape + (1,) * rows.ndim) == np.arange(rows.shape[-1])
+        result = np.sum(np.where(chosen, converted(rows, FLOAT), 0.0), -1)
+        return type(result)(row.graph, result.ids, array.dtype)
+    dtype = lifted(row.graph, array.flat[0]).dtype
+    entries = np.add.outer(row * math.prod(shape), np.arange(math.prod(shape), dtype=float).reshape(shape))
+    return lookup(row.graph.table(array, (-1,)), entries, dtype)
 
 
 @_stands_for(np.searchsorted)
 def _searchsorted(graph: Graph, _: Function, a: Value, v: Value, side: str = "left") -> Value:
     """Search by halves, in the same number of steps for every path."""
-    table = np.array(_constant(graph, a, "table"), float)
-    count: Value = lifted(graph, np.zeros(np.shape(v)))
+    table = graph.table(_constant(graph, a, "table"), (-1,))
+    if not (np.diff(table) >= 0).all() or side not in ("left", "right"):
+        raise TypeError("the table is not sorted")
+    v = converted(lifted(graph, v), FLOAT)
+    count: Value = lifted(graph, np.zeros(v.shape))
     for power in reversed(range(len(table).bit_length())):
         further = lifted(graph, np.minimum(count + 2**power, len(table)))
         entry = lookup(table, lifted(graph, further - 1))
@@ -436,15 +512,20 @@ def _searchsorted(graph: Graph, _: Function, a: Value, v: Value, side: str = "le
     return (ArraySymbol if count.ndim else Symbol)(graph, count.ids, INT)
 
 
+@_stands_for(np.digitize)
+def _digitize(graph: Graph, _: Function, x: Value, bins: Value, right: bool = False) -> Value:
+    return _searchsorted(graph, np.searchsorted, bins, x, "left" if right else "right")
+
+
 @_stands_for(np.interp)
 def _interp(
     graph: Graph, _: Function, x: Value, xp: Value, fp: Value, left: Value = None, right: Value = None
 ) -> Value:
-    knots, values = (np.array(_constant(graph, each, "table"), float) for each in (xp, fp))
+    knots, values = (graph.table(_constant(graph, each, "table"), (-1,)) for each in (xp, fp))
     gaps = np.diff(knots)
     if knots.shape != values.shape or not gaps.size or gaps.min() <= 0 or not np.isfinite(values).all():
         raise TypeError("the table is not finite and increasing")
-    x = lifted(graph, x)
+    x = converted(lifted(graph, x), FLOAT)
     inside = lifted(graph, np.clip(x, knots[0], knots[-1]))
     if np.abs(knots - np.linspace(knots[0], knots[-1], knots.size)).max() <= 1e-15 * np.abs(knots).max():
         # Rounding may pick the neighbouring piece, but only where the two meet.
@@ -452,7 +533,7 @@ def _interp(
     else:
         piece = _searchsorted(graph, np.searchsorted, knots[1:], inside, "right")
     piece = lifted(graph, piece)
-    slopes = np.append(np.diff(values) / gaps, 0.0)
+    slopes = graph.table(np.append(np.diff(values) / gaps, 0.0), (-1,))
     result = lookup(values, piece) + lookup(slopes, piece) * (inside - lookup(knots, piece))
     for beyond, value in ((x < knots[0], left), (x > knots[-1], right)):
         result = result if value is None else np.where(beyond, value, result)[()]
@@ -472,20 +553,41 @@ def call(
     return from_node(graph, graph.add(Call(math.prod(shape), nodes, function, widths, takes_tensors), function), shape)
 
 
+def nan_where_it_raises(function: Function, shape_of: Callable[[Array], tuple[int, ...]]) -> Function:
+    """Guard a function of rows, since it is also given those of paths on which Python would not call it.
+
+    `shape_of` gives the result's shape from the first operand.
+    """
+
+    def guarded(*rows: Array) -> Array:
+        try:
+            return np.asarray(function(*rows))
+        except ValueError:  # as for a singular matrix, or a point outside an interpolant's range
+            if len(rows[0]) == 1:
+                return np.full(shape_of(rows[0]), np.nan)
+        halves = zip(*(np.array_split(each, 2) for each in rows), strict=True)
+        return np.concatenate([guarded(*half) for half in halves])
+
+    guarded.__name__ = function.__name__
+    return guarded
+
+
 @_stands_for(np.sort, np.median, np.linalg.solve, np.linalg.inv, np.linalg.det, np.linalg.cholesky)
 def _on_stacks(graph: Graph, function: Function, *arrays: Value) -> Value:
     operands = [lifted(graph, array) for array in arrays]
     if len(operands) != 1 + (function is np.linalg.solve) or operands[-1].dtype != FLOAT or operands[0].ndim > 2:
         raise TypeError("options, or whole numbers")
     shapes = [operand.shape for operand in operands]
-    result_shape = {np.median: (), np.linalg.det: ()}.get(function, shapes[-1])  # type: ignore[call-overload]
+    result_shape = () if function in (np.median, np.linalg.det) else shapes[-1]
     if function is np.linalg.solve and len(shapes[1]) == 1:
         shapes[1] += (1,)
 
     def on_rows(*rows: Array) -> Array:
         if function is np.median:
-            return np.asarray(np.median(rows[0], axis=1))
-        return np.asarray(function(*(each.reshape(-1, *shape) for each, shape in zip(rows, shapes, strict=True))))
+            return np.median(rows[0], axis=1, keepdims=True)
+        stacks = (each.reshape(-1, *shape) for each, shape in zip(rows, shapes, strict=True))
+        return np.reshape(function(*stacks), (len(rows[0]), -1))
 
     on_rows.__name__ = function.__name__
-    return call(on_rows, [operand[None] for operand in operands], result_shape)
+    guarded = nan_where_it_raises(on_rows, lambda rows: (1, math.prod(result_shape)))
+    return call(guarded, [operand[None] for operand in operands], result_shape)

@@ -1,378 +1,258 @@
 """A copy of a user's function in which `math`, NumPy's new arrays, tables and the like accept symbols.
 
 NumPy hands most of its functions to a symbol by itself, but not `np.array`, `math.sin`, `float` or `table[i]`. So the
-function is copied, with stand-ins for what it reads from outside. The same goes for the functions and objects of the
-user's own that it names. Nothing of the original is changed.
+function is copied, with the stand-ins of `stand_ins.py` for what it reads from outside. The same goes for the
+functions, containers and objects of the user's own that it names. Nothing of the original is changed.
 """
 
 from __future__ import annotations
 
 import copy
 import dis
-import math
-import random
+import operator
 import sys
-from collections.abc import Iterable
-from functools import partial, reduce
-from importlib import import_module
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from enum import Enum
+from functools import cached_property, lru_cache, partial
 from itertools import pairwise
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from sde_sim._support.code import names_in, nested_code, outside_values, rebound
+from sde_sim._support.code import nested_code, rebound
 
-from .array_functions import indexed, matrix_times
-from .program import Function, Graph, Value
-from .symbols import (
-    BOOL,
-    FLOAT,
-    INT,
-    ArraySymbol,
-    Symbol,
-    as_python,
-    changeable,
-    converted,
-    holds_symbols,
-    known,
-    lifted,
-    raises_where,
-    recorded,
-)
+from .program import Function, Graph
+from .randomness import Generators
+from .stand_ins import BUILTINS, MODULES, Table, stand_in_for
 
 _LIBRARIES = {"numpy", "scipy", "numba", "torch", "pandas", "jax", "sklearn", "sde_sim", *sys.stdlib_module_names}
-_GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
-_DRAWING_NAMES = {"rvs", "default_rng", "urandom", "rand", "randn", "randint", "rand_like", "randn_like", "randperm"}
-_TORCH_DRAWING_NAMES = {"normal", "normal_", "uniform_", "bernoulli", "poisson", "multinomial", "sample", "rsample"}
-# With these, a function could tell a symbol from the real thing.
-_REVEALING_NAMES = {"type", "FloatingPointError", "RuntimeWarning", "eval", "exec"}
-_SMALL_CONTAINER = 256  # items; a larger one is taken for data
-_NEW_ARRAYS = ("zeros", "ones", "empty", "eye", "identity", "arange", "linspace")
-_MATH_NAMES = {"asin": "arcsin", "acos": "arccos", "atan": "arctan", "atan2": "arctan2", "pow": "power"}
-_MATH_NAMES |= {"asinh": "arcsinh", "acosh": "arccosh", "atanh": "arctanh"}
-# Those of `math` that are NumPy's functions of the same name. `remainder` is not.
-_MATH_AS_NUMPY = (
-    *("sin", "cos", "tan", "sinh", "cosh", "tanh", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt"),
-    *("cbrt", "fabs", "fmod", "hypot", "copysign", "degrees", "radians", "isnan", "isinf", "isfinite"),
-    *("floor", "ceil", "trunc"),
-)
-_MATH_AS_SCIPY = {"erf": "erf", "erfc": "erfc", "gamma": "gamma", "lgamma": "gammaln"}
+_PLAIN_TYPES = {type(None), bool, int, float, str}
+_MOST_ITEMS = 1024  # A larger container is taken for data, and its items are not looked at.
+# The members that Python or torch uses where the code does not name them.
+_IMPLIED_NAMES = ("__call__", "__getitem__", "__matmul__", "forward", "_modules")
+# With these, a function could tell a symbol from the real thing, or hide that it failed on one.
+_REVEALING_GLOBALS = {"type", "eval", "exec", "repr", "globals"}
 
 
 class Namespace:
-    """Makes the copy, for one graph. On the way it notes any source of random numbers that the function can reach."""
+    """Makes the copy, for one graph. An object has one copy, in which the members that are named are replaced."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self._draws_from: str | None = None
-        self._generators: list[object] = []
-        self._names: set[str] = set()  # in all the functions that were copied
-        self._copies: dict[tuple[int, frozenset[str]], tuple[object, object]] = {}
+        self.generators = Generators()
+        self._graph = graph
+        self._names = set(_IMPLIED_NAMES)  # in all the functions that were copied
+        self._copies: dict[int, tuple[object, object]] = {}  # The original is kept, so that its id stays its own.
+        self._objects: list[tuple[Any, Any, set[str]]] = []  # the original, its copy, and the names that are done
+        self._contents: list[Callable[[], Iterable[object]]] = []  # of each copy that the function could change
 
-    def source_of_randomness(self) -> str | None:
-        """Name one, if there is any. A generator that merely lies among the function's settings is none."""
-        used = (each for each in self._generators if any(hasattr(each, name) for name in self._names))
-        return self._draws_from or next((f"a {type(generator).__name__}" for generator in used), None)
+    @contextmanager
+    def copy_of(self, function: Function) -> Iterator[Function]:
+        """Give the copy to trace. Raise `Untraceable` if it draws random numbers or keeps a state."""
+        result = self._adapted(function)
+        while waiting := [each for each in self._objects if each[2] != self._names]:
+            for original, duplicate, done in waiting:
+                for name in self._names - done:
+                    done.add(name)
+                    self._adapt_member(original, duplicate, name)
+        before = [(contents, list(contents())) for contents in self._contents]
+        with self.generators.watched():
+            yield result
+        for contents, old in before:
+            new = list(contents())
+            if len(old) != len(new) or not all(map(operator.is_, old, new)):
+                raise self._graph.refuse("it changes a variable, an attribute or a container outside itself")
 
-    def adapted(self, value: Any, names: frozenset[str] = frozenset()) -> Any:
-        """Return what the copy sees in place of a value. `names` are the attributes that it may ask of it."""
-        if value is None or type(value) in (int, float, bool, str):
+    def _adapted(self, value: Any) -> Any:
+        """Return what the copy sees in place of a value."""
+        if type(value) in _PLAIN_TYPES:
             return value
-        key = id(value), frozenset() if isinstance(value, FunctionType) else names
-        if key not in self._copies:
-            # The original is kept, so that its id stays its own. A function that calls itself finds it here.
-            self._copies[key] = value, value
-            self._copies[key] = value, self._stand_in(value, names)
-        return self._copies[key][1]
+        if id(value) not in self._copies:
+            self._copies[id(value)] = value, value  # A function that calls itself finds its original here.
+            self._copies[id(value)] = value, self._stand_in(value)
+        return self._copies[id(value)][1]
 
-    def _stand_in(self, value: Any, names: frozenset[str]) -> Any:
-        if type(value) is np.ndarray:
-            return value.view(_Table)
-        if isinstance(value, ModuleType):
-            return self._module(value, names)
-        if isinstance(value, _GENERATORS):
-            self._generators.append(value)
-        if callable(value) and isinstance(owner := getattr(value, "__self__", None), _GENERATORS):
-            self._draws_from = f"a {type(owner).__name__}"
-        if type(value) in (list, tuple) and len(value) <= _SMALL_CONTAINER:
-            return type(value)(self.adapted(item, names) for item in value)
-        if type(value) is dict and len(value) <= _SMALL_CONTAINER:
-            return {key: self.adapted(item, names) for key, item in value.items()}
-        if type(value) is partial:
-            return self._partial(value)
-        value = getattr(value, "py_func", value)  # what Numba wraps
-        if isinstance(value, FunctionType) and not _is_library(value.__module__):
+    def _stand_in(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is FunctionType and not _is_library(value.__module__):
             return self._function(value)
-        if isinstance(value, MethodType) and isinstance(value.__func__, FunctionType):
-            return self._method(value) if not _is_library(value.__func__.__module__) else value
-        if isinstance(value, SimpleNamespace) or not (isinstance(value, type) or _is_library(type(value).__module__)):
-            return self._instance(value, names)
-        return self._library_value(value)
+        if kind is np.ndarray:
+            return Table.of(self._graph, value)
+        if kind is ModuleType:
+            return self._module(value)
+        if kind in (list, tuple, dict, OrderedDict, defaultdict, set, deque):
+            return self._container(value)
+        if kind is partial:
+            return partial(self._adapted(value.func), *self._adapted(value.args), **self._adapted(value.keywords))
+        if kind is MethodType and not _is_library(getattr(value, "__module__", "builtins")):
+            return MethodType(self._adapted(value.__func__), _behind(self._adapted(value.__self__)))
+        if kind in (staticmethod, classmethod):
+            return kind(self._adapted(value.__func__))
+        if isinstance(value, Iterator):
+            raise self._graph.refuse("it reads from an iterator or a file")
+        if _is_library(kind.__module__):
+            self.generators.note_value(value)
+        if isinstance(value, type):
+            return value if _is_library(value.__module__) else self._object(value, None)
+        if (
+            kind is SimpleNamespace
+            or not _is_library(kind.__module__)
+            or getattr(value, "__dict__", {}).get("_modules")
+        ):
+            return self._instance(value)
+        if kind.__module__.startswith("numba") and hasattr(value, "py_func"):
+            return self._adapted(value.py_func)
+        if callable(value) or kind in (property, cached_property):
+            for name in ("__wrapped__", "pyfunc", "fget", "func"):  # What it wraps is searched, and is run as it is.
+                self._adapted(getattr(value, name, None))
+        return stand_in_for(self._graph, value)
 
     def _function(self, function: FunctionType) -> FunctionType:
-        names = frozenset(names_in(function))
-        self._names |= names
-        if revealing := names & _REVEALING_NAMES:
-            self.graph.refuse(f"it uses {min(revealing)}")
-        outside = outside_values(function)
-        if source := _named_source(function, names, outside.values()):
-            self._draws_from = source
-        self.graph.may_catch |= any(code.co_exceptiontable for code in nested_code(function.__code__))
-        replacements = {name: stand_in for name, stand_in in _BUILTINS.items() if name in names}
-        result = rebound(function, replacements | {name: self.adapted(value, names) for name, value in outside.items()})
-        result.__defaults__ = self.adapted(function.__defaults__, names)
-        result.__kwdefaults__ = self.adapted(function.__kwdefaults__, names)
+        code = _read(function.__code__)
+        self._names |= code.names
+        self.generators.note_names(code.names)
+        outside = {name: function.__globals__[name] for name in code.globals if name in function.__globals__}
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        outside |= {name: cell.cell_contents for name, cell in cells}
+        if objection := code.objection or next((f"it uses {name}" for name in code.revealing - outside.keys()), None):
+            self._graph.refuse(objection)  # It is still run on symbols, which shows whether it draws.
+        builtins = {name: BUILTINS[name] for name in code.globals & BUILTINS.keys()}
+        result = rebound(function, builtins | {name: self._adapted(value) for name, value in outside.items()})
+        result.__defaults__ = self._adapted(function.__defaults__)
+        result.__kwdefaults__ = self._adapted(function.__kwdefaults__)
+        vars(result).update(self._adapted(vars(function)) if vars(function) else {})
+        self._contents += [result.__globals__.values, vars(result).values]
+        self._contents.append(lambda: [cell.cell_contents for cell in result.__closure__ or ()])
         return result
 
-    def _partial(self, value: partial[Value]) -> Function:
-        function = getattr(value.func, "__func__", value.func)
-        names = frozenset(names_in(function)) if isinstance(function, FunctionType) else frozenset()
-        return partial(
-            self.adapted(value.func), *self.adapted(value.args, names), **self.adapted(value.keywords, names)
-        )
-
-    def _method(self, method: Any) -> MethodType:
-        owner = self.adapted(method.__self__, frozenset(names_in(method.__func__)))
-        return MethodType(self.adapted(method.__func__), owner)
-
-    def _instance(self, value: Any, names: frozenset[str]) -> Any:
-        """Return a shallow copy of a user's object, with stand-ins for the attributes and methods that are named."""
-        if not hasattr(value, "__dict__") or isinstance(value, np.ndarray) or hasattr(type(value), "__members__"):
-            return value
+    def _container(self, value: Any) -> Any:
         result = copy.copy(value)
-        waiting, seen = {*names, "__call__", "forward"}, set()
-        while waiting:
-            seen.add(name := waiting.pop())
-            method = getattr(type(value), name, None)
-            method = getattr(method, "fget", method)  # A property's code is searched too.
-            if isinstance(method, FunctionType) and not _is_library(method.__module__):
-                waiting |= set(names_in(method)) - seen
-                if isinstance(getattr(value, name), MethodType):
-                    vars(result)[name] = MethodType(self.adapted(method), result)
-                else:
-                    self.adapted(method)
-        for name in seen:
-            if name in vars(value):
-                vars(result)[name] = self.adapted(vars(value)[name], frozenset(seen))
-            elif not callable(member := getattr(type(value), name, None)):
-                self.adapted(member, frozenset(seen))
-        if "__call__" in vars(result) and not (names & set(dir(value))):  # Python looks for it on the class alone.
-            return vars(result)["__call__"]
+        if len(value) <= _MOST_ITEMS and isinstance(value, dict):
+            result.clear()
+            result.update({self._adapted(key): self._adapted(item) for key, item in value.items()})
+        elif len(value) <= _MOST_ITEMS and not isinstance(value, deque):
+            result = type(value)(map(self._adapted, value))
+        self._contents.append(result.values if isinstance(result, dict) else result.__iter__)
         return result
 
-    def _module(self, module: ModuleType, names: frozenset[str]) -> Any:
-        if module.__name__ in ("random", "numpy.random", "secrets"):
-            self._draws_from = module.__name__
-        if module is np or module is math or module.__name__ in ("torch", "scipy", "scipy.special"):
-            return _Module(self, module)
+    def _module(self, module: ModuleType) -> Any:
+        self.generators.note_names(set(module.__name__.split(".")))
+        if module.__name__ in MODULES:
+            return _Module(module, self._adapted)
         if _is_library(module.__name__):
             return module
         result = ModuleType(module.__name__)
-        vars(result).update(
-            vars(module), **{name: self.adapted(vars(module)[name], names) for name in names & vars(module).keys()}
-        )
-        return result
+        vars(result).update(vars(module))
+        return self._object(module, result)
 
-    def _library_value(self, value: Any) -> Any:
-        package, name = type(value).__module__, getattr(value, "__name__", None)
-        if package.startswith("scipy.sparse") and hasattr(value, "tocsr"):
-            return _SparseMatrix(value)
-        if package.startswith("scipy.interpolate") and type(value).__name__ in _CURVES:
-            return _Curve(self.graph, value)
-        if not isinstance(name, str) or not callable(value):
-            return value
-        if value is getattr(math, name, None):
-            return partial(_call_math, self.graph, name)
-        if value is vars(np).get(name) and (name in _NEW_ARRAYS or name in _NUMPY):
-            return partial(_NUMPY.get(name, _new_array), self.graph, value)
-        if name in _SCIPY and str(value.__module__).startswith("scipy.special"):
-            return _SCIPY[name]
-        if "torch" in sys.modules and name in ("as_tensor", "tensor", "from_numpy"):
-            return partial(import_module(".torch_symbols", __package__).as_tensor, value)
-        return value
+    def _instance(self, value: Any) -> Any:
+        """Return a shallow copy of a user's object. One that cannot safely be copied is searched, and used as it is."""
+        if isinstance(value, tuple) and hasattr(value, "_make"):
+            return self._object(value, value._make(map(self._adapted, value)))
+        if isinstance(value, dict | list):
+            self._adapted(list(value.values() if isinstance(value, dict) else value))
+        if hasattr(type(value), "parameters"):  # Any layer of a torch module may draw.
+            self.generators.note_names({"torch"})
+        if isinstance(value, np.ndarray | Enum) or hasattr(type(value), "__del__"):
+            return self._object(value, None)
+        if (result := copy.copy(value)) is value:
+            return self._object(value, None)
+        self._object(value, result)
+        call = _member(type(value), "__call__")
+        is_callable = isinstance(call, FunctionType) and not _is_library(call.__module__)
+        return _Callable(result, self._adapted(call)) if is_callable else result
+
+    def _object(self, original: Any, duplicate: Any) -> Any:
+        """Let the members of a class, an instance or a module wait until the names that are used are known."""
+        self._objects.append((original, duplicate, set()))
+        self._contents.append(getattr(duplicate, "__dict__", {}).values)
+        return original if duplicate is None else duplicate
+
+    def _adapt_member(self, original: Any, duplicate: Any, name: str) -> None:
+        kind = original if isinstance(original, type) else type(original)
+        # Each base's member is searched, since `super()` may reach it.
+        members = [(vars(base)[name], self._adapted(vars(base)[name])) for base in _bases(kind) if name in vars(base)]
+        attributes = getattr(duplicate, "__dict__", {})
+        if original is not kind and name in getattr(original, "__dict__", ()):
+            attributes[name] = self._adapted(vars(original)[name])
+        elif members and duplicate is not None and members[0][0] is _member(kind, name):
+            member, stand_in = members[0]
+            if type(member) is MemberDescriptorType and hasattr(original, name):  # a slot
+                member.__set__(duplicate, self._adapted(getattr(original, name)))
+            elif stand_in is not member:
+                attributes[name] = stand_in.__get__(duplicate, kind) if hasattr(type(member), "__get__") else stand_in
 
 
 def _is_library(module: str | None) -> bool:
     return module != "__main__" and str(module).partition(".")[0] in _LIBRARIES
 
 
-def _named_source(function: FunctionType, names: frozenset[str], outside: Iterable[object]) -> str | None:
-    """Return a source of random numbers that the function's code names. Its own `rng.random` is none."""
-    has_torch = any(getattr(value, "__name__", None) == "torch" for value in outside if isinstance(value, ModuleType))
-    candidates = {name for name in names if "random" in name.split(".")} | names & _DRAWING_NAMES
-    if has_torch:
-        candidates |= names & _TORCH_DRAWING_NAMES
-    for code in nested_code(function.__code__) if candidates else ():
-        for before, instruction in pairwise(dis.get_instructions(code)):
-            is_of_argument = before.argval in function.__code__.co_varnames[: function.__code__.co_argcount]
-            if instruction.opcode in dis.hasname and instruction.argval in candidates and not is_of_argument:
-                return str(instruction.argval)
-    return None
+def _bases(kind: type) -> list[type]:
+    """Return the classes of the user's own that a class inherits from, beginning with itself."""
+    return [base for base in kind.__mro__ if not _is_library(base.__module__)]
+
+
+def _member(kind: type, name: str) -> object:
+    """Return a class's member as it is stored, before it is bound."""
+    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
+
+
+class _Code(NamedTuple):
+    """What a function's bytecode shows."""
+
+    names: frozenset[str]  # of globals and attributes
+    globals: frozenset[str]
+    revealing: frozenset[str]
+    objection: str | None  # to tracing it
+
+
+@lru_cache(maxsize=1024)
+def _read(code: CodeType) -> _Code:
+    instructions = [each for part in nested_code(code) for each in dis.get_instructions(part)]
+    names = frozenset(name for part in nested_code(code) for name in part.co_names)
+    read = frozenset(each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    # A symbol raises errors that a number does not, and the reverse. So a trace cannot tell which handler would run.
+    objection = "it catches exceptions" if "suppress" in names else None
+    for first, second in pairwise(instructions):
+        if second.opname.startswith("CHECK_E") or (first.opname, second.opname) == ("PUSH_EXC_INFO", "POP_TOP"):
+            objection = "it catches exceptions"
+        elif second.opname == "IS_OP" and first.opname == "LOAD_CONST" and isinstance(first.argval, bool):
+            objection = f"it tests `is {first.argval}`, which no symbol is"
+    return _Code(names, read, read & _REVEALING_GLOBALS, objection)
 
 
 class _Module:
     """A library's module, whose members get their stand-ins when they are asked for."""
 
-    def __init__(self, namespace: Namespace, module: ModuleType) -> None:
-        self.__namespace = namespace
+    def __init__(self, module: ModuleType, adapted: Function) -> None:
         self.__module = module
+        self.__adapted = adapted
 
     def __getattr__(self, name: str) -> Any:
-        return self.__namespace.adapted(getattr(self.__module, name))
+        return self.__adapted(getattr(self.__module, name))
 
 
-class _Table(np.ndarray):
-    """A real array that may be indexed by a symbol."""
+class _Callable:
+    """An object with the copy of its `__call__`. Python looks for that on the class alone, which must not change."""
 
-    def __getitem__(self, key: Any) -> Any:
-        key = known(key)
-        return indexed(self.view(np.ndarray), key) if holds_symbols(key) else super().__getitem__(key)
+    __slots__ = ("_copied_call", "_copied_instance")
 
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        return array.view(_Table) if array.ndim else array[()]
+    def __init__(self, instance: object, call: Function) -> None:
+        self._copied_instance = instance
+        self._copied_call = call
 
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self._copied_call(self._copied_instance, *arguments, **options)
 
-class _SparseMatrix:
-    """One of SciPy's sparse matrices, which may multiply a symbol."""
+    def __bool__(self) -> bool:
+        return bool(self._copied_instance)
 
-    def __init__(self, matrix: Any) -> None:
-        self._matrix = matrix
-
-    def __matmul__(self, other: Value) -> Value:
-        other = known(other)
-        return matrix_times(self._matrix, other) if isinstance(other, Symbol) else self._matrix @ other
-
-    dot = __matmul__
-
-    def __neg__(self) -> _SparseMatrix:
-        return _SparseMatrix(-self._matrix)
-
-    def __rmul__(self, factor: float) -> _SparseMatrix:
-        return _SparseMatrix(float(factor) * self._matrix)
-
-    @property
-    def T(self) -> _SparseMatrix:
-        return _SparseMatrix(self._matrix.T)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._matrix, name)
+    def __getattribute__(self, name: str) -> Any:
+        is_own = name in _Callable.__slots__
+        return object.__getattribute__(self, name) if is_own else getattr(self._copied_instance, name)
 
 
-# SciPy's interpolants in one variable, which treat each entry of their argument alone.
-_CURVES = {"PPoly", "BSpline", "CubicSpline", "CubicHermiteSpline", "PchipInterpolator", "Akima1DInterpolator"}
-_CURVES |= {"interp1d", "UnivariateSpline", "InterpolatedUnivariateSpline"}
-
-
-class _Curve:
-    def __init__(self, graph: Graph, curve: Function) -> None:
-        self._graph = graph
-        self._curve = curve
-
-    def __call__(self, x: Value, *arguments: Value, **options: Value) -> Value:
-        if not holds_symbols(x := known(x)):
-            return self._curve(x, *arguments, **options)
-        if arguments or options or np.ndim(self._curve(getattr(self._curve, "x", [0.0])[0])):
-            raise self._graph.refuse("it uses an interpolant with options, or with several values")
-        return ArraySymbol(self._graph, recorded(self._graph, self._curve, [x], FLOAT).ids)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._curve, name)
-
-
-def _new_array(graph: Graph, function: Function, *arguments: Value, **options: Value) -> Value:
-    array = function(*arguments, **options)
-    return changeable(graph, np.zeros_like(array) if function is np.empty else array)
-
-
-def _array(graph: Graph, function: Function, values: Value, dtype: Any = None, **options: Value) -> Value:
-    """Do as np.array, which copies, or as np.asarray, which does so only if it must."""
-    if not holds_symbols(values) or options:
-        array = function(values, dtype, **options)
-        is_new = function is np.array or not isinstance(values, np.ndarray)
-        return changeable(graph, array) if is_new else array.view(_Table)
-    symbol = lifted(graph, values)
-    symbol = converted(symbol, np.dtype(dtype or symbol.dtype))
-    is_shared = function is not np.array and type(symbol) is ArraySymbol
-    return symbol if is_shared else ArraySymbol(graph, symbol.ids.copy(), symbol.dtype)
-
-
-def _full(graph: Graph, _: Function, shape: Any, fill_value: Value, dtype: Any = None) -> Value:
-    return np.broadcast_to(_array(graph, np.array, fill_value, dtype), shape).copy()
-
-
-def _softmax(x: Value, axis: int | None = None) -> Value:
-    weights = np.exp(x - np.max(x, axis, keepdims=True))
-    return weights / np.sum(weights, axis, keepdims=True)
-
-
-def _logsumexp(a: Value, axis: int | None = None) -> Value:
-    largest = np.max(a, axis, keepdims=True)
-    return np.log(np.sum(np.exp(a - largest), axis)) + np.squeeze(largest, axis)
-
-
-_NUMPY: dict[str, Function] = {"array": _array, "asarray": _array, "full": _full}
-_SCIPY: dict[str, Function] = {"softmax": _softmax, "logsumexp": _logsumexp}
-
-
-def _call_math(graph: Graph, name: str, *arguments: Value) -> Value:
-    """Do as one of `math`'s functions, which gives Python's own numbers, and raises where NumPy gives NaN or inf."""
-    arguments = known(arguments)
-    if not holds_symbols(arguments):
-        return getattr(math, name)(*arguments)
-    if name == "log" and len(arguments) == 2:
-        return _call_math(graph, name, arguments[0]) / _call_math(graph, name, arguments[1])
-    if name in _MATH_AS_SCIPY:
-        ufunc = getattr(import_module("scipy.special"), _MATH_AS_SCIPY[name])
-    else:
-        ufunc = vars(np)[_MATH_NAMES.get(name, name)] if name in _MATH_NAMES or name in _MATH_AS_NUMPY else None
-    if ufunc is None or ufunc.nin != len(arguments):
-        raise graph.refuse(f"it uses math.{name}")
-    result = ufunc(*(as_python(lifted(graph, argument), FLOAT) for argument in arguments))
-    if result.dtype == FLOAT and name not in ("sin", "cos", "tanh", "fabs", "atan", "erf"):
-        overflows = name in ("exp", "exp2", "expm1", "sinh", "cosh")
-        raises_where(graph, ~np.isfinite(result), OverflowError() if overflows else ValueError("math domain error"))
-    return as_python(result, INT if name in ("floor", "ceil", "trunc") else result.dtype)
-
-
-class _Conversion(type):
-    """The type of the stand-ins for `float` and `int`. They still serve as dtypes, and in `isinstance`."""
-
-    builtin: type
-    dtype: np.dtype[Any]
-
-    def __call__(cls, *arguments: Value) -> Value:
-        if len(arguments) == 1 and hasattr(type(arguments[0]), "as_symbol"):
-            arguments = (arguments[0].as_symbol(),)
-        if len(arguments) == 1 and isinstance(arguments[0], Symbol):
-            return as_python(arguments[0], cls.dtype)
-        return cls.builtin(*arguments)
-
-    def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, cls.builtin)
-
-    def __eq__(cls, other: object) -> bool:
-        return other is cls or other is cls.builtin
-
-    __hash__ = type.__hash__
-
-
-def _extreme(builtin: Function, *arguments: Value, **options: Value) -> Value:
-    """Do as `max` or `min` without a branch. As in Python, a later value wins only if it is strictly beyond."""
-    values = list(arguments[0]) if len(arguments) == 1 else list(arguments)
-    graph = next((value.graph for value in values if isinstance(value, Symbol)), None)
-    if options or graph is None:
-        return builtin(values, **options)
-    symbols = [lifted(graph, value) for value in values]
-    if any(symbol.ndim or symbol.dtype == BOOL for symbol in symbols):
-        return builtin(values)
-    result = reduce(lambda best, new: np.where(new > best if builtin is max else new < best, new, best)[()], symbols)
-    return as_python(lifted(graph, result), result.dtype) if all(symbol.is_python for symbol in symbols) else result
-
-
-_BUILTINS: dict[str, object] = {
-    "float": _Conversion("float", (), {"builtin": float, "dtype": FLOAT}),
-    "int": _Conversion("int", (), {"builtin": int, "dtype": INT}),
-    "max": partial(_extreme, max),
-    "min": partial(_extreme, min),
-}
+def _behind(value: Any) -> Any:
+    return value._copied_instance if type(value) is _Callable else value

@@ -20,6 +20,7 @@ Function: TypeAlias = Callable[..., Value]
 SHARED = "shared"  # the input that is the same for all the paths, such as the time
 _MOST_NODES = 6000  # A longer program takes more than about a second to compile.
 _MOST_ENTRIES = 2**24  # in one node; all the constants and gathers together may have four times as many
+_MOST_WORK = 60_000  # small operations, over all the branches, which take about half a second to trace
 
 
 class Untraceable(BaseException):
@@ -161,12 +162,15 @@ class Graph:
         self.nodes: list[Node] = []
         self.assumed: dict[int, bool] = {}  # the outcome of each condition on the branch that is being recorded
         self.failures: list[Value] = []  # on that branch, the conditions under which the program is not Python
-        self.may_catch = False  # whether the function has a `try`, so that an exception may change its result
+        self.mixes_numbers = False  # whether some number is Python's on some paths, and NumPy's on others
+        self.held: dict[int, Array] = {}  # arrays of ids that may no longer change, by their id
         self.uses_float32 = False  # The program has float64 in its place.
         self.refusal: str | None = None  # It stays set, even if the function swallows the exception.
         self.user_functions: dict[int, Any] = {}  # those that were called, by their id
-        self._positions: dict[Hashable, int] = {}
+        self._positions: dict[tuple[object, ...], int] = {}
+        self._tables: dict[Hashable, list[Array]] = {}
         self._entries = 0
+        self._work = 0
         self.constant(np.zeros(1))
 
     def refuse(self, reason: str) -> Untraceable:
@@ -175,12 +179,15 @@ class Graph:
 
     def add(self, node: Node, key: Hashable) -> int:
         """Return the node's position. `key` is what tells it from others of its type, size and operands."""
-        key = type(node), node.size, node.operands, key
-        position = self._positions.get(key)
+        self._work += 1 + node.size // 2000
+        if self._work > _MOST_WORK:
+            raise self.refuse("it takes too many operations to record")
+        identity = type(node), node.size, node.operands, key
+        position = self._positions.get(identity)
         if position is None:
             self.require_room(node.size)
             self._entries += node.size if isinstance(node, Constant | Gather) else 0
-            position = self._positions[key] = len(self.nodes)
+            position = self._positions[identity] = len(self.nodes)
             self.nodes.append(node)
         return position
 
@@ -188,19 +195,28 @@ class Graph:
         if len(self.nodes) >= _MOST_NODES or max(self._entries / 4, entries) > _MOST_ENTRIES:
             raise self.refuse("its program is too large")
 
-    def constant(self, values: Array) -> int:
+    def constant(self, values: Array | float) -> int:
         flat = np.array(values, float).ravel()
         return self.add(Constant(flat.size, (), flat), flat.tobytes())
+
+    def table(self, values: Array, shape: tuple[int, ...]) -> Array:
+        """Return a copy of a table or a matrix, in case the function changes it later. Equal ones share a copy."""
+        values = np.reshape(np.asarray(values), shape)
+        similar = self._tables.setdefault((values.shape, values.flat[:16].tobytes()), [])
+        for table in similar:
+            if np.array_equal(table, values):
+                return table
+        similar.append(np.array(values, float, order="C"))
+        return similar[-1]
 
     def ids(self, node: int) -> Array:
         return np.arange(node << 32, (node << 32) + self.nodes[node].size)
 
     def node(self, ids: Array) -> int:
         """Return a node that holds these entries, in C's order."""
-        flat = ids.ravel()
-        if not flat.size:
+        if not ids.size:
             raise self.refuse("it works on an empty array")
-        first = int(flat[0]) >> 32
+        first, flat = ids.item(0) >> 32, ids.ravel()
         if flat.size == self.nodes[first].size and (flat.size == 1 or (flat == self.ids(first)).all()):
             return first
         sources, indices = self._sources(flat)
@@ -212,8 +228,11 @@ class Graph:
         """Return these entries' values if they are all constants, and otherwise None."""
         if not ids.size:
             return np.zeros(ids.shape)
-        if not isinstance(self.nodes[int(ids.flat[0]) >> 32], Constant):
+        first = self.nodes[ids.item(0) >> 32]
+        if not isinstance(first, Constant):
             return None
+        if ids.size == 1:
+            return np.array(first.values[ids.item(0) & 0xFFFFFFFF]).reshape(ids.shape)
         sources, indices = self._sources(ids.ravel())
         values = self._constants(sources)
         return None if values is None else values[indices].reshape(ids.shape)

@@ -19,7 +19,7 @@ _TORCH_NAMES = {"power": "pow", "equal": "eq", "rint": "round", "true_divide": "
 # Those whose namesakes in torch are known to be the same functions.
 _IN_TORCH = {
     *("add", "subtract", "multiply", "divide", "negative", "absolute", "sqrt", "floor", "ceil", "trunc", "remainder"),
-    *("fmod", "floor_divide", "maximum", "minimum", "fmax", "fmin", "copysign", "hypot", "heaviside"),
+    *("fmod", "floor_divide", "maximum", "minimum", "fmax", "fmin", "copysign", "hypot"),
     *("less", "less_equal", "greater", "greater_equal", "not_equal", "logical_and", "logical_or", "logical_not"),
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "sinh", "cosh", "tanh"),
     *("arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh", "erf", "erfc", "gammaln", "ndtr"),

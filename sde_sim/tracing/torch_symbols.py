@@ -20,21 +20,23 @@ import torch
 
 from .array_functions import call
 from .program import Function, Graph, Value
-from .symbols import BOOL, FLOAT, INT, Symbol, holds_symbols, lifted
+from .symbols import BOOL, FLOAT, INT, ArraySymbol, StandIn, Symbol, hold, holds_symbols, lifted
 
 
 @dataclass(eq=False)
-class TensorSymbol:
+class TensorSymbol(StandIn):
     symbol: Value
     dtype: torch.dtype
     device: torch.device
     __array_ufunc__ = None  # NumPy's arrays then leave the arithmetic to this class.
 
     def __post_init__(self) -> None:
+        # torch has no immutable numbers: even x[0] is a view.
+        self.symbol = ArraySymbol(self.symbol.graph, self.symbol.ids_to_view, self.symbol.dtype)
         self.symbol.graph.uses_float32 |= self.dtype in (torch.float32, torch.float16, torch.bfloat16)
 
     def as_symbol(self) -> Symbol:
-        return self.symbol  # type: ignore[no-any-return]
+        return self.symbol
 
     numpy = as_symbol
 
@@ -53,6 +55,8 @@ class TensorSymbol:
             return getattr(self.example(), name)
         if name in ("detach", "cpu", "contiguous"):
             return lambda: self
+        if name in ("T", "mT"):
+            return TensorSymbol(getattr(self.symbol, name), self.dtype, self.device)
         if name in ("double", "float"):
             return partial(self.to, torch.float64 if name == "double" else torch.float32)
         if name.startswith("_"):
@@ -63,9 +67,8 @@ class TensorSymbol:
 
     def to(self, *arguments: Any, **options: Any) -> TensorSymbol:
         moved = self.example().to(*(_example(each) for each in arguments), **options)
-        return TensorSymbol(
-            self.symbol.astype(_kind(moved.dtype), copy=moved.dtype != self.dtype), moved.dtype, moved.device
-        )
+        symbol = self.symbol.astype(_kind(moved.dtype), copy=moved.dtype != self.dtype or bool(options.get("copy")))
+        return TensorSymbol(symbol, moved.dtype, moved.device)
 
     def example(self) -> torch.Tensor:
         """Return a real tensor like the one that this stands for."""
@@ -84,7 +87,9 @@ class TensorSymbol:
         return float(self.symbol)
 
     def __getitem__(self, key: Value) -> TensorSymbol:
-        return TensorSymbol(lifted(self.symbol.graph, self.symbol[_in_numpy(key)]), self.dtype, self.device)
+        keys = _in_numpy(key if type(key) is tuple else (key,))
+        keys += () if any(each is ... for each in keys) else (...,)  # NumPy then gives a view of a single entry too.
+        return TensorSymbol(lifted(self.symbol.graph, self.symbol[keys]), self.dtype, self.device)
 
     def __setitem__(self, key: Value, value: Value) -> None:
         self.symbol[_in_numpy(key)] = _in_numpy(value)
@@ -97,22 +102,22 @@ def as_tensor(function: Function, data: Value, dtype: torch.dtype | None = None,
         return function(data, **options)
     graph = next(_symbols_in(data)).graph
     if not isinstance(data, TensorSymbol):
-        symbol = lifted(graph, data)
-        data = TensorSymbol(symbol, getattr(torch, symbol.dtype.name), torch.device("cpu"))
+        trial = function(_mapped(_example, data))  # Python's floats become float32, and NumPy's do not.
+        data = TensorSymbol(
+            lifted(graph, data), dtype if dtype and trial.is_floating_point() else trial.dtype, trial.device
+        )
     result = data.to(dtype=dtype or data.dtype, device=device or data.device)
     return result.clone() if function is torch.tensor else result
 
 
+def is_tensor(value: Value) -> bool:
+    return isinstance(value, TensorSymbol | torch.Tensor)
+
+
 def _kind(dtype: torch.dtype) -> np.dtype[Any]:
-    return (
-        np.dtype(complex)
-        if dtype.is_complex
-        else FLOAT
-        if dtype.is_floating_point
-        else BOOL
-        if dtype == torch.bool
-        else INT
-    )
+    if dtype.is_complex:
+        return np.dtype(complex)
+    return FLOAT if dtype.is_floating_point else BOOL if dtype == torch.bool else INT
 
 
 def _mapped(function: Function, value: Value) -> Value:
@@ -132,7 +137,12 @@ def _symbols_in(value: Value) -> Iterator[Value]:
 
 
 def _example(value: Value) -> Value:
-    return value.example() if isinstance(value, TensorSymbol) else value
+    return value.example() if isinstance(value, TensorSymbol | Symbol) else value
+
+
+def _as_tensor_symbol(value: Value) -> Value:
+    """A tensor without axes is promoted as a number is, so it may stand for one."""
+    return as_tensor(torch.as_tensor, value, getattr(torch, value.dtype.name)) if isinstance(value, Symbol) else value
 
 
 def _in_numpy(value: Value) -> Value:
@@ -148,11 +158,14 @@ def _apply(function: Function, *arguments: Value, **options: Value) -> Value:
     """Record one of torch's functions. A trial on real tensors gives its errors, and its result's dtype and device."""
     graph = next(_symbols_in([arguments, options])).graph
     name = function.__name__
-    changes_in_place = name.endswith("_") != name.startswith("_") or (
-        name.startswith(("__i", "__set")) and name != "__invert__"
-    )
-    if changes_in_place or options.get("inplace") or "out" in options:
+    arguments, options = _mapped(_as_tensor_symbol, [arguments, options])
+    is_operator = name.startswith("__")
+    changes_in_place = name.startswith(("__i", "__set")) and name != "__invert__" if is_operator else name.endswith("_")
+    if changes_in_place or "out" in options:
         raise graph.refuse(f"it changes a tensor in place, by {name}")
+    if options.get("inplace"):
+        arguments[0][...] = _apply(function, *arguments, **options | {"inplace": False})
+        return arguments[0]
     if "dropout" in name and not options.get("training", True):
         return arguments[0]
 
@@ -185,11 +198,14 @@ def _vmapped(graph: Graph, name: str, function: Function, operands: list[TensorS
         mapped = partial(on_rows, index)
         mapped.__name__ = f"torch's {name}"  # type: ignore[attr-defined]
         symbol = call(mapped, [each.symbol[None] for each in operands], trial.shape[1:], takes_tensors=True)
-        symbol.ids.flags.writeable = False  # It may be a view, whose changes the operand would have to follow.
+        if trial.untyped_storage().data_ptr() in {each.untyped_storage().data_ptr() for each in examples}:
+            for each in (symbol, *(operand.symbol for operand in operands)):
+                hold(each)  # Each would have to follow the other's changes.
         symbol.dtype = _kind(trial.dtype)
         return TensorSymbol(lifted(graph, symbol), trial.dtype, trial.device)
 
-    trial = on_rows(None, *(operand.example() for operand in operands))
+    examples = [operand.example() for operand in operands]
+    trial = on_rows(None, *examples)
     if isinstance(trial, torch.Tensor):
         return recorded(None, trial)
     return type(trial)([recorded(index, each) for index, each in enumerate(trial)])

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from .array_functions import indexed
 from .program import Graph, Program, Untraceable, Value, pruned
 from .symbols import BOOL, FLOAT, Symbol, Undecided, converted, input_symbol, known, lifted, recorded
 
@@ -86,28 +87,28 @@ class Draws:
 
     def take(self, kind: str, size: Size, *parameters: Value) -> Value:
         """Return standard draws in the shape `size`, or else in that of a distribution's parameters."""
-        shape = np.broadcast_shapes(*map(np.shape, parameters)) if size is None else np.broadcast_shapes(size)  # type: ignore[arg-type]
+        shape = np.broadcast_shapes(*map(np.shape, parameters)) if size is None else np.broadcast_shapes(size)
         count = math.prod(shape) // self._rows
         self.taken[kind] += count
         return self._source(kind, self.taken[kind] - count, count).reshape(shape)[()]
 
     def standard_normal(self, size: Size = None) -> Value:
-        return self.take("normal", size)
+        return _as_drawn(self.take("normal", size))
 
     def normal(self, loc: Value = 0.0, scale: Value = 1.0, size: Size = None) -> Value:
-        return loc + scale * self.take("normal", size, loc, scale)
+        return _as_drawn(loc + scale * self.take("normal", size, loc, scale))
 
     def random(self, size: Size = None) -> Value:
-        return self.take("uniform", size)
+        return _as_drawn(self.take("uniform", size))
 
     def uniform(self, low: Value = 0.0, high: Value = 1.0, size: Size = None) -> Value:
-        return low + (high - low) * self.take("uniform", size, low, high)
+        return _as_drawn(low + np.subtract(high, low) * self.take("uniform", size, low, high))
 
     def standard_exponential(self, size: Size = None) -> Value:
-        return -np.log(self.take("uniform", size))
+        return _as_drawn(-np.log(self.take("uniform", size)))
 
     def exponential(self, scale: Value = 1.0, size: Size = None) -> Value:
-        return scale * -np.log(self.take("uniform", size, scale))
+        return _as_drawn(scale * -np.log(self.take("uniform", size, scale)))
 
     def integers(self, low: int, high: int | None = None, size: Size = None) -> Value:
         low, high = (0, low) if high is None else (low, high)
@@ -116,7 +117,15 @@ class Draws:
         return low + np.minimum((high - low) * self.take("uniform", size), high - low - 1).astype(int)
 
     def choice(self, a: Value, size: Size = None) -> Value:
-        return self.integers(a, size=size) if np.ndim(a) == 0 else a[self.integers(len(a), size=size)]
+        if np.ndim(a) == 0:
+            return _as_drawn(self.integers(a, size=size))
+        options, index = a if isinstance(a, np.ndarray) else np.array(a), self.integers(len(a), size=size)
+        return indexed(options, index) if isinstance(index, Symbol) else options[index]
 
     def __getattr__(self, name: str) -> Any:
         raise Untraceable(f"it draws by rng.{name}")
+
+
+def _as_drawn(value: Value) -> Value:
+    """A Generator gives a single draw as one of Python's own numbers, whose truth values add as 0 and 1."""
+    return value if value.ndim else value.item()

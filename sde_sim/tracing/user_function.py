@@ -15,8 +15,8 @@ from __future__ import annotations
 import math
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -31,6 +31,7 @@ from .array_functions import call
 from .evaluation import Arrays, Evaluator, SymbolArrays
 from .namespace import Namespace
 from .program import SHARED, Function, Graph, Program, Untraceable, Value
+from .randomness import DrawsRandomNumbers, Generators
 from .symbols import Symbol, input_symbol, lifted
 from .trace import Draws, Outputs, trace
 
@@ -70,6 +71,7 @@ class UserFunction:
         self._takes_a_number = False
         self._tensor_type: torch.dtype | None = None
         self._uses_float32 = False
+        self._generators = Generators()  # They are found when it is traced.
         self._may_retrace = not (self.takes_rng or self.vectorised)
         self.why_not_traced: str | None = None
         self._find_how_to_call()
@@ -132,14 +134,15 @@ class UserFunction:
             if kind in self.program.widths:
                 inputs[kind] = rng.take(kind, (examples, self.program.widths[kind]))
         values = lifted(graph, SymbolArrays(graph).evaluator(self.program)(inputs)["value"])
-        values = values if len(values) == 1 else values.mean(axis=0, keepdims=True)  # type: ignore[arg-type]
+        values = values if len(values) == 1 else values.mean(axis=0, keepdims=True)
         return values.reshape(1, *self.shape) if values.size == math.prod(self.shape) else values
 
     # In Python.
 
     def in_python(self, t: float | Array, points: Array, rng: object = None) -> Array:
-        """Return the values of plain calls, which define what the function means. `t` may have an entry for each row."""
-        with self._lock, np.errstate(all="ignore"):
+        """Return the values of plain calls, which define the function's meaning. `t` may have an entry for each row."""
+        watch = self._generators.watched() if self.refuses_noise else nullcontext()
+        with self._lock, np.errstate(all="ignore"), self._refusing_noise(), watch:
             if self.vectorised:
                 return np.array(self._checked_call(0.0, points, rng), float)
             times = np.broadcast_to(t, len(points)).tolist()
@@ -149,6 +152,16 @@ class UserFunction:
             for row in range(1, len(points)):
                 values[row] = self._checked_call(times[row], points[row], rng)
         return values
+
+    @contextmanager
+    def _refusing_noise(self) -> Iterator[None]:
+        try:
+            yield
+        except DrawsRandomNumbers as reason:
+            if self.refuses_noise:
+                raise InputError(f"{self.name} is refused, because {reason}. {self.refuses_noise}") from None
+            self._may_retrace = False
+            raise
 
     def where(self, t: float, point: Array) -> str:
         return f"t = {t:g}, x = {brief(point)}" if self.takes_time else f"x = {brief(point)}"
@@ -203,20 +216,14 @@ class UserFunction:
             value = lifted(graph, function(*self._arguments(t, x, Draws.of(graph))))
             return {"value": self._fitted(value, shape[:-1])}
 
-        try:
-            namespace = Namespace(graph)
-            function = namespace.adapted(self.function)
-            if source := namespace.source_of_randomness():
-                self._may_retrace = False
-                raise Untraceable(f"it draws random numbers, from {source}")
-            with self._lock:
-                program = trace(run, graph)
-        except Exception as error:  # If the error is real, the plain call that takes its place will raise it too.
-            raise Untraceable(graph.refusal or f"on symbols it raises {error!r}") from error
-        except Untraceable as reason:
-            if self.refuses_noise and namespace.source_of_randomness():
-                raise InputError(f"{self.name} is refused, because {reason}. {self.refuses_noise}") from None
-            raise
+        namespace = Namespace(graph)
+        self._generators = namespace.generators
+        with self._lock, self._refusing_noise():
+            try:
+                with namespace.copy_of(self.function) as function:
+                    program = trace(run, graph)
+            except Exception as error:  # If the error is real, the plain call that takes its place will raise it too.
+                raise Untraceable(graph.refusal or f"on symbols it raises {error!r}") from error
         self._uses_float32 |= graph.uses_float32
         return program
 
@@ -289,7 +296,7 @@ class UserFunction:
         """Return the fast tier's values, and a function that gives Python's for the same random numbers."""
         if (program := self.program) is None:
             actual = self.in_python(times, points)
-            if self._may_retrace and (program := self._retraced(times[-1])):
+            if self._may_retrace and (program := self._retraced(float(times[-1]))):
                 actual[-1] = self._evaluated(Arrays().evaluator(program), times[-1], points[-1:])[0]
             return actual, lambda: self.in_python(times, points)
         if not self.takes_rng:
