@@ -461,7 +461,7 @@ def indexed(array: Value, key: Value) -> Value:
     is_basic = [each is None or each is ... or type(each) is slice for each in keys]
     if is_basic == [True, False] and array.ndim == 2 and type(keys[0]) is slice:  # columns
         return np.moveaxis(indexed(array[keys[0]].T, keys[1]), -1, 0)
-    count = [*is_basic, True].index(True)
+    count = [*is_basic, True].index(True)  # of the whole numbers with which the key begins
     if not all(is_basic[count:]) or any(lifted(graph, each).dtype.kind not in "iu" for each in keys[:count]):
         raise graph.refuse("it picks entries by a mask or a slice that differs from path to path")
     array = array[(slice(None),) * count + tuple(keys[count:])]
@@ -471,9 +471,8 @@ def indexed(array: Value, key: Value) -> Value:
         graph.failures.append((index < -length) | (index >= length))
         row = row * length + np.where(index < 0, index + length, index)
     result = _rows(array, lifted(graph, row), array.shape[count:])
-    if not row.ndim and (
-        result.ndim or keys[count:]
-    ):  # NumPy gives a view, so each would have to follow the other's changes.
+    is_view = not row.ndim and (result.ndim or keys[count:])
+    if is_view:  # In NumPy each would follow the other's changes.
         result = ArraySymbol(graph, result.ids, result.dtype)
         for each in _symbols_among([result, array]):
             hold(each)
@@ -482,7 +481,10 @@ def indexed(array: Value, key: Value) -> Value:
 
 def _symbols_among(values: Value) -> Iterator[Symbol]:
     for value in values:
-        yield from _symbols_among(value) if type(value) in (list, tuple) else [value] * isinstance(value, Symbol)
+        if isinstance(value, Symbol):
+            yield value
+        elif type(value) in (list, tuple):
+            yield from _symbols_among(value)
 
 
 def _rows(array: Value, row: Value, shape: tuple[int, ...]) -> Value:

@@ -12,7 +12,7 @@ import dis
 import operator
 import sys
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from enum import Enum
 from functools import cached_property, lru_cache, partial
@@ -30,11 +30,11 @@ from .stand_ins import BUILTINS, MODULES, Table, stand_in_for
 
 _LIBRARIES = {"numpy", "scipy", "numba", "torch", "pandas", "jax", "sklearn", "sde_sim", *sys.stdlib_module_names}
 _PLAIN_TYPES = {type(None), bool, int, float, str}
-_MOST_ITEMS = 1024  # A larger container is taken for data, and its items are not looked at.
-# The members that Python or torch uses where the code does not name them.
-_IMPLIED_NAMES = ("__call__", "__getitem__", "__matmul__", "forward", "_modules")
+_MOST_ITEMS = 1024  # A larger container is taken for data, and its items are not replaced.
+_TORCH_NAMES = ("forward", "_modules")  # the members of a module that torch uses where the code does not name them
+_OPERATORS = {f"__{side}{name}__" for name in ("call", *operator.__all__) for side in ("", "r")}
 # With these, a function could tell a symbol from the real thing, or hide that it failed on one.
-_REVEALING_GLOBALS = {"type", "eval", "exec", "repr", "globals"}
+_REVEALING_BUILTINS = {"type", "eval", "exec", "repr", "globals"}
 
 
 class Namespace:
@@ -43,7 +43,7 @@ class Namespace:
     def __init__(self, graph: Graph) -> None:
         self.generators = Generators()
         self._graph = graph
-        self._names = set(_IMPLIED_NAMES)  # in all the functions that were copied
+        self._names = set(_TORCH_NAMES)  # in all the functions that were copied
         self._copies: dict[int, tuple[object, object]] = {}  # The original is kept, so that its id stays its own.
         self._objects: list[tuple[Any, Any, set[str]]] = []  # the original, its copy, and the names that are done
         self._contents: list[Callable[[], Iterable[object]]] = []  # of each copy that the function could change
@@ -70,7 +70,7 @@ class Namespace:
         if type(value) in _PLAIN_TYPES:
             return value
         if id(value) not in self._copies:
-            self._copies[id(value)] = value, value  # A function that calls itself finds its original here.
+            self._copies[id(value)] = value, value  # A container that holds itself finds its original here.
             self._copies[id(value)] = value, self._stand_in(value)
         return self._copies[id(value)][1]
 
@@ -79,6 +79,7 @@ class Namespace:
         if kind is FunctionType and not _is_library(value.__module__):
             return self._function(value)
         if kind is np.ndarray:
+            self._search(value.ravel() if value.dtype == object else ())
             return Table.of(self._graph, value)
         if kind is ModuleType:
             return self._module(value)
@@ -87,20 +88,22 @@ class Namespace:
         if kind is partial:
             return partial(self._adapted(value.func), *self._adapted(value.args), **self._adapted(value.keywords))
         if kind is MethodType and not _is_library(getattr(value, "__module__", "builtins")):
-            return MethodType(self._adapted(value.__func__), _behind(self._adapted(value.__self__)))
+            return MethodType(self._adapted(value.__func__), _unwrapped(self._adapted(value.__self__)))
         if kind in (staticmethod, classmethod):
             return kind(self._adapted(value.__func__))
         if isinstance(value, Iterator):
             raise self._graph.refuse("it reads from an iterator or a file")
-        if _is_library(kind.__module__):
-            self.generators.note_value(value)
+        return self._other_object(value)
+
+    def _other_object(self, value: Any) -> Any:
+        kind = type(value)
+        self.generators.note_value(value)
+        if isinstance(value, Mapping | list):
+            self._search(value.values() if isinstance(value, Mapping) else value)
         if isinstance(value, type):
             return value if _is_library(value.__module__) else self._object(value, None)
-        if (
-            kind is SimpleNamespace
-            or not _is_library(kind.__module__)
-            or getattr(value, "__dict__", {}).get("_modules")
-        ):
+        has_layers = getattr(value, "__dict__", {}).get("_modules")  # as nn.Sequential has, which may be the user's
+        if not _is_library(kind.__module__) or kind is SimpleNamespace or has_layers:
             return self._instance(value)
         if kind.__module__.startswith("numba") and hasattr(value, "py_func"):
             return self._adapted(value.py_func)
@@ -116,26 +119,43 @@ class Namespace:
         outside = {name: function.__globals__[name] for name in code.globals if name in function.__globals__}
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         outside |= {name: cell.cell_contents for name, cell in cells}
-        if objection := code.objection or next((f"it uses {name}" for name in code.revealing - outside.keys()), None):
-            self._graph.refuse(objection)  # It is still run on symbols, which shows whether it draws.
+        # A function that is refused here is still run on symbols, which shows whether it draws.
+        if code.objection:
+            self._graph.refuse(code.objection)
+        if revealing := (code.globals & _REVEALING_BUILTINS).difference(outside):
+            self._graph.refuse(f"it uses {min(revealing)}")
         builtins = {name: BUILTINS[name] for name in code.globals & BUILTINS.keys()}
-        result = rebound(function, builtins | {name: self._adapted(value) for name, value in outside.items()})
+        result = rebound(function, builtins | outside)
+        self._copies[id(function)] = function, result  # It may call itself.
+        result.__globals__.update({name: self._adapted(outside[name]) for name in code.globals & outside.keys()})
+        for cell in result.__closure__ or ():
+            cell.cell_contents = self._adapted(cell.cell_contents)
         result.__defaults__ = self._adapted(function.__defaults__)
         result.__kwdefaults__ = self._adapted(function.__kwdefaults__)
-        vars(result).update(self._adapted(vars(function)) if vars(function) else {})
+        vars(result).update({name: self._adapted(value) for name, value in vars(function).items()})
         self._contents += [result.__globals__.values, vars(result).values]
         self._contents.append(lambda: [cell.cell_contents for cell in result.__closure__ or ()])
         return result
 
     def _container(self, value: Any) -> Any:
         result = copy.copy(value)
-        if len(value) <= _MOST_ITEMS and isinstance(value, dict):
+        if len(value) > _MOST_ITEMS or isinstance(value, deque):
+            self._search(value.values() if isinstance(value, dict) else value)
+        elif isinstance(value, dict):
             result.clear()
             result.update({self._adapted(key): self._adapted(item) for key, item in value.items()})
-        elif len(value) <= _MOST_ITEMS and not isinstance(value, deque):
+        else:
             result = type(value)(map(self._adapted, value))
         self._contents.append(result.values if isinstance(result, dict) else result.__iter__)
         return result
+
+    def _search(self, items: Collection[object]) -> None:
+        """Look for generators and code among items that are not replaced. Among very many, only for generators."""
+        for item in items:
+            if len(items) <= _MOST_ITEMS:
+                self._adapted(item)
+            elif type(item) not in _PLAIN_TYPES:
+                self.generators.note_value(item)
 
     def _module(self, module: ModuleType) -> Any:
         self.generators.note_names(set(module.__name__.split(".")))
@@ -151,8 +171,6 @@ class Namespace:
         """Return a shallow copy of a user's object. One that cannot safely be copied is searched, and used as it is."""
         if isinstance(value, tuple) and hasattr(value, "_make"):
             return self._object(value, value._make(map(self._adapted, value)))
-        if isinstance(value, dict | list):
-            self._adapted(list(value.values() if isinstance(value, dict) else value))
         if hasattr(type(value), "parameters"):  # Any layer of a torch module may draw.
             self.generators.note_names({"torch"})
         if isinstance(value, np.ndarray | Enum) or hasattr(type(value), "__del__"):
@@ -167,10 +185,14 @@ class Namespace:
     def _object(self, original: Any, duplicate: Any) -> Any:
         """Let the members of a class, an instance or a module wait until the names that are used are known."""
         self._objects.append((original, duplicate, set()))
-        self._contents.append(getattr(duplicate, "__dict__", {}).values)
-        return original if duplicate is None else duplicate
+        for base in _bases(original if isinstance(original, type) else type(original)):
+            self._names |= vars(base).keys() & _OPERATORS
+        result = original if duplicate is None else duplicate
+        self._contents.append(getattr(result, "__dict__", {}).values)
+        return result
 
     def _adapt_member(self, original: Any, duplicate: Any, name: str) -> None:
+        """Put a member's stand-in among the copy's own attributes, where Python finds it before the class's."""
         kind = original if isinstance(original, type) else type(original)
         # Each base's member is searched, since `super()` may reach it.
         members = [(vars(base)[name], self._adapted(vars(base)[name])) for base in _bases(kind) if name in vars(base)]
@@ -204,7 +226,6 @@ class _Code(NamedTuple):
 
     names: frozenset[str]  # of globals and attributes
     globals: frozenset[str]
-    revealing: frozenset[str]
     objection: str | None  # to tracing it
 
 
@@ -220,7 +241,7 @@ def _read(code: CodeType) -> _Code:
             objection = "it catches exceptions"
         elif second.opname == "IS_OP" and first.opname == "LOAD_CONST" and isinstance(first.argval, bool):
             objection = f"it tests `is {first.argval}`, which no symbol is"
-    return _Code(names, read, read & _REVEALING_GLOBALS, objection)
+    return _Code(names, read, objection)
 
 
 class _Module:
@@ -254,5 +275,5 @@ class _Callable:
         return object.__getattribute__(self, name) if is_own else getattr(self._copied_instance, name)
 
 
-def _behind(value: Any) -> Any:
+def _unwrapped(value: Any) -> Any:
     return value._copied_instance if type(value) is _Callable else value

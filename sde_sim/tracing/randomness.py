@@ -31,41 +31,40 @@ class Generators:
     """The generators that a function can reach."""
 
     def __init__(self) -> None:
-        self._found: dict[str, Any] = {}  # by a name for messages
+        self._found: dict[Any, str] = {}  # each with its name for messages
         self._unseen: str | None = None
 
     def note_names(self, names: Set[str]) -> None:
         """Note the names in a function's code. The global generators are watched only if one hints at them."""
         self._unseen = self._unseen or min(names & _UNSEEN_SOURCES, default=None)
         if any("rand" in name or "sampl" in name for name in names):
-            self._found |= {"numpy.random": np.random, "random": random}
+            self._found |= {np.random: "numpy.random", random: "random"}
             self._note_torch()
         elif "torch" in names:
             self._note_torch()
 
     def note_value(self, value: Any) -> None:
-        """Note a library's object that the function can reach: it may be a generator, or a method of one."""
+        """Note an object that the function can reach: it may be a generator, or a method of one."""
         owner = getattr(value, "__self__", value) if callable(value) else value
         kind = type(owner)
         if isinstance(owner, random.SystemRandom):
             self._unseen = kind.__name__
         elif isinstance(owner, _GENERATORS) or (kind.__module__, kind.__name__) == ("torch._C", "Generator"):
-            self._found[f"a {kind.__name__} at {id(owner):#x}"] = owner
+            self._found[owner] = f"a {kind.__name__}"
         elif callable(value):
             module = str(getattr(value, "__module__", None))
             self.note_names({str(getattr(value, "__name__", None)), *module.split(".")})
 
     def _note_torch(self) -> None:
         if (torch := sys.modules.get("torch")) is not None:
-            self._found |= {f"torch on {each.device}": each for each in torch.cuda.default_generators}
-            self._found["torch"] = torch.default_generator
+            self._found |= dict.fromkeys([torch.default_generator, *torch.cuda.default_generators], "torch")
 
     @contextmanager
     def watched(self) -> Iterator[None]:
         """Raise `DrawsRandomNumbers` if the block draws any, even if it then fails."""
         if self._unseen:
             raise DrawsRandomNumbers(self._unseen)
-        before = [(name, generator, _state(generator)) for name, generator in self._found.items()]
+        before = [(name, generator, _state(generator)) for generator, name in self._found.items()]
         try:
             yield
         finally:

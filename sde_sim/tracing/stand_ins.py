@@ -31,8 +31,9 @@ from .symbols import (
 MODULES = {"math", "numpy", "numpy.linalg", "scipy", "scipy.special", "torch"}  # those with members that have stand-ins
 _NEW_ARRAYS = {"zeros", "ones", "empty", "eye", "identity", "arange", "linspace", "copy"}
 _NEW_ARRAYS |= {"zeros_like", "ones_like", "empty_like", "full_like"}
-# NumPy would turn a list of symbols into an array of objects, on which these are slow or fail.
-_OF_AN_ARRAY = {"sum", "prod", "mean", "max", "min", "dot", "cross", "norm", "diag", "clip", "argmax", "argmin"}
+# NumPy would turn a list of symbols into an array of objects, on which these fail, branch, or treat a NaN otherwise.
+_ON_ARRAYS = {"sum", "prod", "mean", "max", "min", "amax", "amin", "argmax", "argmin", "any", "all", "dot", "cross"}
+_ON_ARRAYS |= {"norm", "diag", "clip", "sign", "maximum", "minimum", "fmax", "fmin", "logical_and", "logical_or"}
 _MATH_NAMES = {"asin": "arcsin", "acos": "arccos", "atan": "arctan", "atan2": "arctan2", "pow": "power"}
 _MATH_NAMES |= {"asinh": "arcsinh", "acosh": "arccosh", "atanh": "arctanh"}
 # Those of `math` that are NumPy's functions of the same name. `remainder` is not.
@@ -51,7 +52,7 @@ def stand_in_for(graph: Graph, value: Any) -> Any:
     """Return the stand-in for one of a library's functions or objects. One that needs none is returned as it is."""
     package = type(value).__module__
     if package.startswith("scipy.sparse") and hasattr(value, "tocsr"):
-        return _SparseMatrix(value)
+        return _SparseMatrix(graph, value)
     if package.startswith("scipy.interpolate") and type(value).__name__ in _CURVES:
         return _Curve(graph, value)
     if value is np.r_:
@@ -60,8 +61,10 @@ def stand_in_for(graph: Graph, value: Any) -> Any:
         return value
     if value is getattr(math, name, None):
         return partial(_call_math, graph, name)
-    if name in _NUMPY and value is vars(np).get(name, np.linalg.norm):
+    if name in _NUMPY and value is vars(np)[name]:
         return partial(_NUMPY[name], graph, value)
+    if name in _ON_ARRAYS and value is vars(np).get(name, np.linalg.norm):
+        return _OnArrays(graph, value)
     if name in _SCIPY and str(value.__module__).startswith("scipy.special"):
         return _SCIPY[name]
     if name in ("as_tensor", "tensor", "from_numpy", "is_tensor") and value is getattr(
@@ -70,6 +73,20 @@ def stand_in_for(graph: Graph, value: Any) -> Any:
         torch_symbols = import_module(".torch_symbols", __package__)
         return torch_symbols.is_tensor if name == "is_tensor" else partial(torch_symbols.as_tensor, value)
     return value
+
+
+class _Wrapper(StandIn):
+    """It answers for a library's object, also to `isinstance`."""
+
+    def __init__(self, graph: Graph, original: Any) -> None:
+        self._graph = graph
+        self._original = original
+
+    def __getattribute__(self, name: str) -> Any:
+        return type(self._original) if name == "__class__" else super().__getattribute__(name)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
 
 
 # NumPy.
@@ -136,31 +153,22 @@ def _full(graph: Graph, _: Function, shape: Any, fill_value: Value, dtype: Any =
     return np.broadcast_to(_array(graph, np.array, fill_value, dtype), shape).copy()
 
 
-def _of_an_array(graph: Graph, function: Function, *arguments: Value, **options: Value) -> Value:
-    def as_array(value: Value) -> Value:
-        return lifted(graph, value) if type(value) in (list, tuple) and holds_symbols(value) else value
+class _OnArrays(_Wrapper):
+    """One of NumPy's functions, which is given a symbol for an array in place of a list of symbols."""
 
-    return function(*map(as_array, arguments), **options)
+    def __call__(self, *arguments: Value, **options: Value) -> Value:
+        return self._original(*map(self._as_array, arguments), **options)
+
+    def _as_array(self, value: Value) -> Value:
+        is_list = type(value) in (list, tuple, np.ndarray) and holds_symbols(value)
+        return lifted(self._graph, value) if is_list else value
 
 
 _NUMPY: dict[str, Function] = {"array": _array, "asarray": _array, "asanyarray": _array, "full": _full}
-_NUMPY |= dict.fromkeys(_NEW_ARRAYS, _new_array) | dict.fromkeys(_OF_AN_ARRAY, _of_an_array)
+_NUMPY |= dict.fromkeys(_NEW_ARRAYS, _new_array)
 
 
 # SciPy.
-
-
-class _Wrapper(StandIn):
-    """It answers for a library's object, also to `isinstance`."""
-
-    def __init__(self, original: Any) -> None:
-        self._original = original
-
-    def __getattribute__(self, name: str) -> Any:
-        return type(self._original) if name == "__class__" else super().__getattribute__(name)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._original, name)
 
 
 class _SparseMatrix(_Wrapper):
@@ -171,57 +179,52 @@ class _SparseMatrix(_Wrapper):
     def __matmul__(self, other: Value) -> Value:
         if isinstance(other := known(other), Symbol):
             return matrix_times(self._original, other)
-        return _on_sparse(operator.matmul, self, other)
+        return self._in_scipy(operator.matmul, self, other)
 
     def __rmatmul__(self, other: Value) -> Value:
         if isinstance(other := known(other), Symbol):
             return times_matrix(self._original.T, other)
-        return _on_sparse(operator.matmul, other, self)
+        return self._in_scipy(operator.matmul, other, self)
 
     def __mul__(self, other: Value) -> Value:
         is_product = np.ndim(other) and isinstance(self._original, sys.modules["scipy.sparse"].spmatrix)
-        return self @ other if is_product else _on_sparse(operator.mul, self, other)
+        return self @ other if is_product else self._in_scipy(operator.mul, self, other)
 
     def __rmul__(self, other: Value) -> Value:
-        return _on_sparse(operator.mul, other, self)
+        return self._in_scipy(operator.mul, other, self)
 
     def __truediv__(self, other: Value) -> Value:
-        return _on_sparse(operator.truediv, self, other)
+        return self._in_scipy(operator.truediv, self, other)
 
     def __add__(self, other: Value) -> Value:
-        return _on_sparse(operator.add, self, other)
+        return self._in_scipy(operator.add, self, other)
 
     def __sub__(self, other: Value) -> Value:
-        return _on_sparse(operator.sub, self, other)
+        return self._in_scipy(operator.sub, self, other)
 
     def __neg__(self) -> Value:
-        return _on_sparse(operator.neg, self)
+        return self._in_scipy(operator.neg, self)
 
     def __getitem__(self, key: Value) -> Value:
-        return _on_sparse(operator.getitem, self, key)
+        return self._in_scipy(operator.getitem, self, key)
 
     dot = __matmul__
 
     @property
     def T(self) -> _SparseMatrix:
-        return _SparseMatrix(self._original.T)
+        return _SparseMatrix(self._graph, self._original.T)
 
-
-def _on_sparse(function: Function, *operands: Value) -> Value:
-    """Leave an operation on constants to SciPy."""
-    real = [each._original if type(each) is _SparseMatrix else known(each) for each in operands]
-    if holds_symbols(real):
-        raise TypeError("A sparse matrix can only be multiplied by a path's vector.")
-    result = function(*real)
-    return _SparseMatrix(result) if hasattr(result, "tocsr") else result
+    def _in_scipy(self, function: Function, *operands: Value) -> Value:
+        """Leave an operation on constants to SciPy."""
+        real = [each._original if type(each) is _SparseMatrix else known(each) for each in operands]
+        if holds_symbols(real):
+            raise TypeError("A sparse matrix can only be multiplied by a path's vector.")
+        result = function(*real)
+        return _SparseMatrix(self._graph, result) if hasattr(result, "tocsr") else result
 
 
 class _Curve(_Wrapper):
     """An interpolant, which is called once for all the paths."""
-
-    def __init__(self, graph: Graph, curve: Function) -> None:
-        super().__init__(curve)
-        self._graph = graph
 
     def __call__(self, x: Value, *arguments: Value, **options: Value) -> Value:
         def curve(points: Value) -> Value:

@@ -7,6 +7,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -135,6 +136,7 @@ RARE = {
     "isinstance": (lambda x: -x * (2 if isinstance(x[0], float) and x[0] > 2 else 1), "numba"),
     "identity": (lambda x: -x * (2 if x[0] > 2 and is_fast(SETTINGS["mode"]) else 1), "numba"),
     "an error that is not met": (guards_its_input, "numba"),
+    "a list": (lambda x: -x * np.logical_and([x[0] + 1, 0, 1], 2), "numba"),
     "math.remainder": (lambda x: -x - (math.remainder(x[1], 1.5) if x[0] > 2 else 0), "python"),
     "except": (catches, "python"),
     "suppress": (suppresses, "python"),
@@ -206,6 +208,11 @@ class MoreJumps(Jumps):
         return super().__call__(x) - x
 
 
+class Kick:
+    def __rmul__(self, x):
+        return x + OWN.poisson(1e-9)
+
+
 def draw_from(settings):
     return settings.source.poisson(1e-9)
 
@@ -221,6 +228,7 @@ def draws_in_python(x):
 
 
 NOISE, SLOTTED, POISSON = Noise(OWN), Slotted(OWN), OWN.poisson
+KICK, MANY, READ_ONLY = Kick(), [0.0] * 2000 + [OWN], MappingProxyType({"source": OWN})
 VECTORISED = np.vectorize(lambda x: -x + OWN.poisson(1e-9))
 DRAWING = {
     "Python's": lambda x: -x + random.gauss(0, 1),
@@ -236,6 +244,9 @@ DRAWING = {
     "a slot": lambda x: -x + draw_from(SLOTTED),
     "a class": lambda x: -x + draw_from(Jumps),
     "a base class": MoreJumps(),
+    "an operator": lambda x: -1.0 * KICK - x,
+    "a long list": lambda x: -x + MANY[-1].poisson(1e-9),
+    "a library's container": lambda x: -x + READ_ONLY["source"].poisson(1e-9),
     "an import": imports_its_own,
     "np.vectorize": VECTORISED,
     "late, and untraced": draws_in_python,

@@ -84,6 +84,10 @@ def reverting(t, x, parameters, scale):
     return scale * (pull**3 if parameters["kind"] == "cubic" else pull)
 
 
+def octaves(x, count=3):
+    return math.sin(x[0]) * x + (octaves(2 * x, count - 1) / 2 if count else 0)
+
+
 def with_walls(x):
     force = -x
     force[x > 1] = -10
@@ -175,6 +179,7 @@ DRIFTS = {
     "defaults": (lambda t, x, p=PARAMETERS: -p["rates"] * x, "numba"),
     "records": (lambda x: SETTINGS.matrix @ x / SETTINGS.rate + CONSTANTS.table[int(x[0] > 0)], "numba"),
     "asarray": (lambda x: np.asarray(ROWS) @ np.asarray(x, dtype=np.float64) + np.array(x, copy=True), "numba"),
+    "recursion": (octaves, "numba"),
     "masks": (with_walls, "numba"),
     "particles": (particles, "numba"),
     "pairs": (repelling, "numba"),
