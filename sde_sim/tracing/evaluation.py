@@ -64,13 +64,15 @@ class Arrays:
 
     def _operation(self, node: Node) -> Function:
         match node:
+            case Input(size=size, name=name, offset=0):  # A slice of a tensor costs as much as a sum of two.
+                return lambda inputs: value if (value := inputs[name]).shape[1] == size else value[:, :size]
             case Input(size=size, name=name, offset=offset):
                 return lambda inputs: inputs[name][:, offset : offset + size]
             case Constant():
                 constant = self.array(node.values[None])
                 return lambda inputs: constant
             case Apply():
-                return partial(self.apply, node.function)
+                return self.elementwise(node.function)
             case Gather():
                 indices = self.indices(node.indices)
                 return lambda *sources: (self.joined(self.aligned(sources)) if sources[1:] else sources[0])[:, indices]
@@ -117,8 +119,8 @@ class Arrays:
     def joined(self, values: Sequence[Value], axis: int = 1) -> Value:
         return np.concatenate(values, axis)
 
-    def apply(self, function: Function, *operands: Value) -> Value:
-        return function(*operands).astype(self.dtype, copy=False)
+    def elementwise(self, function: Function) -> Function:
+        return lambda *operands: function(*operands).astype(self.dtype, copy=False)
 
     def reduce(self, ufunc: np.ufunc, value: Value) -> Value:
         return ufunc.reduce(value, axis=-1)
@@ -145,9 +147,12 @@ class SymbolArrays(Arrays):
         super().__init__()
         self._graph = graph
 
+    def elementwise(self, function: Function) -> Function:
+        return partial(self.apply, function)
+
     def apply(self, function: Function, *operands: Value) -> Value:
         if not any(isinstance(operand, Symbol) for operand in operands):
-            return super().apply(function, *operands)
+            return super().elementwise(function)(*operands)
         return recorded(self._graph, function, operands, FLOAT)
 
     def product(self, matrix: Value, vectors: Value) -> Value:

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -37,7 +37,7 @@ class Place(NamedTuple):
 class Instruction(NamedTuple):
     """An operation on one entry. An operand is a place in memory, or the position of an earlier instruction."""
 
-    kind: type[Node]  # Apply, Reduce or Lookup
+    kind: type  # Apply, Reduce or Lookup
     function: Function
     operands: tuple[Place | int, ...]
     result: Place | None
@@ -135,8 +135,7 @@ class _Arranger:
 
         for node in program.nodes:
             operands = [moved[operand] for operand in node.operands]
-            if operands:
-                node = replace(node, operands=tuple(map(in_work, operands) if isinstance(node, Gather) else operands))
+            node = node.reading(map(in_work, operands) if isinstance(node, Gather) else operands)
             moved.append(len(nodes))
             nodes.append(node)
         outputs = {}

@@ -6,8 +6,8 @@ the symbols, and end with the trace. Truth values are the numbers 0 and 1.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -31,6 +31,13 @@ class Untraceable(BaseException):
 class Node:
     size: int
     operands: tuple[int, ...]  # the positions of earlier nodes
+
+    def reading(self, operands: Iterable[int]) -> Node:
+        """Return the same operation on other operands."""
+        operands = tuple(operands)
+        if operands == self.operands:
+            return self
+        return type(self)(self.size, operands, *map(self.__getattribute__, self.__match_args__[2:]))
 
 
 @dataclass(eq=False, slots=True)
@@ -144,10 +151,7 @@ def pruned(nodes: list[Node] | tuple[Node, ...], outputs: Mapping[str, int]) -> 
         if position in needed:
             needed.update(nodes[position].operands)
     moved = {old: new for new, old in enumerate(sorted(needed))}
-    kept = [nodes[old] for old in moved]
-    for new, node in enumerate(kept):
-        if node.operands:
-            kept[new] = replace(node, operands=tuple(moved[operand] for operand in node.operands))
+    kept = (nodes[old].reading(map(moved.__getitem__, nodes[old].operands)) for old in moved)
     return Program(tuple(kept), {name: moved[position] for name, position in outputs.items()})
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -62,15 +61,17 @@ class TorchArrays(Arrays):
     def joined(self, values: Sequence[Value], axis: int = 1) -> Value:
         return torch.cat(list(values), axis)
 
-    def apply(self, function: Function, *operands: Value) -> Value:
+    def elementwise(self, function: Function) -> Function:
         if function is np.where:
-            return torch.where(operands[0] != 0, operands[1], operands[2])
-        name = getattr(function, "__name__", None)
+            return lambda condition, yes, no: torch.where(condition != 0, yes, no)
+        name = getattr(function, "__name__", "")
         if name not in _IN_TORCH:
-            return self.array(function(*map(self.to_numpy, operands)))
+            return lambda *operands: self.array(function(*map(self.to_numpy, operands)))
         name = _TORCH_NAMES.get(name, name)
-        result: Any = (getattr(torch, name, None) or getattr(torch.special, name))(*operands)
-        return result if result.dtype == self._dtype else result.to(self._dtype)
+        in_torch: Function = getattr(torch, name, None) or getattr(torch.special, name)
+        if name.startswith(("eq", "less", "greater", "not_equal", "logical")):
+            return lambda *operands: in_torch(*operands).to(self._dtype)
+        return in_torch
 
     def reduce(self, ufunc: np.ufunc, value: Value) -> Value:
         return _REDUCTIONS[ufunc](value, -1)

@@ -92,14 +92,12 @@ def _compiled_step(
         row = [input_symbol(graph, SHARED, (), column) for column in range(TABLE_WIDTH)]
         constants = {name: input_symbol(graph, name, ()) for name in varying} | dict(known)
         state = _SymbolicMoments({key: input_symbol(graph, str(key), ()) for key in keys}, constants)
-        take_step(
-            state, structure, step_settings(row), ModeSettings(*(constants[name] for name in ModeSettings._fields))
-        )
+        modes = ModeSettings(*(constants[name] for name in ModeSettings._fields))
+        take_step(state, structure, step_settings(row), modes)
         reported = structure.reported
         loss = constants["loss_weight"] * (state.means[reported] ** 2 + state.covariance(reported, reported))
-        return {str(key): state.covariance(*key) if len(key) == 2 else state.means[key[0]] for key in keys} | {
-            "sum": loss
-        }
+        moments = {str(key): state.covariance(*key) if len(key) == 2 else state.means[key[0]] for key in keys}
+        return moments | {"sum": loss}
 
     def simplified(graph: Graph) -> dict[str, Number]:
         inputs = {name: input_symbol(graph, name, (1, width)) for name, width in program.widths.items()}
