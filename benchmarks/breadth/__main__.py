@@ -1,9 +1,9 @@
-"""Seventy-one workloads, each beside the peers that a user would write.
+"""Workloads, each beside the peers that a user would write.
 
-Names that begin with p_ are other people's SDEs, i_ our interfaces on small and large input, and s_ studies.
-Times are CPU time on one thread, after a warm-up. So the peers' compilation is left out, and whatever we repeat in each
-call is in. A lead is the fastest peer's time over ours. z is the largest z-score of the end means and variances against
-the first peer; 3 to 4 is usual for large d. It needs the `bench` and `torch` extras.
+Names that begin with p_ are other people's SDEs, i_ our interfaces on small and large input, s_ studies, and u_ SDEs
+that were not used in tuning. Times are CPU time on one thread, after a warm-up. So the peers' compilation is left out,
+and whatever we repeat in each call is in. A lead is the fastest peer's time over ours. z is the largest z-score of the
+end means and variances against the first peer; 3 to 4 is usual for large d. It needs the `bench` and `torch` extras.
 """
 
 import argparse
@@ -23,7 +23,7 @@ ONE_THREAD = {
 
 def main() -> None:
     parser = argparse.ArgumentParser("python benchmarks/breadth", description=__doc__, allow_abbrev=False)
-    parser.add_argument("patterns", nargs="*", default=["*"], help="such as p_heston or 'i_opt_*'; by default all")
+    parser.add_argument("patterns", nargs="*", default=["[pis]_*"], help="such as p_heston; by default all but 'u_*'")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--save", type=Path, metavar="FILE", help="store the times as JSON")
     mode.add_argument("--ours", type=Path, metavar="FILE", help="time only our side, against the stored peers' times")

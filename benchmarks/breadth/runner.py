@@ -17,11 +17,11 @@ from timing import hardware, report_targets, seconds
 
 from sde_sim.integrate.step_error import MomentPilot
 
-from . import interfaces, optimizers, sdes, studies
+from . import interfaces, optimizers, sdes, studies, untuned
 from .report import HEADER, Row, draw, report_leads
 from .workload import Answer, Contest, Workload
 
-WORKLOADS = [*sdes.WORKLOADS, *interfaces.WORKLOADS, *optimizers.WORKLOADS, *studies.WORKLOADS]
+WORKLOADS = [*sdes.WORKLOADS, *interfaces.WORKLOADS, *optimizers.WORKLOADS, *studies.WORKLOADS, *untuned.WORKLOADS]
 WORTH_THREADS = 0.01  # seconds on one thread
 
 

@@ -11,6 +11,16 @@ z ← Φ z + B ξ for z = (y, m), the covariance steps by P ← Φ P Φᵀ + B V
 
 Shuffling makes an epoch's noise independent draws less their mean. So beside the covariance P under independent draws
 goes the response r to a constant ξ since the epoch began, and the true covariance is P − r rᵀ.
+
+The modes are those of the preconditioned Hessian, for the optimizer's preconditioner Q and the gradient noise S. The
+learning rate is in `free` and `load`. A probe's *quadrature* is some curvatures h with weights, which stand for the
+modes along that probe. The run feeds back into itself, through three numbers that all the modes share:
+
+    noise level = 1 + noise_per_loss·(noise loss + the change in the mean path's loss)        a factor on Var ξ
+    v ← v + weight·((tr(Q S)·Var ξ + Σ h² Var y + balanced_by_decay) / Σ Q v₀ − v)            in units of v₀
+    scale = 1 / (sensitivity·√v + 1 − sensitivity)                                            (√v₀ + eps) / (√v + eps)
+
+Here v₀ is v at the checkpoint.
 """
 
 import math
@@ -47,20 +57,20 @@ class Feedback(NamedTuple):
     square_weight: float  # 1 − β₂
     v_bias: float  # β₂^steps_taken if the optimizer corrects v for it, and otherwise 0
     sensitivity: float  # √v / (√v + eps)
-    inverse_second_moment: float  # 1 / Σ Q v
+    inverse_second_moment: float  # 1 / Σ Q v₀, where the sum is over the weights
     noise: float  # tr(Q S)
-    balanced_by_decay: float  # the squared mean gradient that never dies out
+    balanced_by_decay: float  # the squared mean gradient that stays at rest, where it cancels the weight decay
     noise_per_loss: float  # the noise's relative change for each unit of loss
     largest_fall: float  # the noise follows the mean path's loss no further down than this
 
 
 class Quadratures(NamedTuple):
-    """All the quadratures of `Modes`, one in each row."""
+    """The quadratures of `statistics.Modes`, with a row for each sample, rule and probe."""
 
     curvatures: Array  # (rows, nodes)
     noise_weights: Array  # (rows, nodes)
-    gradient_weights: Array  # (rows, nodes): the mean gradient's, which give the path without noise
-    shares: Array  # (rows,): each row's part in the best estimate
+    gradient_weights: Array  # (rows, nodes): the mean gradient's, times `shares`, for the path without noise
+    shares: Array  # (rows,): each row's weight in the estimate; the others serve only its error bar
 
 
 def _advance(
@@ -87,10 +97,10 @@ def _advance(
         loss_change = best_noise_loss + max(mean_loss_change, -feedback.largest_fall)
         noise_level = max(1 + feedback.noise_per_loss * loss_change, _LEAST_NOISE_LEVEL)
         variance = noise_level * (step.last_variance if epoch_ends else step.variance)
-        constant = math.sqrt(noise_level * step.cancelled)
+        cancelled_std = math.sqrt(noise_level * step.cancelled)
 
         # v follows the squared gradient, with Adam's bias correction. The step goes as 1 / (√v + eps).
-        squared_gradient = feedback.noise * (variance - constant**2) + motion + feedback.balanced_by_decay
+        squared_gradient = feedback.noise * (variance - cancelled_std**2) + motion + feedback.balanced_by_decay
         v_bias = v_bias * (1 - feedback.square_weight) if v_bias > 1e-12 else 0.0  # subnormal numbers are slow
         v_weight = feedback.square_weight / (1 - v_bias)
         relative_v += v_weight * (squared_gradient * feedback.inverse_second_moment - relative_v)
@@ -110,8 +120,8 @@ def _advance(
             y_m = y_from_y * ym[i] + y_from_m * mm[i]
             m_y = m_from_y * yy[i] + m_from_m * ym[i]
             m_m = m_from_y * ym[i] + m_from_m * mm[i]
-            new_ry = y_from_y * ry[i] + y_from_m * rm[i] + y_from_g * constant
-            new_rm = m_from_y * ry[i] + m_from_m * rm[i] + m_from_g * constant
+            new_ry = y_from_y * ry[i] + y_from_m * rm[i] + y_from_g * cancelled_std
+            new_rm = m_from_y * ry[i] + m_from_m * rm[i] + m_from_g * cancelled_std
             new_yy = y_y * y_from_y + y_m * y_from_m + variance * y_from_g * y_from_g
             # When an epoch ends, r rᵀ is taken out of P, and r starts again.
             yy[i] = new_yy - reset * new_ry * new_ry
@@ -126,6 +136,7 @@ def _advance(
             motion += shares[i] * h * h * y_variance
 
             # The mean path answers a unit mean gradient, so its loss changes by y + (h + decay) y² / 2.
+            # That gradient includes the weight decay, so this curvature does too.
             new_mean = y_from_y * mean_y[i] + y_from_m * mean_m[i] + y_from_g
             mean_m[i] = m_from_y * mean_y[i] + m_from_m * mean_m[i] + m_from_g
             mean_y[i] = new_mean

@@ -217,16 +217,16 @@ class _Driver(Generic[EnsembleT]):
 
     def _run_block(self, block: Block, report: Callable[[int], None]) -> None:
         ensemble = self._launch(block)
-        recorder = _Recorder(ensemble, block, [each for each in self._point_observers if each.wants(block)])
+        sampler = _Sampler(ensemble, block, [each for each in self._point_observers if each.wants(block)])
         step = 0
         steps_per_call = max(int(_FIRST_CALL / (self._path_cost * block.shape[0])), 1)
         stops = heapq.merge(*(zip(each.save_steps(), repeat(i)) for i, each in enumerate(self._observers)))
         with np.errstate(over="ignore", invalid="ignore"):  # Each kind of run reports its own divergence.
-            recorder.show_start()
+            sampler.show_start()
             for stop, index in chain(stops, [(self._steps, -1)]):
                 while step < stop:
                     began = time.perf_counter()
-                    taken = recorder.advance(step, min(steps_per_call, stop - step))
+                    taken = sampler.advance(step, min(steps_per_call, stop - step))
                     if taken == steps_per_call and time.perf_counter() - began < _CALL_SECONDS:
                         steps_per_call *= 2
                     step += taken
@@ -240,7 +240,7 @@ class _Driver(Generic[EnsembleT]):
         return max([self._updates_done / self._updates, *(observer.share_done for observer in self._observers)])
 
 
-class _Recorder:
+class _Sampler:
     """Advances one block, and hands each `PointObserver` the points of its own steps."""
 
     def __init__(self, ensemble: Any, block: Block, observers: list[PointObserver[object]]) -> None:

@@ -47,7 +47,7 @@ class Correction(Protocol):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class RunPlan:
-    """Everything about a run, decided before its first step."""
+    """What a run is to step, measure and report. `run_paths` decides how."""
 
     # What to step.
     dynamics: Dynamics

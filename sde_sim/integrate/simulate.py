@@ -35,7 +35,9 @@ from .step_error import MomentPilot
 from .stepper import State, Stepper
 from .systematic_errors import LinearErrors
 
-_THINNING = 7  # It is odd, so that it cannot fall in step with an oscillation of period two.
+# Moments are summed once in this many steps. It is odd, so that it cannot fall in step with an oscillation of
+# period two.
+_THINNING = 7
 _FEWEST_TRACED_UPDATES = 3e7  # A traced product with a matrix is about twice as quick as the fused kernel's.
 _FEWEST_FUSED_STATES = 64  # paths × coordinates; the linear kernels step 256 at a time, however few there are
 _SAMPLED_INCREMENTS = 2**14
@@ -189,7 +191,8 @@ def _plan_solver(
     solver = choose_solver(method, SDE(process, start, options.tensor_device), dt, increments)
     # The products of d coupled coordinates cost about as much as d / 4 steps.
     thinning = _THINNING if solver.is_independent else max(_THINNING, process.dim // 4 | 1)
-    length = RunLength.as_given(options, default_paths(process.dim, coupled=False), thinning)
+    paths = default_paths(process.dim, coupled=False)  # No verdict on a whole covariance is planned for.
+    length = RunLength.as_given(options, paths, thinning)
     pilot = partial(MomentPilot, solver, length, options) if increments is None else None
     return RunPlan(
         dynamics=solver,

@@ -59,7 +59,8 @@ class Solver(Stepper):
     uses_levy_area: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
-        SOLVERS[cls.name] = cls
+        if "name" in vars(cls):  # A subclass must not take its parent's place.
+            SOLVERS[cls.name] = cls
 
     def __init__(self, sde: SDE, dt: float, brownian: Brownian | None = None, start_time: float = 0.0) -> None:
         self.sde = sde

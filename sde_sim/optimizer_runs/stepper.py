@@ -28,7 +28,8 @@ class OptimizerStepper(Stepper):
         self.problem = problem
         self.size = size
         self.reported = "average" if spec.average else "x"
-        # The limit holds for the whole state, in which a second moment is the square of a length.
+        # The limit holds for the whole state, in which a second moment is the square of a length. The bounds
+        # keep it above any ordinary gradient's square, and its own square finite.
         self.largest_value = min(max(spec.divergence_distance, 1e12), 1e75) ** 2
         self._spec = spec
         self._batch_size = batch_size
@@ -52,12 +53,13 @@ class OptimizerStepper(Stepper):
     def moved(self, shared: Value, state: State, gradient: Value) -> State:
         """Return the next state, for a gradient that has been drawn."""
         spec, x = self._spec, state["x"]
-        moved = spec.rule.on_symbols(shared, {**state, "gradient": gradient, "scale": spec.scale, "decay": spec.decay})
-        # A NaN in the gradient must reach x, whatever the rule makes of it.
-        moved["x"] = x + (moved.pop("change") + (gradient - gradient))
+        groups = {"scale": spec.scale, "decay": spec.decay}  # each coordinate's factor on lr, and its weight decay
+        after = spec.rule.on_symbols(shared, {**state, **groups, "gradient": gradient})
+        # The difference is 0 unless the gradient is not finite, which must reach x whatever the rule makes of it.
+        after["x"] = x + (after.pop("change") + (gradient - gradient))
         if spec.average:
-            moved["average"] = state["average"] + shared[AVERAGE_WEIGHT] * (moved["x"] - state["average"])
-        return moved
+            after["average"] = state["average"] + shared[AVERAGE_WEIGHT] * (after["x"] - state["average"])
+        return after
 
     def divergence(self, step: int, before: Array) -> DivergenceError:
         return self._spec.divergence(step)
@@ -90,6 +92,7 @@ def problem_and_start(
         if optimizer.shuffles:
             raise InputError('escape and tail_index draw independent batches. Use sampling="replacement".')
         start, options = options.with_start(x0, quadratic.location)
+        # At a center the gradient balances the weight decay, so it depends on the optimizer.
         problem = replace(quadratic, gradient_at_location=gradient_at_location(quadratic, optimizer))
     if is_heavy(tail_index):
         problem = HeavyTailed(problem, tail_index)

@@ -21,7 +21,7 @@ _LANCZOS_VECTORS = 8  # of length d, alive at the peak of a step
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
-    """What is known beyond the curvature, where a quadratic was measured at a model's weights."""
+    """What else is known of the model at whose weights a quadratic was measured. It does not hold those weights."""
 
     gradient: Array  # of the mean loss at those weights
     is_network: bool  # whether the model's outputs are nonlinear in the weights
@@ -31,10 +31,10 @@ class Measurement(NamedTuple):
     """What measuring an operator or a model gives, under the names that `Quadratic` has for it."""
 
     curvature: Curvature
-    noise: Array | None = None
-    center: ArrayLike | None = None
-    center_norm: float | None = None
-    samples: int | None = None
+    noise: Array | None = None  # the covariance of one example's gradient
+    center: ArrayLike | None = None  # the weights about which the optimizer settles
+    center_norm: float | None = None  # their length, where a spectrum has no place for more
+    samples: int | None = None  # the number of training examples
     checkpoint: Checkpoint | None = None
 
 
@@ -63,7 +63,7 @@ def measure_operator(
         center_norm = float(np.linalg.norm(check.vector("center", center, dim)))
     with Progress(progress, "Lanczos") as display:
         nodes, weights = quadrature.nodes_and_weights(hessian, display)
-    spectrum = SpectrumNodes.checked(nodes, None, weights, dim).curvature(negative, floor)
+    spectrum = SpectrumNodes.checked(nodes, multiplicities=None, weights=weights, dim=dim).curvature(negative, floor)
     return Measurement(spectrum, center_norm=center_norm)
 
 

@@ -6,8 +6,8 @@ There are three tiers:
 2. It needs the value of the time, as `table.loc[t]` does. It is traced again at each step, for all the paths at once.
 3. It is called for each path.
 
-A run holds the first tier against plain calls at some of its points. Where they differ, the function takes a lower
-tier, and the run begins again.
+A run holds the first two tiers against plain calls at some of its points. Where they differ, the function takes the
+last, and the run begins again.
 """
 
 from __future__ import annotations

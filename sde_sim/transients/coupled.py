@@ -1,4 +1,7 @@
-"""The recursion for coordinates that act on each other. A step costs O(d³), and O(n d²) more for least squares."""
+"""The recursion for coordinates that act on each other. A step costs O(d³), and O(n d²) more for least squares.
+
+`recursion.py` has the step's equations. This file supplies the operations on covariances that it is written in.
+"""
 
 from collections.abc import Mapping
 
@@ -33,6 +36,7 @@ class CoupledRecursion:
         self._block("x", "x")[:] = system.start.covariance_operator.matrix
         if system.structure.averaged:
             self.assign("average", system.start.mean, {"x": 1.0})
+        # A large step is slow, and progress and Ctrl-C are seen only between calls.
         self.steps_per_call = max(1, int(64 / (1 + (size / 40) ** 2)))
 
     def _block(self, first: str, second: str) -> Array:
@@ -42,6 +46,8 @@ class CoupledRecursion:
         return self._block(first, second).diagonal().copy()
 
     def assign(self, name: str, mean: Number, factors: Mapping[str, Number]) -> None:
+        """Set a variable to Σ factor·source. Its covariance with any z is then Σ factor·Cov(source, z)."""
+
         def combined(matrix: Array) -> Array:
             return np.asarray(sum(factor * matrix[:, self._blocks[source]] for source, factor in factors.items()))
 
@@ -59,7 +65,7 @@ class CoupledRecursion:
         system = self._system
         x = self.means["x"]
         noise = self._noise
-        if system.examples is not None:  # S is then a mean over the law of x.
+        if system.examples is not None:  # Then b S = C(E x) + Cov((Hᵢ − H)(x − E x)), over the examples i.
             at_mean = system.examples.covariance(x + system.modes.location)
             noise = (at_mean + system.examples.curvature_noise(Dense(self._block("x", "x")))) / system.batch_size
         rows = self._curvature @ self._matrix[self._blocks["x"]]
@@ -71,7 +77,7 @@ class CoupledRecursion:
 
         Cov(δgᵢ², δgⱼ²) = 2 Cov(gᵢ, gⱼ)² + κ(i, i, j, j),        Cov(δgᵢ, δgⱼ²) = κ(i, j, j).
 
-        The second also links δg² to the 2 ḡ δg that v holds already.
+        The second also links δg² to the 2 ḡ δg that v holds already, which adds 2 ḡᵢ κ(i, j, j) and its transpose.
         """
         system = self._system
         variance = 2 * self._block("g", "g") ** 2
@@ -87,7 +93,7 @@ class CoupledRecursion:
         gradients = self._block("g", "g")
         deviations = np.sqrt(np.maximum(gradients.diagonal(), 1e-300))
         correlations = gradients / deviations / deviations[:, None]
-        # A high power roughly follows the nonlinear part of the arcsine law for the correlation of two signs.
+        # Two signs have the correlation (2/π) arcsin ρ. Less its linear term and scaled to 1, it is roughly ρ⁵.
         self._block("x", "x")[:] += np.sqrt(np.outer(variance, variance)) * correlations**5
 
     def advance(self, table: Array) -> Array:

@@ -9,6 +9,7 @@ import pytest
 import scipy
 
 import sde_sim as ss
+from sde_sim.integrate.solvers import SOLVERS
 
 GBM = ss.Diffusion(drift=lambda t, x: 2 * x, diffusion=lambda t, x: x)
 NOISE = np.array([[0.3, 0.1], [0.2, 0.5]])
@@ -252,3 +253,11 @@ def test_an_optimizers_memory_does_not_grow_with_the_steps_either(kind):
 
     peaks = [peak_bytes(lambda steps=steps: run(steps))[1] for steps in (10, 150_000, 600_000)]
     assert peaks[2] < 1.5 * peaks[1]
+
+
+def test_a_subclass_without_a_name_does_not_replace_its_parent():
+    class Still(SOLVERS["euler"]):
+        def step(self, t, x, noise):
+            return x + 0 * noise.dw
+
+    assert ss.simulate(ss.Diffusion(lambda x: -x, 0.0), x0=1, dt=0.5, steps=1, paths=1).final.item() == 0.5

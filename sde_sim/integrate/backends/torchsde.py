@@ -45,11 +45,11 @@ class SdeintEnsemble(FusedEnsemble):
         self._shifts = (points - self._anchor).to(precision).to(device)
         noise_factor = to_device(step.noise_factor, device, precision)
         mixing = noise_factor if noise_factor.ndim == 2 else None
-        # With diagonal noise and only f and g, torchsde's check of the SDE draws nothing from torch's global generator.
+        # `UnitIncrements` applies any matrix, so torchsde sees diagonal noise. Its check of an SDE with other noise
+        # would draw from torch's global generator.
         diffusion = noise_factor if mixing is None else noise_factor.new_ones(len(noise_factor))
-        self._sde = LinearSDE(
-            -self._change.to(precision).to(device), diffusion, noise_factor.new_zeros(len(noise_factor))
-        )
+        drift = -self._change.to(precision).to(device)  # A `LinearSDE` moves by forcing − drift·y.
+        self._sde = LinearSDE(drift, diffusion, noise_factor.new_zeros(len(noise_factor)))
         self._brownian = UnitIncrements(self._shifts, mixing, block, key)
         self._edges = block.edges
         self._thinning = step.thinning
@@ -115,10 +115,10 @@ class UnitIncrements(torchsde.BaseBrownian):
             # torch's CPU generator would take most of a step's time, and keeps only 32 bits of a seed.
             from .numba.noise import fill_normals, seed_streams
 
-            halves = like.new_empty((2, (paths * motions + 1) // 2))
-            streams = seed_streams(seed, 0, 1, 0, halves.shape[1])
-            buffer = halves.numpy()
-            self._normals = halves.view(-1)[: paths * motions].view(paths, motions)
+            pairs = like.new_empty((2, (paths * motions + 1) // 2))  # A stream gives two draws at a time.
+            streams = seed_streams(seed, first_pair=0, pairs=1, first_coordinate=0, coordinates=pairs.shape[1])
+            buffer = pairs.numpy()
+            self._normals = pairs.view(-1)[: paths * motions].view(paths, motions)
             self._redraw = lambda: fill_normals(streams, buffer)
         else:
             generator = torch.Generator(like.device).manual_seed(int(seed))
