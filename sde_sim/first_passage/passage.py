@@ -57,7 +57,7 @@ class _Progress(NamedTuple):
     """How far a block has come."""
 
     steps: int = 0
-    work: float = 0.0
+    work: Array | float = 0.0  # of each of its groups
     stopped: int = 0  # paths
 
 
@@ -70,12 +70,7 @@ class FirstPassage(Observer[TracedEnsemble, Passages]):
         step_work = launcher.path_cost * max(layout.paths, _FEWEST_COSTED_PATHS) + launcher.step_cost
         self.most_steps = WORK_LIMIT / step_work  # A longer run is not taken as given, and gets the default work.
         self._steps = int(min(steps, NO_END))
-        self._budget = math.inf  # for each path
-        if steps > self.most_steps:
-            if launcher.backend == "numba":  # Its blocks depend on the threads, so each gets what all could afford.
-                self._steps = min(self._steps, math.ceil(_DEFAULT_WORK / step_work))
-            else:
-                self._budget = _DEFAULT_WORK / layout.paths
+        self._budget = _DEFAULT_WORK / layout.paths if steps > self.most_steps else math.inf  # for each path
         self._exit_step = np.full(layout.paths, np.inf)
         self._boundary = np.zeros(layout.paths, int)
         # These know a block by its first path.
@@ -101,14 +96,24 @@ class FirstPassage(Observer[TracedEnsemble, Passages]):
         self._boundary[paths[stopped]] = boundaries_met(exits)
         remaining = len(paths) - len(exits["x"])
         last = self._progress.get(first_path, _Progress())
-        work = last.work + (step - last.steps) * (self.launcher.path_cost * len(paths) + self.launcher.step_cost)
+        sizes, step_work = self._step_work(block, paths)
+        work = last.work + (step - last.steps) * step_work
         self._progress[first_path] = _Progress(step, work, stopped=block.shape[0] - remaining)
-        budget = self._budget * block.shape[0]
-        self._share_of_budget = work / budget
-        if not remaining or step == self._steps or work >= budget:
+        self._share_of_budget = share = float((work / sizes).max() / self._budget)
+        if not remaining or step == self._steps or share >= 1:
             self._ended[first_path] = step if remaining else math.inf
         elif remaining < len(paths):
             ensemble.keep(~stopped)
+
+    def _step_work(self, block: Block, running: Array) -> tuple[Array, Array]:
+        """Return the size of each group of paths that has a budget of its own, and the work of that group's step."""
+        launcher = self.launcher
+        if launcher.backend != "numba":
+            return np.array([block.shape[0]]), np.array([launcher.path_cost * len(running) + launcher.step_cost])
+        # The blocks depend on the threads, and the groups do not. A group that has any paths left pays for a tile.
+        sizes, counts = np.diff(block.edges), np.diff(running.searchsorted(block.edges))
+        least = np.minimum(sizes * max(_FEWEST_COSTED_PATHS / self._paths, 1), _FEWEST_COSTED_PATHS)
+        return sizes, launcher.path_cost * np.maximum(counts, least * (counts > 0))
 
     def done(self, block: Block) -> bool:
         return block.paths.start in self._ended

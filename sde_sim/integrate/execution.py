@@ -1,7 +1,7 @@
 """From a `RunPlan` to a `Run`: choosing its observers, checking that it fits in memory, and gathering what they saw."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
@@ -19,16 +19,20 @@ from .autocorrelation import LaggedProducts
 from .backends.protocol import Launcher
 from .driver import FusedEnsemble, Observer, PointObserver
 from .moments import Moments
-from .observations import ObservedFunction, function_observer
+from .observations import MeansAtSteps, ObservedFunction, TimeAverage
 from .observers import LazyMoments, Quantiles, Trajectories, error_dtype, moment_observer
 from .options import RunOptions
 from .planning.lengths import RunLength
 from .run import Run, Statistics
 from .run_paths import Dynamics, Layout, run_paths
+from .sampling import stratified
 from .step_error import MomentPilot
 from .systematic_errors import MeasuredErrors, NoLaw, SystematicErrors
 
 _MOST_FINAL_VALUES = 2**24  # By default, more end states than this are not kept.
+_FREE_VALUES = 2**16  # Summing this many takes no time to speak of.
+_FEWEST_SUMMED_STEPS = 16
+_MOST_COUPLED_AT_EVERY_STEP = 64  # coordinates; the products of more would cost several times as much as the step
 _BYTES_PER_STATE = 160  # of a block that is being stepped, with its set-up
 _VARIANCES_ONLY = info(
     "variances-only",
@@ -58,6 +62,7 @@ class RunPlan:
 
     # What to measure, beyond what the options ask for.
     errors: SystematicErrors | None = None  # Without this model of them, the run measures its own.
+    is_forced: bool = False  # whether the step depends on the time, so that the paths may all oscillate together
     last_change: int = 0  # the step at which a schedule last changes a setting
     pilot: Callable[[Layout], MomentPilot] | None = None
     control_variates: Correction | None = None
@@ -106,18 +111,16 @@ class _Observers:
         _require_memory(plan, layout, len(kept_steps), keeps_final)
         end = length.total_steps
         begin = end - length.whole_periods(length.steps)
-        # The halves of a periodic law must have whole periods too.
-        spacing = (
-            length.period if 1 < length.period <= length.steps else 1 if layout.launcher.is_fused else length.thinning
-        )
+        averaged = range(begin + 1, end + 1)
         # Without a model of the errors, Geweke's test compares the first half with the whole.
-        self.moments = moment_observer(
-            layout, range(begin + spacing, end + 1, spacing), plan.summed_size, plan.errors is None
-        )
+        summed = _summed_steps(plan, layout, averaged)
+        self.moments = moment_observer(layout, summed, plan.summed_size, plan.errors is None)
         self.trajectories = Trajectories(kept_steps, length.paths, size) if kept_steps else None
         self.final = Trajectories([end], length.paths, size) if keeps_final else None
         self.functions = {
-            name: function_observer(function, plan.recorded_steps, range(begin + 1, end + 1), layout.edges, options.key)
+            name: MeansAtSteps(function, plan.recorded_steps, layout.edges)
+            if plan.recorded_steps
+            else TimeAverage(function, averaged, length.paths, options.key, is_forced=plan.is_forced)
             for name, function in functions.items()
         }
         self.lagged = None
@@ -130,6 +133,20 @@ class _Observers:
     def __iter__(self) -> Iterator[Observer[FusedEnsemble, object] | PointObserver[object] | None]:
         yield from (self.moments, self.trajectories, self.final, self.lagged, self.quantiles, self.pilot)
         yield from self.functions.values()
+
+
+def _summed_steps(plan: RunPlan, layout: Layout, steps: range) -> Sequence[int]:
+    """Return those of these steps after which the moments are summed."""
+    length = plan.length
+    if 1 < length.period <= length.steps:  # The halves of a periodic law must have whole periods too.
+        return steps[length.period - 1 :: length.period]
+    if layout.launcher.is_fused:
+        return steps
+    # No error bar would show what a sample of the times misses of a forcing, since all the paths share it.
+    if plan.is_forced and not (layout.launcher.coupled and plan.size > _MOST_COUPLED_AT_EVERY_STEP):
+        return steps
+    count = max(len(steps) // length.thinning, _FREE_VALUES // (length.paths * plan.size), _FEWEST_SUMMED_STEPS)
+    return stratified(steps, count + count % 2, plan.options.key)
 
 
 def _observed(plan: RunPlan) -> tuple[Layout, _Observers]:

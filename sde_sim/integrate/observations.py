@@ -19,6 +19,7 @@ from sde_sim.linalg import Axes
 from sde_sim.tracing.user_function import UserFunction
 
 from .driver import Block, PointObserver
+from .sampling import stratified
 
 _CHECKED_POINTS = 8
 _MOST_CALLS = 2**18  # for an average over time, unless the paths are so many that each gets too few
@@ -93,13 +94,6 @@ class ObservedFunction:
         return values.reshape(components.shape[:2] + self.shape)
 
 
-def function_observer(
-    function: ObservedFunction, recorded: range, averaged: range, edges: Array, key: int
-) -> PointObserver[Observation]:
-    """Return the observer of a function's mean at each `recorded` step or, without any, over those `averaged`."""
-    return MeansAtSteps(function, recorded, edges) if recorded else TimeAverage(function, averaged, int(edges[-1]), key)
-
-
 class MeansAtSteps(PointObserver[Observation]):
     """Finds a function's mean over the paths at each of some steps."""
 
@@ -133,20 +127,18 @@ class MeansAtSteps(PointObserver[Observation]):
 class TimeAverage(PointObserver[Observation]):
     """Finds a function's mean over the paths and over a range of steps.
 
-    Neighbouring steps are nearly equal, so one step is drawn from each of many equal stretches. That has no bias, even
-    where the law repeats with an epoch. If Python must be called for each point, the paths take turns at those steps.
+    It looks at a sample of the steps, or at all of them if the run `is_forced`. If Python must be called for each
+    point, the paths take turns at those steps.
     """
 
-    def __init__(self, function: ObservedFunction, steps: range, paths: int, key: int) -> None:
+    def __init__(self, function: ObservedFunction, steps: range, paths: int, key: int, *, is_forced: bool) -> None:
         self._function = function
-        count = min(len(steps), _MOST_SAMPLED_STEPS)
+        count = len(steps) if is_forced else min(len(steps), _MOST_SAMPLED_STEPS)
         self._turns = (
             1 if function.is_fast else max(min(count * paths // _MOST_CALLS, count // _FEWEST_CALLS_FOR_A_PATH), 1)
         )
         self._calls = count // self._turns  # for each path
-        count = self._calls * self._turns
-        places = (np.arange(count) + np.random.default_rng(key).random(count)) * len(steps) / count
-        self.steps = (steps.start + places.astype(int)).tolist()
+        self.steps = stratified(steps, self._calls * self._turns, key)
         require_memory(24 * paths * math.prod(function.shape), f"Observing {paths:,} paths", "Lower paths")
         self._sums = np.zeros((paths, *function.shape))
 

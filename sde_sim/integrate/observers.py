@@ -50,12 +50,15 @@ class Quantiles(Trajectories):
         return dict(zip(QUANTILE_LEVELS, np.quantile(self.result(), QUANTILE_LEVELS, axis=(0, 1)), strict=True))
 
 
-def moment_observer(layout: Layout, steps: range, size: int, with_first_half: bool) -> "FusedMoments | SummedMoments":
+def moment_observer(
+    layout: Layout, steps: Sequence[int], size: int, with_first_half: bool
+) -> "FusedMoments | SummedMoments":
     """Return an observer of the mean and covariance of all the paths after these steps, and after their first half.
 
     A fused kernel has its own thinning. It sums `size` numbers for each path, which may be more than its coordinates.
     """
     if layout.launcher.is_fused:
+        assert isinstance(steps, range)
         return FusedMoments(steps, size, layout, with_first_half)
     return SummedMoments(steps, layout)
 
@@ -63,7 +66,7 @@ def moment_observer(layout: Layout, steps: range, size: int, with_first_half: bo
 class SummedMoments(PointObserver[tuple[LazyMoments, LazyMoments]]):
     takes_tensors = True
 
-    def __init__(self, steps: range, layout: Layout) -> None:
+    def __init__(self, steps: Sequence[int], layout: Layout) -> None:
         self.steps = steps
         self._layout = layout
         self._ends = (len(steps) + 1) // 2, len(steps)

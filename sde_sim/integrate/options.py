@@ -112,7 +112,7 @@ class RunOptions:
         if x0 is None:
             return default, self
         start = check.real_array("x0", x0)
-        if start.ndim < 2:
+        if start.ndim < 2 and start.size in (1, default.size):
             return check.vector("x0", start, default.size), self
         if start.shape != (self.paths or len(start), default.size):
             expected = f"({default.size},) or ({self.paths or 'paths'}, {default.size})"

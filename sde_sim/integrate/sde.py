@@ -136,7 +136,7 @@ class _Constant:
     """A diffusion that is no function, with what a `UserFunction` would say of itself."""
 
     values: Array
-    reads_the_point = False
+    reads_the_point = reads_the_time = False
     is_entrywise = True
 
     def __call__(self, t: Value, points: Value) -> Array:
@@ -183,6 +183,10 @@ class SDE:
     def is_independent(self) -> bool:
         """Whether the coordinates are known not to act on each other."""
         return not self.has_matrix and self.drift.is_entrywise and self.diffusion.is_entrywise
+
+    @property
+    def reads_the_time(self) -> bool:
+        return self.drift.reads_the_time or self.diffusion.reads_the_time
 
     def times(self, diffusion: Value, dw: Value) -> Value:
         """Return the product of a value of the diffusion with Brownian increments, which have a row for each path."""

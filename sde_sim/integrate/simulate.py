@@ -35,9 +35,7 @@ from .step_error import MomentPilot
 from .stepper import State, Stepper
 from .systematic_errors import LinearErrors
 
-# Moments are summed once in this many steps. It is odd, so that it cannot fall in step with an oscillation of
-# period two.
-_THINNING = 7
+_THINNING = 7  # A solver's moments are summed about once in this many steps.
 _FEWEST_TRACED_UPDATES = 3e7  # A traced product with a matrix is about twice as quick as the fused kernel's.
 _FEWEST_FUSED_STATES = 64  # paths × coordinates; the linear kernels step 256 at a time, however few there are
 _SAMPLED_INCREMENTS = 2**14
@@ -179,7 +177,9 @@ def _plan_solver(
 ) -> RunPlan:
     start, options = options.with_start(x0, np.zeros(process.dim))
     if options.dt is None or options.steps is None:
-        raise InputError("Nothing says how fast this process moves or relaxes. Give dt and steps, or dt and until.")
+        raise InputError(
+            "Give dt and steps, or dt and until. Only a linear process, by Euler's or the exact method, has defaults."
+        )
     dt = options.dt
     notes: Notes = ()
     if increments is not None:
@@ -190,7 +190,7 @@ def _plan_solver(
         options = replace(options, keep_final=True)
     solver = choose_solver(method, SDE(process, start, options.tensor_device), dt, increments)
     # The products of d coupled coordinates cost about as much as d / 4 steps.
-    thinning = _THINNING if solver.is_independent else max(_THINNING, process.dim // 4 | 1)
+    thinning = _THINNING if solver.is_independent else max(_THINNING, process.dim // 4)
     paths = default_paths(process.dim, coupled=False)  # No verdict on a whole covariance is planned for.
     length = RunLength.as_given(options, paths, thinning)
     pilot = partial(MomentPilot, solver, length, options) if increments is None else None
@@ -199,6 +199,7 @@ def _plan_solver(
         start=start,
         length=length,
         options=options,
+        is_forced=solver.sde.reads_the_time,
         pilot=pilot,
         method=solver.name,
         dt=dt,

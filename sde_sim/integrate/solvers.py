@@ -119,7 +119,9 @@ class Solver(Stepper):
     def divergence(self, step: int, before: Array) -> DivergenceError:
         if self.given is not None:
             check.real_array("increments", self.given)  # They are looked at only now, since that takes a pass.
-        cause = self.sde.not_finite(self.time_at(step - 1), before) if len(before) else None
+        # Some solvers call the functions at the step's end too.
+        times = (self.time_at(step - 1), self.time_at(step)) if len(before) else ()
+        cause = next(filter(None, (self.sde.not_finite(t, before) for t in times)), None)
         if cause is None:
             cause = "a step may be unstable, or may land where drift or diffusion gives NaN, as a root does below zero"
         return DivergenceError(

@@ -208,6 +208,7 @@ def _run_on_any_problem(
         options=options,
         activity=f"Running {optimizer.label}",
         errors=NoLaw(why_no_law) if why_no_law else None,
+        is_forced=schedule.last_change > 0,
         last_change=schedule.last_change,
         has_quantiles=tail_index is not None,
         method="optimizer",

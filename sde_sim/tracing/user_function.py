@@ -110,6 +110,11 @@ class UserFunction:
         return None if self.program is None else "x" in self.program.widths
 
     @property
+    def reads_the_time(self) -> bool:
+        """Whether its value may depend on the time."""
+        return self.takes_time if self.program is None else SHARED in self.program.widths
+
+    @property
     def is_entrywise(self) -> bool:
         """Whether entry i of its value is known to depend on coordinate i alone."""
         return self.program is not None and self.program.is_entrywise(self.point.size)

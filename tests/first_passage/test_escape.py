@@ -71,7 +71,10 @@ def test_brownian_motion_leaves_a_ball_and_an_ellipse_on_time():
 def test_crossings_between_long_steps_are_counted():
     """For Brownian motion the bridge is exact, so the reflection principle holds at every step."""
     process = ss.Diffusion(lambda x: 0 * x, [3.0, 1.0], dim=2)
-    with pytest.warns(ss.AssumptionWarning, match="lower bound"):
+    with (
+        pytest.warns(ss.AssumptionWarning, match="too coarse"),
+        pytest.warns(ss.AssumptionWarning, match="lower bound"),
+    ):
         out = ss.escape(process, upper=[np.inf, 1], dt=0.5, max_time=2, paths=50_000, rng=0)
     assert scipy.stats.binomtest(out.censored, 50_000, 1 - 2 * scipy.stats.norm.sf(1 / np.sqrt(2))).pvalue > 1e-4
     assert out.times.max() == out.max_time == 2 and out.interval[1] == np.inf and "at least" in repr(out)
@@ -185,3 +188,11 @@ def test_the_survival_plot_shows_the_share_inside():
     out = ss.escape(OU, radius=1, rng=0)
     times, shares = ss.plot.survival(out).lines[0].get_data()
     np.testing.assert_allclose(shares, (out.times >= times[:, None]).mean(axis=1))
+
+
+def test_the_default_work_is_spent_on_the_paths_that_are_left(monkeypatch):
+    monkeypatch.setattr("sde_sim.first_passage.passage._DEFAULT_WORK", 8e7)  # about 200 steps of all the paths
+    process = ss.Diffusion(lambda x: 0 * x, 1.0)
+    one, two = (ss.escape(process, lower=-1, upper=1, dt=0.02, paths=50_000, threads=n, rng=0) for n in (1, 2))
+    assert one.censored == 0 and one.mean == pytest.approx(1, abs=0.03)
+    np.testing.assert_array_equal(one.times, two.times)

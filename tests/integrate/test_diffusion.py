@@ -173,3 +173,31 @@ def test_what_cannot_be_run_is_refused():
         ss.simulate(ss.Diffusion(fails_later, 1.0), x0=1.5, dt=0.1, steps=50, backend="torchsde", rng=0)
     with pytest.raises(ss.InputError, match="length 2"):
         ss.Diffusion(np.negative, [1, 2, 3], dim=2)
+
+
+@pytest.mark.filterwarnings("ignore::sde_sim.AssumptionWarning")
+@pytest.mark.parametrize("period", [7, 14, 35])
+def test_an_average_over_time_does_not_fall_in_step_with_a_forcing(period):
+    steps, x, path = 2100, 0.0, []
+    for t in range(steps):
+        path.append(x := 0.9 * x + np.cos(2 * np.pi * t / period))
+    process = ss.Diffusion(lambda t, x: np.cos(2 * np.pi * t / period) - 0.1 * x, 0.0)
+    run = ss.simulate(process, x0=0, dt=1, steps=steps, observe={"square": lambda x: x[0] ** 2})
+    assert run.estimate.mean.item() == pytest.approx(np.mean(path), abs=1e-10)
+    assert run.estimate.variances.item() == pytest.approx(np.var(path))
+    assert run.observed["square"].mean == pytest.approx(np.mean(np.square(path)))
+
+
+def test_a_sampled_average_of_a_decay_has_no_bias():
+    path, process = 0.95 ** np.arange(1, 201), ss.Diffusion(lambda x: -5 * x, 0.0)
+    runs = [ss.simulate(process, x0=1, dt=0.01, steps=200, paths=4096, rng=seed) for seed in range(40)]
+    means = np.array([run.estimate.mean.item() for run in runs])
+    assert means == pytest.approx(path.mean(), rel=0.06)  # Every seventh step gives 15% too little.
+    assert abs(means.mean() - path.mean()) < 4 * means.std() / np.sqrt(len(means))
+
+
+def test_a_table_that_a_solver_reads_past_at_the_last_steps_end_is_named():
+    table = np.ones(100)
+    process = ss.Diffusion(lambda t, x: table[round(t / 0.01)] - x, 1.0)
+    with pytest.raises(ss.InputError, match=r"drift failed at t = 1.*IndexError"):
+        ss.simulate(process, x0=0, dt=0.01, until=1, method="heun")

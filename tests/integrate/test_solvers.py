@@ -260,4 +260,4 @@ def test_a_subclass_without_a_name_does_not_replace_its_parent():
         def step(self, t, x, noise):
             return x + 0 * noise.dw
 
-    assert ss.simulate(ss.Diffusion(lambda x: -x, 0.0), x0=1, dt=0.5, steps=1, paths=1).final.item() == 0.5
+    assert ss.simulate(ss.Diffusion(lambda x: -x, 0.0), x0=1, dt=2**-6, steps=1, paths=1).final.item() == 1 - 2**-6

@@ -57,12 +57,12 @@ def test_observed_functions_see_each_path_once(simulate):
 
 
 @pytest.mark.parametrize("backend", ["numba", "torchsde"])
-@pytest.mark.parametrize(("dim", "every", "groups"), [(3, 7, 64), (20, 7, 64), (300, 75, 16)])
-def test_the_covariance_is_that_of_the_recorded_paths_and_survives_pickling(dim, every, groups, backend):
-    """The moments are summed once in `every` steps, for this many groups of paths."""
+@pytest.mark.parametrize(("dim", "groups"), [(3, 64), (20, 64), (300, 16)])
+def test_the_covariance_is_that_of_the_recorded_paths_and_survives_pickling(dim, groups, backend):
+    """So short a run has its moments summed at every step, for this many groups of paths."""
     ring = ss.Diffusion(lambda x: np.roll(x, 1) - 2 * x + 100, 1.0, dim=dim)
-    settings = {"x0": 100, "dt": 0.01, "burn_in": 5, "steps": 8 * every, "paths": 75, "rng": 0}
-    run = pickle.loads(pickle.dumps(ss.simulate(ring, record_every=every, backend=backend, **settings)))
+    settings = {"x0": 100, "dt": 0.01, "burn_in": 5, "steps": 16, "paths": 75, "rng": 0}
+    run = pickle.loads(pickle.dumps(ss.simulate(ring, record_every=1, backend=backend, **settings)))
     points = run.trajectories[1:].reshape(-1, dim)
     assert run.backend == backend
     np.testing.assert_allclose(run.estimate.mean, points.mean(axis=0), rtol=1e-13)
