@@ -43,7 +43,7 @@ class Brownian:
             area = scale / math.sqrt(12) * draws.standard_normal((1, noises)) if self.has_levy_area else None
             return Increment(draws.take("given", (1, noises)), area)
         normals = draws.standard_normal((n, 1 + self.has_levy_area, noises))
-        dw = scale * normals[:, 0].sum(axis=0, keepdims=True)
+        dw = scale * (normals[:, 0].sum(axis=0, keepdims=True) if n > 1 else normals[:, 0])
         if not self.has_levy_area:
             return Increment(dw)
         areas = normals[:, 1] * (scale / math.sqrt(12) / n)

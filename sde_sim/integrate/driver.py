@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from itertools import chain, repeat
+from itertools import accumulate, chain, repeat
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
@@ -270,18 +270,28 @@ class _Sampler:
             self._ensemble.advance(end - step)
             return end - step
         own_looks = [_as_array(observer.steps[indices]) - step for observer, indices in due.items()]
-        looks = np.sort(np.concatenate(own_looks), kind="stable")
-        looks = looks[np.append(looks[1:] > looks[:-1], True)]
+        looks, places = _merged(own_looks)
         records = self._ensemble.record(looks)
-        for (observer, indices), own in zip(due.items(), own_looks, strict=True):
-            first = int(looks.searchsorted(own[0]))
-            places = slice(first, first + len(own))
-            points = records[places if np.array_equal(own, looks[places]) else looks.searchsorted(own)]
+        for (observer, indices), own in zip(due.items(), places, strict=True):
+            is_unbroken = (own[1:] - own[:-1] == 1).all()  # A slice then spares a copy.
+            points = records[slice(own[0], own[-1] + 1) if is_unbroken else own]
             is_foreign = not (observer.takes_tensors or isinstance(points, np.ndarray))
             observer.observe(self._block, indices, points.cpu().numpy() if is_foreign else points)
             self._shown[observer] = indices.stop
         return int(looks[-1])
 
 
+def _merged(lists: list[Array]) -> tuple[Array, list[Array]]:
+    """Return the union of some rising lists, and each list's places in it. On such lists np.unique is much slower."""
+    together = np.concatenate(lists)
+    order = together.argsort(kind="stable")
+    rising = together[order]
+    is_new = np.concatenate([[True], rising[1:] > rising[:-1]])
+    places = np.empty_like(order)
+    places[order] = is_new.cumsum() - 1
+    ends = list(accumulate(map(len, lists)))
+    return rising[is_new], [places[end - len(each) : end] for each, end in zip(lists, ends, strict=True)]
+
+
 def _as_array(steps: Sequence[int]) -> Array:
-    return np.arange(steps.start, steps.stop, steps.step) if isinstance(steps, range) else np.array(steps)
+    return np.arange(steps.start, steps.stop, steps.step) if isinstance(steps, range) else np.asarray(steps)

@@ -13,7 +13,6 @@ from sde_sim._support.checks import Array
 from sde_sim._support.memory import require_memory
 from sde_sim.errors import InputError
 from sde_sim.tracing.evaluation import Arrays
-from sde_sim.tracing.loops import arrange
 from sde_sim.tracing.machine_code import compile_steps
 from sde_sim.tracing.user_function import TraceDiffers
 
@@ -70,7 +69,7 @@ def run_paths(
             if isinstance(dynamics, Launcher):
                 step, launcher = None, dynamics
             else:
-                step = TracedStep(dynamics, np.atleast_2d(start)[0], options.dtype)
+                step = TracedStep(dynamics, np.atleast_2d(start)[0], options.dtype, steps)
                 launcher = _launcher(step, paths, steps, options)
             layout = Layout(launcher, size, even_edges(paths, group_count(paths, size, launcher.coupled)))
             observers = watch(layout)
@@ -154,7 +153,7 @@ def _launcher(step: TracedStep, paths: int, steps: int, options: RunOptions) -> 
         )
     threads = options.threads or core_count()
     threads = min(threads, max(int(path_cost * paths * steps / _WORTH_A_THREAD), 1))
-    loops = arrange(step.program, step.sizes)
+    loops = step.trace.loops
     lanes = tile_lanes(step, loops, paths, threads)
     require_memory(8 * loops.rows * lanes * threads, f"A step with {loops.rows:,} intermediate values")
     code = compile_steps(loops, step.widths, lanes, options.dtype)

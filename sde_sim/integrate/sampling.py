@@ -13,12 +13,16 @@ from typing import overload
 
 import numpy as np
 
-_PLACES = 1024  # They are then used again, so that memory does not grow with the steps.
+_PLACES = 2**10  # They are then used again, so that memory does not grow with the steps.
+_MOST_LISTED = 4096  # steps; a list is quicker to search
 
 
 def stratified(steps: range, count: int, key: int) -> Sequence[int]:
     """Return `count` of these steps in rising order, or all of them if they are no more."""
-    return steps if count >= len(steps) else _Stratified(steps, count, key)
+    if count >= len(steps):
+        return steps
+    chosen = _Stratified(steps, count, key)
+    return chosen if count > _MOST_LISTED else np.asarray(chosen[:]).tolist()
 
 
 class _Stratified(Sequence[int]):
@@ -39,5 +43,5 @@ class _Stratified(Sequence[int]):
     def __getitem__(self, index: int | slice) -> object:
         chosen = range(self._count)[index]
         strata = np.arange(chosen.start, chosen.stop, chosen.step) if isinstance(chosen, range) else chosen
-        offsets = (strata + self._places[strata % _PLACES]) * (self._length / self._count)
+        offsets = (strata + self._places[strata & (_PLACES - 1)]) * (self._length / self._count)
         return self._first + np.minimum(offsets, self._length - 1).astype(np.int64)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Hashable
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 
@@ -139,6 +140,10 @@ class _Constant:
     reads_the_point = reads_the_time = False
     is_entrywise = True
 
+    @property
+    def key(self) -> Hashable:
+        return self.values.shape, self.values.tobytes()
+
     def __call__(self, t: Value, points: Value) -> Array:
         return self.values
 
@@ -176,6 +181,7 @@ class SDE:
             self.diffusion = term("diffusion", process.diffusion, (self.dim, self.noises)[: 1 + self.has_matrix])
         else:
             self.diffusion = _Constant(np.asarray(process.diffusion))
+        self.functions = [term for term in (self.drift, self.diffusion) if isinstance(term, UserFunction)]
         if problem := self.not_finite(0.0, self.start):
             raise InputError(f"{problem}, at the start. Change x0.")
 
@@ -196,9 +202,8 @@ class SDE:
 
     def not_finite(self, t: float, points: Array) -> str | None:
         """Say which function is not finite at which of these points, if any. One that raises there does so here."""
-        for term in (self.drift, self.diffusion):
-            if isinstance(term, UserFunction):
-                for point, value in zip(points, term.in_python(t, points), strict=True):
-                    if not np.isfinite(value).all():
-                        return f"{term.name} gives {brief(value.ravel())} at {term.where(t, point)}"
+        for term in self.functions:
+            for point, value in zip(points, term.in_python(t, points), strict=True):
+                if not np.isfinite(value).all():
+                    return f"{term.name} gives {brief(value.ravel())} at {term.where(t, point)}"
         return None

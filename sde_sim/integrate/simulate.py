@@ -189,9 +189,9 @@ def _plan_solver(
     if options.keep_final is None:
         options = replace(options, keep_final=True)
     solver = choose_solver(method, SDE(process, start, options.tensor_device), dt, increments)
-    # The products of d coupled coordinates cost about as much as d / 4 steps.
-    thinning = _THINNING if solver.is_independent else max(_THINNING, process.dim // 4)
-    paths = default_paths(process.dim, coupled=False)  # No verdict on a whole covariance is planned for.
+    paths = options.paths or default_paths(process.dim, coupled=False)  # No verdict on a covariance is planned for.
+    # The products of d coupled coordinates cost about d / 4 steps, and choosing a step to sum costs a few of one path.
+    thinning = max(_THINNING, 0 if solver.is_independent else process.dim // 4, 32 // (paths * process.dim))
     length = RunLength.as_given(options, paths, thinning)
     pilot = partial(MomentPilot, solver, length, options) if increments is None else None
     return RunPlan(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
+from collections.abc import Hashable
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
@@ -14,6 +15,7 @@ from sde_sim._support.checks import Array
 from sde_sim.errors import DivergenceError, InputError
 from sde_sim.tracing.program import Value
 from sde_sim.tracing.trace import Draws
+from sde_sim.tracing.user_function import UserFunction
 
 from .brownian import Brownian, Increment
 from .noise_kinds import noise_at, noise_by_its_form, points_near_start
@@ -75,6 +77,14 @@ class Solver(Stepper):
 
     def take_step(self, shared: Value, state: State, draws: Draws) -> State:
         return {"x": self.step(shared[0], state["x"], self.brownian.increment(self.dt, self.sde.noises, draws))}
+
+    def identity(self) -> tuple[Hashable, list[UserFunction]] | None:
+        sde, brownian = self.sde, self.brownian
+        terms = sde.drift.key, sde.diffusion.key
+        if None in terms or type(self).__module__ != __name__:  # A user's own `step` may read anything.
+            return None
+        noise = sde.noises, sde.has_matrix, brownian.has_levy_area, brownian.substeps, self.given is None
+        return (type(self), self.dt, sde.dim, terms, noise), sde.functions
 
     def time_at(self, steps_done: Value) -> Value:
         return self.start_time + steps_done * self.dt

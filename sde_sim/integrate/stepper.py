@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,7 @@ from sde_sim._support.checks import Array
 from sde_sim.errors import DivergenceError
 from sde_sim.tracing.program import Value
 from sde_sim.tracing.trace import Draws
+from sde_sim.tracing.user_function import UserFunction
 
 State = Mapping[str, Value]  # Each value has a row for each path. "x" is the point.
 
@@ -50,6 +51,10 @@ class Stepper(ABC):
     def init(self, points: Array, paths: slice) -> State:
         """Return the state of some of the run's paths, which start at these points."""
         return {"x": points}
+
+    def identity(self) -> tuple[Hashable, list[UserFunction]] | None:
+        """If its trace may be reused, return a key to all that the trace depends on, and the functions in it."""
+        return None
 
     def time_at(self, steps_done: Value) -> Value:
         return steps_done * 1.0

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from functools import cached_property
+from collections.abc import Hashable, Mapping
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from sde_sim._support.checks import Array
 from sde_sim.errors import InputError
 from sde_sim.tracing.evaluation import shared_rows
+from sde_sim.tracing.loops import Loops, arrange
 from sde_sim.tracing.machine_code import why_no_machine_code
-from sde_sim.tracing.program import SHARED, Apply, Call, Graph, Lookup, Product, Reduce, Untraceable, Value
+from sde_sim.tracing.program import SHARED, Apply, Call, Graph, Lookup, Product, Program, Reduce, Untraceable, Value
 from sde_sim.tracing.symbols import from_node, input_symbol, lifted
 from sde_sim.tracing.trace import Draws, trace
-from sde_sim.tracing.user_function import TraceDiffers, UserFunction
+from sde_sim.tracing.user_function import TraceDiffers
 from sde_sim.tracing.vectors import is_instruction
 
 from .driver import PathEnsemble
@@ -38,6 +40,28 @@ class NotFinite(Exception):
         self.points = points
 
 
+class _Trace:
+    """A step's program, less the part that all the paths share."""
+
+    def __init__(self, whole: Program, sizes: dict[str, int], draws: Mapping[str, int]) -> None:
+        shared, self.program = whole.split()
+        self.shared_rows = shared_rows(shared)
+        self.widths = {name: self.program.widths.get(name, 0) for name in (SHARED, "normal", "uniform", "given")}
+        # A step takes its draws even if it reads only some, so that runs of other solvers stay on the same path.
+        self.widths |= draws
+        self._sizes = sizes
+
+    @cached_property
+    def loops(self) -> Loops:
+        return arrange(self.program, self._sizes)
+
+
+@lru_cache(maxsize=32)
+def _known_traces(key: Hashable) -> dict[str, _Trace]:
+    """Return the place where a step's traces are kept, by their dtype, for later runs of the same step."""
+    return {}
+
+
 class TracedStep:
     """`program` maps a state to the next. Its other inputs are a row of `table` and the step's draws.
 
@@ -45,7 +69,7 @@ class TracedStep:
     further state, which carries what the rounding lost (Kahan, 1965).
     """
 
-    def __init__(self, stepper: Stepper, point: Array, dtype: str) -> None:
+    def __init__(self, stepper: Stepper, point: Array, dtype: str, steps: int) -> None:
         self.stepper = stepper
         self.dtype = dtype
         self._remainders = {name: f"rest of {name}" for name in ("x", stepper.reported) if dtype == "float32"}
@@ -53,6 +77,18 @@ class TracedStep:
         self.reported = [stepper.reported]  # the parts of the state that add up to what observers see
         if self._remainders:
             self.reported.append(self._remainders[stepper.reported])
+        key, self.functions = stepper.identity() or (None, [])
+        known = _known_traces(key) if key else {}
+        if dtype not in known:
+            known[dtype] = self._traced()
+        self.trace = known[dtype]
+        self.program, self.widths = self.trace.program, self.trace.widths
+        width = self.widths[SHARED]
+        self.longest_table = int(np.clip(_LARGEST_TABLE // width, 1, _LONGEST_TABLE)) if width else 2**40
+        # If one table holds the whole run, it serves every block.
+        self._whole_table = self._new_table(0, steps) if steps <= self.longest_table else None
+
+    def _traced(self) -> _Trace:
         graph = Graph()
         try:
             whole = trace(self._step_on_symbols, graph)
@@ -64,14 +100,8 @@ class TracedStep:
                 ) from None
             max(traced, key=lambda function: len(function.program.nodes)).stop_tracing(str(reason))
             raise TraceDiffers from None
-        self.functions: list[UserFunction] = list(graph.user_functions.values())
-        shared, self.program = whole.split()
-        self._shared_rows = shared_rows(shared)
-        self.widths = {name: self.program.widths.get(name, 0) for name in (SHARED, "normal", "uniform", "given")}
-        # A step takes its draws even if it reads only some, so that runs of other solvers stay on the same path.
-        self.widths |= self._draws.taken
-        width = self.widths[SHARED]
-        self.longest_table = int(np.clip(_LARGEST_TABLE // width, 1, _LONGEST_TABLE)) if width else 2**40
+        self.functions = list(graph.user_functions.values())
+        return _Trace(whole, self.sizes, self._draws.taken)
 
     def init(self, points: Array, paths: slice) -> State:
         state = dict(self.stepper.init(points, paths))
@@ -90,10 +120,13 @@ class TracedStep:
 
     def table(self, first: int, steps: int) -> Array:
         """Return the shared inputs of up to `longest_table` steps, with a row for each."""
+        return self._new_table(first, steps) if self._whole_table is None else self._whole_table[first : first + steps]
+
+    def _new_table(self, first: int, steps: int) -> Array:
         if not self.widths[SHARED]:
             return np.empty((0, 0), self.dtype)
         try:
-            rows = self._shared_rows(self.stepper.shared(first, steps))
+            rows = self.trace.shared_rows(self.stepper.shared(first, steps))
         except ValueError as error:  # as from an interpolant outside its range, perhaps on a branch that is not taken
             for function in self.functions:
                 function.stop_tracing(f"on many times at once it raises {error!r}")

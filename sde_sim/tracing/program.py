@@ -21,6 +21,7 @@ SHARED = "shared"  # the input that is the same for all the paths, such as the t
 _MOST_NODES = 6000  # A longer program takes more than about a second to compile.
 _MOST_ENTRIES = 2**24  # in one node; all the constants and gathers together may have four times as many
 _MOST_WORK = 60_000  # small operations, over all the branches, which take about half a second to trace
+_MOST_ENTRIES_IN_KEY = 2**14
 
 
 class Untraceable(BaseException):
@@ -121,6 +122,21 @@ class Program:
         for node in self.nodes:
             varies.append(node.name != SHARED if isinstance(node, Input) else any(varies[i] for i in node.operands))
         return varies
+
+    @cached_property
+    def key(self) -> Hashable | None:
+        """What tells it from other programs. It is None if it is large, or holds an object that may change."""
+        parts: list[Hashable] = [*self.outputs.items()]
+        for node in self.nodes:
+            for value in (type(node), *map(node.__getattribute__, node.__match_args__)):
+                if isinstance(value, np.ndarray):
+                    if value.size > _MOST_ENTRIES_IN_KEY:
+                        return None
+                    value = value.shape, value.tobytes()
+                elif callable(value) and not (isinstance(value, type | np.ufunc) or value is np.where):
+                    return None
+                parts.append(value)
+        return tuple(parts)
 
     def is_entrywise(self, size: int) -> bool:
         """Return whether entry i of each output depends on no other entry of a path's inputs than the i-th."""

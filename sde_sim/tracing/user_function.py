@@ -15,7 +15,7 @@ from __future__ import annotations
 import math
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
@@ -108,6 +108,11 @@ class UserFunction:
     def reads_the_point(self) -> bool | None:
         """Whether its value depends on the point, or None if that is not known."""
         return None if self.program is None else "x" in self.program.widths
+
+    @property
+    def key(self) -> Hashable | None:
+        """What tells its program from others, or None if that is not known."""
+        return self.program and self.program.key and (self.program.key, self.shape)
 
     @property
     def reads_the_time(self) -> bool:

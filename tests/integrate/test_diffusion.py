@@ -201,3 +201,18 @@ def test_a_table_that_a_solver_reads_past_at_the_last_steps_end_is_named():
     process = ss.Diffusion(lambda t, x: table[round(t / 0.01)] - x, 1.0)
     with pytest.raises(ss.InputError, match=r"drift failed at t = 1.*IndexError"):
         ss.simulate(process, x0=0, dt=0.01, until=1, method="heun")
+
+
+def test_a_trace_is_reused_only_for_the_same_step():
+    rates, noise = np.array([1.0, 2.0]), np.array([0.0, 0.0])
+    increments = np.ones((1, 1, 2)) / 4
+
+    def end(dt=0.5, method="euler"):
+        process = ss.Diffusion(lambda x: -rates * x, noise, dim=2)
+        return ss.simulate(process, x0=1, dt=dt, increments=increments, method=method).final[0].tolist()
+
+    assert end() == end() == [0.5, 0]
+    assert end(dt=0.25) == [0.75, 0.5]
+    assert end(method="heun") == [0.625, 0.5]
+    rates[0], noise[1] = 3, 4
+    assert end() == [-0.5, 1]
