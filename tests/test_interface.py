@@ -48,7 +48,7 @@ def test_the_site_builds_and_its_search_finds_every_public_name(tmp_path):
     index = json.loads((tmp_path / "searchindex.js").read_text("utf-8").removeprefix("Search.setIndex(")[:-1])
     found = {entry[-1] for entries in index["objects"].values() for entry in entries}
     assert [name for name, _ in public() if name not in found] == []
-    assert len(index["docnames"]) == len(list((ROOT / "docs").glob("*.md"))) + 2
+    assert len(index["docnames"]) == len(list((ROOT / "docs").glob("*.md"))) + 3
 
 
 def test_importing_loads_no_heavy_library():
