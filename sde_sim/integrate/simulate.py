@@ -280,7 +280,7 @@ def _is_quicker_traced(chain: Chain, length: RunLength, dtype: str) -> bool:
         return False
     if states < _FEWEST_FUSED_STATES:
         return length.total_steps >= 1000
-    return chain.coupled and states * length.total_steps >= _FEWEST_TRACED_UPDATES
+    return chain.coupled and states * length.total_steps * (1 + chain.size / 32) >= _FEWEST_TRACED_UPDATES
 
 
 class _AffineStepper(Stepper):
