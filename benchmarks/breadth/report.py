@@ -67,7 +67,7 @@ def draw(rows: list[Row], titles: dict[str, str], path: Path) -> None:
         ax.axvline(1, color="0.3", linewidth=1)
         ax.grid(axis="y", color="0.93")
         ax.set_yticks(range(len(column)), [titles[row.name] for row in column], fontsize=9)
-        ax.set(xscale="log", xlim=(min(rows[-1].lead, 1) / 8, 4 * max(rows[0].lead, 1)), ylim=(height - 0.3, -0.7))
+        ax.set(xscale="log", xlim=(min(rows[-1].lead, 1) / 20, 4 * max(rows[0].lead, 1)), ylim=(height - 0.3, -0.7))
         ax.xaxis.set_major_formatter("{x:g}")
     figure.supxlabel("the fastest peer's time over sde_sim's (above 1, sde_sim is faster)", fontsize="medium")
     title = f"{len(rows)} workloads on one thread. A dot is hollow if the peer takes under {1e3 * LARGE:g} ms."

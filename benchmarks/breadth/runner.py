@@ -1,6 +1,7 @@
 """Timing the workloads, and checking our answers against the first peer's."""
 
 import argparse
+import gc
 import json
 import statistics
 import time
@@ -37,6 +38,8 @@ def mean_cpu_seconds(call: Callable[[], Any]) -> float:
 def cpu_seconds(call: Callable[[], Any]) -> tuple[float, Any]:
     """Return the least time of up to three calls, and the result. The clock counts every thread of the process."""
     call()  # Even if it compiles nothing, a first call can be three times slower.
+    gc.collect()  # A full collection among JAX's objects takes longer than most calls, and would fall on one at random.
+    gc.freeze()
     times = []
     while len(times) < 3 and sum(times) <= 0.3:
         began = time.process_time()
