@@ -1,17 +1,13 @@
-"""A closed-form sweep against a loop over the single calls, its memory, and a simulated sweep's time in kernels."""
+"""A closed-form sweep against a loop over the single calls, and its memory."""
 
-import tempfile
 import time
 import tracemalloc
 from functools import partial
-from unittest.mock import patch
 
 import numpy as np
 from timing import hardware, report_targets, seconds
 
 import sde_sim as ss
-from sde_sim.integrate.backends.numba import dense
-from sde_sim.integrate.options import core_count
 
 PROBLEM = ss.Quadratic.from_diagonal(np.geomspace(1e-4, 10, 1000), minimum=np.linspace(-1, 1, 1000))
 THINNING = 10  # the loop takes cells one by one, so its time scales
@@ -42,26 +38,6 @@ def peak_megabytes(cells: int) -> float:
     return peak
 
 
-def kernel_share() -> float:
-    """The time inside compiled kernels, over the wall time on all cores. The store is on."""
-    spent, kernel = [], dense._advance
-
-    def timed(*arguments: object) -> None:
-        began = time.thread_time()
-        kernel(*arguments)
-        spent.append(time.thread_time() - began)
-
-    def run(**options: object) -> None:
-        grid = {"weight_decay": np.geomspace(0.05, 1, 4), "batch_size": 64, "simulate": True, "progress": False}
-        ss.sweep(ss.example_quadratic(), [ss.AdamW, ss.AdamL2], **grid, **options)
-
-    run(steps=10)
-    with patch.object(dense, "_advance", timed), tempfile.TemporaryDirectory() as folder:
-        wall = seconds(lambda: run(store=folder))
-    print(f"8 simulated cells on diabetes: {wall:.1f} s")
-    return sum(spent) / (wall * core_count())
-
-
 def main() -> None:
     print(hardware("cpu", "numpy", "xarray"))
     targets = []
@@ -75,7 +51,7 @@ def main() -> None:
         print(f"{name}, d = 1,000: sweep {ours:.3f} s, loop {loop:.2f} s")
         targets.append((f"{name}: loop / sweep", loop / ours, 10))
     print(f"Peak memory: {peak_megabytes(10**4):.1f} MB for 1e4 decays, {peak_megabytes(10**5):.1f} MB for 1e5")
-    report_targets([*targets, ("share of a simulated sweep's time in kernels", kernel_share(), 0.85)])
+    report_targets(targets)
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from sde_sim.integrate.planning.lengths import WORK_LIMIT
 from sde_sim.integrate.run_paths import Layout, run_paths
 from sde_sim.integrate.solvers import Solver
 from sde_sim.integrate.step_error import (
+    LARGEST_QUIET_ERROR,
     StepError,
     coupled_runs,
     extrapolated,
@@ -198,4 +199,8 @@ def _step_error(
     path_work = path_cost * passages.mean_steps
     budget = pilot_budget(len(start) * path_work, _FREE_PILOT_WORK)
     first_paths = int(np.clip(budget / path_work, _FEWEST_PILOT_PATHS, _MOST_FIRST_PILOT_PATHS))
-    return until_decided(measure, first_paths, path_work, budget, _MOST_PILOT_VALUES / start.shape[1])
+    most_paths = _MOST_PILOT_VALUES / start.shape[1]
+    error = until_decided(measure, first_paths, path_work, budget, most_paths)
+    if error.estimate > 2 * LARGEST_QUIET_ERROR and not error.exceeds():  # A large error is worth being sure of.
+        error = until_decided(measure, first_paths, path_work, 8 * budget, most_paths)
+    return error

@@ -76,10 +76,15 @@ def coupled_runs(
 class StepError(NamedTuple):
     """The largest relative error that the pilot is sure of, among the quantities that it looked at."""
 
-    value: float  # It is 0 if no error stands out from the pilot's own noise.
+    estimate: float
     least: float  # the lower end of its confidence interval
     quantity: str
     is_decided: bool  # whether the pilot knows on which side of 5% the errors lie
+
+    @property
+    def value(self) -> float:
+        """The estimate, or 0 if it does not stand out from the pilot's own noise."""
+        return self.estimate if self.least > 0 else 0.0
 
     def exceeds(self, limit: float = LARGEST_QUIET_ERROR) -> bool:
         """Return whether the estimate is above the limit, and the error is surely at least half of it."""
@@ -105,7 +110,7 @@ def extrapolated(differences: dict[str, Array], order: float) -> StepError:
     least = sizes[surest] - margins[surest]
     is_decided = least > LARGEST_QUIET_ERROR or (sizes + margins).max() < LARGEST_QUIET_ERROR
     name = list(differences)[surest * len(differences) // count]  # Each has as many quantities.
-    return StepError(float(sizes[surest]) if least > 0 else 0.0, float(least), name, bool(is_decided))
+    return StepError(float(sizes[surest]), float(least), name, bool(is_decided))
 
 
 def pilot_budget(run_work: float, free_work: float = _FREE_WORK) -> float:
