@@ -129,10 +129,13 @@ def test_every_slider_changes_a_picture_in_view(page, address, path):
         reset(page, opening)
     assert min(panel.bounding_box()["width"] for panel in panels) > 330
     for screen in PROJECTORS:
-        show_lesson(page, screen)
-        assert all(
-            is_in_view(each, screen) for each in page.locator(".lesson :is(img, td, .noUi-handle, button)").all()
-        )
+        for _ in range(50):  # The widgets lay themselves out some time after the window changes.
+            show_lesson(page, screen)
+            parts = page.locator(".lesson :is(img, td, .noUi-handle, button)").all()
+            if not (hidden := [each.bounding_box() for each in parts if not is_in_view(each, screen)]):
+                break
+            page.wait_for_timeout(100)
+        assert hidden == []
     text = page.locator("body").inner_text()
     assert [word for word in ("Traceback", "Error", "Warning", "def show") if word in text] == []
 
