@@ -35,6 +35,11 @@ def unreliable(code: str, text: str) -> Note:
     return Note(text, code, UNRELIABLE)
 
 
+def about(subject: str, notes: Notes) -> Notes:
+    """Return the same notes, each beginning with the name of its subject."""
+    return tuple(Note(f"{subject}: {note}", note.code, note.severity) for note in notes)
+
+
 def warnings_among(notes: Iterable[str]) -> list[str]:
     """Return the notes that call for a warning. One that is not graded does."""
     return [note for note in notes if getattr(note, "severity", UNRELIABLE) == UNRELIABLE]

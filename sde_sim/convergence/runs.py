@@ -82,9 +82,8 @@ class SummingStepper(OptimizerStepper):
         }
 
     def verify(self, times: Array, points: Array) -> None:
-        if isinstance(
-            self.problem, ObjectiveLoss
-        ):  # The loss is no part of the step, so nothing else checks its trace.
+        # The loss is no part of the step, so nothing else checks its trace.
+        if isinstance(self.problem, ObjectiveLoss):
             self.problem.loss_function.verify(times, points)
 
     def curves(self, state: State) -> Array:

@@ -50,8 +50,8 @@ class Run(Result):
     Attributes
     ----------
     estimate : Gaussian
-        The mean and covariance over all the paths, and over evenly spaced steps after the burn-in. Neighbouring steps
-        are so alike that summing each would cost time and add little.
+        The mean and covariance over all the paths, and over a sample of the steps after the burn-in. Neighbouring
+        steps are so alike that summing each would cost time and add little.
     final : numpy.ndarray or None
         The end states, with shape (paths, d), if they were kept.
     times, trajectories : numpy.ndarray or None

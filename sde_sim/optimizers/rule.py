@@ -83,6 +83,11 @@ class Rule:
         return _tuple_type(*values)(*values.values())
 
     @property
+    def columns(self) -> int:
+        """The number of its coefficients in a row of the table."""
+        return sum(width or 1 for _, width in self.widths)
+
+    @property
     def state_names(self) -> list[str]:
         """The names of the state among the inputs and outputs of `program`."""
         return [f"state {name}" for name in self.state]
@@ -142,11 +147,10 @@ def _traced(rule: Rule) -> Program:
     from sde_sim.tracing.machine_code import why_no_machine_code  # LLVM is slow to import.
 
     graph = Graph()
-    columns = sum(width or 1 for _, width in rule.widths)
     names = ["x", "gradient", "noise size", "scale", "decay", *rule.state_names]
 
     def run(graph: Graph) -> dict[str, Number]:
-        row = [input_symbol(graph, SHARED, (), column) for column in range(columns)]
+        row = [input_symbol(graph, SHARED, (), column) for column in range(rule.columns)]
         return rule.outputs(update, row, {name: input_symbol(graph, name, ()) for name in names})
 
     try:

@@ -15,7 +15,7 @@ import numpy as np
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array, Seed
-from sde_sim._support.notes import Note, Notes, info
+from sde_sim._support.notes import Notes, about, info
 from sde_sim._support.progress import Progress
 from sde_sim._support.text import brief
 from sde_sim.errors import InputError
@@ -282,14 +282,10 @@ def grid_notes(grid: Grid, simulate: bool | str) -> Notes:
                 remarks += (info("integrator-only", INTEGRATOR_ONLY),)
             decay = f"checked at weight decay {brief(optimizer.weight_decay)}"
             where = ", ".join(filter(None, [label, optimizer.label, model if len(models) > 1 else "", decay]))
-            notes += _about(where, remarks)
+            notes += about(where, remarks)
     for label, problem in grid.problems.items():
         _, remarks = sample_count(problem.samples, middle["samples"])
         if problem.center is not None and len(grid.values.get("weight_decay", ())) > 1:
             remarks += (_FIXED_MEAN,)
-        notes += _about(label, remarks) if label else remarks
+        notes += about(label, remarks) if label else remarks
     return notes
-
-
-def _about(subject: str, notes: Notes) -> Notes:
-    return tuple(Note(f"{subject}: {note}", note.code, note.severity) for note in notes)

@@ -30,6 +30,8 @@ FIRST_ARRAY = len(_OWN_ARRAYS)  # the place of the caller's first array among th
 STEP_ARRAYS = (WORK, SHARED, "normal", "uniform", "given")
 # Any other array is in the program's precision. A uniform draw is 32 random bits.
 _STORED_TYPES = {_INDICES: INDEX, "normal": REALS["float32"], "uniform": INDEX, "given": DOUBLE}
+# With only this many of them, the middle of each interval lies strictly inside (0, 1).
+UNIFORM_DIGITS = {"float64": 31, "float32": 23}
 _IDENTITIES: dict[Function, float] = {np.add: 0.0, np.multiply: 1.0, np.maximum: -np.inf, np.minimum: np.inf}
 _MOST_LANES = 32
 _MOST_UNROLLED = 200  # instructions; a shorter step is written without loops, and keeps its values in registers
@@ -123,7 +125,7 @@ def _compile_steps(
 ) -> tuple[int, object]:
     builder, pointers, count = _new_function(STEP_ARRAYS, dtype)
     writer = VectorWriter(builder, lanes, REALS[dtype])
-    in_memory = _LoopWriter(writer, pointers, dtype, lanes)
+    in_memory = _LoopWriter(writer, pointers, dtype)
     state = Place(WORK, 0, 1)
     rows = range(unrolling.state_rows if unrolling else 0)
     with writer.loop(count, [in_memory.load(state, WORD(row)) for row in rows]) as (step, carried):
@@ -135,7 +137,7 @@ def _compile_steps(
             _UnrolledWriter(writer, moved, dtype, unrolling.indices, registers).write(loops)
             carried[:] = [registers[row] for row in rows]
         else:
-            _LoopWriter(writer, moved, dtype, lanes).write(loops)
+            _LoopWriter(writer, moved, dtype).write(loops)
     for row in rows:
         in_memory.store(state, WORD(row), carried[row])
     builder.ret(DOUBLE(0))
@@ -156,7 +158,7 @@ def _compile_map(loops: AnyLoops, rows: int, arrays: tuple[str, ...], lanes: int
             with writer.loop(builder.udiv(entries, WORD(width)), [writer.constant(0.0)]) as (index, sums):
                 offset = builder.add(first, builder.mul(index, WORD(width)))
                 moved = pointers | {name: builder.gep(pointers[name], [offset]) for name in arrays}
-                body = _LoopWriter(writer, moved, dtype, 1)
+                body = _LoopWriter(writer, moved, dtype)
                 body.write(loops)
                 sums[0] = builder.fadd(sums[0], body.load(Place(WORK, 0, 0), WORD(0)))
             halves = writer.as_real(sums[0], DOUBLE)
@@ -192,14 +194,13 @@ def _finished(module: ir.Module) -> tuple[int, object]:
 
 
 class _LoopWriter:
-    """Writes loops over rows. Matrices are stored in the panels that suit `panel_lanes`."""
+    """Writes loops over rows."""
 
-    def __init__(self, writer: VectorWriter, pointers: Mapping[str, Register], dtype: str, panel_lanes: int) -> None:
+    def __init__(self, writer: VectorWriter, pointers: Mapping[str, Register], dtype: str) -> None:
         self._writer = writer
         self._builder = writer.builder
         self._pointers = pointers
         self._dtype = dtype
-        self._panel_lanes = panel_lanes
         self._matrix_offsets = [0]
 
     def write(self, loops: Sequence[Loop | ProductLoop]) -> None:
@@ -231,7 +232,7 @@ class _LoopWriter:
         vector = builder.load(self._row(place, index), align=4)
         if place.array != "uniform":
             return writer.as_real(vector, writer.type.element)
-        bits = 31 if self._dtype == "float64" else 23  # The middle of each interval then lies strictly inside (0, 1).
+        bits = UNIFORM_DIGITS[self._dtype]
         whole = builder.sitofp(builder.lshr(vector, vector.type([32 - bits] * writer.lanes)), writer.type)
         return builder.fmul(builder.fadd(whole, writer.constant(0.5)), writer.constant(2.0**-bits))
 
@@ -277,7 +278,7 @@ class _LoopWriter:
         """Sum a panel of rows at once in registers, as BLAS does: sums[r, lane] += matrix[r, k] · operand[k, lane]."""
         writer, builder, lanes = self._writer, self._builder, self._writer.lanes
         rows, columns = loop.shape
-        height = _panel_height(rows, self._panel_lanes, self._dtype)
+        height = _panel_height(rows, lanes, self._dtype)
         if loop.matrix == len(self._matrix_offsets) - 1:
             self._matrix_offsets.append(self._matrix_offsets[-1] + (rows + -rows % height) * columns)
 
@@ -313,7 +314,7 @@ class _UnrolledWriter(_LoopWriter):
         indices: Sequence[int],
         registers: dict[int, Register],
     ) -> None:
-        super().__init__(writer, pointers, dtype, writer.lanes)
+        super().__init__(writer, pointers, dtype)
         self._indices = indices
         self._registers = registers
 

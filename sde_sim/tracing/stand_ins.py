@@ -22,6 +22,7 @@ from .symbols import (
     as_python,
     changeable,
     converted,
+    example_of,
     holds_symbols,
     known,
     lifted,
@@ -314,16 +315,11 @@ def _extreme(builtin: Function, *arguments: Value, **options: Value) -> Value:
     return as_python(lifted(graph, result), lifted(graph, result).dtype) if True in kinds else result
 
 
-def _example(value: Value) -> Value:
-    """Return a real value of the type that a symbol stands for. Anything else is left as it is."""
-    return value.example() if isinstance(value, Symbol) or hasattr(type(value), "as_symbol") else value
-
-
 BUILTINS: dict[str, object] = {
     "float": _Conversion("float", (), {"builtin": float, "dtype": FLOAT}),
     "int": _Conversion("int", (), {"builtin": int, "dtype": INT}),
     "max": partial(_extreme, max),
     "min": partial(_extreme, min),
-    "isinstance": lambda value, kind: isinstance(_example(value), kind),
-    "hasattr": lambda value, name: hasattr(_example(value), name),
+    "isinstance": lambda value, kind: isinstance(example_of(value), kind),
+    "hasattr": lambda value, name: hasattr(example_of(value), name),
 }

@@ -285,6 +285,11 @@ def holds_symbols(value: Value) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == object
 
 
+def example_of(value: Value) -> Value:
+    """Return a real value of the type that a symbol stands for. Anything else is left as it is."""
+    return value.example() if isinstance(value, Symbol) or hasattr(type(value), "as_symbol") else value
+
+
 def lifted(graph: Graph, value: Value) -> Symbol:
     """Return a symbol for what np.asarray would make of a value, which may be or hold symbols."""
     if isinstance(value, Symbol):

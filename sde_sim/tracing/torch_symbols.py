@@ -20,7 +20,7 @@ import torch
 
 from .array_functions import call
 from .program import Function, Graph, Value
-from .symbols import BOOL, FLOAT, INT, ArraySymbol, StandIn, Symbol, hold, holds_symbols, lifted
+from .symbols import BOOL, FLOAT, INT, ArraySymbol, StandIn, Symbol, example_of, hold, holds_symbols, lifted
 
 
 @dataclass(eq=False)
@@ -66,7 +66,7 @@ class TensorSymbol(StandIn):
         return partial(_apply, method, self)
 
     def to(self, *arguments: Any, **options: Any) -> TensorSymbol:
-        moved = self.example().to(*(_example(each) for each in arguments), **options)
+        moved = self.example().to(*(example_of(each) for each in arguments), **options)
         symbol = self.symbol.astype(_kind(moved.dtype), copy=moved.dtype != self.dtype or bool(options.get("copy")))
         return TensorSymbol(symbol, moved.dtype, moved.device)
 
@@ -102,7 +102,7 @@ def as_tensor(function: Function, data: Value, dtype: torch.dtype | None = None,
         return function(data, **options)
     graph = next(_symbols_in(data)).graph
     if not isinstance(data, TensorSymbol):
-        trial = function(_mapped(_example, data))  # Python's floats become float32, and NumPy's do not.
+        trial = function(_mapped(example_of, data))  # Python's floats become float32, and NumPy's do not.
         data = TensorSymbol(
             lifted(graph, data), dtype if dtype and trial.is_floating_point() else trial.dtype, trial.device
         )
@@ -134,10 +134,6 @@ def _leaves(value: Value) -> list[Value]:
 
 def _symbols_in(value: Value) -> Iterator[Value]:
     return (leaf.symbol if isinstance(leaf, TensorSymbol) else leaf for leaf in _leaves(value) if holds_symbols(leaf))
-
-
-def _example(value: Value) -> Value:
-    return value.example() if isinstance(value, TensorSymbol | Symbol) else value
 
 
 def _as_tensor_symbol(value: Value) -> Value:
@@ -177,7 +173,7 @@ def _apply(function: Function, *arguments: Value, **options: Value) -> Value:
     operands = [leaf for leaf in _leaves([arguments, options]) if isinstance(leaf, TensorSymbol)]
     if name in _AS_NUMPY and all(operand.dtype.is_floating_point or name == "where" for operand in operands):
         with torch.no_grad():
-            trial = on_tensors(*map(_example, operands))
+            trial = on_tensors(*map(example_of, operands))
         with suppress(TypeError):  # It has options that the equal lacks.
             result = lifted(graph, _AS_NUMPY[name](*_in_numpy(arguments), **_in_numpy(options)))
             if result.shape == trial.shape:

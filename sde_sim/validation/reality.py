@@ -11,7 +11,7 @@ import numpy as np
 
 from sde_sim._support import checks as check
 from sde_sim._support.checks import Array, Seed
-from sde_sim._support.notes import Note, info, unreliable
+from sde_sim._support.notes import about, info, unreliable
 from sde_sim._support.result import Result, Summary
 from sde_sim._support.text import summary
 from sde_sim.errors import InputError, TooFewSamplesError
@@ -171,11 +171,7 @@ def reality(
     seed = key if seed is None else seed
     options = {"paths": paths, "steps": steps, "burn_in": burn_in, "threads": threads, "progress": progress}
     results = tuple(_measure(problem, optimizer, rho, seed, options) for optimizer in chosen)
-    notes = tuple(
-        Note(f"{result.optimizer.full_label}: {note}", note.code, note.severity)
-        for result in results
-        for note in result.notes
-    )
+    notes = tuple(note for result in results for note in about(result.optimizer.full_label, result.notes))
     return Reality(results, seed, notes=notes)
 
 

@@ -12,7 +12,7 @@ from sde_sim._support.result import Result, Summary
 from sde_sim.errors import InputError
 from sde_sim.optimizers.schedule import ByStep, values_by_step
 
-from .rates import Rates, even_edges
+from .rates import Rates, stretch_edges
 from .recording import Recording
 
 FEWEST_LOSSES = 8
@@ -149,7 +149,7 @@ def rates_from(lr: ByStep, steps: Array) -> Rates:
     """Return the rates of a run, from a function of the step, one number, or a value at each of these steps."""
     last = int(steps.max())
     if callable(lr):
-        edges = even_edges(last)
+        edges = stretch_edges(last)
         middles = (edges[:-1] + edges[1:] - 1) // 2
         return Rates.from_stretches(edges, values_by_step("lr", lr, middles.astype(int).tolist()))
     logged = values_by_step("lr", lr, steps.astype(int).tolist())

@@ -24,7 +24,7 @@ class Rates:
     @classmethod
     def from_samples(cls, at: Array, rates: Array, steps: int) -> Self:
         """Join logged rates by straight lines. Before the first and after the last, the rate is taken as constant."""
-        edges = even_edges(steps)
+        edges = stretch_edges(steps)
         return cls.from_stretches(edges, np.interp((edges[:-1] + edges[1:] + 1) / 2, at, rates))
 
     @classmethod
@@ -51,6 +51,6 @@ class Rates:
         return Rates(np.append(self.steps[kept], start + later.steps), np.append(self.sums[kept], so_far + later.sums))
 
 
-def even_edges(steps: int) -> Array:
+def stretch_edges(steps: int) -> Array:
     """Cut a run into stretches, of one step each unless it is very long, and return the steps between them."""
     return np.linspace(0, steps, min(steps, _MOST_STRETCHES) + 1).round()

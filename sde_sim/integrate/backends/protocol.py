@@ -33,9 +33,8 @@ class Launcher:
 
     launch: Callable[[Block, Array, int], PathEnsemble]  # from a block, its paths' starting points and the run's key
     backend: str
-    is_fused: bool = (
-        False  # Its ensembles are `FusedEnsemble`s, and a block may hold only some independent coordinates.
-    )
+    # Its ensembles are `FusedEnsemble`s, and a block may hold only some independent coordinates.
+    is_fused: bool = False
     coupled: bool  # If so, its moments are a covariance matrix.
     drops_correlations: bool = False  # The coordinates act on each other, but are too many for a covariance matrix.
     capacity: Capacity

@@ -31,7 +31,7 @@ class Entry:
     def __init__(self, graph: Graph, rule: Rule) -> None:
         self._graph = graph
         self._rule = rule
-        self._row = input_symbol(graph, SHARED, (sum(width or 1 for _, width in rule.widths) + 2,))
+        self._row = input_symbol(graph, SHARED, (rule.columns + 2,))
         self.average_weight, self._distance = self._row[AVERAGE_WEIGHT], self._row[AVERAGE_WEIGHT + 1]
 
     def __getitem__(self, name: str) -> Value:

@@ -110,7 +110,7 @@ class DatasetExamples(Examples):
         self._loader = loader
         self._has_targets = has_targets
         whole = range(len(loader.dataset))  # type: ignore[arg-type]
-        self._indices: Sequence[int] = getattr(Draws.of(loader).sampler, "indices", whole)
+        self._indices: Sequence[int] = getattr(LoaderSampling.of(loader).sampler, "indices", whole)
         if not len(self):
             raise InputError("data holds no examples.")
         self._inspected_rows = np.unique(np.linspace(0, len(self) - 1, _INSPECTED_EXAMPLES).astype(int))
@@ -151,7 +151,7 @@ class StreamedExamples(Examples):
         return taken
 
 
-class Draws(NamedTuple):
+class LoaderSampling(NamedTuple):
     """How a DataLoader makes its batches, whether it was given a sampler or a batch sampler."""
 
     sampler: object
@@ -159,7 +159,7 @@ class Draws(NamedTuple):
     drop_last: bool
 
     @classmethod
-    def of(cls, loader: torch_data.DataLoader[object]) -> "Draws":
+    def of(cls, loader: torch_data.DataLoader[object]) -> "LoaderSampling":
         batches = loader.batch_sampler
         if type(batches) is torch_data.BatchSampler:
             return cls(batches.sampler, batches.batch_size, batches.drop_last)
@@ -192,7 +192,7 @@ def open_examples(data: object, *, has_targets: bool, sampling: str | None) -> E
         loader = data if isinstance(data, torch_data.DataLoader) else torch_data.DataLoader(data)
         if isinstance(loader.dataset, torch_data.IterableDataset) or not isinstance(loader.dataset, Sized):
             return _open_stream(data, has_targets, may_end=True)
-        draws = Draws.of(loader)
+        draws = LoaderSampling.of(loader)
         if draws.is_uniform:
             return DatasetExamples(loader, has_targets)
         if sampling != "replacement":

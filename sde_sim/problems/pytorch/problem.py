@@ -16,7 +16,7 @@ from sde_sim.errors import InputError
 from sde_sim.problems.batching import ENDLESS, Batching
 
 from .batches import Batch
-from .examples import Draws, StreamedExamples, open_examples
+from .examples import LoaderSampling, StreamedExamples, open_examples
 from .hvp import BatchCurvature, CurvatureOperator
 from .interception import Overrides
 from .loss_inspection import Coupling
@@ -218,7 +218,7 @@ def _read_batching(
             )
         sampling = sampling or "replacement"
     elif isinstance(data, torch_data.DataLoader):
-        draws = Draws.of(data)
+        draws = LoaderSampling.of(data)
         batch_size = draws.batch_size if batch_size is None else batch_size
         sampling = sampling or draws.sampling()
         drop_last = draws.drop_last

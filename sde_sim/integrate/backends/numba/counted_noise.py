@@ -14,16 +14,16 @@ from numpy import uint32 as u32
 from numpy import uint64 as u64
 
 from sde_sim._support.checks import Array
+from sde_sim.tracing.machine_code import UNIFORM_DIGITS
 
 from .compiler import copy_items, in_place_kernel, inlined, prefer_wide_vectors
 from .layout import aligned_empty
-from .noise import normal_pair, philox, squared_radius
+from .noise import LOW_HALF, normal_pair, philox, squared_radius
 
 WORDS = 4  # of one counter
 _COUNTERS = 32
 BATCH = WORDS * _COUNTERS  # draws
 _MOST_BATCHES = 8  # at once, which is enough work for the processor to overlap
-_LOW_HALF = u64(0xFFFFFFFF)
 
 
 class Scratch(NamedTuple):
@@ -61,7 +61,7 @@ def draw(
     prefer_wide_vectors()
     paths, counters, high, low, squares, first, second = scratch
     half = u64(BATCH // 2)
-    key_words = key & _LOW_HALF, key >> u64(32)
+    key_words = key & LOW_HALF, key >> u64(32)
     for begin in range(0, batches, _MOST_BATCHES):
         count = u64(min(batches - begin, _MOST_BATCHES))
         for batch in range(count):
@@ -70,7 +70,7 @@ def draw(
                 counter = base + counters[i]
                 # The linear kernels seed their streams with 0 and 1 in the last word.
                 a, b, c, d = philox(
-                    (counter & _LOW_HALF, counter >> u64(32), paths[i] & _LOW_HALF, u64(2 + is_uniform)), key_words
+                    (counter & LOW_HALF, counter >> u64(32), paths[i] & LOW_HALF, u64(2 + is_uniform)), key_words
                 )
                 at = batch * half + i
                 high[at], high[at + u64(_COUNTERS)], low[at], low[at + u64(_COUNTERS)] = u32(a), u32(b), u32(c), u32(d)
@@ -132,5 +132,5 @@ def draws_of_paths(key: int, paths: Array, kind: str, first: int, count: int, dt
     bits = bits.reshape(count, -1)[:, : len(paths)]
     if kind == "normal":
         return bits.view(np.float32)
-    digits = 31 if dtype == "float64" else 23  # as the machine code reads them
+    digits = UNIFORM_DIGITS[dtype]
     return np.asarray(((bits >> (32 - digits)) + 0.5) * 2.0**-digits)

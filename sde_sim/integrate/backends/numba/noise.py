@@ -26,7 +26,7 @@ from .compiler import Kernel, in_place_kernel, inlined, kernel, prefer_wide_vect
 LANES = 128  # streams in a tile
 WIDTH = 2 * LANES  # draws that a tile gives in a step
 BURST = 4  # steps that a state stays in registers for; storing it after each would bound the speed
-_LOW_HALF = u64(0xFFFFFFFF)
+LOW_HALF = u64(0xFFFFFFFF)
 _State = tuple[u64, u64, u64, u64]
 
 
@@ -113,11 +113,11 @@ def philox(counter: Any, key: Any) -> Any:
         first = u64(0xD2511F53) * c0
         second = u64(0xCD9E8D57) * c2
         c0 = (second >> u64(32)) ^ c1 ^ k0
-        c1 = second & _LOW_HALF
+        c1 = second & LOW_HALF
         c2 = (first >> u64(32)) ^ c3 ^ k1
-        c3 = first & _LOW_HALF
-        k0 = (k0 + u64(0x9E3779B9)) & _LOW_HALF
-        k1 = (k1 + u64(0xBB67AE85)) & _LOW_HALF
+        c3 = first & LOW_HALF
+        k0 = (k0 + u64(0x9E3779B9)) & LOW_HALF
+        k1 = (k1 + u64(0xBB67AE85)) & LOW_HALF
     return c0, c1, c2, c3
 
 
@@ -227,17 +227,17 @@ def seed_streams(key: Any, first_pair: int, pairs: int, first_coordinate: int, c
 def _seed(streams: Array, key: u64, first_pair: int, first_coordinate: int, coordinates: int) -> None:
     """Set each half of each stream's state to Philox of its coordinate, its pair and which half it is."""
     prefer_wide_vectors()
-    key_halves = (key & _LOW_HALF, key >> u64(32))
+    key_halves = (key & LOW_HALF, key >> u64(32))
     for tile in range(len(streams)):
         lane = 0
         while lane < LANES:
             pair, first, count = locate_lane(tile, lane, coordinates)
-            pair_word = u64(first_pair + pair) & _LOW_HALF
+            pair_word = u64(first_pair + pair) & LOW_HALF
             words = streams[tile, lane:]
             for half in range(2):
                 for i in range(count):
                     coordinate = u64(first_coordinate + first + i)
-                    counter = (coordinate & _LOW_HALF, coordinate >> u64(32), pair_word, u64(half))
+                    counter = (coordinate & LOW_HALF, coordinate >> u64(32), pair_word, u64(half))
                     a, b, c, d = philox(counter, key_halves)
                     words[2 * half * LANES + i] = (a << u64(32)) | b
                     words[(2 * half + 1) * LANES + i] = (c << u64(32)) | d
