@@ -25,7 +25,7 @@ from .observations import Observation
 from .observers import QUANTILE_LEVELS
 from .systematic_errors import KINDS, LinearErrors, NoLaw, SystematicErrors, Transient
 
-FORMAT = Format("run", 3)
+FORMAT = Format("run", 4)
 # The fields of a `Run` that are stored as JSON, those that are stored as arrays, and the arrays of its `Moments`.
 _SETTINGS = "paths steps burn_in method shortcut jump backend device dtype seed seconds optimizer".split()  # noqa: SIM905
 _SETTLED = 0.05  # the largest initial transient of a run that has settled
